@@ -1,0 +1,232 @@
+#!/usr/bin/env python3
+"""Time model loads through tierio, beside the local disk, rclone and s3fs, in one run.
+
+Contenders take turns within each round, and the figures are medians over the rounds.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+TIERIO = REPOSITORY / "target/release/tierio"
+WEIGHTS = REPOSITORY / "tools/weights.py"
+SLOW_S3 = REPOSITORY / "tools/slow_s3.py"
+LINK_BYTES_PER_SECOND = 400e6
+LOCAL = "local disk"
+MIB = 1 << 20
+
+Command = list[str | Path]
+
+
+@dataclass
+class Bench:
+    model: Path
+    cache: Path
+    mountpoint: Path
+    log: Path
+    url: str
+
+    def origin_bytes(self) -> int:
+        with urllib.request.urlopen(f"{self.url}/_stats") as response:
+            return int(json.load(response)["bytes"])
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "PATH": os.environ["PATH"],
+            "HOME": str(self.cache.parent),
+            "AWS_ENDPOINT_URL": self.url,
+            "AWS_ACCESS_KEY_ID": "bench",
+            "AWS_SECRET_ACCESS_KEY": "bench",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+
+def tierio(bench: Bench) -> Command:
+    origin = "s3://bucket/model"
+    return [TIERIO, "mount", origin, bench.mountpoint, "--foreground", "--cache-dir", bench.cache]
+
+
+def tierio_without_passthrough(bench: Bench) -> Command:
+    return [*tierio(bench), "--verify", "always"]
+
+
+def rclone(bench: Bench) -> Command:
+    remote = f":s3,provider=Other,env_auth=true,endpoint='{bench.url}':bucket/model"
+    tuning = (
+        "--vfs-cache-mode full --vfs-read-chunk-streams 16 --vfs-read-chunk-size 8M"
+        " --vfs-read-ahead 1G --max-read-ahead 4M --read-only"
+    )
+    return ["rclone", "mount", remote, bench.mountpoint, "--cache-dir", bench.cache, *tuning.split()]
+
+
+def s3fs(bench: Bench) -> Command:
+    options = f"url={bench.url},use_path_request_style,compat_dir,ro"
+    tuning = f"use_cache={bench.cache},parallel_count=16"
+    return ["s3fs", "bucket:/model", bench.mountpoint, "-f", "-o", f"{options},{tuning}"]
+
+
+MOUNTS: dict[str, Callable[[Bench], Command]] = {
+    "tierio": tierio,
+    "tierio, no passthrough": tierio_without_passthrough,
+    "rclone": rclone,
+    "s3fs": s3fs,
+}
+
+
+@contextmanager
+def mounted(bench: Bench, name: str) -> Iterator[int]:
+    """Yields the id of the process that serves the mount."""
+    with bench.log.open("w") as log:
+        server = subprocess.Popen(MOUNTS[name](bench), env=bench.environment(), stderr=log)
+    try:
+        deadline = time.monotonic() + 30
+        while not bench.mountpoint.is_mount():
+            if server.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"{name} did not mount:\n{bench.log.read_text()}")
+            time.sleep(0.02)
+        yield server.pid
+    finally:
+        subprocess.run(["fusermount3", "-uqz", bench.mountpoint], check=False)
+        try:
+            server.wait(120)
+        except subprocess.TimeoutExpired:
+            server.kill()
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def load(folder: Path, pattern: str) -> tuple[float, str]:
+    result = json.loads(subprocess.check_output([sys.executable, WEIGHTS, "load", folder, pattern]))
+    return result["seconds"], result["digest"]
+
+
+def peak_resident_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) << 10
+
+
+def cpu_seconds(pid: int) -> float:
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def measure(bench: Bench, name: str, pattern: str, truth: str) -> dict[str, float]:
+    def timed(folder: Path) -> float:
+        seconds, digest = load(folder, pattern)
+        if digest != truth:
+            sys.exit(f"{name} returned wrong bytes for {pattern}")
+        return seconds
+
+    if name == LOCAL:
+        drop_from_page_cache(bench.model)
+        return {"disk": timed(bench.model), "hot": timed(bench.model)}
+
+    shutil.rmtree(bench.cache, ignore_errors=True)
+    bench.cache.mkdir()
+    os.sync()
+    load(bench.model, "read")  # The origin's own disk is not what is measured.
+    sent_before = bench.origin_bytes()
+    with mounted(bench, name) as pid:
+        figures = {"cold": timed(bench.mountpoint), "memory": peak_resident_bytes(pid)}
+    figures["sent"] = bench.origin_bytes() - sent_before
+    drop_from_page_cache(bench.cache)
+    with mounted(bench, name):
+        return figures | {"disk": timed(bench.mountpoint), "hot": timed(bench.mountpoint)}
+
+
+def measure_footprint(bench: Bench) -> str:
+    """A small budget, which the load overruns many times; then the node at rest."""
+    shutil.rmtree(bench.cache, ignore_errors=True)
+    MOUNTS["small"] = lambda bench: [*tierio(bench), "--memory", "128M"]
+    with mounted(bench, "small") as pid:
+        seconds, _ = load(bench.mountpoint, "tp")
+        time.sleep(15)
+        before = cpu_seconds(pid)
+        time.sleep(10)
+        idle_ms = max(0.0, cpu_seconds(pid) - before) * 1000
+        return (
+            f"With --memory 128M, a cold tp load takes {seconds:.2f} s and peaks at"
+            f" {peak_resident_bytes(pid) / MIB:.0f} MiB resident."
+            f" The idle node then uses {idle_ms:.1f} ms of CPU in 10 s."
+        )
+
+
+def report(samples: dict[tuple[str, str], list[dict[str, float]]], model_bytes: int) -> None:
+    link_seconds = model_bytes / LINK_BYTES_PER_SECOND
+    print(f"\nThe model has {model_bytes / 1e9:.2f} GB, for which the link needs {link_seconds:.2f} s.\n")
+    print("| Pattern | Through | Cold (of link) | Origin sent | From disk | Hot | Peak memory |")
+    print("|---|---|---|---|---|---|---|")
+    medians = {
+        key: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+        for key, runs in samples.items()
+    }
+    for (pattern, name), median in medians.items():
+        local = medians[pattern, LOCAL]
+        warm = [f"{median[s]:.2f} s ({median[s] / local[s]:.2f}x)" for s in ("disk", "hot")]
+        cold, sent, memory = "", "", ""
+        if name != LOCAL:
+            cold = f"{median['cold']:.2f} s ({link_seconds / median['cold']:.0%})"
+            sent = f"{median['sent'] / model_bytes:.3f}x"
+            memory = f"{median['memory'] / MIB:.0f} MiB"
+        print("| " + " | ".join([f"`{pattern}`", name, cold, sent, *warm, memory]) + " |")
+
+
+def run(bench: Bench, args: argparse.Namespace) -> None:
+    samples = defaultdict(list)
+    names = [LOCAL, *args.through]
+    for pattern in args.patterns:
+        _, truth = load(bench.model, pattern)
+        for round_number in range(args.rounds):
+            for name in reversed(names) if round_number % 2 else names:
+                figures = measure(bench, name, pattern, truth)
+                print(pattern, name, figures, file=sys.stderr)
+                samples[pattern, name].append(figures)
+    report(samples, sum(path.stat().st_size for path in bench.model.iterdir()))
+    print("\n" + measure_footprint(bench))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    patterns = ["mmap", "tp", "read"]
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--patterns", nargs="+", choices=patterns, default=patterns)
+    parser.add_argument("--through", nargs="+", choices=list(MOUNTS), default=list(MOUNTS))
+    parser.add_argument("--dir", type=Path, default=REPOSITORY / "target", help="on the disk to test")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=args.dir) as temporary:
+        work = Path(temporary)
+        model, mountpoint = work / "origin/bucket/model", work / "mount"
+        mountpoint.mkdir()
+        subprocess.run([sys.executable, WEIGHTS, "make", model], check=True)
+        serve: Command = [sys.executable, SLOW_S3, work / "origin"]
+        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as origin:
+            try:
+                assert origin.stdout
+                url = origin.stdout.readline().strip()
+                run(Bench(model, work / "cache", mountpoint, work / "mount.log", url), args)
+            finally:
+                origin.terminate()
+
+
+if __name__ == "__main__":
+    main()

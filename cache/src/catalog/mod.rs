@@ -1,0 +1,261 @@
+//! What a mount's names mean: asked of the origin, cached for the TTL, remembered for outages.
+
+mod remembered;
+
+use std::collections::btree_map;
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use moka::Expiry;
+use moka::future::Cache;
+
+use crate::counter::Counter;
+use crate::entry::{Entry, Kind, Listing};
+use crate::error::{Error, Result};
+use crate::link::Link;
+pub use remembered::Remembered;
+
+const CACHED_ENTRIES: u64 = 32_768;
+const CACHED_LISTED_ENTRIES: u64 = 65_536;
+const MAX_LINKS_FOLLOWED: usize = 40;
+const MAX_SKIP_WARNINGS: u64 = 100;
+/// How long the origin must be silent before a remembered name is used.
+const OUTAGE_AFTER: Duration = Duration::from_secs(3);
+/// Longer, since a file that is wrongly absent fails a program where waiting would not.
+const ABSENT_AFTER: Duration = Duration::from_secs(10);
+/// What an origin gets to show that it is back, before each remembered answer.
+const LAST_CHANCE: Duration = Duration::from_millis(100);
+const REMEMBERED_TTL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Known<T> {
+    pub value: T,
+    pub valid_until: Instant,
+}
+
+impl<T> Known<T> {
+    pub fn time_left(&self) -> Duration {
+        self.valid_until.saturating_duration_since(Instant::now())
+    }
+}
+
+struct UntilInvalid;
+
+impl<T> Expiry<PathBuf, Known<T>> for UntilInvalid {
+    fn expire_after_create(&self, _: &PathBuf, known: &Known<T>, _: Instant) -> Option<Duration> {
+        Some(known.time_left())
+    }
+}
+
+pub struct Catalog {
+    link: Arc<Link>,
+    ttl: Duration,
+    entries: Cache<PathBuf, Known<Option<Entry>>>,
+    listings: Cache<PathBuf, Known<Arc<Listing>>>,
+    pub remembered: Arc<Remembered>,
+    skipped: Counter,
+}
+
+impl Catalog {
+    pub fn new(link: Arc<Link>, ttl: Duration, remembered: Arc<Remembered>) -> Arc<Self> {
+        let lru = moka::policy::EvictionPolicy::lru;
+        // A huge directory pushes others out, but is never too large to be cached itself.
+        let weight = |_: &PathBuf, listing: &Known<Arc<Listing>>| {
+            let entries = (listing.value.len() as u64 + 4).min(CACHED_LISTED_ENTRIES / 2);
+            u32::try_from(entries).unwrap_or(u32::MAX)
+        };
+        Arc::new(Self {
+            link,
+            ttl,
+            entries: Cache::builder()
+                .max_capacity(CACHED_ENTRIES)
+                .eviction_policy(lru())
+                .expire_after(UntilInvalid)
+                .build(),
+            listings: Cache::builder()
+                .max_capacity(CACHED_LISTED_ENTRIES)
+                .weigher(weight)
+                .eviction_policy(lru())
+                .expire_after(UntilInvalid)
+                .build(),
+            remembered,
+            skipped: Counter::default(),
+        })
+    }
+
+    pub async fn lookup(self: &Arc<Self>, path: &Path) -> Result<Known<Option<Entry>>> {
+        if let Some(known) = self.cached(path).await {
+            return Ok(known);
+        }
+        let (this, owned) = (self.clone(), path.to_owned());
+        let asking =
+            async move { this.entries.try_get_with_by_ref(&owned, this.stat(&owned)).await };
+        self.or_remembered(asking, || async {
+            let entry = self.remembered.entry(path).await?;
+            Some((if entry.is_some() { OUTAGE_AFTER } else { ABSENT_AFTER }, entry))
+        })
+        .await
+    }
+
+    pub async fn list(self: &Arc<Self>, path: &Path) -> Result<Known<Arc<Listing>>> {
+        if let Some(known) = self.listings.get(path).await {
+            return Ok(known);
+        }
+        let (this, owned) = (self.clone(), path.to_owned());
+        let asking =
+            async move { this.listings.try_get_with_by_ref(&owned, this.read_pages(&owned)).await };
+        self.or_remembered(asking, || async {
+            Some((OUTAGE_AFTER, Arc::new(self.remembered.listing(path).await?)))
+        })
+        .await
+    }
+
+    /// Follows links. Gives `None` for what is absent or leads out of the mount.
+    pub async fn resolve(self: &Arc<Self>, path: &Path) -> Result<Option<(PathBuf, Entry)>> {
+        let (mut reached, mut rest) = (PathBuf::new(), path.to_owned());
+        let mut links = 0;
+        while let Some(component) = rest.components().next() {
+            let mut after: PathBuf = rest.components().skip(1).collect();
+            match component {
+                Component::CurDir => {}
+                Component::ParentDir if reached.pop() => {}
+                Component::Normal(name) => match self.lookup(&reached.join(name)).await?.value {
+                    Some(Entry { kind: Kind::Symlink(target), .. })
+                        if links < MAX_LINKS_FOLLOWED =>
+                    {
+                        links += 1;
+                        after = Path::new(&target).join(after);
+                    }
+                    Some(Entry { kind: Kind::Symlink(_), .. }) | None => return Ok(None),
+                    Some(_) => reached.push(name),
+                },
+                _ => return Ok(None),
+            }
+            rest = after;
+        }
+        Ok(self.lookup(&reached).await?.value.map(|entry| (reached, entry)))
+    }
+
+    /// Makes the next lookup of `path` ask the origin.
+    pub async fn invalidate(&self, path: &Path) {
+        self.entries.invalidate(path).await;
+        self.listings.invalidate(path.parent().unwrap_or(path)).await;
+    }
+
+    /// The newer of what a lookup and a listing have said.
+    async fn cached(&self, path: &Path) -> Option<Known<Option<Entry>>> {
+        let looked_up = self.entries.get(path).await;
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            return looked_up;
+        };
+        let listed = self.listings.get(parent).await.map(|listing| Known {
+            value: listing.value.get(name).cloned(),
+            valid_until: listing.valid_until,
+        });
+        looked_up.into_iter().chain(listed).max_by_key(|known| known.valid_until)
+    }
+
+    /// `recall` gives a remembered answer, and the silence that justifies it. The question stays
+    /// open after such an answer, so that the origin's return is noticed.
+    async fn or_remembered<T, F>(
+        &self,
+        asking: impl Future<Output = std::result::Result<Known<T>, Arc<Error>>> + Send + 'static,
+        recall: impl Fn() -> F,
+    ) -> Result<Known<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Option<(Duration, T)>>,
+    {
+        let after_silence = async {
+            self.silence_of(OUTAGE_AFTER).await;
+            let (silence, value) = recall().await?;
+            if silence > OUTAGE_AFTER {
+                self.silence_of(silence).await;
+            }
+            Some(value)
+        };
+        let value = tokio::select! {
+            biased;
+            answer = tokio::spawn(asking) => {
+                let answer = answer.map_err(|error| Error::unavailable(error.to_string()))?;
+                match answer.map_err(Arc::unwrap_or_clone) {
+                    Err(error) if error.is_outage() => recall().await.ok_or(error)?.1,
+                    answer => return answer,
+                }
+            }
+            Some(value) = after_silence => value,
+        };
+        self.link.counters.remembered_answers.add(1);
+        Ok(Known { value, valid_until: Instant::now() + self.ttl.min(REMEMBERED_TTL) })
+    }
+
+    async fn silence_of(&self, length: Duration) {
+        let mut wait = LAST_CHANCE;
+        while !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+            wait = length.saturating_sub(self.link.silent_for());
+        }
+    }
+
+    async fn stat(&self, path: &Path) -> Result<Known<Option<Entry>>> {
+        let valid_until = Instant::now() + self.ttl;
+        let answer = self.link.ask(self.link.timeout, || self.link.origin.stat(path)).await;
+        match &answer {
+            Ok(entry) => self.remembered.note_entry(path, entry.clone()),
+            Err(Error::Denied(_)) => self.remembered.forget(path.parent().unwrap_or(path)),
+            Err(_) => {}
+        }
+        Ok(Known { value: answer?, valid_until })
+    }
+
+    async fn read_pages(&self, path: &Path) -> Result<Known<Arc<Listing>>> {
+        let valid_until = Instant::now() + self.ttl;
+        let mut listing = Listing::new();
+        let mut bookmark = None;
+        loop {
+            let request = || self.link.origin.list(path, bookmark.clone());
+            let page = self.link.ask(self.link.timeout, request).await.inspect_err(|error| {
+                if matches!(error, Error::Denied(_)) {
+                    self.remembered.forget(path);
+                }
+            })?;
+            for key in &page.skipped {
+                self.warn_of_skipped(key, "it cannot be a path");
+            }
+            for (name, entry) in page.entries {
+                self.add_to(&mut listing, path, name, entry);
+            }
+            bookmark = page.next;
+            if bookmark.is_none() {
+                let listing = Arc::new(listing);
+                self.remembered.note_listing(path, listing.clone());
+                return Ok(Known { value: listing, valid_until });
+            }
+        }
+    }
+
+    /// A bucket can hold both `x` and `x/y`. The directory wins, since it hides less.
+    fn add_to(&self, listing: &mut Listing, directory: &Path, name: OsString, entry: Entry) {
+        match listing.entry(name) {
+            btree_map::Entry::Vacant(place) => drop(place.insert(entry)),
+            btree_map::Entry::Occupied(mut place) => {
+                let is_directory = entry.kind == Kind::Directory;
+                if is_directory != (place.get().kind == Kind::Directory) {
+                    let key = self.link.origin.name_of(&directory.join(place.key()));
+                    self.warn_of_skipped(&key, "a directory has the same name");
+                }
+                if is_directory {
+                    place.insert(entry);
+                }
+            }
+        }
+    }
+
+    fn warn_of_skipped(&self, key: &str, reason: &str) {
+        if self.skipped.add(1) < MAX_SKIP_WARNINGS {
+            tracing::warn!(?key, "skipping a key: {reason}");
+        }
+    }
+}

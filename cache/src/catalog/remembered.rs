@@ -1,0 +1,238 @@
+//! The origin's last answers, kept on disk so that cached files stay readable while it is down.
+//!
+//! There is a folder for each origin and user, and in it a file for each directory: the magic
+//! number, a checksum, and a [`Record`] in postcard. Losing one only costs that directory's cover.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use crate::checksum::checksum;
+use crate::entry::{Entry, Listing};
+use crate::object::ObjectId;
+
+/// The last byte is the format's version.
+const MAGIC: &[u8; 8] = b"TIONAME\x01";
+const MAX_STORED_BYTES: u64 = 256 << 20;
+const PRUNE_EVERY_BYTES: usize = 32 << 20;
+const MAX_PENDING_NOTES: usize = 65_536;
+const MAX_ABSENT_NAMES: usize = 4096;
+const BATCH_TIME: Duration = Duration::from_millis(100);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    /// A name that is not here is absent, rather than unknown.
+    listed: bool,
+    entries: BTreeMap<OsString, Option<Entry>>,
+}
+
+enum Note {
+    Entry(OsString, Option<Entry>),
+    Listing(Arc<Listing>),
+    Forget,
+}
+
+impl Record {
+    fn apply(&mut self, note: &Note) {
+        match note {
+            Note::Entry(name, None) if self.listed || self.entries.len() >= MAX_ABSENT_NAMES => {
+                self.entries.remove(name);
+            }
+            Note::Entry(name, entry) => drop(self.entries.insert(name.clone(), entry.clone())),
+            Note::Listing(listing) => {
+                self.listed = true;
+                self.entries.retain(|name, _| name == ROOT_NAME);
+                self.entries.extend(listing.iter().map(|(n, e)| (n.clone(), Some(e.clone()))));
+            }
+            Note::Forget => *self = Self::default(),
+        }
+    }
+}
+
+/// The root has no parent, so it is kept in its own record.
+const ROOT_NAME: &str = ".";
+
+fn split(path: &Path) -> (&Path, &OsStr) {
+    (path.parent().unwrap_or(path), path.file_name().unwrap_or(ROOT_NAME.as_ref()))
+}
+
+#[derive(Default)]
+struct Pending {
+    notes: HashMap<PathBuf, Vec<Note>>,
+    count: usize,
+    /// During an outage one directory is asked about again and again.
+    last_recalled: Option<(PathBuf, Arc<Record>)>,
+}
+
+pub struct Remembered {
+    folder: PathBuf,
+    pending: Mutex<Pending>,
+    noted: Notify,
+    /// Held while the files are read or written. Counts the bytes written since the last pruning.
+    files: Mutex<usize>,
+}
+
+impl Remembered {
+    pub fn start(names_dir: &Path, identity: &str, stop: CancellationToken) -> Arc<Self> {
+        let this = Arc::new(Self {
+            folder: names_dir.join(ObjectId::of(&[identity.as_bytes()]).to_string()),
+            pending: Mutex::default(),
+            noted: Notify::new(),
+            files: Mutex::new(PRUNE_EVERY_BYTES),
+        });
+        tokio::spawn(stop.run_until_cancelled_owned(this.clone().keep_saving()));
+        this
+    }
+
+    pub fn note_entry(&self, path: &Path, entry: Option<Entry>) {
+        let (directory, name) = split(path);
+        self.note(directory, Note::Entry(name.into(), entry));
+    }
+
+    pub fn note_listing(&self, directory: &Path, listing: Arc<Listing>) {
+        self.note(directory, Note::Listing(listing));
+    }
+
+    pub fn forget(&self, directory: &Path) {
+        self.note(directory, Note::Forget);
+    }
+
+    pub async fn forget_all(&self) {
+        let folder = self.folder.clone();
+        let _ = spawn_blocking(|| std::fs::remove_dir_all(folder)).await;
+    }
+
+    /// `Some(None)` is a name remembered as absent.
+    pub async fn entry(self: &Arc<Self>, path: &Path) -> Option<Option<Entry>> {
+        let (directory, name) = split(path);
+        let record = self.recall(directory).await?;
+        let is_absent = record.listed && name != ROOT_NAME;
+        record.entries.get(name).cloned().or(is_absent.then_some(None))
+    }
+
+    pub async fn listing(self: &Arc<Self>, directory: &Path) -> Option<Listing> {
+        let record = self.recall(directory).await.filter(|record| record.listed)?;
+        let named = record.entries.iter().filter(|(name, _)| *name != ROOT_NAME);
+        Some(named.filter_map(|(name, entry)| Some((name.clone(), entry.clone()?))).collect())
+    }
+
+    pub async fn save(self: &Arc<Self>) {
+        let this = self.clone();
+        let _ = spawn_blocking(move || this.write_pending()).await;
+    }
+
+    fn note(&self, directory: &Path, note: Note) {
+        let mut pending = self.pending.lock();
+        pending.last_recalled = None;
+        if pending.count < MAX_PENDING_NOTES || matches!(note, Note::Forget) {
+            pending.count += 1;
+            let notes = pending.notes.entry(directory.into()).or_default();
+            match note {
+                Note::Entry(..) => {}
+                Note::Listing(_) => notes.retain(|older| !matches!(older, Note::Listing(_))),
+                Note::Forget => notes.clear(),
+            }
+            notes.push(note);
+            self.noted.notify_one();
+        }
+    }
+
+    async fn recall(self: &Arc<Self>, directory: &Path) -> Option<Arc<Record>> {
+        if let Some((last, record)) = &self.pending.lock().last_recalled
+            && last == directory
+        {
+            return Some(record.clone());
+        }
+        let (this, directory) = (self.clone(), directory.to_owned());
+        let reading = spawn_blocking(move || {
+            let _files = this.files.lock();
+            let mut record = this.read(&directory).unwrap_or_default();
+            let mut pending = this.pending.lock();
+            pending.notes.get(&directory).into_iter().flatten().for_each(|note| record.apply(note));
+            pending.last_recalled.insert((directory, Arc::new(record))).1.clone()
+        });
+        reading.await.ok()
+    }
+
+    async fn keep_saving(self: Arc<Self>) {
+        let mut pause = BATCH_TIME;
+        loop {
+            self.noted.notified().await;
+            tokio::time::sleep(pause).await;
+            let began = Instant::now();
+            self.save().await;
+            // A huge directory is rewritten whole, so that must not happen all the time.
+            pause = BATCH_TIME.max(began.elapsed() * 4);
+        }
+    }
+
+    fn write_pending(&self) {
+        let mut written_bytes = self.files.lock();
+        let batch = std::mem::take(&mut *self.pending.lock());
+        for (directory, notes) in batch.notes {
+            let mut record = self.read(&directory).unwrap_or_default();
+            notes.iter().for_each(|note| record.apply(note));
+            match self.write(&directory, &record) {
+                Ok(bytes) => *written_bytes += bytes.max(4096),
+                // The disk tier reports the fault. An outdated record must not outlive it.
+                Err(_) => drop(std::fs::remove_file(self.file_of(&directory))),
+            }
+        }
+        if *written_bytes >= PRUNE_EVERY_BYTES {
+            *written_bytes = 0;
+            let _ = prune(self.folder.parent().unwrap_or(&self.folder));
+        }
+    }
+
+    fn file_of(&self, directory: &Path) -> PathBuf {
+        self.folder.join(ObjectId::of(&[directory.as_os_str().as_bytes()]).to_string())
+    }
+
+    fn read(&self, directory: &Path) -> Option<Record> {
+        let bytes = std::fs::read(self.file_of(directory)).ok()?;
+        let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+        (u64::from_le_bytes(*sum) == checksum(&[body])).then(|| postcard::from_bytes(body).ok())?
+    }
+
+    fn write(&self, directory: &Path, record: &Record) -> io::Result<usize> {
+        let body = postcard::to_stdvec(record).map_err(io::Error::other)?;
+        let bytes = [MAGIC, &checksum(&[&body]).to_le_bytes(), &body[..]].concat();
+        let staged = self.folder.join(format!("{:x}.new", fastrand::u64(..)));
+        std::fs::create_dir_all(&self.folder)?;
+        std::fs::write(&staged, &bytes)
+            .and_then(|()| std::fs::rename(&staged, self.file_of(directory)))
+            .inspect_err(|_| drop(std::fs::remove_file(&staged)))?;
+        Ok(bytes.len())
+    }
+}
+
+/// Keeps the most recently confirmed records of all origins.
+fn prune(names_dir: &Path) -> io::Result<()> {
+    let mut files = Vec::new();
+    for folder in names_dir.read_dir()? {
+        for file in folder?.path().read_dir()?.flatten() {
+            let Ok(metadata) = file.metadata() else { continue };
+            files.push((std::cmp::Reverse(metadata.mtime()), metadata.blocks() * 512, file.path()));
+        }
+    }
+    files.sort_unstable();
+    let mut kept_bytes = 0;
+    for (_, bytes, path) in files {
+        kept_bytes += bytes;
+        if kept_bytes > MAX_STORED_BYTES {
+            std::fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,20 @@
+//! The checksum of everything that is stored.
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+/// CRC-64/NVME of the parts in order. Never zero, which stands for "nothing here" on disk.
+pub fn checksum(parts: &[&[u8]]) -> u64 {
+    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+    for part in parts {
+        digest.update(part);
+    }
+    digest.finalize().max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_the_published_check_value() {
+        assert_eq!(super::checksum(&[b"1234", b"56789"]), 0xae8b_1486_0a79_9888);
+    }
+}

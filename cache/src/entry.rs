@@ -1,0 +1,66 @@
+//! What a name means at an origin.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::object::ObjectId;
+
+pub const MAX_NAME_BYTES: usize = 255;
+
+pub type Listing = BTreeMap<OsString, Entry>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub kind: Kind,
+    pub size: u64,
+    /// Absent for the directories of a bucket.
+    pub modified: Option<DateTime<Utc>>,
+    /// Absent where the origin has no owners.
+    pub access: Option<Access>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Directory,
+    File(Version),
+    Symlink(OsString),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Version {
+    pub object: ObjectId,
+    /// What the origin calls this version, such as an ETag.
+    pub(crate) tag: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Entry {
+    pub fn directory() -> Self {
+        Self { kind: Kind::Directory, size: 0, modified: None, access: None }
+    }
+
+    /// `place` tells the file from all others, at every endpoint.
+    pub(crate) fn file(
+        place: &[&[u8]],
+        tag: String,
+        size: u64,
+        modified: Option<DateTime<Utc>>,
+    ) -> Self {
+        let object = ObjectId::of(&[place, &[tag.as_bytes(), &size.to_le_bytes()]].concat());
+        Self { kind: Kind::File(Version { object, tag }), size, modified, access: None }
+    }
+}
+
+/// Whether a segment of a key can be the name of a file.
+pub(crate) fn is_file_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && name.len() <= MAX_NAME_BYTES && !name.contains(['/', '\0'])
+}

@@ -1,0 +1,43 @@
+//! Why the cache could not answer. Messages are shown to users and never hold a secret.
+
+use std::time::Duration;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("the file changed at its origin")]
+    Changed,
+    /// Worth another try, and covered by remembered metadata.
+    #[error("{cause}")]
+    Unavailable { cause: String, retry_after: Option<Duration> },
+    #[error("the origin sent nothing for {} s", .0.as_secs())]
+    Stalled(Duration),
+    #[error("the file is larger than the limit of 16 TiB")]
+    TooLarge,
+    /// A setting, a request or an answer that no retry will mend.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    pub(crate) fn unavailable(cause: impl Into<String>) -> Self {
+        Self::Unavailable { cause: cause.into(), retry_after: None }
+    }
+
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self, Self::Unavailable { .. } | Self::Stalled(_))
+    }
+
+    /// Rewrites the message of a refusal, such as to add its cure.
+    pub(crate) fn when_denied(self, explain: impl FnOnce(String) -> String) -> Self {
+        match self {
+            Self::Denied(cause) => Self::Denied(explain(cause)),
+            other => other,
+        }
+    }
+}

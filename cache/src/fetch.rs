@@ -1,0 +1,175 @@
+//! One request to an origin, for a span of blocks. Each is delivered as soon as it is whole.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use tierio_transports::arena::Buffer;
+
+use crate::entry::{Entry, Kind, Version};
+use crate::error::{Error, Result};
+use crate::flights::Claim;
+use crate::link::{Link, Retry, Slot};
+use crate::object::{MAX_OBJECT_BYTES, Object};
+use crate::origin::FileAt;
+use crate::prefetch::Load;
+use crate::tiers::Cache;
+
+const SILENT_AFTER: Duration = Duration::from_millis(500);
+
+/// An object as one mount can fetch it.
+pub struct Source {
+    pub object: Arc<Object>,
+    pub path: PathBuf,
+    pub version: Version,
+    pub link: Arc<Link>,
+    pub load: Arc<Load>,
+}
+
+impl Source {
+    pub fn new(
+        link: &Arc<Link>,
+        load: &Arc<Load>,
+        path: &Path,
+        entry: &Entry,
+    ) -> Result<Arc<Self>> {
+        let Kind::File(version) = &entry.kind else {
+            return Err(Error::Invalid(format!("{path:?} is not a file")));
+        };
+        if entry.size > MAX_OBJECT_BYTES {
+            return Err(Error::TooLarge);
+        }
+        let object =
+            Object { id: version.object, size: entry.size, name: link.origin.name_of(path) };
+        Ok(Arc::new(Self {
+            object: Arc::new(object),
+            path: path.into(),
+            version: version.clone(),
+            link: link.clone(),
+            load: load.clone(),
+        }))
+    }
+}
+
+pub struct Span {
+    source: Arc<Source>,
+    /// Consecutive blocks. One without a buffer gets it when its bytes come.
+    blocks: VecDeque<(Claim, Option<Buffer>)>,
+    /// Of the first block.
+    filled_bytes: usize,
+}
+
+impl Span {
+    pub fn new(source: Arc<Source>) -> Self {
+        Self { source, blocks: VecDeque::new(), filled_bytes: 0 }
+    }
+
+    pub fn of(source: Arc<Source>, claim: Claim) -> Self {
+        Self { blocks: [(claim, None)].into(), ..Self::new(source) }
+    }
+
+    pub fn push(&mut self, claim: Claim, buffer: Buffer) {
+        self.blocks.push_back((claim, Some(buffer)));
+    }
+
+    pub fn block_count(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// Retries from where it broke off. The blocks' waiters get the same outcome.
+    pub async fn fetch(mut self, cache: &Cache, mut slot: Slot) -> Result<()> {
+        let link = self.source.link.clone();
+        let mut retry = Retry::new(&link, link.timeout);
+        while let Err(error) = self.attempt(cache, &mut retry, &mut slot).await {
+            self.release_memory(matches!(error, Error::Stalled(_)));
+            if let Err(error) = retry.pause(error).await {
+                for (claim, _) in self.blocks {
+                    claim.fail(error.clone(), link.id);
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// An outage must not tie up the memory that cached files are read through.
+    fn release_memory(&mut self, even_partly_filled: bool) {
+        if even_partly_filled {
+            self.filled_bytes = 0;
+        }
+        for (_, buffer) in self.blocks.iter_mut().skip(usize::from(self.filled_bytes > 0)) {
+            *buffer = None;
+        }
+    }
+
+    async fn attempt(
+        &mut self,
+        cache: &Cache,
+        retry: &mut Retry<'_>,
+        slot: &mut Slot,
+    ) -> Result<()> {
+        let source = self.source.clone();
+        let Source { object, path, version, link, .. } = &*source;
+        let (Some((first, _)), Some((last, _))) = (self.blocks.front(), self.blocks.back()) else {
+            return Ok(());
+        };
+        let start = object.block_range(first.key.1).start + self.filled_bytes as u64;
+        let range = start..object.block_range(last.key.1).end;
+
+        link.counters.requests.add(1);
+        let request = link.origin.read(FileAt { path, version, size: object.size }, range);
+        let mut body = retry.patiently(noting_silence(slot, request)).await?;
+        let mut block_began = Instant::now();
+        while !self.blocks.is_empty() {
+            let cut_short = || Err(Error::unavailable("the origin ended its answer early"));
+            let next = async { body.next().await.unwrap_or_else(cut_short) };
+            let chunk = retry.patiently(noting_silence(slot, next)).await?;
+            slot.set_silent(false);
+            link.counters.fetched_bytes.add(chunk.len());
+            link.counters.prefetched_bytes.add(if slot.is_prefetch() { chunk.len() } else { 0 });
+            if self.take(cache, &chunk, slot.is_prefetch()).await? {
+                // Whole blocks only: the start of one is lost again at each stall.
+                retry.progressed();
+                link.note_block_time(std::mem::replace(&mut block_began, Instant::now()).elapsed());
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether a block became whole.
+    async fn take(&mut self, cache: &Cache, mut bytes: &[u8], ahead: bool) -> Result<bool> {
+        let blocks_before = self.blocks.len();
+        while !bytes.is_empty() {
+            let Some((claim, buffer)) = self.blocks.pop_front() else {
+                return Err(Error::Invalid("the origin sent more than was asked for".into()));
+            };
+            let mut buffer = match buffer {
+                Some(buffer) => buffer,
+                None => cache.memory.allocate(self.source.object.block_len(claim.key.1)).await,
+            };
+            let room = &mut buffer[self.filled_bytes..];
+            let (now, later) = bytes.split_at(room.len().min(bytes.len()));
+            room[..now.len()].copy_from_slice(now);
+            (bytes, self.filled_bytes) = (later, self.filled_bytes + now.len());
+            if self.filled_bytes < buffer.len() {
+                self.blocks.push_front((claim, Some(buffer)));
+            } else {
+                self.filled_bytes = 0;
+                buffer.clear_padding();
+                cache.land_from_origin(&self.source, claim, Arc::new(buffer), ahead);
+            }
+        }
+        Ok(self.blocks.len() < blocks_before)
+    }
+}
+
+async fn noting_silence<T>(slot: &mut Slot, step: impl Future<Output = T>) -> T {
+    let mut step = std::pin::pin!(step);
+    if let Ok(result) = tokio::time::timeout(SILENT_AFTER, &mut step).await {
+        return result;
+    }
+    slot.set_silent(true);
+    step.await
+}

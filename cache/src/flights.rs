@@ -1,0 +1,93 @@
+//! Blocks on their way into memory. All who miss a block share one flight.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::error::Error;
+use crate::object::{Block, BlockKey};
+
+#[derive(Clone)]
+enum Landing {
+    Arrived(Block),
+    /// `link` is who tried. A mount with other credentials may still succeed.
+    Failed {
+        error: Error,
+        link: u64,
+    },
+}
+
+type Table = HashMap<BlockKey, watch::Receiver<Option<Landing>>>;
+
+#[derive(Default)]
+pub struct Flights(Arc<Mutex<Table>>);
+
+pub enum Status {
+    InMemory(Block),
+    InFlight(Waiter),
+    /// Nobody was bringing it, so now the caller must.
+    Claimed(Claim),
+}
+
+impl Flights {
+    /// `in_memory` is asked under the lock, since a block enters memory before its flight ends.
+    pub fn join_or_claim(
+        &self,
+        key: BlockKey,
+        in_memory: impl FnOnce() -> Option<Block>,
+    ) -> Status {
+        let mut table = self.0.lock();
+        if let Some(block) = in_memory() {
+            return Status::InMemory(block);
+        }
+        if let Some(landing) = table.get(&key) {
+            return Status::InFlight(Waiter(landing.clone()));
+        }
+        let (landing, waiter) = watch::channel(None);
+        table.insert(key, waiter);
+        Status::Claimed(Claim { key, landing, outcome: None, table: self.0.clone() })
+    }
+}
+
+/// The duty to bring a block. If it is dropped, the waiters look again.
+pub struct Claim {
+    pub key: BlockKey,
+    landing: watch::Sender<Option<Landing>>,
+    outcome: Option<Landing>,
+    table: Arc<Mutex<Table>>,
+}
+
+impl Claim {
+    pub fn waiter(&self) -> Waiter {
+        Waiter(self.landing.subscribe())
+    }
+
+    pub fn deliver(mut self, block: Block) {
+        self.outcome = Some(Landing::Arrived(block));
+    }
+
+    pub fn fail(mut self, error: Error, link: u64) {
+        self.outcome = Some(Landing::Failed { error, link });
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.table.lock().remove(&self.key);
+        self.landing.send_replace(self.outcome.take());
+    }
+}
+
+pub struct Waiter(watch::Receiver<Option<Landing>>);
+
+impl Waiter {
+    /// `None` means that the caller, who reads through `link`, should look again.
+    pub async fn wait(mut self, link: u64) -> Option<Result<Block, Error>> {
+        match self.0.wait_for(Option::is_some).await.ok()?.clone()? {
+            Landing::Arrived(block) => Some(Ok(block)),
+            Landing::Failed { error, link: tried } => (tried == link).then_some(Err(error)),
+        }
+    }
+}

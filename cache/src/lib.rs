@@ -1,0 +1,34 @@
+//! Decides where bytes live: origins, the memory and disk tiers, eviction and prefetch.
+//!
+//! A node has one [`Cache`] of blocks. Each mount brings a [`View`]: an origin, its credentials and
+//! what its names mean. A view's [`Reader`]s take blocks from the cache.
+
+mod catalog;
+mod checksum;
+mod counter;
+mod entry;
+mod error;
+mod fetch;
+mod flights;
+mod link;
+mod manage;
+mod memory;
+mod mirror;
+mod object;
+mod origin;
+mod prefetch;
+mod reader;
+mod tiers;
+mod view;
+
+pub use catalog::Known;
+pub use counter::Counter;
+pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, Version};
+pub use error::{Error, Result};
+pub use manage::{Selection, Tally};
+pub use mirror::{Backing, Stamp};
+pub use object::ObjectId;
+pub use origin::{Address, Environment};
+pub use reader::{Piece, Reader};
+pub use tiers::{Cache, CacheSettings, MIN_MEMORY_BYTES};
+pub use view::{View, ViewSettings};

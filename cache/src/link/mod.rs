@@ -1,0 +1,190 @@
+//! A mount's way to its origin: timeouts, retries, and how many requests may be under way.
+
+mod slots;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tierio_transports::report::OriginStats;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::counter::Counter;
+use crate::error::{Error, Result};
+use crate::origin::Origin;
+pub use slots::{Slot, Slots};
+
+/// Doubles each time it runs out, so that an origin which is slow to start is still served.
+const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Long enough to dwarf the time to the first byte. Short enough that a reader whose block comes
+/// last in a request does not wait long, however slow the link.
+const SPAN_TIME: Duration = Duration::from_millis(400);
+const MAX_SPAN_BLOCKS: usize = 16;
+const METADATA_REQUESTS: usize = 256;
+/// An origin that nobody has asked for this long is given a fresh start.
+const SILENCE_EXPIRES: Duration = Duration::from_secs(90);
+
+pub struct Link {
+    pub id: u64,
+    name: String,
+    pub origin: Box<dyn Origin>,
+    pub slots: Arc<Slots>,
+    /// Fires when the mount ends.
+    pub stop: CancellationToken,
+    pub counters: Counters,
+    pub timeout: Duration,
+    metadata_requests: Semaphore,
+    silence: Mutex<Option<Silence>>,
+    /// How long one request takes for a block, as a moving average.
+    block_time: Mutex<Duration>,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub requests: Counter,
+    pub retries: Counter,
+    pub fetched_bytes: Counter,
+    pub prefetched_bytes: Counter,
+    pub remembered_answers: Counter,
+}
+
+/// A run of metadata requests of which none has been answered.
+struct Silence {
+    since: Instant,
+    last_asked: Instant,
+}
+
+impl Link {
+    pub fn new(name: String, origin: Box<dyn Origin>, slots: Slots, timeout: Duration) -> Self {
+        Self {
+            id: fastrand::u64(..),
+            name,
+            origin,
+            slots: Arc::new(slots),
+            stop: CancellationToken::new(),
+            counters: Counters::default(),
+            timeout,
+            metadata_requests: Semaphore::new(METADATA_REQUESTS),
+            silence: Mutex::new(None),
+            block_time: Mutex::new(SPAN_TIME / 4),
+        }
+    }
+
+    /// Makes a metadata request until it is answered or `limit` has passed.
+    pub async fn ask<T, F>(&self, limit: Duration, request: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut retry = Retry::new(self, limit);
+        loop {
+            let place = self.metadata_requests.acquire().await;
+            self.note_asking();
+            self.counters.requests.add(1);
+            let answer = retry.patiently(request()).await;
+            drop(place);
+            match answer {
+                Err(error) if error.is_outage() => retry.pause(error).await?,
+                answer => {
+                    *self.silence.lock() = None;
+                    return answer;
+                }
+            }
+        }
+    }
+
+    fn note_asking(&self) {
+        let (mut silence, now) = (self.silence.lock(), Instant::now());
+        let ongoing = silence.take().filter(|s| now - s.last_asked < SILENCE_EXPIRES);
+        *silence = Some(Silence { since: ongoing.map_or(now, |s| s.since), last_asked: now });
+    }
+
+    /// For how long the origin has been asked about names without answering.
+    pub fn silent_for(&self) -> Duration {
+        self.silence.lock().as_ref().map_or(Duration::ZERO, |silence| silence.since.elapsed())
+    }
+
+    pub fn note_block_time(&self, time: Duration) {
+        let mut average = self.block_time.lock();
+        *average = (*average * 15 + time.min(SPAN_TIME)) / 16;
+    }
+
+    /// How many blocks to ask for at once, given `memory_blocks` for all requests together.
+    pub fn span_blocks(&self, memory_blocks: usize) -> usize {
+        let by_time = SPAN_TIME.as_micros() / self.block_time.lock().as_micros().max(1);
+        let by_memory = memory_blocks / self.slots.connections;
+        usize::try_from(by_time).unwrap_or(usize::MAX).min(by_memory).clamp(1, MAX_SPAN_BLOCKS)
+    }
+
+    pub fn stats(&self) -> OriginStats {
+        OriginStats {
+            name: self.name.clone(),
+            requests: self.counters.requests.get(),
+            retries: self.counters.retries.get(),
+            fetched_bytes: self.counters.fetched_bytes.get(),
+            prefetched_bytes: self.counters.prefetched_bytes.get(),
+            remembered_answers: self.counters.remembered_answers.get(),
+        }
+    }
+}
+
+/// The attempts at one request.
+pub struct Retry<'a> {
+    link: &'a Link,
+    limit: Duration,
+    last_progress: Instant,
+    patience: Duration,
+    pause: Duration,
+}
+
+impl<'a> Retry<'a> {
+    /// Gives up after `limit` without progress.
+    pub fn new(link: &'a Link, limit: Duration) -> Self {
+        let last_progress = Instant::now();
+        Self { link, limit, last_progress, patience: FIRST_PATIENCE, pause: FIRST_PAUSE }
+    }
+
+    pub fn progressed(&mut self) {
+        self.last_progress = Instant::now();
+        self.pause = FIRST_PAUSE;
+    }
+
+    fn time_left(&self) -> Duration {
+        self.limit.saturating_sub(self.last_progress.elapsed())
+    }
+
+    /// Waits for one step of an attempt, unless it stalls or the mount ends.
+    pub async fn patiently<T>(&mut self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let patience = self.patience.min(self.time_left().max(FIRST_PATIENCE));
+        match self.link.stop.run_until_cancelled(timeout(patience, step)).await {
+            Some(Ok(result)) => result,
+            Some(Err(_)) => {
+                self.patience *= 2;
+                Err(Error::Stalled(patience))
+            }
+            None => Err(Error::Invalid("the mount has ended".into())),
+        }
+    }
+
+    /// Waits until the next attempt is due, or gives `error` back if there should be none.
+    pub async fn pause(&mut self, error: Error) -> Result<()> {
+        let asked = match error {
+            Error::Unavailable { retry_after: Some(asked), .. } => asked,
+            _ => Duration::ZERO,
+        };
+        if !error.is_outage() || asked >= self.time_left() {
+            return Err(error);
+        }
+        if self.link.counters.retries.add(1).saturating_add(1).is_power_of_two() {
+            let retries = self.link.counters.retries.get();
+            tracing::warn!(origin = ?self.link.name, retries, "retrying: {error}");
+        }
+        let jittered = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0);
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        self.link.stop.run_until_cancelled(sleep(asked.max(jittered))).await;
+        Ok(())
+    }
+}

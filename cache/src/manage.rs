@@ -1,0 +1,279 @@
+//! What an operator does to the cache by hand: warm, pin, unpin and evict.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use crate::counter::Counter;
+use crate::entry::Kind;
+use crate::error::{Error, Result};
+use crate::fetch::Source;
+use crate::mirror::{self, Mirrors};
+use crate::object::{BLOCK_BYTES, Object, ObjectId};
+use crate::prefetch::Load;
+use crate::tiers::{Ahead, Cache};
+use crate::view::View;
+
+const FILES_AT_ONCE: usize = 64;
+const LISTINGS_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub struct Tally {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    fn add(&mut self, bytes: u64) {
+        self.files += 1;
+        self.bytes += bytes;
+    }
+}
+
+/// The files that a command is about.
+pub struct Selection {
+    cache: Arc<Cache>,
+    load: Arc<Load>,
+    sources: Vec<Arc<Source>>,
+    /// Also those that only the cache knows, such as older versions.
+    objects: HashMap<ObjectId, Arc<Object>>,
+    finished_bytes: Counter,
+    /// For each file being warmed, the bytes found in memory or fetched so far.
+    warming: Mutex<HashMap<ObjectId, u64>>,
+}
+
+impl Selection {
+    pub fn new(cache: Arc<Cache>) -> Self {
+        let (sources, objects, finished_bytes, warming) = Default::default();
+        Self { cache, load: Load::new(), sources, objects, finished_bytes, warming }
+    }
+
+    /// Adds the file at `path`, or all files under it, following links that stay in the mount.
+    pub async fn add_tree(&mut self, view: &View, path: &Path) -> Result<()> {
+        let absent = || Error::NotFound("there is no such file or directory".into());
+        let mut found = vec![view.catalog.resolve(path).await?.ok_or_else(absent)?];
+        let mut visited = HashSet::new();
+        while !found.is_empty() {
+            let mut directories = Vec::new();
+            while let Some((path, entry)) = found.pop() {
+                match &entry.kind {
+                    Kind::Symlink(_) => found.extend(view.catalog.resolve(&path).await?),
+                    Kind::Directory if visited.insert(path.clone()) => directories.push(path),
+                    Kind::File(version) if !self.objects.contains_key(&version.object) => {
+                        let source = Source::new(&view.link, &self.load, &path, &entry)?;
+                        self.objects.insert(source.object.id, source.object.clone());
+                        self.sources.push(source);
+                    }
+                    _ => {}
+                }
+            }
+            let list = |path: PathBuf| async { view.list(&path).await.map(|known| (path, known)) };
+            let mut listings =
+                futures::stream::iter(directories).map(list).buffer_unordered(LISTINGS_AT_ONCE);
+            while let Some((path, listing)) = listings.try_next().await? {
+                found.extend(listing.value.iter().rev().map(|(n, e)| (path.join(n), e.clone())));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds every cached version whose name is `name` or is under it. Returns whether there is one.
+    pub fn add_cached(&mut self, name: &str) -> bool {
+        let name = name.trim_end_matches('/');
+        let is_under = |object: &Object| {
+            object
+                .name
+                .strip_prefix(name)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let cached =
+            self.cache.disk.as_ref().map(|disk| disk.objects(is_under)).unwrap_or_default();
+        let any = !cached.is_empty();
+        self.objects.extend(cached.into_iter().map(|object| (object.id, Arc::new(object))));
+        any
+    }
+
+    pub fn ids(&self) -> HashSet<ObjectId> {
+        self.objects.keys().copied().collect()
+    }
+
+    pub fn total(&self) -> Tally {
+        let bytes = self.objects.values().map(|object| object.size).sum();
+        Tally { files: self.objects.len() as u64, bytes }
+    }
+
+    pub fn warmed_bytes(&self) -> u64 {
+        let progress = |(id, fetched): (&ObjectId, &u64)| match &self.cache.disk {
+            Some(disk) => disk.cached_bytes(*id),
+            None => *fetched,
+        };
+        self.warming.lock().iter().map(progress).sum::<u64>() + self.finished_bytes.get()
+    }
+
+    /// Returns once every file is whole and sealed on the disk, or in memory if there is no disk.
+    pub async fn warm(&self) -> Result<Tally> {
+        self.require_room()?;
+        for id in self.objects.keys() {
+            self.cache.disk.iter().for_each(|disk| disk.touch(*id, self.load.id));
+        }
+        let warm = |source: Arc<Source>| async move {
+            let object = &source.object;
+            self.warming.lock().insert(object.id, 0);
+            self.warm_file(&source)
+                .await
+                .map_err(|error| Error::Invalid(format!("{:?}: {error}", object.name)))?;
+            self.warming.lock().remove(&object.id);
+            self.finished_bytes.add(tierio_transports::to_usize(object.size));
+            Ok(())
+        };
+        let files = futures::stream::iter(self.sources.clone()).map(Ok);
+        files.try_for_each_concurrent(FILES_AT_ONCE, warm).await?;
+        Ok(self.total())
+    }
+
+    pub async fn pin(&self) -> Result<Tally> {
+        if self.cache.disk.is_none() {
+            return Err(Error::Invalid("pins are kept on disk, and the node has --disk 0".into()));
+        }
+        self.require_room()?;
+        self.set_pinned(true).await?;
+        self.warm().await
+    }
+
+    pub async fn unpin(&self) -> Result<Tally> {
+        self.set_pinned(false).await
+    }
+
+    /// Evicts nothing if any of the files is pinned.
+    pub async fn evict(&self) -> Result<Tally> {
+        let is_pinned = |id| self.cache.disk.as_ref().is_some_and(|disk| disk.is_pinned(id));
+        if let Some(pinned) = self.objects.values().find(|object| is_pinned(object.id)) {
+            return Err(Error::Invalid(format!("{:?} is pinned; unpin it first", pinned.name)));
+        }
+        self.cache.loads.reset(|id| self.objects.contains_key(&id));
+        let mut tally = Tally::default();
+        for &id in self.objects.keys() {
+            let mut bytes = self.cache.memory.remove_object(id) as u64;
+            if let Some(disk) = &self.cache.disk {
+                bytes = bytes.max(disk.evict(id).await);
+            }
+            if bytes > 0 {
+                tally.add(bytes);
+            }
+        }
+        Ok(tally)
+    }
+
+    async fn set_pinned(&self, pinned: bool) -> Result<Tally> {
+        let mut tally = Tally::default();
+        let Some(disk) = &self.cache.disk else { return Ok(tally) };
+        for object in self.objects.values() {
+            match disk.set_pinned(object, pinned).await {
+                Ok(true) => tally.add(object.size),
+                Ok(false) => {}
+                Err(error) => {
+                    return Err(Error::Invalid(format!("cannot write to the cache disk: {error}")));
+                }
+            }
+        }
+        Ok(tally)
+    }
+
+    fn require_room(&self) -> Result<()> {
+        let objects = || self.objects.values().map(|object| &**object);
+        let (needed, room, cure) = match &self.cache.disk {
+            Some(disk) => (
+                objects().map(mirror::cost).sum(),
+                disk.capacity_bytes.saturating_sub(disk.pinned_bytes_besides(objects())),
+                "raise --disk or unpin something",
+            ),
+            None => (
+                self.total().bytes,
+                self.cache.memory.ahead_capacity_bytes() as u64,
+                "raise --memory or give the node a disk",
+            ),
+        };
+        if needed <= room {
+            return Ok(());
+        }
+        let (needed, room) = (ByteSize(needed), ByteSize(room));
+        Err(Error::Invalid(format!(
+            "that needs {needed} and the cache has room for {room}; {cure}"
+        )))
+    }
+
+    async fn warm_file(&self, source: &Arc<Source>) -> Result<()> {
+        let object = &source.object;
+        // A second round makes good the blocks in which sealing has found damage.
+        for _ in 0..2 {
+            self.fetch_missing(source).await?;
+            match &self.cache.disk {
+                Some(disk) if object.size > 0 => {
+                    // The backing is asked for because that finds a mirror changed behind our back.
+                    if self.write_missing(disk, source).await?
+                        && disk.seal(object.id).await
+                        && disk.backing(object.id).await.is_some()
+                    {
+                        return Ok(());
+                    }
+                }
+                _ => return Ok(()),
+            }
+        }
+        Err(Error::Invalid(
+            "the cache disk did not keep it: it is full, failing, or taken by open files".into(),
+        ))
+    }
+
+    async fn fetch_missing(&self, source: &Arc<Source>) -> Result<()> {
+        let (cache, link, object) = (&self.cache, &source.link, &source.object);
+        let mut fetches = JoinSet::new();
+        let mut index = 0;
+        while index < object.block_count() {
+            if cache.is_on_disk((object.id, index)) {
+                index += 1;
+                continue;
+            }
+            let slot = link.slots.for_prefetch(self.load.id).await;
+            let most = link.span_blocks(cache.memory.ahead_capacity_bytes() / BLOCK_BYTES);
+            match cache.claim_ahead(source, index..object.block_count().min(index + most)) {
+                Ahead::Claimed(span) => {
+                    index += span.block_count();
+                    let cache = cache.clone();
+                    fetches.spawn(async move { span.fetch(&cache, slot).await });
+                }
+                Ahead::NotNeeded => index += 1,
+                Ahead::NoMemory => {
+                    drop(slot);
+                    cache.memory.changed().await;
+                }
+            }
+            self.warming.lock().insert(object.id, object.size.min((index * BLOCK_BYTES) as u64));
+            while let Some(Ok(outcome)) = fetches.try_join_next() {
+                outcome?;
+            }
+        }
+        while let Some(Ok(outcome)) = fetches.join_next().await {
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// Most blocks have been written behind by now. Returns whether the disk has them all.
+    async fn write_missing(&self, disk: &Arc<Mirrors>, source: &Arc<Source>) -> Result<bool> {
+        for index in 0..source.object.block_count() {
+            if !disk.has((source.object.id, index)) {
+                let block = self.cache.block(source, index, || ()).await?;
+                if !disk.write(&source.object, index, block, &self.load).await {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,179 @@
+//! A mirror's two files. Every call here blocks.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rustix::fs::OFlags;
+
+use super::format::{self, Map, Stamp};
+use super::now_ms;
+use crate::object::Object;
+
+const OPEN_MIRRORS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+const DATA: &str = "data";
+const MAP: &str = "map";
+
+/// One attempt at caching an object. A later attempt has another serial and so other files, which
+/// is why removing these can never race with making those.
+pub struct Mirror {
+    pub object: Object,
+    serial: u64,
+    life: Mutex<Life>,
+    pub verifying: tokio::sync::Mutex<()>,
+}
+
+#[derive(PartialEq)]
+enum Life {
+    Planned,
+    Created,
+    Removed,
+}
+
+impl Mirror {
+    pub fn planned(object: Object) -> Arc<Self> {
+        Self::new(object, fastrand::u64(..), Life::Planned)
+    }
+
+    fn new(object: Object, serial: u64, life: Life) -> Arc<Self> {
+        Arc::new(Self { object, serial, life: Mutex::new(life), verifying: Default::default() })
+    }
+}
+
+pub struct OpenMirror {
+    pub data: Arc<File>,
+    pub map: File,
+}
+
+/// What a start finds on the disk.
+pub struct Found {
+    pub mirror: Arc<Mirror>,
+    pub map: Map,
+    pub data: io::Result<std::fs::Metadata>,
+}
+
+pub struct Files {
+    root: PathBuf,
+    open: Mutex<LruCache<u64, Arc<OpenMirror>>>,
+}
+
+impl Files {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root, open: Mutex::new(LruCache::new(OPEN_MIRRORS)) }
+    }
+
+    fn path(&self, mirror: &Mirror, extension: &str) -> PathBuf {
+        let id = mirror.object.id.to_string();
+        self.root.join(&id[..2]).join(format!("{id}-{:016x}.{extension}", mirror.serial))
+    }
+
+    /// Does not block.
+    pub fn already_open(&self, mirror: &Mirror) -> Option<Arc<OpenMirror>> {
+        self.open.lock().get(&mirror.serial).cloned()
+    }
+
+    /// Makes the files the first time.
+    pub fn open(&self, mirror: &Mirror) -> io::Result<Arc<OpenMirror>> {
+        let mut life = mirror.life.lock();
+        if let Some(open) = self.already_open(mirror) {
+            return Ok(open);
+        }
+        match *life {
+            Life::Removed => return Err(io::ErrorKind::NotFound.into()),
+            Life::Planned => self.create(mirror).inspect_err(|_| self.unlink(mirror))?,
+            Life::Created => {}
+        }
+        *life = Life::Created;
+        let mut options = OpenOptions::new();
+        options.read(true).write(true);
+        let map = options.open(self.path(mirror, MAP))?;
+        let path = self.path(mirror, DATA);
+        let data =
+            match options.clone().custom_flags(OFlags::DIRECT.bits().cast_signed()).open(&path) {
+                // Some file systems have no direct I/O.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => options.open(&path)?,
+                other => other?,
+            };
+        let open = Arc::new(OpenMirror { data: Arc::new(data), map });
+        let _closed_outside_the_lock = self.open.lock().push(mirror.serial, open.clone());
+        Ok(open)
+    }
+
+    /// The data comes first, so that a map without it is damage and not an interrupted start.
+    fn create(&self, mirror: &Mirror) -> io::Result<()> {
+        let data = self.path(mirror, DATA);
+        std::fs::create_dir_all(data.parent().unwrap_or(&self.root))?;
+        let mut options = OpenOptions::new();
+        options.write(true).create_new(true).mode(0o600);
+        options.open(data)?.set_len(mirror.object.size)?;
+        options
+            .open(self.path(mirror, MAP))?
+            .write_all_at(&format::header(&mirror.object, now_ms()), 0)
+    }
+
+    /// The data file as the kernel should have it, if it is as it was when stamped.
+    pub fn open_unchanged(&self, mirror: &Mirror, stamp: Stamp) -> io::Result<Option<File>> {
+        let file = File::open(self.path(mirror, DATA))?;
+        let metadata = file.metadata()?;
+        Ok((metadata.len() == mirror.object.size && Stamp::of(&metadata) == stamp).then_some(file))
+    }
+
+    /// So that the next use finds out what has become of the files.
+    pub fn close(&self, mirror: &Mirror) {
+        let _closed_outside_the_lock = self.open.lock().pop(&mirror.serial);
+    }
+
+    pub fn remove(&self, mirror: &Mirror) {
+        let mut life = mirror.life.lock();
+        *life = Life::Removed;
+        self.close(mirror);
+        self.unlink(mirror);
+    }
+
+    fn unlink(&self, mirror: &Mirror) {
+        for extension in [MAP, DATA] {
+            let _ = std::fs::remove_file(self.path(mirror, extension));
+        }
+    }
+
+    /// Reports every mirror, as `None` if its map is unreadable, and removes files of ours that belong to none.
+    pub fn scan(&self, mut report: impl FnMut(Option<Found>)) -> io::Result<()> {
+        std::fs::create_dir_all(&self.root)?;
+        for folder in self.root.read_dir()? {
+            let Ok(files) = folder?.path().read_dir() else { continue };
+            for path in files.flatten().map(|file| file.path()) {
+                let Some(serial) = serial_in(&path) else { continue };
+                let is_orphan = || matches!(path.with_extension(MAP).try_exists(), Ok(false));
+                match path.extension().and_then(|extension| extension.to_str()) {
+                    Some(MAP) => report(self.recover(&path, serial)),
+                    Some(DATA) if is_orphan() => drop(std::fs::remove_file(&path)),
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn recover(&self, path: &Path, serial: u64) -> Option<Found> {
+        if let Some(map) = std::fs::read(path).ok().and_then(|bytes| format::parse(&bytes)) {
+            let mirror = Mirror::new(map.object.clone(), serial, Life::Created);
+            if self.path(&mirror, MAP) == path {
+                return Some(Found { mirror, map, data: path.with_extension(DATA).metadata() });
+            }
+        }
+        for extension in [MAP, DATA] {
+            let _ = std::fs::remove_file(path.with_extension(extension));
+        }
+        None
+    }
+}
+
+fn serial_in(path: &Path) -> Option<u64> {
+    let (id, serial) = path.file_stem()?.to_str()?.split_once('-')?;
+    (id.len() == 32 && serial.len() == 16).then(|| u64::from_str_radix(serial, 16).ok())?
+}

@@ -1,0 +1,261 @@
+//! The disk tier for files: a sparse mirror of each object, with its bytes at their own offsets.
+//!
+//! Whatever goes wrong here is a miss, never an error for a reader.
+
+mod blocks;
+mod files;
+mod format;
+mod health;
+mod index;
+mod verify;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+use tierio_transports::disk::DiskIo;
+use tierio_transports::report::{CachedFile, DiskStats};
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+use crate::counter::Counter;
+use crate::memory::Memory;
+use crate::object::{Object, ObjectId};
+use crate::prefetch::LoadId;
+use files::{Files, Found, Mirror};
+pub use format::Stamp;
+use health::Health;
+use index::Index;
+pub use index::cost;
+
+const WRITES_AT_ONCE: usize = 8;
+const VERIFICATIONS_AT_ONCE: usize = 4;
+/// Uses closer together than this are not worth a write each.
+const USE_RESOLUTION_MS: u64 = 1000;
+
+fn now_ms() -> u64 {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX)
+}
+
+pub struct Mirrors {
+    pub capacity_bytes: u64,
+    /// Writes and verifications that a clean stop waits for.
+    pub background: TaskTracker,
+    index: Mutex<Index>,
+    files: Files,
+    io: DiskIo,
+    memory: Arc<Memory>,
+    health: Health,
+    writes: Semaphore,
+    verifications: Semaphore,
+    read_bytes: Counter,
+    written_bytes: Counter,
+    verified_bytes: Counter,
+    evicted_files: Counter,
+}
+
+/// A sealed mirror, for the kernel to read by itself.
+pub struct Backing {
+    pub file: File,
+    pub stamp: Stamp,
+}
+
+impl Mirrors {
+    /// Blocks while it reads the maps. `budget` is told how much they hold, and gives the limit.
+    pub fn recover(
+        root: PathBuf,
+        budget: impl FnOnce(u64) -> u64,
+        io: DiskIo,
+        memory: Arc<Memory>,
+    ) -> io::Result<Arc<Self>> {
+        let (files, health, mut index) = (Files::new(root), Health::default(), Index::default());
+        let mut lost_pins = Vec::new();
+        files.scan(|found| {
+            let Some(Found { mirror, map, data }) = found else {
+                return health.found_damage("a mirror's map");
+            };
+            if index.get(map.object.id).is_some() {
+                return files.remove(&mirror);
+            }
+            let data = data.ok().filter(|data| {
+                !map.was_sealed || (data.len() == map.object.size && !map.sums.contains(&0))
+            });
+            let Some(data) = data else {
+                health.found_damage(&map.object.name);
+                lost_pins.extend(map.pinned.then_some(map.object));
+                return files.remove(&mirror);
+            };
+            let record = index.add(mirror, map.sums, map.used_at_ms);
+            record.was_sealed = map.was_sealed;
+            record.seal = map.seal.filter(|seal| seal.stamp == Stamp::of(&data));
+            index.set_pinned(map.object.id, map.pinned);
+        })?;
+
+        let capacity_bytes = budget(index.used_bytes);
+        let mut evicted = Vec::new();
+        if !index.shrink_to(capacity_bytes, None, &mut evicted) {
+            tracing::warn!("pinned files alone exceed --disk, so nothing else will be cached");
+        }
+        let mirrors = Arc::new(Self {
+            capacity_bytes,
+            background: TaskTracker::new(),
+            index: Mutex::new(index),
+            files,
+            io,
+            memory,
+            health,
+            writes: Semaphore::new(WRITES_AT_ONCE),
+            verifications: Semaphore::new(VERIFICATIONS_AT_ONCE),
+            read_bytes: Counter::default(),
+            written_bytes: Counter::default(),
+            verified_bytes: Counter::default(),
+            evicted_files: Counter::default(),
+        });
+        mirrors.remove_evicted(&evicted);
+        lost_pins.iter().for_each(|object| mirrors.pin_again(object));
+        Ok(mirrors)
+    }
+
+    /// Keeps the object's mirror from eviction until [`Self::remove_reader`].
+    pub fn add_reader(self: &Arc<Self>, id: ObjectId, load: LoadId) {
+        self.index.lock().add_reader(id);
+        self.touch(id, load);
+    }
+
+    pub fn remove_reader(&self, id: ObjectId) {
+        self.index.lock().remove_reader(id);
+    }
+
+    pub fn touch(self: &Arc<Self>, id: ObjectId, load: LoadId) {
+        let mut index = self.index.lock();
+        let unused_ms = index.touch(id, load);
+        if let Some(record) = index.get(id)
+            && unused_ms >= Some(USE_RESOLUTION_MS)
+            && self.health.takes_writes()
+        {
+            let (this, mirror) = (self.clone(), record.mirror.clone());
+            self.background.spawn(async move {
+                let _turn = this.writes.acquire().await;
+                let noting =
+                    this.blocking(move |this| this.set(&mirror, format::USED_AT, now_ms()));
+                let _ = noting.await;
+            });
+        }
+    }
+
+    pub fn cached_bytes(&self, id: ObjectId) -> u64 {
+        self.index.lock().get(id).map_or(0, |record| record.cached_bytes)
+    }
+
+    /// What pins take of the budget, leaving aside those of `objects`.
+    pub fn pinned_bytes_besides<'a>(&self, objects: impl Iterator<Item = &'a Object>) -> u64 {
+        let index = self.index.lock();
+        let pinned = objects.filter(|object| index.get(object.id).is_some_and(|r| r.pinned));
+        index.pinned_bytes.saturating_sub(pinned.map(cost).sum())
+    }
+
+    pub fn is_pinned(&self, id: ObjectId) -> bool {
+        self.index.lock().get(id).is_some_and(|record| record.pinned)
+    }
+
+    /// Returns whether that changed anything.
+    pub async fn set_pinned(self: &Arc<Self>, object: &Object, pinned: bool) -> io::Result<bool> {
+        let object = object.clone();
+        self.blocking(move |this| this.store_pin(&object, pinned)).await
+    }
+
+    fn store_pin(&self, object: &Object, pinned: bool) -> io::Result<bool> {
+        if self.is_pinned(object.id) == pinned {
+            return Ok(false);
+        }
+        let mirror = {
+            let mut index = self.index.lock();
+            let mirror = index.get_or_add(object);
+            index.set_pinned(object.id, pinned);
+            mirror
+        };
+        self.set(&mirror, format::PINNED_AT, pinned.into()).map(|()| true)
+    }
+
+    /// A pin outlives the damaged mirror that it was written in.
+    fn pin_again(&self, object: &Object) {
+        if let Err(error) = self.store_pin(object, true) {
+            self.write_failed(&error);
+        }
+    }
+
+    /// Returns the bytes that it held.
+    pub async fn evict(self: &Arc<Self>, id: ObjectId) -> u64 {
+        let Some(record) = self.index.lock().remove(id) else { return 0 };
+        self.blocking(move |this| this.remove_evicted(&[record.mirror])).await;
+        record.cached_bytes
+    }
+
+    pub fn objects(&self, wanted: impl Fn(&Object) -> bool) -> Vec<Object> {
+        let index = self.index.lock();
+        index.records().map(|record| &record.mirror.object).filter(|o| wanted(o)).cloned().collect()
+    }
+
+    pub fn list(&self) -> Vec<CachedFile> {
+        let describe = |record: &index::Record| CachedFile {
+            name: record.mirror.object.name.clone(),
+            size_bytes: record.mirror.object.size,
+            cached_bytes: record.cached_bytes,
+            complete: record.seal.is_some(),
+            pinned: record.pinned,
+        };
+        self.index.lock().records().map(describe).collect()
+    }
+
+    pub fn stats(&self) -> DiskStats {
+        let index = self.index.lock();
+        DiskStats {
+            capacity_bytes: self.capacity_bytes,
+            used_bytes: index.used_bytes,
+            pinned_bytes: index.pinned_bytes,
+            files: index.records().len() as u64,
+            read_bytes: self.read_bytes.get(),
+            written_bytes: self.written_bytes.get(),
+            verified_bytes: self.verified_bytes.get(),
+            evicted_files: self.evicted_files.get(),
+            damage_found: self.health.damage_found.get(),
+            errors: self.health.errors.get(),
+            engine: self.io.engine().into(),
+        }
+    }
+
+    fn remove_evicted(&self, evicted: &[Arc<Mirror>]) {
+        self.evicted_files.add(evicted.len());
+        evicted.iter().for_each(|mirror| self.files.remove(mirror));
+    }
+
+    fn set(&self, mirror: &Mirror, field_at: u64, value: u64) -> io::Result<()> {
+        self.files.open(mirror)?.map.write_all_at(&value.to_le_bytes(), field_at)
+    }
+
+    fn write_failed(&self, error: &io::Error) {
+        let used_bytes = self.index.lock().used_bytes;
+        self.health.write_failed(error, used_bytes);
+    }
+
+    fn blocking<T, F>(self: &Arc<Self>, call: F) -> impl Future<Output = T> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Self) -> T + Send + 'static,
+    {
+        let this = self.clone();
+        let thread = self.background.spawn_blocking(move || call(&this));
+        async {
+            match thread.await {
+                Ok(result) => result,
+                // Only a runtime that is shutting down cancels the call.
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! S3, Google Cloud Storage and Azure Blob Storage.
+//!
+//! `object_store` finds credentials and signs, but the requests are made here: its listings fail
+//! whole on one odd key, it cannot name keys with control characters, and it hides `Retry-After`.
+
+mod aws_profile;
+mod azure;
+mod credentials;
+mod google;
+mod listing;
+mod s3;
+
+use std::ops::Range;
+use std::path::Path;
+
+use async_trait::async_trait;
+use chrono::{DateTime, Utc};
+use http::{Method, header};
+use object_store::client::{HttpRequest, HttpRequestBody};
+use reqwest::redirect::Policy;
+use reqwest::{Client, Response};
+
+use super::address::Cloud;
+use super::{Body, Bookmark, Environment, FileAt, Origin, Page, web};
+use crate::entry::{Entry, is_file_name};
+use crate::error::{Error, Result};
+use listing::{Dialect, Keys};
+
+const KEYS_PER_PAGE: usize = 1000;
+
+/// What differs between the clouds.
+#[async_trait]
+trait Service: Send + Sync {
+    /// The bucket's URL, without a final slash.
+    fn url(&self) -> String;
+
+    /// Tells this bucket from those of the same name elsewhere.
+    fn place(&self) -> String {
+        self.url()
+    }
+
+    /// Who is reading, or `None` for anyone.
+    fn principal(&self) -> Option<&str>;
+
+    fn dialect(&self) -> Dialect {
+        Dialect::S3
+    }
+
+    async fn sign(&self, request: &mut HttpRequest) -> Result<()>;
+
+    /// Whether a failed response told of a better way to ask.
+    fn learns_from(&self, _response: &Response) -> bool {
+        false
+    }
+
+    /// The variables that give credentials.
+    fn credential_variables(&self) -> &'static str;
+}
+
+pub struct Bucket {
+    client: Client,
+    service: Box<dyn Service>,
+    /// `SCHEME://BUCKET`.
+    name: String,
+    prefix: String,
+}
+
+/// Listings quote ETags in some services and not in others.
+fn unquoted(etag: &str) -> &str {
+    etag.trim_matches('"')
+}
+
+impl Bucket {
+    pub async fn open(
+        cloud: Cloud,
+        bucket: &str,
+        prefix: &str,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let service: Box<dyn Service> = match cloud {
+            Cloud::S3 => Box::new(s3::S3::open(bucket, environment).await?),
+            Cloud::Google => Box::new(google::Google::open(bucket, environment).await?),
+            Cloud::Azure => Box::new(azure::Azure::open(bucket, environment).await?),
+        };
+        let name = format!("{}://{bucket}", cloud.scheme());
+        Ok(Self { client: web::client(Policy::none())?, service, name, prefix: prefix.into() })
+    }
+
+    fn key_of(&self, path: &Path) -> Option<String> {
+        Some(format!("{}{}", self.prefix, path.to_str()?))
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        after_bucket: &str,
+        headers: &[(header::HeaderName, String)],
+    ) -> Result<Response> {
+        let url = format!("{}{after_bucket}", self.service.url());
+        let mut request = http::Request::builder().method(method).uri(url);
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
+        let unfit = |error: &dyn std::error::Error| {
+            Error::Invalid(format!("cannot make a request: {}", web::root_cause(error)))
+        };
+        let mut request = request.body(HttpRequestBody::empty()).map_err(|error| unfit(&error))?;
+        self.service.sign(&mut request).await?;
+        let (parts, _) = request.into_parts();
+        let request = self.client.request(parts.method, parts.uri.to_string());
+        let response = request.headers(parts.headers).send().await.map_err(web::transport_error)?;
+        if !response.status().is_success() && self.service.learns_from(&response) {
+            return Err(Error::unavailable("the bucket is in another region"));
+        }
+        Ok(response)
+    }
+
+    async fn keys(&self, prefix: &str, limit: usize, token: Option<&str>) -> Result<Keys> {
+        let dialect = self.service.dialect();
+        let response = self.send(Method::GET, &dialect.query(prefix, limit, token), &[]).await?;
+        dialect.parse(&web::document(web::success(response).await?).await?)
+    }
+
+    async fn has_keys_under(&self, prefix: &str) -> Result<bool> {
+        Ok(!self.keys(prefix, 1, None).await?.is_empty())
+    }
+
+    async fn head(&self, key: &str) -> Result<Option<Entry>> {
+        let response = self.send(Method::HEAD, &format!("/{}", web::encode_path(key)), &[]).await?;
+        let response = match web::success(response).await {
+            Err(Error::NotFound(_)) => return Ok(None),
+            other => other?,
+        };
+        if web::header(&response, "x-ms-resource-type") == Some("directory") {
+            return Ok(Some(Entry::directory()));
+        }
+        match (web::header(&response, header::ETAG), web::content_length(&response)) {
+            (Some(etag), Some(size)) => {
+                Ok(Some(self.file(key, etag, size, web::last_modified(&response))))
+            }
+            _ => Err(Error::Invalid("the origin gives no ETag or no size for its objects".into())),
+        }
+    }
+
+    fn file(&self, key: &str, etag: &str, size: u64, modified: Option<DateTime<Utc>>) -> Entry {
+        let place = self.service.place();
+        let place = [b"bucket", place.as_bytes(), key.as_bytes()];
+        Entry::file(&place, unquoted(etag).into(), size, modified)
+    }
+}
+
+#[async_trait]
+impl Origin for Bucket {
+    fn name_of(&self, path: &Path) -> String {
+        format!("{}/{}{}", self.name, self.prefix, path.display())
+    }
+
+    fn identity(&self) -> String {
+        let principal = self.service.principal().unwrap_or_default();
+        format!("{} {principal} {}", self.service.place(), self.prefix)
+    }
+
+    async fn check(&self) -> Result<()> {
+        let variables = self.service.credential_variables();
+        match self.has_keys_under(&self.prefix).await {
+            Ok(found) if found || self.prefix.is_empty() => Ok(()),
+            Ok(_) => Err(Error::NotFound(format!(
+                "no key starts with {:?}; name a directory of the bucket",
+                self.prefix
+            ))),
+            Err(Error::NotFound(cause)) => {
+                Err(Error::NotFound(format!("{cause}; check the bucket's name")))
+            }
+            Err(error) => Err(error.when_denied(|cause| match self.service.principal() {
+                Some(_) => format!("{cause}; check {variables}, which must allow listing"),
+                None => format!("{cause} to a request without credentials; set {variables}"),
+            })),
+        }
+    }
+
+    async fn stat(&self, path: &Path) -> Result<Option<Entry>> {
+        let Some(key) = self.key_of(path) else { return Ok(None) };
+        if key == self.prefix {
+            return Ok(Some(Entry::directory()));
+        }
+        let as_directory = format!("{key}/");
+        match tokio::join!(self.has_keys_under(&as_directory), self.head(&key)) {
+            (Ok(true), _) => Ok(Some(Entry::directory())),
+            (Ok(false) | Err(Error::NotFound(_)), file) => file,
+            (Err(Error::Denied(_)), Ok(Some(file))) => Ok(Some(file)),
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    async fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page> {
+        let Some(mut prefix) = self.key_of(directory) else { return Ok(Page::default()) };
+        if prefix != self.prefix {
+            prefix.push('/');
+        }
+        let token = match &from {
+            Some(Bookmark::Token(token)) => Some(token.as_str()),
+            _ => None,
+        };
+        let keys = self.keys(&prefix, KEYS_PER_PAGE, token).await?;
+        let mut page = Page { next: keys.next.map(Bookmark::Token), ..Page::default() };
+        let mut add = |key: &str, entry: Entry, ending: &str| {
+            let name =
+                key.strip_prefix(&prefix).map(|name| name.strip_suffix(ending).unwrap_or(name));
+            match name.filter(|name| is_file_name(name)) {
+                Some(name) => page.entries.push((name.into(), entry)),
+                None => page.skipped.push(key.into()),
+            }
+        };
+        for key in &keys.prefixes {
+            add(key, Entry::directory(), "/");
+        }
+        // A key equal to the prefix only marks the directory.
+        for object in keys.objects.iter().filter(|object| object.key != prefix) {
+            let key = &object.key;
+            if key.ends_with('/') {
+                add(key, Entry::directory(), "/");
+            } else if let Some(etag) = &object.etag {
+                add(key, self.file(key, etag, object.size, object.modified), "");
+            } else if let Some(entry) = self.head(key).await? {
+                add(key, entry, "");
+            }
+        }
+        Ok(page)
+    }
+
+    async fn read(&self, file: FileAt<'_>, range: Range<u64>) -> Result<Body> {
+        let key = self.key_of(file.path).ok_or(Error::Changed)?;
+        let headers = [
+            (header::RANGE, web::range_header(&range)),
+            (header::IF_MATCH, format!("\"{}\"", file.version.tag)),
+        ];
+        let response =
+            self.send(Method::GET, &format!("/{}", web::encode_path(&key)), &headers).await?;
+        let response = web::success_of_read(response).await?;
+        // Not every server that speaks S3 honours `If-Match`.
+        if web::header(&response, header::ETAG).is_some_and(|e| unquoted(e) != file.version.tag) {
+            return Err(Error::Changed);
+        }
+        web::body(response, &range, file.size)
+    }
+}

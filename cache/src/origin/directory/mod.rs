@@ -1,0 +1,132 @@
+//! A directory, usually on a network file system, where any call may hang for ever.
+
+mod tree;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use parking_lot::Mutex;
+use tierio_transports::to_usize;
+use tokio::sync::Semaphore;
+
+use super::{Body, Bookmark, FileAt, Origin, Page};
+use crate::entry::Entry;
+use crate::error::{Error, Result};
+use tree::{Tree, classify, read_chunk};
+
+/// A hung call keeps its thread, so one path may take only a small share of them.
+const THREADS_PER_PATH: usize = 16;
+const THREADS: usize = 1024;
+const CHUNK_BYTES: u64 = 512 << 10;
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Directory {
+    as_given: Arc<Path>,
+    tree: Arc<Tree>,
+    threads: Arc<Threads>,
+}
+
+struct Threads {
+    all: Arc<Semaphore>,
+    by_path: Mutex<HashMap<PathBuf, Weak<Semaphore>>>,
+}
+
+impl Threads {
+    async fn run<T: Send + 'static>(
+        &self,
+        path: &Path,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let share = {
+            let mut by_path = self.by_path.lock();
+            by_path.retain(|_, share| share.strong_count() > 0);
+            by_path.get(path).and_then(Weak::upgrade).unwrap_or_else(|| {
+                let share = Arc::new(Semaphore::new(THREADS_PER_PATH));
+                by_path.insert(path.into(), Arc::downgrade(&share));
+                share
+            })
+        };
+        let permits = (share.acquire_owned().await, self.all.clone().acquire_owned().await);
+        let thread = tokio::task::spawn_blocking(move || {
+            let _held_until_the_call_returns = permits;
+            call()
+        });
+        thread.await.map_err(|error| Error::unavailable(error.to_string()))
+    }
+}
+
+impl Directory {
+    pub async fn open(root: &Path, private: bool) -> Self {
+        let threads = Threads { all: Arc::new(Semaphore::new(THREADS)), by_path: Mutex::default() };
+        let given = root.to_owned();
+        let resolving = threads.run(root, || std::fs::canonicalize(given));
+        let canonical = match tokio::time::timeout(RESOLVE_TIMEOUT, resolving).await {
+            Ok(Ok(Ok(canonical))) => canonical,
+            _ => root.to_owned(),
+        };
+        let tree = Tree { root: canonical, follows_links_out: private };
+        Self { as_given: root.into(), tree: Arc::new(tree), threads: Arc::new(threads) }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        path: &Path,
+        call: impl FnOnce(&Tree, &Path) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (tree, owned) = (self.tree.clone(), path.to_owned());
+        self.threads.run(path, move || call(&tree, &owned)).await?
+    }
+}
+
+#[async_trait]
+impl Origin for Directory {
+    fn name_of(&self, path: &Path) -> String {
+        self.tree.root.join(path).display().to_string()
+    }
+
+    fn identity(&self) -> String {
+        format!("{:?} {}", self.as_given, self.tree.follows_links_out)
+    }
+
+    async fn check(&self) -> Result<()> {
+        let open = |tree: &Tree, _: &Path| tree.root.read_dir().map(drop).map_err(classify);
+        match self.run(Path::new(""), open).await {
+            Err(Error::NotFound(cause)) => Err(Error::NotFound(format!(
+                "{cause}; give a directory, or a URL such as s3://BUCKET or hf://OWNER/NAME"
+            ))),
+            other => other.map_err(|error| {
+                error.when_denied(|cause| format!("{cause}; mount it as a user who may read it"))
+            }),
+        }
+    }
+
+    async fn stat(&self, path: &Path) -> Result<Option<Entry>> {
+        self.run(path, Tree::stat).await
+    }
+
+    async fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page> {
+        self.run(directory, |tree, directory| tree.list(directory, from)).await
+    }
+
+    async fn read(&self, file: FileAt<'_>, range: Range<u64>) -> Result<Body> {
+        let tag: Arc<str> = file.version.tag.as_str().into();
+        let expected = tag.clone();
+        let opened = self.run(file.path, move |tree, path| tree.open_version(path, &expected));
+        let opened = Arc::new(opened.await?);
+        let (this, path): (_, Arc<Path>) = (self.clone(), file.path.into());
+        let starts = futures::stream::iter(range.clone().step_by(to_usize(CHUNK_BYTES)));
+        let chunks = starts.then(move |start| {
+            let (this, path, opened, tag) =
+                (this.clone(), path.clone(), opened.clone(), tag.clone());
+            let chunk = start..range.end.min(start + CHUNK_BYTES);
+            async move { this.run(&path, move |_, _| read_chunk(&opened, &tag, chunk)).await }
+        });
+        Ok(chunks.boxed())
+    }
+}

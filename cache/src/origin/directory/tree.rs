@@ -1,0 +1,166 @@
+//! The blocking calls that read a directory origin.
+
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use rustix::fs::{Mode, OFlags};
+use tierio_transports::to_usize;
+
+use crate::entry::{Access, Entry, Kind};
+use crate::error::{Error, Result};
+use crate::origin::{Bookmark, Page};
+
+const NAMES_PER_PAGE: usize = 256;
+/// Longer than a tick of the clock that stamps files. A change within the tick of the last one
+/// leaves the version as it was, so reading waits until that tick is over.
+const TIMESTAMP_TICK: Duration = Duration::from_millis(20);
+
+pub fn classify(error: io::Error) -> Error {
+    use io::ErrorKind::{InvalidFilename, NotADirectory, NotFound, PermissionDenied};
+    match error.kind() {
+        NotFound | NotADirectory | InvalidFilename => Error::NotFound(error.to_string()),
+        PermissionDenied => Error::Denied(error.to_string()),
+        _ => Error::unavailable(error.to_string()),
+    }
+}
+
+fn version_tag(file: &Metadata) -> String {
+    let (mtime, ctime) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
+    format!("{} {} {}.{} {}.{}", file.ino(), file.size(), mtime.0, mtime.1, ctime.0, ctime.1)
+}
+
+fn time(seconds: i64, nanoseconds: i64) -> Option<DateTime<Utc>> {
+    DateTime::from_timestamp(seconds, nanoseconds.try_into().ok()?)
+}
+
+pub struct Tree {
+    pub root: PathBuf,
+    /// Following a link skips the permissions of the directories on its way, so a mount that
+    /// others can see does not.
+    pub follows_links_out: bool,
+}
+
+impl Tree {
+    pub fn stat(&self, path: &Path) -> Result<Option<Entry>> {
+        match self.describe(path).map_err(classify) {
+            Err(Error::NotFound(_)) => Ok(None),
+            other => other,
+        }
+    }
+
+    fn describe(&self, path: &Path) -> io::Result<Option<Entry>> {
+        let mut place = self.root.join(path);
+        let mut metadata = place.symlink_metadata()?;
+        let mut link = None;
+        if metadata.is_symlink() {
+            let target = place.read_link()?;
+            link = self.link_within(path, &target);
+            if link.is_none() {
+                match self.file_behind(&place) {
+                    Some(file) => (place, metadata) = file,
+                    None => link = place.parent().map(|parent| parent.join(target)),
+                }
+            }
+        }
+        let mut entry = match link {
+            Some(target) => Entry {
+                size: target.as_os_str().len() as u64,
+                kind: Kind::Symlink(target.into()),
+                ..Entry::directory()
+            },
+            None if metadata.is_dir() => Entry::directory(),
+            None if metadata.is_file() => {
+                let place = [b"directory", place.as_os_str().as_bytes()];
+                Entry::file(&place, version_tag(&metadata), metadata.size(), None)
+            }
+            None => return Ok(None),
+        };
+        entry.modified = time(metadata.mtime(), metadata.mtime_nsec());
+        let mode = (metadata.mode() & 0o7777) as u16;
+        entry.access = Some(Access { mode, uid: metadata.uid(), gid: metadata.gid() });
+        Ok(Some(entry))
+    }
+
+    /// A model's snapshot is all links to files outside it, and those are worth caching.
+    fn file_behind(&self, link: &Path) -> Option<(PathBuf, Metadata)> {
+        let target = self.follows_links_out.then(|| link.canonicalize().ok())??;
+        let metadata = target.metadata().ok().filter(Metadata::is_file)?;
+        Some((target, metadata))
+    }
+
+    /// The target of the link at `path` as it resolves inside the mount, unless it leads out.
+    fn link_within(&self, path: &Path, target: &Path) -> Option<PathBuf> {
+        let depth = path.components().count() - 1;
+        let target = match target.strip_prefix(&self.root) {
+            Ok(inside) if depth == 0 => Path::new(".").join(inside),
+            Ok(inside) => std::iter::repeat_n("..", depth).collect::<PathBuf>().join(inside),
+            Err(_) => target.into(),
+        };
+        target.components().try_fold(depth, |depth, component| match component {
+            Component::CurDir => Some(depth),
+            Component::Normal(_) => Some(depth + 1),
+            Component::ParentDir => depth.checked_sub(1),
+            Component::RootDir | Component::Prefix(_) => None,
+        })?;
+        Some(target)
+    }
+
+    fn names(&self, directory: &Path) -> io::Result<Arc<[OsString]>> {
+        self.root.join(directory).read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
+    }
+
+    pub fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page> {
+        let (all, done) = match from {
+            Some(Bookmark::Names { all, done }) => (all, done),
+            _ => (self.names(directory).map_err(classify)?, 0),
+        };
+        let end = all.len().min(done + NAMES_PER_PAGE);
+        let mut entries = Vec::new();
+        for name in &all[done..end] {
+            entries.extend(self.stat(&directory.join(name))?.map(|entry| (name.clone(), entry)));
+        }
+        let next = (end < all.len()).then_some(Bookmark::Names { all, done: end });
+        Ok(Page { entries, next, ..Page::default() })
+    }
+
+    pub fn open_version(&self, path: &Path, tag: &str) -> Result<File> {
+        // Not blocking, in case a pipe has taken the file's place.
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let file = match rustix::fs::open(self.root.join(path), flags, Mode::empty()) {
+            Ok(file) => File::from(file),
+            Err(errno) => match classify(errno.into()) {
+                Error::NotFound(_) => return Err(Error::Changed),
+                other => return Err(other),
+            },
+        };
+        let metadata = require_version(&file, tag)?;
+        let changed = time(metadata.ctime(), metadata.ctime_nsec()).unwrap_or_default();
+        if let Ok(age) = (Utc::now() - changed).to_std() {
+            std::thread::sleep(TIMESTAMP_TICK.saturating_sub(age));
+        }
+        Ok(file)
+    }
+}
+
+fn require_version(file: &File, tag: &str) -> Result<Metadata> {
+    let metadata = file.metadata().map_err(classify)?;
+    if version_tag(&metadata) == tag { Ok(metadata) } else { Err(Error::Changed) }
+}
+
+pub fn read_chunk(file: &File, tag: &str, range: Range<u64>) -> Result<Bytes> {
+    let mut chunk = vec![0; to_usize(range.end - range.start)];
+    let outcome = file.read_exact_at(&mut chunk, range.start);
+    // After the read: a writer stamps a file before it changes its bytes.
+    require_version(file, tag)?;
+    outcome.map_err(classify)?;
+    Ok(chunk.into())
+}

@@ -1,0 +1,73 @@
+//! The variables that configure an origin. They belong to the mount, not to the node's process.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+const PREFIXES: [&str; 6] = ["AWS_", "AZURE_", "GOOGLE_", "HF_", "HUGGING_FACE_", "CLOUDSDK_"];
+const NAMES: [&str; 4] = ["HOME", "PATH", "XDG_CACHE_HOME", "IDENTITY_ENDPOINT"];
+const WORKING_DIRECTORY: &str = "PWD";
+
+/// Not `Debug`: it holds credentials.
+#[derive(Clone, Default)]
+pub struct Environment(pub BTreeMap<String, String>);
+
+impl Environment {
+    pub fn of_this_process() -> Self {
+        let mut variables: BTreeMap<String, String> = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .filter(|(name, _)| Self::configures_origins(name) || NAMES.contains(&name.as_str()))
+            .collect();
+        if let Ok(directory) = std::env::current_dir() {
+            variables.insert(WORKING_DIRECTORY.into(), directory.to_string_lossy().into());
+        }
+        Self(variables)
+    }
+
+    pub fn configures_origins(name: &str) -> bool {
+        PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    /// Trimmed, since secrets pasted from files end in a newline. An empty variable is unset.
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    pub(super) fn first_of(&self, names: &[&str]) -> Option<&str> {
+        names.iter().find_map(|name| self.get(name))
+    }
+
+    pub(super) fn is_true(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| {
+            ["1", "true", "yes", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
+        })
+    }
+
+    /// A file that a variable names, as the caller meant it.
+    pub(super) fn path(&self, name: &str) -> Option<PathBuf> {
+        let value = self.get(name)?;
+        match value.strip_prefix("~/") {
+            Some(rest) => self.in_home(rest),
+            None => Some(Path::new(self.get(WORKING_DIRECTORY).unwrap_or("/")).join(value)),
+        }
+    }
+
+    pub(super) fn in_home(&self, relative: &str) -> Option<PathBuf> {
+        self.get("HOME").map(|home| Path::new(home).join(relative))
+    }
+
+    /// The variables with `prefix` that are settings of an `object_store` builder.
+    pub(super) fn settings<K: std::str::FromStr>(
+        &self,
+        prefix: &'static str,
+    ) -> impl Iterator<Item = (K, &str)> {
+        self.0
+            .keys()
+            .filter(move |name| name.starts_with(prefix))
+            .filter_map(|name| Some((name.to_ascii_lowercase().parse().ok()?, self.get(name)?)))
+    }
+
+    /// All clouds answer at the same link-local address, so one variable keeps us from all.
+    pub(super) fn allows_instance_metadata(&self) -> bool {
+        !self.is_true("AWS_EC2_METADATA_DISABLED")
+    }
+}

@@ -1,0 +1,83 @@
+//! Where files come from. An origin makes single attempts; retries and timeouts are the link's.
+
+mod address;
+mod bucket;
+mod directory;
+mod environment;
+mod http_file;
+mod hub;
+mod web;
+
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+
+use crate::entry::{Entry, Version};
+use crate::error::Result;
+pub use address::Address;
+pub use environment::Environment;
+
+pub type Body = BoxStream<'static, Result<Bytes>>;
+
+/// Paths are relative to the origin's root, which is the empty path.
+#[async_trait]
+pub trait Origin: Send + Sync {
+    /// The name under which the file at `path` is cached. It holds no password or signature.
+    fn name_of(&self, path: &Path) -> String;
+
+    /// Tells this origin and its user from every other. Only its hash is ever kept.
+    fn identity(&self) -> String;
+
+    /// Proves that the origin is there and readable, or says what to mend.
+    async fn check(&self) -> Result<()>;
+
+    async fn stat(&self, path: &Path) -> Result<Option<Entry>>;
+
+    async fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page>;
+
+    /// Yields bytes of this version only, and fails with `Changed` if the origin has another.
+    async fn read(&self, file: FileAt<'_>, range: Range<u64>) -> Result<Body>;
+}
+
+#[derive(Clone, Copy)]
+pub struct FileAt<'a> {
+    pub path: &'a Path,
+    pub version: &'a Version,
+    pub size: u64,
+}
+
+#[derive(Default)]
+pub struct Page {
+    pub entries: Vec<(OsString, Entry)>,
+    /// Keys that cannot be paths.
+    pub skipped: Vec<String>,
+    pub next: Option<Bookmark>,
+}
+
+/// Where a listing goes on.
+#[derive(Clone)]
+pub enum Bookmark {
+    Token(String),
+    Names { all: Arc<[OsString]>, done: usize },
+}
+
+/// `private` says that only the node's own user can see the mount.
+pub async fn open(
+    address: &Address,
+    environment: &Environment,
+    private: bool,
+) -> Result<Box<dyn Origin>> {
+    Ok(match address {
+        Address::Directory(root) => Box::new(directory::Directory::open(root, private).await),
+        Address::Bucket { cloud, bucket, prefix } => {
+            Box::new(bucket::Bucket::open(*cloud, bucket, prefix, environment).await?)
+        }
+        Address::Http(url) => Box::new(http_file::HttpFile::open(url)?),
+        Address::Hub(repository) => Box::new(hub::Hub::open(repository, environment)?),
+    })
+}

@@ -1,0 +1,107 @@
+//! An open file: one version of it, for as long as it stays open.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use tierio_transports::to_usize;
+
+use crate::catalog::Catalog;
+use crate::error::{Error, Result};
+use crate::mirror::Backing;
+use crate::object::{BLOCK_BYTES, Block};
+use crate::prefetch::Member;
+use crate::tiers::Cache;
+
+/// Part of the answer to a read.
+pub enum Piece {
+    InBlock(Block, Range<usize>),
+    Copied(Vec<u8>),
+}
+
+impl Deref for Piece {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::InBlock(block, range) => &block[range.clone()],
+            Self::Copied(bytes) => bytes,
+        }
+    }
+}
+
+pub struct Reader {
+    cache: Arc<Cache>,
+    catalog: Arc<Catalog>,
+    member: Member,
+}
+
+impl Reader {
+    pub(crate) fn new(cache: Arc<Cache>, catalog: Arc<Catalog>, member: Member) -> Self {
+        if let Some(disk) = &cache.disk {
+            disk.add_reader(member.source.object.id, member.source.load.id);
+        }
+        Self { cache, catalog, member }
+    }
+
+    /// The whole file on the local disk, if the kernel may read that unchecked.
+    pub async fn backing(&self) -> Option<Backing> {
+        let disk = self.cache.disk.as_ref().filter(|_| !self.cache.settings.verify_always)?;
+        disk.backing(self.member.source.object.id).await
+    }
+
+    /// All `len` bytes at `offset`, or as many as the file has there.
+    pub async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>> {
+        let object = &self.member.source.object;
+        let start = to_usize(offset.min(object.size));
+        let end = to_usize(object.size).min(start + len);
+        if start == end {
+            return Ok(Vec::new());
+        }
+        let blocks = start / BLOCK_BYTES..end.div_ceil(BLOCK_BYTES);
+        let part_of = |index: usize| {
+            let base = index * BLOCK_BYTES;
+            start.saturating_sub(base)..BLOCK_BYTES.min(end - base)
+        };
+        blocks.clone().for_each(|index| self.member.touch(index));
+
+        let pieces = if blocks.len() == 1 {
+            vec![Piece::InBlock(self.block(blocks.start).await?, part_of(blocks.start))]
+        } else {
+            // Readers that each held one block while waiting for another could hold all of memory.
+            let arrive = |index| async move { self.block(index).await.map(drop) };
+            try_join_all(blocks.clone().map(arrive)).await?;
+            let mut pieces = Vec::new();
+            let resident = blocks.clone().map(|index| self.cache.memory.get((object.id, index)));
+            if let Some(all) = resident.collect::<Option<Vec<_>>>() {
+                pieces.extend(blocks.clone().zip(all).map(|(i, b)| Piece::InBlock(b, part_of(i))));
+            } else {
+                for index in blocks.clone() {
+                    pieces.push(Piece::Copied(self.block(index).await?[part_of(index)].into()));
+                }
+            }
+            pieces
+        };
+        for index in blocks {
+            self.cache.memory.note_served((object.id, index), part_of(index).len());
+        }
+        Ok(pieces)
+    }
+
+    async fn block(&self, index: usize) -> Result<Block> {
+        let source = &self.member.source;
+        let block = self.cache.block(source, index, || self.member.missed(index)).await;
+        if let Err(Error::Changed | Error::Denied(_)) = block {
+            self.catalog.invalidate(&source.path).await;
+        }
+        block
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if let Some(disk) = &self.cache.disk {
+            disk.remove_reader(self.member.source.object.id);
+        }
+    }
+}

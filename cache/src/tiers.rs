@@ -1,0 +1,217 @@
+//! The node's cache of blocks: memory, then disk, then whichever origin a reader brings.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tierio_transports::arena::Arena;
+use tierio_transports::disk::DiskIo;
+use tierio_transports::report::{CachedFile, DiskStats, MemoryStats};
+use tierio_transports::to_usize;
+
+use crate::error::Result;
+use crate::fetch::{Source, Span};
+use crate::flights::{Claim, Flights, Status};
+use crate::memory::{Memory, OnDisk};
+use crate::mirror::Mirrors;
+use crate::object::{Block, BlockKey};
+
+pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
+/// A clean stop waits for the disk for as long as it gets something done in this time.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct CacheSettings {
+    pub directory: PathBuf,
+    pub memory_bytes: u64,
+    /// `None` is half of the space that the cache has or could have.
+    pub disk_bytes: Option<u64>,
+    pub verify_always: bool,
+    pub scrub_interval: Duration,
+}
+
+pub struct Cache {
+    pub(crate) settings: CacheSettings,
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) disk: Option<Arc<Mirrors>>,
+    pub(crate) loads: crate::prefetch::Loads,
+    flights: Flights,
+}
+
+/// What became of an attempt to fetch ahead.
+pub(crate) enum Ahead {
+    Claimed(Span),
+    /// The first block is cached or on its way.
+    NotNeeded,
+    NoMemory,
+}
+
+impl Cache {
+    /// Blocks while it recovers what is on the disk. Needs a tokio runtime.
+    pub fn open(settings: CacheSettings) -> io::Result<Arc<Self>> {
+        let memory = Arc::new(Memory::new(Arena::new(to_usize(settings.memory_bytes))?));
+        let disk = match settings.disk_bytes {
+            Some(0) => None,
+            _ => open_disk(&settings, &memory)
+                .inspect_err(|error| tracing::warn!("going on without a disk tier: {error}"))
+                .ok(),
+        };
+        let (loads, flights) = Default::default();
+        Ok(Arc::new(Self { settings, memory, disk, loads, flights }))
+    }
+
+    /// Lets the disk finish writing and sealing, so that the next start finds it all.
+    pub async fn settle(&self) {
+        let Some(disk) = &self.disk else { return };
+        disk.background.close();
+        let progress = || {
+            let stats = disk.stats();
+            stats.written_bytes + stats.verified_bytes
+        };
+        loop {
+            let before = progress();
+            let finished =
+                tokio::time::timeout(STOP_PATIENCE, disk.background.wait()).await.is_ok();
+            if finished || progress() == before {
+                return;
+            }
+        }
+    }
+
+    pub fn memory_stats(&self) -> MemoryStats {
+        self.memory.stats()
+    }
+
+    pub fn disk_stats(&self) -> DiskStats {
+        let none = || DiskStats { engine: "none".into(), ..DiskStats::default() };
+        self.disk.as_ref().map_or_else(none, |disk| disk.stats())
+    }
+
+    pub fn files(&self) -> Vec<CachedFile> {
+        self.disk.as_ref().map(|disk| disk.list()).unwrap_or_default()
+    }
+
+    pub(crate) fn is_on_disk(&self, key: BlockKey) -> bool {
+        self.disk.as_ref().is_some_and(|disk| disk.has(key))
+    }
+
+    fn status(&self, key: BlockKey) -> Status {
+        self.flights.join_or_claim(key, || self.memory.get(key))
+    }
+
+    /// A block that someone is waiting on. `on_miss` is called if the origin must be asked.
+    pub(crate) async fn block(
+        self: &Arc<Self>,
+        source: &Arc<Source>,
+        index: usize,
+        on_miss: impl Fn(),
+    ) -> Result<Block> {
+        let key = (source.object.id, index);
+        loop {
+            let waiter = match self.status(key) {
+                Status::InMemory(block) => return Ok(block),
+                Status::InFlight(waiter) => waiter,
+                Status::Claimed(claim) => {
+                    if !self.is_on_disk(key) {
+                        on_miss();
+                    }
+                    let waiter = claim.waiter();
+                    // A task of its own, since other readers may outlast this one.
+                    tokio::spawn(self.clone().bring(source.clone(), claim));
+                    waiter
+                }
+            };
+            if let Some(outcome) = waiter.wait(source.link.id).await {
+                return outcome;
+            }
+        }
+    }
+
+    async fn bring(self: Arc<Self>, source: Arc<Source>, claim: Claim) {
+        if let Some(disk) = self.disk.as_ref().filter(|disk| disk.has(claim.key)) {
+            let buffer = self.memory.allocate(source.object.block_len(claim.key.1)).await;
+            if let Some(buffer) = disk.read(claim.key, buffer).await {
+                return self.land_from_disk(claim, Arc::new(buffer));
+            }
+        }
+        let slot = source.link.slots.for_demand(source.load.id).await;
+        let _waiters_get_it = Span::of(source, claim).fetch(&self, slot).await;
+    }
+
+    fn land_from_disk(&self, claim: Claim, block: Block) {
+        self.memory.insert(claim.key, block.clone(), OnDisk::Yes, false);
+        claim.deliver(block);
+    }
+
+    pub(crate) fn land_from_origin(
+        &self,
+        source: &Source,
+        claim: Claim,
+        block: Block,
+        ahead: bool,
+    ) {
+        let disk = self.disk.as_ref().filter(|disk| disk.takes_writes());
+        let on_disk = if disk.is_some() { OnDisk::Soon } else { OnDisk::No };
+        self.memory.insert(claim.key, block.clone(), on_disk, ahead);
+        match disk {
+            Some(disk) => {
+                disk.write_behind(source.object.clone(), claim.key.1, source.load.clone())
+            }
+            None => source.load.note_disk_refused(),
+        }
+        claim.deliver(block);
+    }
+
+    /// Brings a block from the disk, if it is there and memory is to be had.
+    pub(crate) fn read_ahead_from_disk(self: &Arc<Self>, source: &Source, index: usize) {
+        let key = (source.object.id, index);
+        if let Some(disk) = self.disk.clone().filter(|disk| disk.has(key))
+            && let Status::Claimed(claim) = self.status(key)
+            && let Some(buffer) = self.memory.try_allocate_ahead(source.object.block_len(index))
+        {
+            let this = self.clone();
+            tokio::spawn(async move {
+                if let Some(buffer) = disk.read(key, buffer).await {
+                    this.land_from_disk(claim, Arc::new(buffer));
+                }
+            });
+        }
+    }
+
+    /// Claims the run of blocks at the start of `blocks` that only the origin has.
+    pub(crate) fn claim_ahead(
+        &self,
+        source: &Arc<Source>,
+        blocks: std::ops::Range<usize>,
+    ) -> Ahead {
+        let mut span = Span::new(source.clone());
+        let mut otherwise = Ahead::NotNeeded;
+        for index in blocks {
+            let key = (source.object.id, index);
+            let Status::Claimed(claim) = self.status(key) else { break };
+            if self.is_on_disk(key) {
+                break;
+            }
+            let Some(buffer) = self.memory.try_allocate_ahead(source.object.block_len(index))
+            else {
+                otherwise = Ahead::NoMemory;
+                break;
+            };
+            span.push(claim, buffer);
+        }
+        if span.block_count() > 0 { Ahead::Claimed(span) } else { otherwise }
+    }
+}
+
+fn open_disk(settings: &CacheSettings, memory: &Arc<Memory>) -> io::Result<Arc<Mirrors>> {
+    let io = DiskIo::on_ring().unwrap_or_else(|error| {
+        tracing::info!("io_uring is not available, so disk I/O runs on threads: {error}");
+        DiskIo::on_threads()
+    });
+    let space = rustix::fs::statvfs(&settings.directory)?;
+    let free_bytes = space.f_bavail.saturating_mul(space.f_frsize);
+    let budget = |held_bytes: u64| settings.disk_bytes.unwrap_or(free_bytes.midpoint(held_bytes));
+    let disk = Mirrors::recover(settings.directory.join("mirrors"), budget, io, memory.clone())?;
+    tokio::spawn(disk.clone().keep_scrubbing(settings.scrub_interval));
+    Ok(disk)
+}

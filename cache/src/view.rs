@@ -1,0 +1,142 @@
+//! One mount's view of an origin: its names and its credentials, over the node's shared cache.
+
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use tierio_transports::report::OriginStats;
+
+use crate::catalog::{Catalog, Known, Remembered};
+use crate::entry::{Entry, Listing};
+use crate::error::{Error, Result};
+use crate::link::{Link, Slots};
+use crate::origin::{self, Address, Environment};
+use crate::prefetch::{Prefetcher, ShardSet};
+use crate::reader::Reader;
+use crate::tiers::Cache;
+
+/// Someone is waiting at a prompt, so this is far shorter than a reader's timeout.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
+const SHARD_LINKS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(1024).unwrap();
+
+pub struct ViewSettings {
+    pub ttl: Duration,
+    pub timeout: Duration,
+    pub connections: usize,
+    /// Only the node's own user can see the mount.
+    pub private: bool,
+}
+
+pub struct View {
+    pub(crate) cache: Arc<Cache>,
+    pub(crate) link: Arc<Link>,
+    pub(crate) catalog: Arc<Catalog>,
+    /// For a blob, the link with a shard's name that led to it.
+    shard_links: Mutex<LruCache<PathBuf, PathBuf>>,
+    /// Why the origin could not be reached, if the view was opened from remembered names.
+    pub outage_at_start: Option<Error>,
+    pub root: Entry,
+}
+
+impl View {
+    pub async fn open(
+        cache: Arc<Cache>,
+        address: &Address,
+        environment: &Environment,
+        settings: ViewSettings,
+    ) -> Result<Self> {
+        let origin = origin::open(address, environment, settings.private).await?;
+        let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
+        let link = Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout));
+        let unless_opened = link.stop.clone().drop_guard();
+        let names_dir = cache.settings.directory.join("names");
+        let remembered = Remembered::start(&names_dir, &link.origin.identity(), link.stop.clone());
+        let catalog = Catalog::new(link.clone(), settings.ttl, remembered.clone());
+
+        let root_path = Path::new("");
+        let outage_at_start = match link.ask(CHECK_TIMEOUT, || link.origin.check()).await {
+            Ok(()) => None,
+            Err(error) if error.is_outage() && remembered.entry(root_path).await.is_some() => {
+                Some(error)
+            }
+            Err(error) if error.is_outage() => {
+                return Err(Error::unavailable(format!(
+                    "{error}; check its address and the network"
+                )));
+            }
+            Err(error) => {
+                if matches!(error, Error::Denied(_)) {
+                    remembered.forget_all().await;
+                }
+                return Err(error);
+            }
+        };
+        let root = catalog.lookup(root_path).await?.value;
+        let root = root.ok_or_else(|| Error::NotFound("it has just been removed".into()))?;
+        unless_opened.disarm();
+        let shard_links = Mutex::new(LruCache::new(SHARD_LINKS));
+        Ok(Self { cache, link, catalog, shard_links, outage_at_start, root })
+    }
+
+    /// Ends the view's requests, and stores what it has learnt of names.
+    pub async fn close(&self) {
+        self.link.stop.cancel();
+        let _ = tokio::time::timeout(SAVE_TIMEOUT, self.catalog.remembered.save()).await;
+    }
+
+    /// `path` is relative to the root, and has no links on its way.
+    pub async fn lookup(&self, path: &Path) -> Result<Known<Option<Entry>>> {
+        self.catalog.lookup(path).await
+    }
+
+    pub async fn list(&self, path: &Path) -> Result<Known<Arc<Listing>>> {
+        self.catalog.list(path).await
+    }
+
+    /// In a Hugging Face cache only the links say which blobs are one model's shards.
+    pub fn note_link_followed(&self, link: &Path, target: &Path) {
+        if ShardSet::of(link).is_none() {
+            return;
+        }
+        let mut blob = link.parent().unwrap_or(link).to_owned();
+        for component in target.components() {
+            match component {
+                Component::CurDir => {}
+                Component::ParentDir => drop(blob.pop()),
+                other => blob.push(other),
+            }
+        }
+        self.shard_links.lock().put(blob, link.into());
+    }
+
+    /// `entry` is what this view found at `path`.
+    pub fn open_file(&self, path: &Path, entry: &Entry) -> Result<Reader> {
+        let link_name = self.shard_links.lock().get(path).cloned();
+        let known_as = link_name.as_deref().unwrap_or(path);
+        let member =
+            Prefetcher::join(&self.cache, &self.catalog, &self.link, known_as, path, entry)?;
+        Ok(Reader::new(self.cache.clone(), self.catalog.clone(), member))
+    }
+
+    /// The name under which the file at `path` is cached.
+    pub fn name_of(&self, path: &Path) -> String {
+        self.link.origin.name_of(path)
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    pub fn stats(&self) -> OriginStats {
+        self.link.stats()
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        self.link.stop.cancel();
+    }
+}

@@ -1,0 +1,137 @@
+//! Looking names up and listing them.
+
+use std::ffi::{OsStr, OsString};
+use std::ops::Bound;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::{Errno, FileAttr, FileHandle, Generation, INodeNo, ReplyDirectoryPlus};
+use parking_lot::Mutex;
+use tierio_cache::{Entry, Kind, Known, Listing, MAX_NAME_BYTES};
+
+use crate::callers::Caller;
+use crate::filesystem::Shared;
+use crate::inodes::{Inode, natural_number};
+
+/// `.` and `..` come first.
+const DOTS: u64 = 2;
+
+pub struct OpenDirectory {
+    inode: Arc<Inode>,
+    position: Mutex<Option<Position>>,
+}
+
+/// One listing serves a whole pass, so that no name is skipped or repeated.
+#[derive(Clone)]
+struct Position {
+    listing: Known<Arc<Listing>>,
+    /// The offset that the next call is expected at, and the name before it.
+    resume: Option<(u64, OsString)>,
+}
+
+impl Shared {
+    /// An absent name gets inode zero, which the kernel caches like any other answer.
+    pub async fn lookup(
+        &self,
+        caller: Caller,
+        parent: INodeNo,
+        name: &OsStr,
+    ) -> Result<(Duration, FileAttr), Errno> {
+        if name.len() > MAX_NAME_BYTES {
+            return Err(Errno::ENAMETOOLONG);
+        }
+        let path = self.inodes.get(parent)?.path.join(name);
+        let known = self.ask(caller, &path, self.view.lookup(&path)).await?;
+        let attributes = match &known.value {
+            Some(entry) => self.inodes.attributes(self.inodes.remember(path, entry), entry),
+            None => self.inodes.attributes(INodeNo(0), &Entry::directory()),
+        };
+        Ok((known.time_left(), attributes))
+    }
+
+    pub async fn attributes(
+        &self,
+        caller: Caller,
+        number: INodeNo,
+    ) -> Result<(Duration, FileAttr), Errno> {
+        let inode = self.inodes.get(number)?;
+        if inode.entry.kind != Kind::Directory {
+            let unchanging = Duration::from_secs(u32::MAX.into());
+            return Ok((unchanging, self.inodes.attributes(number, &inode.entry)));
+        }
+        let known = self.ask(caller, &inode.path, self.view.lookup(&inode.path)).await?;
+        let current = known.value.as_ref().filter(|entry| entry.kind == Kind::Directory);
+        Ok((known.time_left(), self.inodes.attributes(number, current.unwrap_or(&inode.entry))))
+    }
+
+    pub fn open_directory(&self, number: INodeNo) -> Result<FileHandle, Errno> {
+        let inode = self.inodes.get(number)?;
+        Ok(self.directories.insert(OpenDirectory { inode, position: Mutex::new(None) }))
+    }
+
+    pub async fn list(
+        &self,
+        caller: Caller,
+        handle: FileHandle,
+        offset: u64,
+        reply: &mut ReplyDirectoryPlus,
+    ) -> Result<(), Errno> {
+        let directory = self.directories.get(handle)?;
+        let path = &directory.inode.path;
+        let ongoing = directory.position.lock().clone().filter(|_| offset > 0);
+        let Position { listing, resume } = match ongoing {
+            Some(position) => position,
+            None => Position {
+                listing: self.ask(caller, path, self.view.list(path)).await?,
+                resume: None,
+            },
+        };
+        let (ttl, generation) = (listing.time_left(), Generation(0));
+
+        let parent = natural_number(path.parent().unwrap_or(path), &Kind::Directory);
+        for (next, name, number) in [(1, ".", directory.inode.number), (DOTS, "..", parent)] {
+            if offset < next {
+                let attributes = self.inodes.attributes(number, &Entry::directory());
+                let _always_fits = reply.add(number, next, name, &ttl, &attributes, generation);
+            }
+        }
+        let (after, skipped) = match resume.filter(|(expected, _)| *expected == offset) {
+            Some((_, name)) => (Bound::Excluded(name), 0),
+            None => (Bound::Unbounded, offset.saturating_sub(DOTS)),
+        };
+        let entries = listing.value.range::<OsString, _>((after, Bound::Unbounded));
+        let entries = entries.skip(usize::try_from(skipped).unwrap_or(usize::MAX));
+        let mut last = None;
+        for (next, (name, entry)) in (offset.max(DOTS).saturating_add(1)..u64::MAX).zip(entries) {
+            let number = self.inodes.remember(path.join(name), entry);
+            if reply.add(
+                number,
+                next,
+                name,
+                &ttl,
+                &self.inodes.attributes(number, entry),
+                generation,
+            ) {
+                self.inodes.forget(number, 1);
+                break;
+            }
+            last = Some((next, name));
+        }
+        let resume = last.map(|(next, name)| (next, name.clone()));
+        *directory.position.lock() = Some(Position { listing, resume });
+        Ok(())
+    }
+
+    async fn ask<T>(
+        &self,
+        caller: Caller,
+        path: &Path,
+        question: impl Future<Output = tierio_cache::Result<T>>,
+    ) -> Result<T, Errno> {
+        self.callers
+            .unless_stopped(caller, question)
+            .await?
+            .map_err(|error| self.failed(path, &error))
+    }
+}

@@ -1,0 +1,14 @@
+//! The one place where the cache's errors become error numbers.
+
+use fuser::Errno;
+use tierio_cache::Error;
+
+pub fn errno(error: &Error) -> Errno {
+    match error {
+        Error::NotFound(_) => Errno::ENOENT,
+        Error::Denied(_) => Errno::EACCES,
+        Error::Changed => Errno::ESTALE,
+        Error::TooLarge => Errno::EFBIG,
+        Error::Unavailable { .. } | Error::Stalled(_) | Error::Invalid(_) => Errno::EIO,
+    }
+}

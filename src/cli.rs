@@ -1,0 +1,119 @@
+//! The command line as typed. `settings` reads the values, so that a flag, a variable and a file
+//! all mean the same.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+/// An I/O cache for model serving
+#[derive(Parser)]
+#[command(
+    name = "tierio",
+    version,
+    after_help = "Each option is also a TIERIO_* variable and a key in the --config file."
+)]
+pub struct Cli {
+    /// The directory that holds the cache and names the node [default: ~/.cache/tierio]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
+    pub cache_dir: Option<PathBuf>,
+
+    /// A TOML file of settings
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Global options")]
+    pub config: Option<PathBuf>,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show an origin as a directory, starting a node if none is running
+    Mount(MountArgs),
+    /// End a mount, and the node if that was its last
+    #[command(alias = "umount")]
+    Unmount { mountpoint: PathBuf },
+    /// Run a node without a mount, in the foreground
+    Serve(NodeArgs),
+    /// Show what the node holds and has done
+    Stats(FormatArgs),
+    /// List the files in the disk cache
+    Ls(FormatArgs),
+    /// Fetch files into the cache
+    Warm(PathArgs),
+    /// Fetch files and keep them from eviction
+    Pin(PathArgs),
+    /// Let pinned files be evicted again
+    Unpin(PathArgs),
+    /// Drop files from the cache
+    Evict(PathArgs),
+    /// What `mount` starts. It reads its settings from standard input.
+    #[command(hide = true)]
+    BackgroundNode,
+}
+
+#[derive(Args)]
+pub struct MountArgs {
+    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, or hf://OWNER/NAME[@REVISION]
+    pub origin: OsString,
+
+    /// An empty directory. It is made if it is missing
+    pub mountpoint: PathBuf,
+
+    /// Stay in the foreground until the mount ends, and end it on Ctrl-C
+    #[arg(long)]
+    pub foreground: bool,
+
+    /// How long a name is trusted before the origin is asked again [default: 60s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub ttl: Option<String>,
+
+    /// How long a failing origin is retried before a reader gets an error [default: 5m]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub timeout: Option<String>,
+
+    /// How many requests fetch ahead at once [default: 24]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    pub connections: Option<String>,
+
+    /// Let other users in, as far as the files' modes allow
+    #[arg(long)]
+    pub allow_other: bool,
+
+    #[command(flatten)]
+    pub node: NodeArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Node options")]
+pub struct NodeArgs {
+    /// Memory for blocks [default: an eighth of the machine's or cgroup's, at most 8 GiB]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub memory: Option<String>,
+
+    /// Disk space for the cache, 0 for none [default: half of what is free]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub disk: Option<String>,
+
+    /// `always` checks every block that is read, which turns passthrough off [default: auto]
+    #[arg(long, value_name = "WHEN")]
+    pub verify: Option<String>,
+
+    /// How often whole files are read back and checked [default: 7d]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub scrub: Option<String>,
+}
+
+#[derive(Args)]
+pub struct FormatArgs {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct PathArgs {
+    /// Files or directories in a mount. `unpin` and `evict` also take names that `ls` shows
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+}

@@ -1,0 +1,53 @@
+//! Starting a node in the background.
+
+use std::io::{Read, Write};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use tierio_cache::Environment;
+
+use crate::node::{self, Lifetime};
+use crate::settings::NodeSettings;
+
+/// What the new process says before it closes its output.
+type Outcome = std::result::Result<(), String>;
+
+/// Returns once the node listens, or has found another in its place.
+pub fn background_node(settings: &NodeSettings) -> Result<()> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("background-node").current_dir("/");
+    // Credentials belong to the mount that brought them, and must not serve a later one.
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().is_some_and(Environment::configures_origins) {
+            command.env_remove(name);
+        }
+    }
+    let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.spawn().context("cannot start a node")?;
+    serde_json::to_writer(child.stdin.take().context("the node has no input")?, settings)?;
+    let mut said = String::new();
+    child.stdout.take().context("the node has no output")?.read_to_string(&mut said)?;
+    match serde_json::from_str::<Outcome>(&said) {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(cause)) => {
+            child.wait()?;
+            bail!(cause)
+        }
+        Err(_) => bail!("the node ended as it started ({}); try --foreground", child.wait()?),
+    }
+}
+
+pub fn run_background_node() -> Result<()> {
+    // Out of the terminal's reach, so that its Ctrl-C and its closing do not end the node.
+    rustix::process::setsid()?;
+    let settings = serde_json::from_reader(std::io::stdin())?;
+    let started = node::start(settings, Lifetime::UntilLastMount, true);
+    let outcome: Outcome = started.as_ref().map(drop).map_err(|error| format!("{error:#}"));
+    let mut output = std::io::stdout();
+    let _ = output.write_all(&serde_json::to_vec(&outcome)?).and_then(|()| output.flush());
+    rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?;
+    if let Some(started) = started? {
+        started.run();
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! The commands. All but `serve` are clients of a node.
+
+mod launch;
+mod manage;
+mod mount;
+mod paths;
+mod report;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tierio_transports::local::{Client, is_absent};
+use tierio_transports::wire::{Action, Response};
+
+use crate::cli::{Cli, Command};
+use crate::node::{self, Lifetime};
+use crate::settings::{NodeSettings, Sources};
+
+pub fn run(cli: Cli) -> Result<()> {
+    if let Command::BackgroundNode = cli.command {
+        return launch::run_background_node();
+    }
+    let sources = Sources::load(cli.config)?;
+    let cache_dir = sources.cache_dir(cli.cache_dir)?;
+    match cli.command {
+        Command::Mount(args) => mount::mount(&sources, cache_dir, &args),
+        Command::Unmount { mountpoint } => mount::unmount(&cache_dir, &mountpoint),
+        Command::Serve(args) => serve(sources.node(cache_dir, &args)?),
+        Command::Stats(format) => report::stats(&cache_dir, format.json),
+        Command::Ls(format) => report::list(&cache_dir, format.json),
+        Command::Warm(args) => manage::run(&cache_dir, Action::Warm, &args.paths),
+        Command::Pin(args) => manage::run(&cache_dir, Action::Pin, &args.paths),
+        Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
+        Command::Evict(args) => manage::run(&cache_dir, Action::Evict, &args.paths),
+        Command::BackgroundNode => unreachable!("it reads no settings, and was run above"),
+    }
+}
+
+fn serve(settings: NodeSettings) -> Result<()> {
+    let directory = settings.cache_dir().display().to_string();
+    let started = node::start(settings, Lifetime::UntilStopped, false)?;
+    started
+        .with_context(|| {
+            format!("a node is running in {directory} already; give another --cache-dir")
+        })?
+        .run();
+    Ok(())
+}
+
+fn try_connect(cache_dir: &Path) -> Result<Option<Client>> {
+    Client::connect(cache_dir).map_err(|error| match error.raw_os_error() {
+        Some(_) => anyhow!("cannot use {}: {error}; check --cache-dir", cache_dir.display()),
+        None => anyhow!("cannot use the node in {}: {error}", cache_dir.display()),
+    })
+}
+
+fn connect(cache_dir: &Path) -> Result<Client> {
+    try_connect(cache_dir)?.with_context(|| {
+        format!(
+            "no node is running in {}; start one with `tierio mount` or `tierio serve`, or check --cache-dir",
+            cache_dir.display()
+        )
+    })
+}
+
+/// The node's next answer, unless that is a failure.
+fn receive(client: &mut Client) -> Result<Response> {
+    match client.receive() {
+        Ok(Response::Failed(cause)) => bail!(cause),
+        Err(error) if is_absent(&error) => {
+            bail!(
+                "the node ended before it answered; see {} in its cache directory",
+                node::log::FILE_NAME
+            )
+        }
+        other => Ok(other?),
+    }
+}
+
+fn unexpected(response: &Response) -> anyhow::Error {
+    anyhow!("the node gave an answer that does not fit the request: {response:?}")
+}

@@ -1,0 +1,146 @@
+//! `mount` and `unmount`.
+
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use tierio_cache::Address;
+use tierio_fs::mountpoint::{self, IfBusy};
+use tierio_transports::local::{Client, is_absent};
+use tierio_transports::wire::{MountRequest, Request, Response};
+
+use super::{launch, paths, receive, try_connect, unexpected};
+use crate::cli::MountArgs;
+use crate::node::{self, Lifetime, StopSignals};
+use crate::settings::{NodeSettings, Sources};
+use crate::text;
+
+/// For a node that holds the cache directory and does not listen.
+const NODE_APPEARS_WITHIN: Duration = Duration::from_secs(10);
+const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
+
+pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<()> {
+    let settings = sources.node(cache_dir, &args.node)?;
+    let mut request = sources.mount(args, &settings)?;
+    let foreground = sources.switch("foreground", args.foreground)?;
+    let directory = match Address::parse(&args.origin)? {
+        Address::Directory(path) => {
+            Some(std::path::absolute(path).context("cannot use the origin")?)
+        }
+        _ => None,
+    };
+    let mountpoint = paths::resolve(&args.mountpoint)?;
+    paths::check_layout(directory.as_deref(), &mountpoint, settings.cache_dir())?;
+    let made = paths::prepare_mountpoint(&mountpoint)?;
+    request.mountpoint = mountpoint.clone().into();
+    request.origin = directory.map_or(request.origin, Into::into);
+
+    let mut own_node = None;
+    let mounted = request_mount(&settings, request, foreground, &mut own_node);
+    if mounted.is_ok() {
+        made.keep();
+    }
+    match (mounted, own_node) {
+        // It goes on for as long as any mount needs it, even if that is not ours.
+        (mounted, Some(node)) => node.join().ok().context("the node failed").and(mounted.map(drop)),
+        (Ok(client), None) if foreground => stay_until_unmounted(client, mountpoint),
+        (mounted, None) => mounted.map(drop),
+    }
+}
+
+/// Other commands may be starting or ending a node in the same directory at the same time.
+fn request_mount(
+    settings: &NodeSettings,
+    request: MountRequest,
+    foreground: bool,
+    own_node: &mut Option<JoinHandle<()>>,
+) -> Result<Client> {
+    let request = Request::Mount(request);
+    let mut first_try = None;
+    loop {
+        if let Some(mut client) = try_connect(settings.cache_dir())? {
+            match client.send(&request).and_then(|()| client.receive()) {
+                Ok(Response::Mounted { warning }) => {
+                    warning
+                        .iter()
+                        .for_each(|warning| text::complain(&format!("warning: {warning}")));
+                    return Ok(client);
+                }
+                Ok(Response::MountFailed { cause, node_is_ending }) => {
+                    if node_is_ending && own_node.is_none() {
+                        await_end(&mut client);
+                    }
+                    bail!(cause)
+                }
+                Ok(Response::Failed(cause)) => bail!(cause),
+                Ok(Response::Ending) if own_node.is_none() => await_end(&mut client),
+                Ok(other) => return Err(unexpected(&other)),
+                Err(error) if is_absent(&error) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        ensure!(
+            own_node.is_none()
+                && first_try.is_none_or(|at: Instant| at.elapsed() < NODE_APPEARS_WITHIN),
+            "no node answers in {0}; see {0}/{1}",
+            settings.cache_dir().display(),
+            node::log::FILE_NAME
+        );
+        if first_try.is_some() {
+            std::thread::sleep(PAUSE_BETWEEN_TRIES);
+        }
+        if foreground {
+            let started = node::start(settings.clone(), Lifetime::UntilLastMount, false)?;
+            *own_node = started.map(|started| std::thread::spawn(|| started.run()));
+        } else {
+            launch::background_node(settings)?;
+        }
+        first_try.get_or_insert_with(Instant::now);
+    }
+}
+
+fn await_end(client: &mut Client) {
+    while client.receive().is_ok() {}
+}
+
+/// For a foreground mount on a node that some other command started.
+fn stay_until_unmounted(mut client: Client, mountpoint: PathBuf) -> Result<()> {
+    client.send(&Request::AwaitUnmount { mountpoint: mountpoint.clone().into() })?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let mut signals = StopSignals::listen()?;
+        tokio::select! {
+            ended = tokio::task::spawn_blocking(move || receive(&mut client)) => ended?.map(drop),
+            () = signals.received() => Ok(mountpoint::unmount(&mountpoint, IfBusy::Detach)?),
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+pub fn unmount(cache_dir: &Path, path: &Path) -> Result<()> {
+    let path = paths::resolve(path)?;
+    let Some(mounted) = mountpoint::find(&path).filter(|mounted| mounted.is_tierio()) else {
+        bail!("{} is not a tierio mountpoint; `findmnt -t fuse.tierio` lists them", path.display());
+    };
+    if let Ok(Some(mut client)) = try_connect(cache_dir) {
+        client.send(&Request::Unmount { mountpoint: path.clone().into() })?;
+        match receive(&mut client)? {
+            Response::Unmounted { node_is_ending } => {
+                if node_is_ending {
+                    await_end(&mut client);
+                }
+                return Ok(());
+            }
+            Response::NotMounted => {}
+            other => return Err(unexpected(&other)),
+        }
+    }
+    // It is dead, or belongs to another node, which will notice.
+    match mounted.is_dead() {
+        true => mountpoint::unmount(&path, IfBusy::Detach)
+            .with_context(|| format!("cannot unmount {}", path.display())),
+        false => node::unmount_unless_busy(&path),
+    }
+}

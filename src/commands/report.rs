@@ -1,0 +1,123 @@
+//! `stats` and `ls`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use tierio_transports::report::{CachedFile, Stats};
+use tierio_transports::wire::{Request, Response};
+
+use super::{connect, receive, unexpected};
+use crate::text::{count, print, printable, size};
+
+pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
+    let mut client = connect(cache_dir)?;
+    client.send(&Request::Stats)?;
+    let text = match receive(&mut client)? {
+        Response::Stats(text) => text,
+        other => return Err(unexpected(&other)),
+    };
+    match json {
+        true => print(&format!("{:#}", serde_json::from_str::<serde_json::Value>(&text)?)),
+        false => print(&describe(&serde_json::from_str(&text)?)),
+    }
+}
+
+fn describe(Stats { node, memory, disk, mounts }: &Stats) -> String {
+    let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
+    let of = |used, capacity| format!("{} of {}", size(used), size(capacity));
+    let mut rows = vec![
+        ("node", format!("{}, pid {}, up {uptime}", node.cache_dir, node.pid)),
+        (
+            "memory",
+            format!(
+                "{}, {} waiting for the disk",
+                of(memory.used_bytes, memory.capacity_bytes),
+                size(memory.unwritten_bytes)
+            ),
+        ),
+    ];
+    if disk.capacity_bytes == 0 {
+        rows.push(("disk", "none".into()));
+    } else {
+        let (used, files) = (of(disk.used_bytes, disk.capacity_bytes), count(disk.files, "file"));
+        let [pinned, read, written, verified] =
+            [disk.pinned_bytes, disk.read_bytes, disk.written_bytes, disk.verified_bytes].map(size);
+        rows.extend([
+            ("disk", format!("{used} in {files}, {pinned} pinned, {} evicted", disk.evicted_files)),
+            (
+                "",
+                format!("{read} read, {written} written, {verified} verified, on {}", disk.engine),
+            ),
+            (
+                "",
+                format!(
+                    "{}, damage found {}",
+                    count(disk.errors, "error"),
+                    count(disk.damage_found, "time")
+                ),
+            ),
+        ]);
+    }
+    for mount in mounts {
+        let origin = &mount.origin;
+        rows.extend([
+            ("mount", format!("{} from {}", mount.mountpoint, origin.name)),
+            (
+                "",
+                format!(
+                    "{} ({} by passthrough), {} served, {}",
+                    count(mount.opens, "open"),
+                    mount.passthrough_opens,
+                    size(mount.served_bytes),
+                    count(mount.failed_reads, "failed read")
+                ),
+            ),
+            (
+                "",
+                format!(
+                    "{} fetched ({} ahead) in {}, {} retried",
+                    size(origin.fetched_bytes),
+                    size(origin.prefetched_bytes),
+                    count(origin.requests, "request"),
+                    origin.retries
+                ),
+            ),
+        ]);
+        if origin.remembered_answers > 0 {
+            let answers = count(origin.remembered_answers, "name");
+            rows.push(("", format!("{answers} answered from the cache while the origin was down")));
+        }
+    }
+    let lines: Vec<_> =
+        rows.iter().map(|(label, text)| format!("{label:8}{}", printable(text))).collect();
+    lines.join("\n")
+}
+
+pub fn list(cache_dir: &Path, json: bool) -> Result<()> {
+    let mut client = connect(cache_dir)?;
+    client.send(&Request::ListFiles)?;
+    let mut files: Vec<CachedFile> = Vec::new();
+    loop {
+        match receive(&mut client)? {
+            Response::Files(more) => files.extend(more),
+            Response::Done => break,
+            other => return Err(unexpected(&other)),
+        }
+    }
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    if json {
+        return print(&serde_json::to_string_pretty(&files)?);
+    }
+    print(&format!("{:>10}  {:>6}  {:6}  NAME", "SIZE", "CACHED", "PINNED"))?;
+    for file in files {
+        let percent = (file.cached_bytes * 100).checked_div(file.size_bytes).unwrap_or(100);
+        let pinned = if file.pinned { "yes" } else { "-" };
+        print(&format!(
+            "{:>10}  {percent:>5}%  {pinned:6}  {}",
+            size(file.size_bytes),
+            printable(&file.name)
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! The cache directory, which one node at a time holds.
+
+use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+const FORMAT_FILE: &str = "format";
+const FORMAT_PREFIX: &str = "tierio cache ";
+const FORMAT_VERSION: u32 = 1;
+const LOCK_FILE: &str = "node.lock";
+/// Closed to others even where the cache directory itself is not.
+const PRIVATE_FOLDERS: [&str; 2] = ["mirrors", "names"];
+
+/// Held until the node's process ends, however it does.
+pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
+
+/// Gives `None` if another node holds the directory.
+pub fn claim(directory: &Path) -> Result<Option<Lock>> {
+    prepare(directory).with_context(|| format!("cannot keep a cache in {}", directory.display()))
+}
+
+fn prepare(directory: &Path) -> Result<Option<Lock>> {
+    let cure = |error: io::Error| anyhow::anyhow!("{error}; choose another --cache-dir");
+    DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(cure)?;
+    let (metadata, user) = (directory.metadata()?, rustix::process::geteuid().as_raw());
+    // A volume that an administrator or Kubernetes provides belongs to root.
+    let owners = [metadata.uid()].into_iter().filter(|&owner| owner != 0);
+    let inner = [LOCK_FILE, FORMAT_FILE].iter().chain(&PRIVATE_FOLDERS);
+    let inner = inner.filter_map(|name| Some(directory.join(name).symlink_metadata().ok()?.uid()));
+    if let Some(owner) = owners.chain(inner).find(|&owner| owner != user) {
+        bail!("it belongs to user {owner}; choose another --cache-dir");
+    }
+    let format = check_format(directory)?;
+
+    let mut options = OpenOptions::new();
+    let lock = options
+        .write(true)
+        .create(true)
+        .mode(0o600)
+        .open(directory.join(LOCK_FILE))
+        .map_err(cure)?;
+    match lock.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Ok(None),
+        Err(TryLockError::Error(error)) => return Err(cure(error)),
+    }
+    // A full disk is no reason not to start: the disk tier reports it.
+    if format.is_none() {
+        let _ = std::fs::write(
+            directory.join(FORMAT_FILE),
+            format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n"),
+        );
+    }
+    for folder in PRIVATE_FOLDERS {
+        let _ = DirBuilder::new().mode(0o700).create(directory.join(folder));
+    }
+    Ok(Some(Lock(lock)))
+}
+
+fn check_format(directory: &Path) -> Result<Option<u32>> {
+    let text = std::fs::read_to_string(directory.join(FORMAT_FILE)).unwrap_or_default();
+    let version = text.strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.trim().parse().ok());
+    if let Some(version) = version {
+        ensure!(
+            version <= FORMAT_VERSION,
+            "it has format {version} and this tierio knows {FORMAT_VERSION}; upgrade, or choose another --cache-dir"
+        );
+    } else {
+        // The node replaces and removes files under these names. It makes its lock before them.
+        let taken =
+            [FORMAT_FILE].iter().chain(&PRIVATE_FOLDERS).find(|name| directory.join(name).exists());
+        if let Some(name) = taken.filter(|_| !directory.join(LOCK_FILE).exists()) {
+            bail!("it holds a {name:?} that is not tierio's; choose another --cache-dir");
+        }
+    }
+    Ok(version)
+}

@@ -1,0 +1,87 @@
+//! The node's log: standard error in the foreground, and otherwise a file of bounded size.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+pub const FILE_NAME: &str = "node.log";
+const OLD_FILE_NAME: &str = "node.log.1";
+const MAX_FILE_BYTES: u64 = 8 << 20;
+const QUEUED_LINES: usize = 1024;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+enum Message {
+    Line(Vec<u8>),
+    Flush(SyncSender<()>),
+}
+
+/// Lines are written by a thread of their own, since the disk that they go to may hang.
+#[derive(Clone)]
+pub struct Log(SyncSender<Message>);
+
+impl Log {
+    /// Logs to a file in `directory`, or to standard error without one.
+    pub fn start(directory: Option<&Path>) -> io::Result<Self> {
+        let (queue, messages) = sync_channel(QUEUED_LINES);
+        let file = directory.map(|directory| directory.join(FILE_NAME));
+        std::thread::Builder::new().name("log".into()).spawn(move || drain(&messages, file))?;
+        let writer = Self(queue.clone());
+        // Our own lines only: those of libraries can quote a signed URL.
+        let ours = Targets::new().with_target("tierio", Level::INFO);
+        let lines =
+            tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
+        let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
+
+        let log = Self(queue);
+        let last_words = log.clone();
+        std::panic::set_hook(Box::new(move |panic| {
+            tracing::error!("the node is ending on a bug: {panic}");
+            last_words.flush_queue();
+        }));
+        Ok(log)
+    }
+
+    pub fn flush_queue(&self) {
+        let (done, flushed) = sync_channel(1);
+        if self.0.try_send(Message::Flush(done)).is_ok() {
+            let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+        }
+    }
+}
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let _ = self.0.try_send(Message::Line(line.into()));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn drain(messages: &Receiver<Message>, file: Option<PathBuf>) {
+    for message in messages {
+        let _ = match (message, &file) {
+            (Message::Line(line), Some(path)) => {
+                open(path).and_then(|mut file| file.write_all(&line))
+            }
+            (Message::Line(line), None) => io::stderr().write_all(&line),
+            (Message::Flush(done), _) => done.send(()).map_err(io::Error::other),
+        };
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    if path.metadata().is_ok_and(|metadata| metadata.len() > MAX_FILE_BYTES) {
+        std::fs::rename(path, path.with_file_name(OLD_FILE_NAME))?;
+    }
+    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+}

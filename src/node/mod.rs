@@ -1,0 +1,178 @@
+//! A node: one cache, the mounts on it, and the socket that commands reach it by.
+
+pub mod directory;
+pub mod log;
+mod mounts;
+mod requests;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit};
+use tierio_cache::Cache;
+use tierio_transports::local::Listener;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::settings::NodeSettings;
+use crate::text;
+use log::Log;
+use mounts::Mounts;
+pub use mounts::unmount_unless_busy;
+
+/// Directory origins take a thread for each call, and a hung call keeps it.
+const MAX_BLOCKING_THREADS: usize = 8192;
+/// In case the command that started the node dies before it asks for its mount.
+const FIRST_MOUNT_WITHIN: Duration = Duration::from_secs(10);
+const LAST_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    UntilLastMount,
+    UntilStopped,
+}
+
+struct Node {
+    cache: Arc<Cache>,
+    /// With every default filled in.
+    settings: NodeSettings,
+    lifetime: Lifetime,
+    started: Instant,
+    mounts: Mutex<Mounts>,
+    ending: CancellationToken,
+    answers_owed: TaskTracker,
+}
+
+/// A node that clients can connect to, and that answers them once it runs.
+pub struct Started {
+    node: Arc<Node>,
+    listener: Listener,
+    stop_signals: StopSignals,
+    runtime: Runtime,
+    log: Log,
+    lock: directory::Lock,
+}
+
+pub struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    /// Needs a tokio runtime.
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn received(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Gives `None` if another node holds the cache directory.
+pub fn start(
+    mut settings: NodeSettings,
+    lifetime: Lifetime,
+    log_to_file: bool,
+) -> Result<Option<Started>> {
+    let cache_settings = settings.resolve()?;
+    let Some(lock) = directory::claim(settings.cache_dir())? else { return Ok(None) };
+    let log = Log::start(log_to_file.then_some(settings.cache_dir()))?;
+    let descriptors = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit { current: descriptors.maximum, ..descriptors },
+    );
+    // Everything that the node makes is its user's alone.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .thread_name("node")
+        .enable_all()
+        .build()?;
+    let entered = runtime.enter();
+    // Before the cache, so that other commands wait for a long recovery instead of giving up.
+    let listener = Listener::bind(settings.cache_dir()).with_context(|| {
+        format!(
+            "cannot make a socket in {}; choose another --cache-dir",
+            settings.cache_dir().display()
+        )
+    })?;
+    let cache = Cache::open(cache_settings).context("cannot set up the cache's memory")?;
+    let stop_signals = StopSignals::listen()?;
+    drop(entered);
+
+    let (memory, disk) = (cache.memory_stats(), cache.disk_stats());
+    settings.disk_bytes.get_or_insert(disk.capacity_bytes);
+    tracing::info!(
+        "tierio {} started with {} of memory and {} of disk, holding {}",
+        env!("CARGO_PKG_VERSION"),
+        text::size(memory.capacity_bytes),
+        text::size(disk.capacity_bytes),
+        text::count(disk.files, "file"),
+    );
+    let (mounts, ending, answers_owed) = Default::default();
+    let node = Arc::new(Node {
+        cache,
+        settings,
+        lifetime,
+        started: Instant::now(),
+        mounts,
+        ending,
+        answers_owed,
+    });
+    Ok(Some(Started { node, listener, stop_signals, runtime, log, lock }))
+}
+
+impl Started {
+    /// Returns when the node has ended.
+    pub fn run(self) {
+        let Self { node, listener, mut stop_signals, runtime, log, lock } = self;
+        runtime.block_on(async {
+            tokio::select! {
+                () = accept(&node, &listener) => {}
+                () = stop_signals.received() => {}
+                () = node.ending.cancelled() => {}
+            }
+            node.ending.cancel();
+            let finish = async {
+                node.answers_owed.close();
+                node.detach_all().await;
+                let _ = tokio::time::timeout(LAST_ANSWERS_WITHIN, node.answers_owed.wait()).await;
+                // A mount that was being made may have been finished meanwhile.
+                node.detach_all().await;
+                node.cache.settle().await;
+            };
+            tokio::select! {
+                () = finish => tracing::info!("stopped"),
+                () = stop_signals.received() => tracing::info!("stopped without waiting for the disk"),
+            }
+        });
+        log.flush_queue();
+        drop(listener);
+        // Clients take the end of their connection for the end of the node, so connections and the
+        // lock go with the process. Waiting for threads could also mean waiting for a hung origin.
+        std::mem::forget((runtime, lock));
+    }
+}
+
+async fn accept(node: &Arc<Node>, listener: &Listener) {
+    let unused = node.clone();
+    tokio::spawn(async move {
+        tokio::time::sleep(FIRST_MOUNT_WITHIN).await;
+        unused.end_if_unused();
+    });
+    loop {
+        match listener.accept().await {
+            Ok(connection) => drop(tokio::spawn(requests::serve(node.clone(), connection))),
+            Err(_) => tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await,
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Answers one client of the local socket.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tierio_cache::{Error, Selection, Tally};
+use tierio_transports::local::Connection;
+use tierio_transports::report::{NodeStats, Stats};
+use tierio_transports::wire::{Action, MountRequest, Request, Response};
+
+use super::Node;
+
+const FILES_PER_MESSAGE: usize = 1024;
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+pub async fn serve(node: Arc<Node>, mut connection: Connection) {
+    if let Err(error) = connection.greet().await {
+        return tracing::warn!("refused a client: {error}");
+    }
+    loop {
+        let request = connection.receive().await;
+        let _owed = node.answers_owed.token();
+        let response = match request {
+            Ok(request) => answer(&node, request, &mut connection).await,
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                let _ = connection.send(&Response::Failed(error.to_string())).await;
+                return;
+            }
+            Err(_) => return,
+        };
+        let response = response.unwrap_or_else(|error| Response::Failed(format!("{error:#}")));
+        if connection.send(&response).await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn answer(
+    node: &Arc<Node>,
+    request: Request,
+    connection: &mut Connection,
+) -> Result<Response> {
+    let unmounted = || Response::Unmounted { node_is_ending: node.ending.is_cancelled() };
+    match request {
+        Request::Mount(request) => mount(node, &request, connection).await,
+        Request::Unmount { mountpoint } => match node.unmount(mountpoint.as_ref()).await? {
+            true => Ok(unmounted()),
+            false => Ok(Response::NotMounted),
+        },
+        Request::AwaitUnmount { mountpoint } => {
+            while_connected(connection, node.await_unmount(mountpoint.as_ref())).await?;
+            Ok(unmounted())
+        }
+        Request::Stats => Ok(Response::Stats(serde_json::to_string(&stats(node))?)),
+        Request::ListFiles => {
+            let mut files = node.cache.files().into_iter().peekable();
+            while files.peek().is_some() {
+                let some = files.by_ref().take(FILES_PER_MESSAGE).collect();
+                connection.send(&Response::Files(some)).await?;
+            }
+            Ok(Response::Done)
+        }
+        Request::Manage { action, paths } => {
+            let Tally { files, bytes } = manage(node, action, &paths, connection).await?;
+            Ok(Response::Managed { files, bytes })
+        }
+    }
+}
+
+/// Work ends with the command that asked for it.
+async fn while_connected<T>(
+    connection: &mut Connection,
+    work: impl Future<Output = T>,
+) -> Result<T> {
+    tokio::select! {
+        result = work => Ok(result),
+        () = connection.hung_up() => bail!("the client left"),
+    }
+}
+
+async fn mount(
+    node: &Arc<Node>,
+    request: &MountRequest,
+    connection: &mut Connection,
+) -> Result<Response> {
+    let Some(starting) = node.begin_mount(request.mountpoint.as_ref())? else {
+        return Ok(Response::Ending);
+    };
+    let mounting = async {
+        let view = while_connected(connection, node.open_view(request)).await??;
+        let warning = view.outage_at_start.as_ref().map(|error| {
+            format!("{error}; until the origin is back, only cached files can be read")
+        });
+        node.mount(&starting, view, request.allow_other).await?;
+        anyhow::Ok(warning)
+    };
+    let outcome = mounting.await;
+    drop(starting);
+    Ok(match outcome {
+        Ok(warning) => Response::Mounted { warning },
+        Err(error) => Response::MountFailed {
+            cause: format!("{error:#}"),
+            node_is_ending: node.ending.is_cancelled(),
+        },
+    })
+}
+
+fn stats(node: &Node) -> Stats {
+    Stats {
+        node: NodeStats {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            cache_dir: node.settings.cache_dir().display().to_string(),
+            uptime_seconds: node.started.elapsed().as_secs(),
+        },
+        memory: node.cache.memory_stats(),
+        disk: node.cache.disk_stats(),
+        mounts: node.mounts().iter().map(|mount| mount.stats()).collect(),
+    }
+}
+
+async fn manage(
+    node: &Node,
+    action: Action,
+    paths: &[OsString],
+    connection: &mut Connection,
+) -> Result<Tally> {
+    let mut selection = Selection::new(node.cache.clone());
+    for path in paths.iter().map(Path::new) {
+        let selecting = select(node, &mut selection, path, action);
+        while_connected(connection, selecting)
+            .await?
+            .with_context(|| path.display().to_string())?;
+    }
+    let work = async {
+        match action {
+            Action::Warm => selection.warm().await,
+            Action::Pin => selection.pin().await,
+            Action::Unpin => selection.unpin().await,
+            Action::Evict => selection.evict().await.inspect(|_| {
+                let evicted = selection.ids();
+                node.mounts()
+                    .iter()
+                    .for_each(|mount| mount.forget_objects(|id| evicted.contains(&id)));
+            }),
+        }
+    };
+    let total_bytes = selection.total().bytes;
+    let report = async {
+        loop {
+            while_connected(connection, tokio::time::sleep(PROGRESS_EVERY)).await?;
+            connection
+                .send(&Response::Progress { done_bytes: selection.warmed_bytes(), total_bytes })
+                .await?;
+        }
+    };
+    tokio::select! {
+        tally = work => Ok(tally?),
+        failure = report => failure,
+    }
+}
+
+async fn select(node: &Node, selection: &mut Selection, path: &Path, action: Action) -> Result<()> {
+    let mounts = node.mounts();
+    let inside =
+        mounts.iter().filter_map(|mount| Some((mount, path.strip_prefix(&mount.mountpoint).ok()?)));
+    let inside = inside.min_by_key(|(_, relative)| relative.as_os_str().len());
+    let takes_cached_names = matches!(action, Action::Unpin | Action::Evict);
+    let name =
+        inside.map_or(path.display().to_string(), |(mount, path)| mount.view().name_of(path));
+    let is_cached = takes_cached_names && selection.add_cached(&name);
+    let Some((mount, relative)) = inside else {
+        if is_cached {
+            return Ok(());
+        }
+        let nor = if takes_cached_names { ", nor a name that `tierio ls` shows" } else { "" };
+        bail!(
+            "it is not in a mount of the node in {}{nor}; check the path and --cache-dir",
+            node.settings.cache_dir().display()
+        );
+    };
+    match selection.add_tree(mount.view(), relative).await {
+        Err(Error::NotFound(_) | Error::Denied(_)) if is_cached => Ok(()),
+        other => Ok(other?),
+    }
+}

@@ -1,0 +1,70 @@
+//! How much memory the node may count on.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use tierio_cache::MIN_MEMORY_BYTES;
+
+use crate::text;
+
+/// The page cache is the hot tier for files, and the model needs the rest.
+const DEFAULT_SHARE: u64 = 8;
+const MAX_DEFAULT_BYTES: u64 = 8 << 30;
+const WHOLE_MEBIBYTES: u64 = !((1 << 20) - 1);
+
+pub fn memory_budget(asked_bytes: Option<u64>) -> Result<u64> {
+    let machine = rustix::system::sysinfo();
+    let installed = machine.totalram.saturating_mul(machine.mem_unit.into());
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let available =
+        installed.min(cgroup_limit(&groups, "/sys/fs/cgroup".as_ref()).unwrap_or(u64::MAX));
+    let Some(asked) = asked_bytes else {
+        return Ok((available / DEFAULT_SHARE).clamp(MIN_MEMORY_BYTES, MAX_DEFAULT_BYTES)
+            & WHOLE_MEBIBYTES);
+    };
+    let (asked_text, available_text) = (text::size(asked), text::size(available));
+    ensure!(
+        asked <= available,
+        "--memory {asked_text} is more than the {available_text} that the machine and its cgroup allow; give less"
+    );
+    Ok(asked)
+}
+
+/// The lowest limit on this process's cgroup or any above it, in either version of cgroups.
+fn cgroup_limit(groups: &str, root: &Path) -> Option<u64> {
+    let mut files = Vec::new();
+    for line in groups.lines() {
+        let (root, names, group): (_, &[&str], _) = match line.splitn(3, ':').collect::<Vec<_>>()[..]
+        {
+            [_, "", group] => (root.to_owned(), &["memory.max", "memory.high"], group),
+            [_, "memory", group] => (root.join("memory"), &["memory.limit_in_bytes"], group),
+            _ => continue,
+        };
+        for level in Path::new(group.trim_start_matches('/')).ancestors() {
+            files.extend(names.iter().map(|name| root.join(level).join(name)));
+        }
+    }
+    files.iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, limit) in [
+            ("pod/memory.max", "1000\n"),
+            ("pod/app/memory.max", "max\n"),
+            ("memory/memory.limit_in_bytes", "500\n"),
+        ] {
+            let path = root.path().join(file);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, limit).unwrap();
+        }
+        assert_eq!(cgroup_limit("0::/pod/app\n", root.path()), Some(1000));
+        assert_eq!(cgroup_limit("4:memory:/docker/unseen\n1:cpu:/\n", root.path()), Some(500));
+        assert_eq!(cgroup_limit("0::/other\n", root.path()), None);
+    }
+}

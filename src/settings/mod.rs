@@ -1,0 +1,190 @@
+//! Settings, resolved once: a flag, else a `TIERIO_*` variable, else a key in the TOML file.
+
+mod machine;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+use tierio_cache::{CacheSettings, Environment};
+use tierio_transports::wire::MountRequest;
+
+use crate::cli::{MountArgs, NodeArgs};
+
+const KEYS: [&str; 10] = [
+    "allow-other",
+    "cache-dir",
+    "connections",
+    "disk",
+    "foreground",
+    "memory",
+    "scrub",
+    "timeout",
+    "ttl",
+    "verify",
+];
+
+const DEFAULT_TTL: Duration = Duration::from_secs(60);
+/// Outlasts the Hugging Face Hub's rate limit, whose window is five minutes.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+const DEFAULT_CONNECTIONS: usize = 24;
+const DEFAULT_SCRUB: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub struct Sources {
+    file: Option<(PathBuf, BTreeMap<String, String>)>,
+}
+
+fn variable(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn variable_for(key: &str) -> String {
+    format!("TIERIO_{}", key.to_uppercase().replace('-', "_"))
+}
+
+fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
+    let text = std::fs::read_to_string(path)?;
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+    })?;
+    let mut settings = BTreeMap::new();
+    for (spelt, value) in table {
+        let key = spelt.replace('_', "-");
+        if !KEYS.contains(&key.as_str()) {
+            bail!("there is no setting {spelt:?}; the settings are {}", KEYS.join(", "));
+        }
+        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+        if settings.insert(key, text).is_some() {
+            bail!("{spelt:?} is given twice; remove one");
+        }
+    }
+    Ok(settings)
+}
+
+impl Sources {
+    pub fn load(config: Option<PathBuf>) -> Result<Self> {
+        let Some(path) = config.or_else(|| variable("TIERIO_CONFIG").map(PathBuf::from)) else {
+            return Ok(Self { file: None });
+        };
+        let settings =
+            read_file(&path).with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self { file: Some((path, settings)) })
+    }
+
+    fn get<T>(
+        &self,
+        key: &str,
+        flag: Option<&str>,
+        parse: fn(&str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let name = variable_for(key);
+        let (source, text) = if let Some(text) = flag {
+            (format!("--{key}"), text.to_owned())
+        } else if let Some(text) = variable(&name) {
+            (name, text.to_string_lossy().into_owned())
+        } else if let Some((path, text)) = self.in_file(key) {
+            (format!("{key} in {}", path.display()), text.clone())
+        } else {
+            return Ok(None);
+        };
+        parse(text.trim()).map(Some).map_err(|problem| anyhow!("{source}: {text:?} {problem}"))
+    }
+
+    fn in_file(&self, key: &str) -> Option<(&PathBuf, &String)> {
+        self.file.as_ref().and_then(|(path, settings)| Some((path, settings.get(key)?)))
+    }
+
+    pub fn switch(&self, key: &str, flag: bool) -> Result<bool> {
+        Ok(self.get(key, flag.then_some("true"), values::switch)?.unwrap_or(false))
+    }
+
+    /// A relative path in the file is relative to the file, so that it names one node from anywhere.
+    pub fn cache_dir(&self, flag: Option<PathBuf>) -> Result<PathBuf> {
+        let home = || std::env::home_dir().context("there is no home directory; give --cache-dir");
+        let expand = |path: &Path, base: &Path| match path.strip_prefix("~") {
+            Ok(rest) => home().map(|home| home.join(rest)),
+            Err(_) => Ok(base.join(path)),
+        };
+        let directory = if let Some(path) = flag.or(variable("TIERIO_CACHE_DIR").map(PathBuf::from))
+        {
+            expand(&path, Path::new(""))?
+        } else if let Some((file, text)) = self.in_file("cache-dir") {
+            expand(text.as_ref(), file.parent().unwrap_or(file))?
+        } else if let Some(caches) = variable("XDG_CACHE_HOME") {
+            Path::new(&caches).join("tierio")
+        } else {
+            home()?.join(".cache/tierio")
+        };
+        std::path::absolute(directory).context("cannot use the cache directory")
+    }
+
+    pub fn node(&self, cache_dir: PathBuf, args: &NodeArgs) -> Result<NodeSettings> {
+        Ok(NodeSettings {
+            cache_dir: cache_dir.into(),
+            memory_bytes: self.get("memory", args.memory.as_deref(), values::memory)?,
+            disk_bytes: self.get("disk", args.disk.as_deref(), values::disk)?,
+            verify_always: self.get("verify", args.verify.as_deref(), values::verify)?,
+            scrub_interval: self.get("scrub", args.scrub.as_deref(), values::period)?,
+        })
+    }
+
+    pub fn mount(&self, args: &MountArgs, node: &NodeSettings) -> Result<MountRequest> {
+        let connections =
+            self.get("connections", args.connections.as_deref(), values::connections)?;
+        Ok(MountRequest {
+            origin: args.origin.clone(),
+            mountpoint: args.mountpoint.clone().into(),
+            ttl: self.get("ttl", args.ttl.as_deref(), values::time)?.unwrap_or(DEFAULT_TTL),
+            timeout: self
+                .get("timeout", args.timeout.as_deref(), values::period)?
+                .unwrap_or(DEFAULT_TIMEOUT),
+            connections: connections.unwrap_or(DEFAULT_CONNECTIONS),
+            allow_other: self.switch("allow-other", args.allow_other)?,
+            environment: Environment::of_this_process().0,
+            node_options: node.given(),
+        })
+    }
+}
+
+/// `None` is left to its default, and does not conflict with a running node.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NodeSettings {
+    cache_dir: std::ffi::OsString,
+    pub memory_bytes: Option<u64>,
+    pub disk_bytes: Option<u64>,
+    verify_always: Option<bool>,
+    scrub_interval: Option<Duration>,
+}
+
+impl NodeSettings {
+    pub fn cache_dir(&self) -> &Path {
+        self.cache_dir.as_ref()
+    }
+
+    /// Fills in all but the disk, whose default depends on what the cache holds.
+    pub fn resolve(&mut self) -> Result<CacheSettings> {
+        Ok(CacheSettings {
+            directory: self.cache_dir().into(),
+            memory_bytes: *self.memory_bytes.insert(machine::memory_budget(self.memory_bytes)?),
+            disk_bytes: self.disk_bytes,
+            verify_always: *self.verify_always.get_or_insert(false),
+            scrub_interval: *self.scrub_interval.get_or_insert(DEFAULT_SCRUB),
+        })
+    }
+
+    /// By name, each in the one spelling that its value has.
+    pub fn given(&self) -> BTreeMap<String, String> {
+        let verify = |always| if always { "always" } else { "auto" }.to_owned();
+        let options = [
+            ("memory", self.memory_bytes.map(values::exact_size)),
+            ("disk", self.disk_bytes.map(values::exact_size)),
+            ("verify", self.verify_always.map(verify)),
+            ("scrub", self.scrub_interval.map(|time| humantime::format_duration(time).to_string())),
+        ];
+        options.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! Reads and writes between files and arena buffers, on io_uring or on threads.
+//!
+//! An operation owns its file and buffer until the kernel has let go of them, even if its caller
+//! has stopped waiting. Whole pages are moved, so files may be opened with `O_DIRECT`.
+
+mod operation;
+mod ring;
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::arena::Buffer;
+use operation::{Operation, Transfer};
+use ring::Ring;
+
+const QUEUE_DEPTH: u32 = 64;
+
+pub struct DiskIo {
+    ring: Option<Ring>,
+    depth: Arc<Semaphore>,
+}
+
+impl DiskIo {
+    /// Fails where io_uring is missing or forbidden, as it is in many containers.
+    pub fn on_ring() -> io::Result<Self> {
+        Ok(Self { ring: Some(Ring::start(QUEUE_DEPTH)?), ..Self::on_threads() })
+    }
+
+    pub fn on_threads() -> Self {
+        Self { ring: None, depth: Arc::new(Semaphore::new(QUEUE_DEPTH as usize)) }
+    }
+
+    pub fn engine(&self) -> &'static str {
+        if self.ring.is_some() { "io_uring" } else { "threads" }
+    }
+
+    /// Fills `buffer` from `offset`. A file that ends sooner gives `UnexpectedEof`.
+    pub async fn read(&self, file: Arc<File>, offset: u64, buffer: Buffer) -> io::Result<Buffer> {
+        let (done, result) = oneshot::channel();
+        self.submit(file, offset, Transfer::Read(buffer, done)).await?;
+        result.await.map_err(io::Error::other)?
+    }
+
+    /// Writes `buffer` and its padding at `offset`.
+    pub async fn write(&self, file: Arc<File>, offset: u64, buffer: Arc<Buffer>) -> io::Result<()> {
+        let (done, result) = oneshot::channel();
+        self.submit(file, offset, Transfer::Write(buffer, done)).await?;
+        result.await.map_err(io::Error::other)?
+    }
+
+    async fn submit(&self, file: Arc<File>, offset: u64, transfer: Transfer) -> io::Result<()> {
+        let place = self.depth.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let operation = Operation::new(file, offset, transfer, place);
+        match &self.ring {
+            Some(ring) => ring.submit(operation),
+            None => {
+                tokio::task::spawn_blocking(|| operation.run_blocking());
+                Ok(())
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::arena::{Arena, MAX_BUFFER_BYTES};
+
+    fn engines() -> [DiskIo; 2] {
+        [DiskIo::on_ring().expect("these tests need io_uring"), DiskIo::on_threads()]
+    }
+
+    #[tokio::test]
+    async fn bytes_come_back_and_padding_is_blank() {
+        for io in engines() {
+            let arena = Arena::new(2 * MAX_BUFFER_BYTES).unwrap();
+            arena.try_allocate(8192).unwrap().fill(0xff);
+            let file = Arc::new(tempfile::tempfile().unwrap());
+            let mut buffer = arena.try_allocate(5000).unwrap();
+            buffer.fill(7);
+            buffer.clear_padding();
+            io.write(file.clone(), 4096, Arc::new(buffer)).await.unwrap();
+
+            let back = io.read(file, 4096, arena.try_allocate(8192).unwrap()).await.unwrap();
+            assert!(back[..5000].iter().all(|&byte| byte == 7));
+            assert!(back[5000..].iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_short_file_is_an_error_unless_only_padding_is_missing() {
+        for io in engines() {
+            let arena = Arena::new(MAX_BUFFER_BYTES).unwrap();
+            let file = Arc::new(tempfile::tempfile().unwrap());
+            file.set_len(5000).unwrap();
+            assert!(io.read(file.clone(), 0, arena.try_allocate(5000).unwrap()).await.is_ok());
+            let error = io.read(file, 0, arena.try_allocate(5001).unwrap()).await.err().unwrap();
+            assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
+        }
+    }
+
+    #[tokio::test]
+    async fn an_abandoned_read_keeps_its_buffer_until_the_kernel_is_done() {
+        let io = DiskIo::on_ring().unwrap();
+        let arena = Arena::new(MAX_BUFFER_BYTES).unwrap();
+        let (reader, mut writer) = io::pipe().unwrap();
+        let file = Arc::new(File::from(std::os::fd::OwnedFd::from(reader)));
+        let read = io.read(file, 0, arena.try_allocate(4096).unwrap());
+        assert!(tokio::time::timeout(Duration::from_millis(50), read).await.is_err());
+        assert_eq!(arena.used_bytes(), 4096);
+
+        let released = arena.released().notified();
+        io::Write::write_all(&mut writer, &[1; 4096]).unwrap();
+        released.await;
+        assert_eq!(arena.used_bytes(), 0);
+    }
+}

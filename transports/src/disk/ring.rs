@@ -1,0 +1,140 @@
+//! An io_uring and the thread that drives it.
+//!
+//! The kernel cancels a thread's requests when that thread ends, so one long-lived thread submits
+//! them all.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+
+use io_uring::{IoUring, Probe, opcode, types};
+use rustix::event::{EventfdFlags, PollFlags};
+use rustix::io::Errno;
+
+use super::operation::Operation;
+
+const DOORBELL_TAG: u64 = 0;
+
+pub struct Ring {
+    // Declared first: the thread must find the queue closed when the doorbell's drop wakes it.
+    queue: Sender<Operation>,
+    doorbell: Doorbell,
+}
+
+struct Doorbell(Arc<OwnedFd>);
+
+impl Doorbell {
+    fn ring(&self) -> io::Result<()> {
+        rustix::io::write(&self.0, &1u64.to_ne_bytes())?;
+        Ok(())
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        let _ = self.ring();
+    }
+}
+
+impl Ring {
+    /// The caller keeps at most `depth` operations in flight.
+    pub fn start(depth: u32) -> io::Result<Self> {
+        let ring = IoUring::new(depth + 1)?;
+        let mut probe = Probe::new();
+        ring.submitter().register_probe(&mut probe)?;
+        if !probe.is_supported(opcode::Read::CODE) || !probe.is_supported(opcode::Write::CODE) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // A filter may allow making a ring and still forbid entering it.
+        ring.submit()?;
+
+        let doorbell =
+            Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let (queue, arrivals) = channel();
+        let driver = Driver {
+            ring,
+            doorbell: doorbell.clone(),
+            in_flight: HashMap::new(),
+            last_tag: DOORBELL_TAG,
+        };
+        std::thread::Builder::new().name("ring".into()).spawn(move || driver.run(&arrivals))?;
+        Ok(Self { queue, doorbell: Doorbell(doorbell) })
+    }
+
+    pub fn submit(&self, operation: Operation) -> io::Result<()> {
+        self.queue.send(operation).map_err(|_| io::Error::other("the ring has stopped"))?;
+        self.doorbell.ring()
+    }
+}
+
+struct Driver {
+    ring: IoUring,
+    doorbell: Arc<OwnedFd>,
+    in_flight: HashMap<u64, Operation>,
+    last_tag: u64,
+}
+
+impl Driver {
+    fn run(mut self, arrivals: &Receiver<Operation>) {
+        let mut completions = Vec::new();
+        let mut open = true;
+        self.watch_doorbell();
+        while open || !self.in_flight.is_empty() {
+            if let Err(error) = self.ring.submit_and_wait(1)
+                && !matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM)
+                )
+            {
+                // The kernel may still use the buffers in flight, so they are never given back.
+                return std::mem::forget(self.in_flight);
+            }
+            completions.extend(self.ring.completion().map(|c| (c.user_data(), c.result())));
+            for (tag, result) in completions.drain(..) {
+                if tag == DOORBELL_TAG {
+                    open = self.take_arrivals(arrivals);
+                } else if let Some(operation) = self.in_flight.remove(&tag) {
+                    let step =
+                        usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
+                    if let Some(unfinished) = operation.advance(step) {
+                        self.push(unfinished);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns whether more can arrive.
+    fn take_arrivals(&mut self, arrivals: &Receiver<Operation>) -> bool {
+        let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+        loop {
+            match arrivals.try_recv() {
+                Ok(operation) => self.push(operation),
+                Err(TryRecvError::Empty) => break,
+                Err(TryRecvError::Disconnected) => return false,
+            }
+        }
+        self.watch_doorbell();
+        true
+    }
+
+    fn watch_doorbell(&mut self) {
+        let fd = types::Fd(self.doorbell.as_raw_fd());
+        let entry = opcode::PollAdd::new(fd, PollFlags::IN.bits().into()).build();
+        // SAFETY: a poll refers to no memory.
+        unsafe { self.ring.submission().push(&entry.user_data(DOORBELL_TAG)) }
+            .expect("the ring has a place for the doorbell");
+    }
+
+    fn push(&mut self, mut operation: Operation) {
+        self.last_tag += 1;
+        let entry = operation.next_entry().user_data(self.last_tag);
+        self.in_flight.insert(self.last_tag, operation);
+        // SAFETY: `in_flight` keeps the file and the buffer until the completion has arrived.
+        unsafe { self.ring.submission().push(&entry) }
+            .expect("the ring has a place for every operation in flight");
+    }
+}

@@ -1,0 +1,16 @@
+//! Moves bytes: the buffer arena, disk I/O, and the messages of a node's local socket.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("tierio runs on 64-bit Linux only");
+
+pub mod arena;
+pub mod disk;
+pub mod local;
+pub mod report;
+pub mod wire;
+
+/// Lossless, since only 64-bit targets compile.
+#[expect(clippy::cast_possible_truncation)]
+pub const fn to_usize(value: u64) -> usize {
+    value as usize
+}

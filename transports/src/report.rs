@@ -1,0 +1,72 @@
+//! What a node tells about itself. These names are public through `--json`, and kept for good.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stats {
+    pub node: NodeStats,
+    pub memory: MemoryStats,
+    pub disk: DiskStats,
+    pub mounts: Vec<MountStats>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStats {
+    pub version: String,
+    pub pid: u32,
+    pub cache_dir: String,
+    pub uptime_seconds: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MemoryStats {
+    pub capacity_bytes: u64,
+    pub used_bytes: u64,
+    /// Waiting for the disk.
+    pub unwritten_bytes: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct DiskStats {
+    pub capacity_bytes: u64,
+    pub used_bytes: u64,
+    pub pinned_bytes: u64,
+    pub files: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub verified_bytes: u64,
+    pub evicted_files: u64,
+    pub damage_found: u64,
+    pub errors: u64,
+    pub engine: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MountStats {
+    pub mountpoint: String,
+    pub origin: OriginStats,
+    pub opens: u64,
+    pub passthrough_opens: u64,
+    pub served_bytes: u64,
+    pub failed_reads: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OriginStats {
+    pub name: String,
+    pub requests: u64,
+    pub retries: u64,
+    pub fetched_bytes: u64,
+    pub prefetched_bytes: u64,
+    pub remembered_answers: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CachedFile {
+    pub name: String,
+    pub size_bytes: u64,
+    pub cached_bytes: u64,
+    /// Whole, synced and verified, so fit for passthrough.
+    pub complete: bool,
+    pub pinned: bool,
+}
