@@ -6,6 +6,7 @@ Contenders take turns within each round, and the figures are medians over the ro
 
 import argparse
 import json
+import mmap
 import os
 import shutil
 import statistics
@@ -38,6 +39,7 @@ class Bench:
     mountpoint: Path
     log: Path
     url: str
+    backed_bytes: int
 
     def origin_bytes(self) -> int:
         with urllib.request.urlopen(f"{self.url}/_stats") as response:
@@ -69,7 +71,15 @@ def rclone(bench: Bench) -> Command:
         "--vfs-cache-mode full --vfs-read-chunk-streams 16 --vfs-read-chunk-size 8M"
         " --vfs-read-ahead 1G --max-read-ahead 4M --read-only"
     )
-    return ["rclone", "mount", remote, bench.mountpoint, "--cache-dir", bench.cache, *tuning.split()]
+    return [
+        "rclone",
+        "mount",
+        remote,
+        bench.mountpoint,
+        "--cache-dir",
+        bench.cache,
+        *tuning.split(),
+    ]
 
 
 def s3fs(bench: Bench) -> Command:
@@ -119,6 +129,16 @@ def load(folder: Path, pattern: str) -> tuple[float, str]:
     return result["seconds"], result["digest"]
 
 
+def back_free_memory(size: int) -> None:
+    """Touch and free memory, so that every load starts from the same state.
+
+    A virtual machine may hand free pages back to its host within seconds, and the first touch of
+    those can cost more than a whole load. Who pays would depend on who ran just before.
+    """
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    mmap.mmap(-1, size, flags).close()
+
+
 def peak_resident_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) << 10
@@ -131,6 +151,7 @@ def cpu_seconds(pid: int) -> float:
 
 def measure(bench: Bench, name: str, pattern: str, truth: str) -> dict[str, float]:
     def timed(folder: Path) -> float:
+        back_free_memory(bench.backed_bytes)
         seconds, digest = load(folder, pattern)
         if digest != truth:
             sys.exit(f"{name} returned wrong bytes for {pattern}")
@@ -172,7 +193,7 @@ def measure_footprint(bench: Bench) -> str:
 
 def report(samples: dict[tuple[str, str], list[dict[str, float]]], model_bytes: int) -> None:
     link_seconds = model_bytes / LINK_BYTES_PER_SECOND
-    print(f"\nThe model has {model_bytes / 1e9:.2f} GB, for which the link needs {link_seconds:.2f} s.\n")
+    print(f"\nThe link needs {link_seconds:.2f} s for the model's {model_bytes / 1e9:.2f} GB.\n")
     print("| Pattern | Through | Cold (of link) | Origin sent | From disk | Hot | Peak memory |")
     print("|---|---|---|---|---|---|---|")
     medians = {
@@ -210,7 +231,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--patterns", nargs="+", choices=patterns, default=patterns)
     parser.add_argument("--through", nargs="+", choices=list(MOUNTS), default=list(MOUNTS))
-    parser.add_argument("--dir", type=Path, default=REPOSITORY / "target", help="on the disk to test")
+    parser.add_argument(
+        "--dir", type=Path, default=REPOSITORY / "target", help="on the disk to test"
+    )
+    parser.add_argument(
+        "--back-memory",
+        type=int,
+        default=6,
+        metavar="GIB",
+        help="touched and freed before each load",
+    )
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory(prefix="bench-", dir=args.dir) as temporary:
@@ -223,7 +253,8 @@ def main() -> None:
             try:
                 assert origin.stdout
                 url = origin.stdout.readline().strip()
-                run(Bench(model, work / "cache", mountpoint, work / "mount.log", url), args)
+                log, backed_bytes = work / "mount.log", args.back_memory << 30
+                run(Bench(model, work / "cache", mountpoint, log, url, backed_bytes), args)
             finally:
                 origin.terminate()
 

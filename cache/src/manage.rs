@@ -50,7 +50,7 @@ pub struct Selection {
 impl Selection {
     pub fn new(cache: Arc<Cache>) -> Self {
         let (sources, objects, finished_bytes, warming) = Default::default();
-        Self { cache, load: Load::new(), sources, objects, finished_bytes, warming }
+        Self { cache, load: Load::new(false), sources, objects, finished_bytes, warming }
     }
 
     /// Adds the file at `path`, or all files under it, following links that stay in the mount.
@@ -268,7 +268,7 @@ impl Selection {
     async fn write_missing(&self, disk: &Arc<Mirrors>, source: &Arc<Source>) -> Result<bool> {
         for index in 0..source.object.block_count() {
             if !disk.has((source.object.id, index)) {
-                let block = self.cache.block(source, index, || ()).await?;
+                let block = self.cache.block(source, index, |_| ()).await?;
                 if !disk.write(&source.object, index, block, &self.load).await {
                     return Ok(false);
                 }

@@ -90,7 +90,8 @@ impl Reader {
 
     async fn block(&self, index: usize) -> Result<Block> {
         let source = &self.member.source;
-        let block = self.cache.block(source, index, || self.member.missed(index)).await;
+        let block =
+            self.cache.block(source, index, |on_disk| self.member.missed(index, on_disk)).await;
         if let Err(Error::Changed | Error::Denied(_)) = block {
             self.catalog.invalidate(&source.path).await;
         }

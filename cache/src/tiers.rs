@@ -99,12 +99,13 @@ impl Cache {
         self.flights.join_or_claim(key, || self.memory.get(key))
     }
 
-    /// A block that someone is waiting on. `on_miss` is called if the origin must be asked.
+    /// A block that someone is waiting on. If nobody is bringing it, `on_miss` is told whether the
+    /// disk has it.
     pub(crate) async fn block(
         self: &Arc<Self>,
         source: &Arc<Source>,
         index: usize,
-        on_miss: impl Fn(),
+        on_miss: impl Fn(bool),
     ) -> Result<Block> {
         let key = (source.object.id, index);
         loop {
@@ -112,12 +113,11 @@ impl Cache {
                 Status::InMemory(block) => return Ok(block),
                 Status::InFlight(waiter) => waiter,
                 Status::Claimed(claim) => {
-                    if !self.is_on_disk(key) {
-                        on_miss();
-                    }
+                    let is_on_disk = self.is_on_disk(key);
                     let waiter = claim.waiter();
                     // A task of its own, since other readers may outlast this one.
                     tokio::spawn(self.clone().bring(source.clone(), claim));
+                    on_miss(is_on_disk);
                     waiter
                 }
             };
@@ -158,6 +158,9 @@ impl Cache {
                 disk.write_behind(source.object.clone(), claim.key.1, source.load.clone())
             }
             None => source.load.note_disk_refused(),
+        }
+        if disk.is_some() && !source.load.has_readers {
+            self.memory.note_served(claim.key, block.len());
         }
         claim.deliver(block);
     }

@@ -2,6 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use lru::LruCache;
@@ -36,6 +37,7 @@ pub struct View {
     pub(crate) catalog: Arc<Catalog>,
     /// For a blob, the link with a shard's name that led to it.
     shard_links: Mutex<LruCache<PathBuf, PathBuf>>,
+    kernel_read_ahead_bytes: AtomicUsize,
     /// Why the origin could not be reached, if the view was opened from remembered names.
     pub outage_at_start: Option<Error>,
     pub root: Entry,
@@ -78,7 +80,16 @@ impl View {
         let root = root.ok_or_else(|| Error::NotFound("it has just been removed".into()))?;
         unless_opened.disarm();
         let shard_links = Mutex::new(LruCache::new(SHARD_LINKS));
-        Ok(Self { cache, link, catalog, shard_links, outage_at_start, root })
+        let kernel_read_ahead_bytes = AtomicUsize::new(0);
+        Ok(Self {
+            cache,
+            link,
+            catalog,
+            shard_links,
+            kernel_read_ahead_bytes,
+            outage_at_start,
+            root,
+        })
     }
 
     /// Ends the view's requests, and stores what it has learnt of names.
@@ -116,9 +127,17 @@ impl View {
     pub fn open_file(&self, path: &Path, entry: &Entry) -> Result<Reader> {
         let link_name = self.shard_links.lock().get(path).cloned();
         let known_as = link_name.as_deref().unwrap_or(path);
-        let member =
-            Prefetcher::join(&self.cache, &self.catalog, &self.link, known_as, path, entry)?;
+        let member = Prefetcher::join(self, known_as, path, entry)?;
         Ok(Reader::new(self.cache.clone(), self.catalog.clone(), member))
+    }
+
+    /// Reads within this reach of a header do not show that a program wants more.
+    pub fn note_kernel_read_ahead(&self, bytes: usize) {
+        self.kernel_read_ahead_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    pub(crate) fn kernel_read_ahead_bytes(&self) -> usize {
+        self.kernel_read_ahead_bytes.load(Ordering::Relaxed)
     }
 
     /// The name under which the file at `path` is cached.

@@ -24,7 +24,7 @@ use crate::handles::Handles;
 use crate::inodes::Inodes;
 
 /// Also bounds the size of a read.
-pub const MAX_REQUEST_BYTES: u32 = 1 << 20;
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// Read-ahead that waits on a stalled file counts here, and must not hold up that of others.
 const BACKGROUND_REQUESTS: u16 = 4096;
 const STATFS_BLOCK_BYTES: u32 = 4096;

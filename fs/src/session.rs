@@ -10,10 +10,13 @@ use tierio_transports::report::MountStats;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use crate::filesystem::{Filesystem, MAX_REQUEST_BYTES, Shared};
+use crate::filesystem::{Filesystem, Shared};
 use crate::mountpoint;
 
 const MAX_THREADS: usize = 8;
+/// Mapped reads are twice as fast as at the default of 128. More gains nothing, and costs those
+/// who map a file only for its header.
+const READ_AHEAD_KIB: usize = 4096;
 
 pub struct Mount {
     pub mountpoint: PathBuf,
@@ -48,7 +51,9 @@ impl Mount {
         let filesystem = Filesystem { shared: shared.clone(), runtime };
         let session = Session::new(filesystem, mountpoint, &config).map_err(explain)?;
         let device = mountpoint::find(mountpoint).map(|mounted| mounted.device);
-        device.iter().for_each(|device| widen_read_ahead(device));
+        if device.as_deref().is_some_and(widen_read_ahead) {
+            shared.view.note_kernel_read_ahead(READ_AHEAD_KIB << 10);
+        }
 
         let ended = CancellationToken::new();
         let on_exit = ended.clone().drop_guard();
@@ -97,10 +102,10 @@ impl Mount {
     }
 }
 
-/// The default of 128 KiB makes eight round trips where one would do. Only root may change it.
-fn widen_read_ahead(device: &str) {
+/// Only root may change it.
+fn widen_read_ahead(device: &str) -> bool {
     let setting = format!("/sys/class/bdi/{device}/read_ahead_kb");
-    let _ = std::fs::write(setting, (MAX_REQUEST_BYTES >> 10).to_string());
+    std::fs::write(setting, READ_AHEAD_KIB.to_string()).is_ok()
 }
 
 fn explain(error: io::Error) -> io::Error {

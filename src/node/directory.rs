@@ -14,7 +14,7 @@ const LOCK_FILE: &str = "node.lock";
 /// Closed to others even where the cache directory itself is not.
 const PRIVATE_FOLDERS: [&str; 2] = ["mirrors", "names"];
 
-/// Held until the node's process ends, however it does.
+/// The kernel lets go of it when the node ends, however it does.
 pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
 
 /// Gives `None` if another node holds the directory.

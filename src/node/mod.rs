@@ -19,7 +19,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::settings::NodeSettings;
-use crate::text;
 use log::Log;
 use mounts::Mounts;
 pub use mounts::unmount_unless_busy;
@@ -109,15 +108,7 @@ pub fn start(
     let stop_signals = StopSignals::listen()?;
     drop(entered);
 
-    let (memory, disk) = (cache.memory_stats(), cache.disk_stats());
-    settings.disk_bytes.get_or_insert(disk.capacity_bytes);
-    tracing::info!(
-        "tierio {} started with {} of memory and {} of disk, holding {}",
-        env!("CARGO_PKG_VERSION"),
-        text::size(memory.capacity_bytes),
-        text::size(disk.capacity_bytes),
-        text::count(disk.files, "file"),
-    );
+    settings.disk_bytes.get_or_insert(cache.disk_stats().capacity_bytes);
     let (mounts, ending, answers_owed) = Default::default();
     let node = Arc::new(Node {
         cache,
@@ -128,6 +119,10 @@ pub fn start(
         ending,
         answers_owed,
     });
+    // A node that is started for a mount says nothing before that has worked.
+    if lifetime == Lifetime::UntilStopped {
+        tracing::info!(options = ?node.settings.given(), "serving");
+    }
     Ok(Some(Started { node, listener, stop_signals, runtime, log, lock }))
 }
 
@@ -151,15 +146,16 @@ impl Started {
                 node.cache.settle().await;
             };
             tokio::select! {
-                () = finish => tracing::info!("stopped"),
+                () = finish => {}
                 () = stop_signals.received() => tracing::info!("stopped without waiting for the disk"),
             }
         });
         log.flush_queue();
         drop(listener);
-        // Clients take the end of their connection for the end of the node, so connections and the
-        // lock go with the process. Waiting for threads could also mean waiting for a hung origin.
-        std::mem::forget((runtime, lock));
+        drop(lock);
+        // Clients take the end of their connection for the end of the node, so connections go with
+        // the process. Waiting for threads could also mean waiting for a hung origin.
+        std::mem::forget(runtime);
     }
 }
 

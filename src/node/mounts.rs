@@ -104,7 +104,8 @@ impl Node {
         let mount = spawn_blocking(move || Mount::start(view, &path, allow_other, runtime)).await?;
         let mount =
             mount.with_context(|| format!("cannot mount on {}", starting.mountpoint.display()))?;
-        tracing::info!(origin = ?mount.view().stats().name, mountpoint = ?mount.mountpoint, "mounted");
+        let (origin, options) = (mount.view().stats().name, self.settings.given());
+        tracing::info!(?origin, mountpoint = ?mount.mountpoint, ?options, "mounted");
 
         let active = Active { mount: Arc::new(mount), removed: CancellationToken::new() };
         self.mounts.lock().active.push(active.clone());

@@ -5,6 +5,7 @@ mod plan;
 mod shards;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -22,6 +23,7 @@ use crate::link::Link;
 use crate::mirror;
 use crate::object::{BLOCK_BYTES, ObjectId};
 use crate::tiers::{Ahead, Cache};
+use crate::view::View;
 use plan::{Limits, Plan};
 pub use shards::ShardSet;
 
@@ -37,12 +39,18 @@ pub struct LoadId(pub u64);
 /// What the tiers know of a load.
 pub struct Load {
     pub id: LoadId,
+    /// False for warming, whose blocks need not stay in memory once the disk has them.
+    pub has_readers: bool,
     disk_refused: AtomicBool,
 }
 
 impl Load {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self { id: LoadId(fastrand::u64(..)), disk_refused: AtomicBool::new(false) })
+    pub fn new(has_readers: bool) -> Arc<Self> {
+        Arc::new(Self {
+            id: LoadId(fastrand::u64(..)),
+            has_readers,
+            disk_refused: AtomicBool::new(false),
+        })
     }
 
     pub fn note_disk_refused(&self) {
@@ -111,14 +119,8 @@ enum Step {
 
 impl Prefetcher {
     /// Adds the file at `path` to its load. `known_as` is the name that says which shard it is.
-    pub fn join(
-        cache: &Arc<Cache>,
-        catalog: &Arc<Catalog>,
-        link: &Arc<Link>,
-        known_as: &Path,
-        path: &Path,
-        entry: &Entry,
-    ) -> Result<Member> {
+    pub fn join(view: &View, known_as: &Path, path: &Path, entry: &Entry) -> Result<Member> {
+        let View { cache, catalog, link, .. } = view;
         let (subject, place, places) = match ShardSet::of(known_as) {
             Some((set, place)) => (Subject::Shards(set.clone()), place, set.count),
             None => (Subject::File(path.into()), 0, 1),
@@ -126,14 +128,17 @@ impl Prefetcher {
         let mut by_subject = cache.loads.by_subject.lock();
         let known = by_subject.entry((link.id, subject.clone())).or_default();
         let prefetcher = known.upgrade().unwrap_or_else(|| {
-            let (plan, sources) = (Plan::new(places), vec![None; places]);
+            // The kernel reads up to two of its windows beyond what a program has asked for.
+            let free_touches =
+                1 + (2 * view.kernel_read_ahead_bytes()).div_ceil(BLOCK_BYTES).max(1);
+            let (plan, sources) = (Plan::new(places, free_touches), vec![None; places]);
             let state = State { plan, sources, disk_cost: 0, running: false, shards_sought: false };
             Arc::new(Self {
                 cache: cache.clone(),
                 catalog: catalog.clone(),
                 link: link.clone(),
                 subject,
-                load: Load::new(),
+                load: Load::new(true),
                 state: Mutex::new(state),
                 progressed: Notify::new(),
             })
@@ -263,7 +268,9 @@ impl Member {
     pub fn touch(&self, block: usize) {
         let prefetcher = &self.prefetcher;
         let Some(mut state) = self.state() else { return };
-        let Some(steps) = state.plan.touch(self.place, block) else { return };
+        if !state.plan.touch(self.place, block) {
+            return;
+        }
         if state.plan.is_loading() {
             if !std::mem::replace(&mut state.running, true) {
                 tokio::spawn(prefetcher.clone().run());
@@ -273,19 +280,29 @@ impl Member {
             }
             prefetcher.progressed.notify_one();
         }
-        drop(state);
-
-        let reach = (steps - 1).min(MAX_DISK_READ_AHEAD_BLOCKS).min(prefetcher.window_blocks() / 2);
-        for ahead in block + 1..self.source.object.block_count().min(block + 1 + reach) {
+        // A block that has been touched is in the kernel's page cache, most likely.
+        let untouched = |&ahead: &usize| !state.plan.is_touched(self.place, ahead);
+        for ahead in self.disk_window(&state, block).filter(untouched) {
             prefetcher.cache.read_ahead_from_disk(&self.source, ahead);
         }
     }
 
-    /// A reader has to wait for the origin for `block`.
-    pub fn missed(&self, block: usize) {
-        if let Some(mut state) = self.state() {
+    /// A reader has to wait for `block`, so those after it are not to be counted on either.
+    pub fn missed(&self, block: usize, is_on_disk: bool) {
+        let Some(mut state) = self.state() else { return };
+        if is_on_disk {
+            for ahead in self.disk_window(&state, block) {
+                self.prefetcher.cache.read_ahead_from_disk(&self.source, ahead);
+            }
+        } else {
             state.plan.doubt(self.place, block, self.prefetcher.window_blocks());
             self.prefetcher.progressed.notify_one();
         }
+    }
+
+    fn disk_window(&self, state: &State, block: usize) -> Range<usize> {
+        let reach = state.plan.latest_run().min(self.prefetcher.window_blocks() / 2);
+        let end = block + 1 + reach.min(MAX_DISK_READ_AHEAD_BLOCKS);
+        block + 1..end.min(self.source.object.block_count())
     }
 }

@@ -9,8 +9,6 @@ use std::time::{Duration, Instant};
 
 use fixedbitset::FixedBitSet;
 
-/// Enough for a header, or for a header and a footer.
-const FREE_TOUCHES: usize = 2;
 const MAX_EARNED_PER_TOUCH: usize = 16;
 const MAX_CURSORS: usize = 16;
 /// A touch this near to a cursor belongs to it: ranks and the kernel's read-ahead skip about.
@@ -18,7 +16,7 @@ const CURSOR_SLACK_BLOCKS: usize = 32;
 const CURSOR_IDLE_AFTER: Duration = Duration::from_millis(500);
 
 fn earned(touches: usize) -> usize {
-    if touches <= FREE_TOUCHES { 0 } else { touches * (touches / 2).min(MAX_EARNED_PER_TOUCH) }
+    touches * (2 * touches).min(MAX_EARNED_PER_TOUCH)
 }
 
 /// A file of the load, by place. A place whose file is not known has no blocks.
@@ -36,7 +34,7 @@ struct File {
 struct Cursor {
     place: usize,
     block: usize,
-    /// How many times it has moved on.
+    /// One, and one more for each move forward.
     steps: usize,
     moved: Instant,
 }
@@ -55,15 +53,24 @@ pub struct Plan {
     files: Vec<File>,
     /// The latest first.
     cursors: VecDeque<Cursor>,
+    /// The first touches of each file earn nothing, however many files there are.
+    free_touches: usize,
     touches: usize,
     unread_blocks: usize,
     uncovered_blocks: usize,
 }
 
 impl Plan {
-    pub fn new(places: usize) -> Self {
+    pub fn new(places: usize, free_touches: usize) -> Self {
         let files = std::iter::repeat_with(File::default).take(places).collect();
-        Self { files, cursors: VecDeque::new(), touches: 0, unread_blocks: 0, uncovered_blocks: 0 }
+        Self {
+            files,
+            cursors: VecDeque::new(),
+            free_touches,
+            touches: 0,
+            unread_blocks: 0,
+            uncovered_blocks: 0,
+        }
     }
 
     pub fn set_file(&mut self, place: usize, blocks: usize) {
@@ -84,20 +91,24 @@ impl Plan {
     }
 
     pub fn is_loading(&self) -> bool {
-        earned(self.touches) > 0
+        self.touches > 0
     }
 
-    /// Returns how many steps the reader has taken, if this was one.
-    pub fn touch(&mut self, place: usize, block: usize) -> Option<usize> {
+    pub fn is_touched(&self, place: usize, block: usize) -> bool {
+        self.files[place].touched.contains(block)
+    }
+
+    /// How many times the latest reader has moved forward.
+    pub fn latest_run(&self) -> usize {
+        self.cursors.front().map_or(0, |cursor| cursor.steps - 1)
+    }
+
+    /// Returns whether the reader has moved to another block.
+    pub fn touch(&mut self, place: usize, block: usize) -> bool {
         let file = &mut self.files[place];
         if !file.touched.put(block) {
             file.touches += 1;
-            // A file's first touches count only once more follow, however many files there are.
-            self.touches += match file.touches {
-                ..=FREE_TOUCHES => 0,
-                first if first == FREE_TOUCHES + 1 => first,
-                _ => 1,
-            };
+            self.touches += usize::from(file.touches > self.free_touches);
         }
         self.unread_blocks -= usize::from(file.unread.contains(block));
         file.unread.remove(block);
@@ -107,12 +118,13 @@ impl Plan {
         let found = self.cursors.iter().position(near).and_then(|at| self.cursors.remove(at));
         // A reader who goes on from the shard before keeps its pace.
         let carried = self.cursors.front().filter(|c| c.place + 1 == place && block == 0);
-        let steps = carried.filter(|c| c.steps > FREE_TOUCHES).map_or(1, |cursor| cursor.steps);
+        let steps =
+            carried.filter(|c| c.steps > self.free_touches).map_or(1, |cursor| cursor.steps);
         let stepped = found.as_ref().is_none_or(|cursor| cursor.block != block);
         let steps = found.map_or(steps, |cursor| cursor.steps + usize::from(block > cursor.block));
         self.cursors.push_front(Cursor { place, block, steps, moved: Instant::now() });
         self.cursors.truncate(MAX_CURSORS);
-        stepped.then_some(steps)
+        stepped
     }
 
     /// A reader missed `block`, so the blocks after it may have been evicted too.
@@ -150,7 +162,8 @@ impl Plan {
         let is_busy = |c: &&Cursor| c.moved.elapsed() < CURSOR_IDLE_AFTER;
         let busy = self.cursors.iter().take_while(is_busy).count().max(1);
         let gap_before = |cursor: &Cursor| {
-            let reach = earned(cursor.steps).min(limits.window_blocks / busy);
+            let reach = earned(cursor.steps.saturating_sub(self.free_touches))
+                .min(limits.window_blocks / busy);
             let last_place = if limits.whole { cursor.place } else { self.files.len() - 1 };
             let (mut from, mut lead) = (cursor.block, 0);
             for place in cursor.place..=last_place {
@@ -204,7 +217,7 @@ mod tests {
     const WINDOW: Limits = Limits { whole: false, ..WHOLE };
 
     fn model(shards: usize, blocks: usize) -> Plan {
-        let mut plan = Plan::new(shards);
+        let mut plan = Plan::new(shards, 2);
         (0..shards).for_each(|place| plan.set_file(place, blocks));
         plan
     }

@@ -1,0 +1,178 @@
+//! The Hugging Face Hub's redirects, pages, tokens and limits, which a mirror does not show.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::support::server::{Request, Response};
+use crate::support::*;
+
+const TOKEN: &str = "hf_SECRET";
+
+/// A blob's bytes follow from its id.
+fn blob(id: u64) -> Arc<Vec<u8>> {
+    Arc::new(random_bytes(id, if id == 1 { 24 * MIB } else { 500 }))
+}
+
+fn files(commit: &str) -> BTreeMap<&'static str, u64> {
+    [("README.md", if commit == "c1" { 2 } else { 3 }), ("sub/a #b", 4), ("weights", 1)].into()
+}
+
+struct Hub {
+    api: Server,
+    storage: Server,
+    main: Arc<Mutex<&'static str>>,
+    /// Signed URLs of an earlier epoch have expired.
+    epoch: Arc<AtomicUsize>,
+    limited_until: Arc<Mutex<Instant>>,
+}
+
+impl Hub {
+    fn start(world: &mut World) -> Self {
+        let (main, epoch) = (Arc::new(Mutex::new("c1")), Arc::new(AtomicUsize::new(0)));
+        let limited_until = Arc::new(Mutex::new(Instant::now()));
+        let (current, blobs) = (epoch.clone(), [1, 2, 3, 4].map(blob));
+        let storage = Server::start(move |request| {
+            match request.query["epoch"].parse() == Ok(current.load(SeqCst)) {
+                true => Response::part_of(
+                    &blobs[request.path[1..].parse::<usize>().unwrap() - 1],
+                    request,
+                ),
+                false => Response::new(403, ""),
+            }
+        });
+        let (head, current, limit, url) =
+            (main.clone(), epoch.clone(), limited_until.clone(), storage.url());
+        let api = Server::start(move |request| {
+            if Instant::now() < *limit.lock() {
+                return Response::new(429, "").with("RateLimit", "\"resolvers\";r=0;t=2");
+            }
+            answer(request, *head.lock(), |id| format!("{url}/{id}?epoch={}", current.load(SeqCst)))
+        });
+        world.set("HF_ENDPOINT", api.url());
+        Self { api, storage, main, epoch, limited_until }
+    }
+
+    fn resolves(&self) -> usize {
+        self.api.requests().iter().filter(|request| request.path.contains("/resolve/")).count()
+    }
+}
+
+fn answer(request: &Request, main: &str, signed: impl Fn(u64) -> String) -> Response {
+    let may_read = request.header("authorization") == format!("Bearer {TOKEN}");
+    let target = request.target.replace("/datasets/o/data", "/models/o/open");
+    let segments: Vec<_> = target.split(['/', '?']).skip(1).collect();
+    match segments[..] {
+        ["api", "models", "o", name @ ("open" | "gated"), "revision", revision] => {
+            let Some(sha) =
+                [("main", main), ("refs%2Fpr%2F1", "c2")].into_iter().find(|r| r.0 == revision)
+            else {
+                return Response::new(404, "").with("X-Error-Code", "RevisionNotFound");
+            };
+            let gated = if name == "gated" { json!("manual") } else { json!(false) };
+            let siblings: Vec<_> =
+                files(sha.1).keys().map(|name| json!({"rfilename": name})).collect();
+            Response::new(
+                200,
+                json!({"sha": sha.1, "gated": gated, "siblings": siblings}).to_string(),
+            )
+        }
+        ["api", "models", "o", _, "tree", commit, _] => {
+            let page: usize =
+                request.query.get("cursor").map_or(0, |cursor| cursor.parse().unwrap());
+            let (path, id) = files(commit).into_iter().nth(page).unwrap();
+            let item = json!([{"type": "file", "path": path, "size": blob(id).len(), "oid": id.to_string()}]);
+            let next = format!(
+                "<http://{}{}?cursor={}>; rel=\"next\"",
+                request.header("host"),
+                request.path,
+                page + 1
+            );
+            Response::new(200, item.to_string())
+                .with(if page < 2 { "Link" } else { "X-Last" }, next)
+        }
+        ["o", "gated", "resolve", ..] if !may_read => {
+            Response::new(401, "").with("X-Error-Code", "GatedRepo")
+        }
+        ["o", _, "resolve", commit, ..] | ["models", "o", _, "resolve", commit, ..] => {
+            let id = files(commit)[request.path.split_once(&format!("{commit}/")).unwrap().1];
+            Response::new(302, "").with("Location", signed(id))
+        }
+        _ => Response::new(401, ""),
+    }
+}
+
+#[test]
+fn a_mount_keeps_its_commit_and_a_new_commit_keeps_unchanged_files() {
+    let mut world = World::new();
+    let hub = Hub::start(&mut world);
+    world.mount("hf://o/open", &["--ttl", "0"]);
+    *hub.main.lock() = "c2";
+    assert_eq!(names_in(&world.mnt), ["README.md", "sub", "weights"]);
+    files("c1").into_iter().for_each(|(name, id)| assert_holds(&world.mnt.join(name), &blob(id)));
+    world.unmount();
+
+    let sent = hub.storage.sent_bytes();
+    world.mount("hf://o/open@refs/pr/1", &[]);
+    files("c2").into_iter().for_each(|(name, id)| assert_holds(&world.mnt.join(name), &blob(id)));
+    assert_eq!(hub.storage.sent_bytes() - sent, blob(3).len());
+    world.unmount();
+
+    world.mount("hf://datasets/o/data", &[]);
+    assert_holds(&world.mnt.join("sub/a #b"), &blob(4));
+}
+
+#[test]
+fn signed_urls_are_reused_and_renewed_and_never_see_the_token() {
+    let mut world = World::new();
+    let hub = Hub::start(&mut world);
+    write(&world.root.join("home/.cache/huggingface/token"), format!("{TOKEN}\n").as_bytes());
+    world.mount("hf://o/gated", &[]);
+    let (file, bytes) = (open_direct(&world.mnt.join("weights")).unwrap(), blob(1));
+    let read = |block: usize| {
+        assert_eq!(read_at(&file, block * MIB, 4096).unwrap(), bytes[block * MIB..][..4096])
+    };
+    read(0);
+    let resolves = hub.resolves();
+    read(10);
+    assert_eq!(hub.resolves(), resolves);
+
+    hub.epoch.fetch_add(1, SeqCst);
+    *hub.limited_until.lock() = Instant::now() + std::time::Duration::from_millis(1500);
+    read(20);
+    assert!(hub.resolves() <= resolves + 2, "it did not wait for the rate limit to pass");
+    assert!(
+        hub.storage.requests().iter().all(|request| request.header("authorization").is_empty())
+    );
+    world.assert_nowhere(TOKEN);
+}
+
+#[test]
+fn a_cached_model_mounts_with_the_hub_down() {
+    let mut world = World::new();
+    let hub = Hub::start(&mut world);
+    world.mount("hf://o/open", &[]);
+    world.run(&["warm", "mnt"]);
+    world.unmount();
+    [&hub.api, &hub.storage].into_iter().for_each(|server| server.always(Fault::Reset));
+    world.mount("hf://o/open", &[]);
+    files("c1").into_iter().for_each(|(name, id)| assert_holds(&world.mnt.join(name), &blob(id)));
+}
+
+#[test]
+fn a_gated_unknown_or_misnamed_repository_is_explained() {
+    let mut world = World::new();
+    let _hub = Hub::start(&mut world);
+    world.mount_refused("hf://o/gated", &[], &["gated", "accept its terms", "HF_TOKEN"]);
+    world.mount_refused("hf://o/opne", &[], &["check the name", "HF_TOKEN"]);
+    world.mount_refused("hf://o/open@v9", &[], &["RevisionNotFound", "revision"]);
+    world.set("HF_TOKEN", "hf_WRONG");
+    assert!(!world.mount_refused("hf://o/gated", &[], &["gated"]).contains("hf_WRONG"));
+    world.set("HF_TOKEN", TOKEN);
+    world.mount("hf://o/gated", &[]);
+    world.assert_nowhere(TOKEN);
+}
