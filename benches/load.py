@@ -17,8 +17,8 @@ import time
 import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -30,6 +30,8 @@ LOCAL = "local disk"
 MIB = 1 << 20
 
 Command = list[str | Path]
+# By pattern and contender, then by figure.
+Samples = dict[tuple[str, str], dict[str, list[float]]]
 
 
 @dataclass
@@ -97,15 +99,15 @@ MOUNTS: dict[str, Callable[[Bench], Command]] = {
 
 
 @contextmanager
-def mounted(bench: Bench, name: str) -> Iterator[int]:
+def mounted(bench: Bench, command: Command) -> Iterator[int]:
     """Yields the id of the process that serves the mount."""
     with bench.log.open("w") as log:
-        server = subprocess.Popen(MOUNTS[name](bench), env=bench.environment(), stderr=log)
+        server = subprocess.Popen(command, env=bench.environment(), stderr=log)
     try:
         deadline = time.monotonic() + 30
         while not bench.mountpoint.is_mount():
             if server.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"{name} did not mount:\n{bench.log.read_text()}")
+                sys.exit(f"{command[0]} did not mount:\n{bench.log.read_text()}")
             time.sleep(0.02)
         yield server.pid
     finally:
@@ -149,36 +151,43 @@ def cpu_seconds(pid: int) -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
-def measure(bench: Bench, name: str, pattern: str, truth: str) -> dict[str, float]:
-    def timed(folder: Path) -> float:
-        back_free_memory(bench.backed_bytes)
-        seconds, digest = load(folder, pattern)
-        if digest != truth:
-            sys.exit(f"{name} returned wrong bytes for {pattern}")
-        return seconds
+def timed(folder: Path, pattern: str, truth: str) -> float:
+    seconds, digest = load(folder, pattern)
+    if digest != truth:
+        sys.exit(f"{folder} returned wrong bytes for {pattern}")
+    return seconds
 
-    if name == LOCAL:
-        drop_from_page_cache(bench.model)
-        return {"disk": timed(bench.model), "hot": timed(bench.model)}
 
+def measure_cold(bench: Bench, name: str, pattern: str, truth: str) -> dict[str, float]:
     shutil.rmtree(bench.cache, ignore_errors=True)
     bench.cache.mkdir()
-    os.sync()
     load(bench.model, "read")  # The origin's own disk is not what is measured.
     sent_before = bench.origin_bytes()
-    with mounted(bench, name) as pid:
-        figures = {"cold": timed(bench.mountpoint), "memory": peak_resident_bytes(pid)}
-    figures["sent"] = bench.origin_bytes() - sent_before
+    with mounted(bench, MOUNTS[name](bench)) as pid:
+        back_free_memory(bench.backed_bytes)
+        seconds = timed(bench.mountpoint, pattern, truth)
+        figures = {"cold": seconds, "memory": peak_resident_bytes(pid)}
     drop_from_page_cache(bench.cache)
-    with mounted(bench, name):
-        return figures | {"disk": timed(bench.mountpoint), "hot": timed(bench.mountpoint)}
+    return figures | {"sent": bench.origin_bytes() - sent_before}
+
+
+def measure_cached(bench: Bench, name: str, pattern: str, truth: str) -> dict[str, float]:
+    """From the disk that the last cold load filled, on a new mount; then once more."""
+    folder, stored = (bench.model,) * 2 if name == LOCAL else (bench.mountpoint, bench.cache)
+    drop_from_page_cache(stored)
+    with nullcontext() if name == LOCAL else mounted(bench, MOUNTS[name](bench)):
+        back_free_memory(bench.backed_bytes)
+        figures = {stage: timed(folder, pattern, truth) for stage in ("disk", "hot")}
+    drop_from_page_cache(stored)
+    return figures
 
 
 def measure_footprint(bench: Bench) -> str:
     """A small budget, which the load overruns many times; then the node at rest."""
     shutil.rmtree(bench.cache, ignore_errors=True)
-    MOUNTS["small"] = lambda bench: [*tierio(bench), "--memory", "128M"]
-    with mounted(bench, "small") as pid:
+    load(bench.model, "read")
+    with mounted(bench, [*tierio(bench), "--memory", "128M"]) as pid:
+        back_free_memory(bench.backed_bytes)
         seconds, _ = load(bench.mountpoint, "tp")
         time.sleep(15)
         before = cpu_seconds(pid)
@@ -191,14 +200,14 @@ def measure_footprint(bench: Bench) -> str:
         )
 
 
-def report(samples: dict[tuple[str, str], list[dict[str, float]]], model_bytes: int) -> None:
+def report(samples: Samples, model_bytes: int) -> None:
     link_seconds = model_bytes / LINK_BYTES_PER_SECOND
     print(f"\nThe link needs {link_seconds:.2f} s for the model's {model_bytes / 1e9:.2f} GB.\n")
     print("| Pattern | Through | Cold (of link) | Origin sent | From disk | Hot | Peak memory |")
     print("|---|---|---|---|---|---|---|")
     medians = {
-        key: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
-        for key, runs in samples.items()
+        key: {figure: statistics.median(values) for figure, values in figures.items()}
+        for key, figures in samples.items()
     }
     for (pattern, name), median in medians.items():
         local = medians[pattern, LOCAL]
@@ -212,15 +221,22 @@ def report(samples: dict[tuple[str, str], list[dict[str, float]]], model_bytes: 
 
 
 def run(bench: Bench, args: argparse.Namespace) -> None:
-    samples = defaultdict(list)
-    names = [LOCAL, *args.through]
+    everyone = [LOCAL, *args.through]
+    samples: Samples = {(p, name): defaultdict(list) for p in args.patterns for name in everyone}
+    stages = [
+        (measure_cold, args.through, args.cold_rounds),
+        (measure_cached, everyone, args.cached_rounds),
+    ]
     for pattern in args.patterns:
         _, truth = load(bench.model, pattern)
-        for round_number in range(args.rounds):
-            for name in reversed(names) if round_number % 2 else names:
-                figures = measure(bench, name, pattern, truth)
-                print(pattern, name, figures, file=sys.stderr)
-                samples[pattern, name].append(figures)
+        for measure, names, rounds in stages:
+            for round_number in range(rounds):
+                for name in reversed(names) if round_number % 2 else names:
+                    own = replace(bench, cache=bench.cache.with_suffix(f".{everyone.index(name)}"))
+                    figures = measure(own, name, pattern, truth)
+                    print(pattern, name, figures, file=sys.stderr)
+                    for figure, value in figures.items():
+                        samples[pattern, name][figure].append(value)
     report(samples, sum(path.stat().st_size for path in bench.model.iterdir()))
     print("\n" + measure_footprint(bench))
 
@@ -228,7 +244,8 @@ def run(bench: Bench, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     patterns = ["mmap", "tp", "read"]
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cold-rounds", type=int, default=3)
+    parser.add_argument("--cached-rounds", type=int, default=7)
     parser.add_argument("--patterns", nargs="+", choices=patterns, default=patterns)
     parser.add_argument("--through", nargs="+", choices=list(MOUNTS), default=list(MOUNTS))
     parser.add_argument(
@@ -237,7 +254,7 @@ def main() -> None:
     parser.add_argument(
         "--back-memory",
         type=int,
-        default=6,
+        default=3,
         metavar="GIB",
         help="touched and freed before each load",
     )
