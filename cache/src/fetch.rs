@@ -84,12 +84,14 @@ impl Span {
         let mut retry = Retry::new(&link, link.timeout);
         while let Err(error) = self.attempt(cache, &mut retry, &mut slot).await {
             self.release_memory(matches!(error, Error::Stalled(_)));
+            slot.stand_aside();
             if let Err(error) = retry.pause(error).await {
                 for (claim, _) in self.blocks {
                     claim.fail(error.clone(), link.id);
                 }
                 return Err(error);
             }
+            slot.resume().await;
         }
         Ok(())
     }

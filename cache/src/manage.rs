@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use tierio_transports::arena::footprint;
 use tokio::task::JoinSet;
 
 use crate::counter::Counter;
@@ -33,6 +34,10 @@ impl Tally {
         self.files += 1;
         self.bytes += bytes;
     }
+}
+
+fn memory_cost(object: &Object) -> u64 {
+    (0..object.block_count()).map(|index| footprint(object.block_len(index)) as u64).sum()
 }
 
 /// The files that a command is about.
@@ -193,7 +198,7 @@ impl Selection {
                 "raise --disk or unpin something",
             ),
             None => (
-                self.total().bytes,
+                objects().map(memory_cost).sum(),
                 self.cache.memory.ahead_capacity_bytes() as u64,
                 "raise --memory or give the node a disk",
             ),
@@ -222,7 +227,13 @@ impl Selection {
                         return Ok(());
                     }
                 }
-                _ => return Ok(()),
+                _ => {
+                    // Some blocks may be on their way for other readers.
+                    for index in 0..object.block_count() {
+                        self.cache.block(source, index, |_| ()).await?;
+                    }
+                    return Ok(());
+                }
             }
         }
         Err(Error::Invalid(

@@ -150,17 +150,15 @@ impl Cache {
         block: Block,
         ahead: bool,
     ) {
-        let disk = self.disk.as_ref().filter(|disk| disk.takes_writes());
-        let on_disk = if disk.is_some() { OnDisk::Soon } else { OnDisk::No };
-        self.memory.insert(claim.key, block.clone(), on_disk, ahead);
-        match disk {
-            Some(disk) => {
-                disk.write_behind(source.object.clone(), claim.key.1, source.load.clone())
+        if let Some(disk) = self.disk.as_ref().filter(|disk| disk.takes_writes()) {
+            self.memory.insert(claim.key, block.clone(), OnDisk::Soon, ahead);
+            disk.write_behind(source.object.clone(), claim.key.1, source.load.clone());
+            if !source.load.has_readers {
+                self.memory.note_served(claim.key, block.len());
             }
-            None => source.load.note_disk_refused(),
-        }
-        if disk.is_some() && !source.load.has_readers {
-            self.memory.note_served(claim.key, block.len());
+        } else {
+            self.memory.insert(claim.key, block.clone(), OnDisk::No, ahead);
+            source.load.note_disk_refused();
         }
         claim.deliver(block);
     }

@@ -9,7 +9,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tierio_transports::report::OriginStats;
 
-use crate::catalog::{Catalog, Known, Remembered};
+use crate::catalog::{Catalog, Folder, Known, Remembered};
 use crate::entry::{Entry, Listing};
 use crate::error::{Error, Result};
 use crate::link::{Link, Slots};
@@ -50,32 +50,39 @@ impl View {
         environment: &Environment,
         settings: ViewSettings,
     ) -> Result<Self> {
-        let origin = origin::open(address, environment, settings.private).await?;
-        let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
-        let link = Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout));
-        let unless_opened = link.stop.clone().drop_guard();
-        let names_dir = cache.settings.directory.join("names");
-        let remembered = Remembered::start(&names_dir, &link.origin.identity(), link.stop.clone());
-        let catalog = Catalog::new(link.clone(), settings.ttl, remembered.clone());
-
-        let root_path = Path::new("");
-        let outage_at_start = match link.ask(CHECK_TIMEOUT, || link.origin.check()).await {
-            Ok(()) => None,
-            Err(error) if error.is_outage() && remembered.entry(root_path).await.is_some() => {
-                Some(error)
-            }
+        let connect = async |actual: &Address| {
+            let origin = origin::open(actual, environment, settings.private).await?;
+            let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
+            Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
+        };
+        let (mut link, root_path) = (connect(address).await?, Path::new(""));
+        let folder = Folder::of(&cache.settings.directory.join("names"), &link.origin.identity());
+        let checked = link.ask(root_path, CHECK_TIMEOUT, || link.origin.check()).await;
+        let (commit, outage_at_start) = match checked {
+            Ok(()) => (link.origin.commit().map(String::from), None),
             Err(error) if error.is_outage() => {
-                return Err(Error::unavailable(format!(
-                    "{error}; check its address and the network"
-                )));
+                // A branch may have moved when the origin is back, and a mount never mixes commits.
+                let commit = folder.last_commit().await;
+                if let Some(commit) = &commit {
+                    link = connect(&address.at_commit(commit)).await?;
+                }
+                (commit, Some(error))
             }
             Err(error) => {
                 if matches!(error, Error::Denied(_)) {
-                    remembered.forget_all().await;
+                    folder.erase().await;
                 }
                 return Err(error);
             }
         };
+        let unless_opened = link.stop.clone().drop_guard();
+        let remembered = Remembered::start(folder, commit, link.stop.clone());
+        if let Some(error) = &outage_at_start
+            && remembered.entry(root_path).await.is_none()
+        {
+            return Err(Error::unavailable(format!("{error}; check its address and the network")));
+        }
+        let catalog = Catalog::new(link.clone(), settings.ttl, remembered);
         let root = catalog.lookup(root_path).await?.value;
         let root = root.ok_or_else(|| Error::NotFound("it has just been removed".into()))?;
         unless_opened.disarm();

@@ -68,8 +68,9 @@ fn answer(request: &Request, main: &str, signed: impl Fn(u64) -> String) -> Resp
     let segments: Vec<_> = target.split(['/', '?']).skip(1).collect();
     match segments[..] {
         ["api", "models", "o", name @ ("open" | "gated"), "revision", revision] => {
-            let Some(sha) =
-                [("main", main), ("refs%2Fpr%2F1", "c2")].into_iter().find(|r| r.0 == revision)
+            let Some(sha) = [("main", main), ("c1", "c1"), ("refs%2Fpr%2F1", "c2")]
+                .into_iter()
+                .find(|r| r.0 == revision)
             else {
                 return Response::new(404, "").with("X-Error-Code", "RevisionNotFound");
             };
@@ -161,6 +162,38 @@ fn a_cached_model_mounts_with_the_hub_down() {
     [&hub.api, &hub.storage].into_iter().for_each(|server| server.always(Fault::Reset));
     world.mount("hf://o/open", &[]);
     files("c1").into_iter().for_each(|(name, id)| assert_holds(&world.mnt.join(name), &blob(id)));
+}
+
+#[test]
+fn an_outage_never_mixes_two_commits() {
+    let mut world = World::new();
+    let hub = Hub::start(&mut world);
+    let readme = world.mnt.join("README.md");
+    world.mount("hf://o/open", &[]);
+    assert_holds(&readme, &blob(2));
+    world.unmount();
+
+    *hub.main.lock() = "c2";
+    hub.api.always(Fault::Reset);
+    world.mount("hf://o/open", &["--ttl", "0"]);
+    hub.api.behave();
+    assert_holds(&world.mnt.join("sub/a #b"), &blob(4));
+    assert_holds(&readme, &blob(2));
+    world.unmount();
+
+    world.mount("hf://o/open", &[]);
+    world.unmount();
+    hub.api.always(Fault::Reset);
+    world.mount("hf://o/open", &["--timeout", "1s"]);
+    assert_eq!(errno(readme.metadata()), Some(rustix::io::Errno::IO));
+}
+
+#[test]
+fn a_hub_that_gives_no_files_fails_the_mount_at_once() {
+    let mut world = World::new();
+    let hub = Hub::start(&mut world);
+    hub.api.misbehave(|request| request.path.contains("/tree/").then_some(Fault::Status(503)));
+    world.mount_refused("hf://o/open", &[], &["503"]);
 }
 
 #[test]

@@ -251,6 +251,22 @@ fn remembered_names_cover_neither_a_refusal_nor_another_user() {
     world.mount_refused("s3://b", &[], &["cannot read from"]);
 }
 
+#[test]
+fn a_credential_helper_that_fails_is_an_outage_and_no_refusal() {
+    let (mut world, bucket) = World::with_bucket();
+    let (bytes, keys) = (bucket.put("f", 100), world.root.join("keys.json"));
+    world.use_s3(&bucket.server.url(), "", "");
+    let profile = format!("[default]\ncredential_process = cat {}\n", keys.display());
+    write(&world.root.join("home/.aws/config"), profile.as_bytes());
+    write(&keys, br#"{"AccessKeyId": "tester", "SecretAccessKey": "dummy"}"#);
+    for _ in 0..2 {
+        world.mount("s3://b", &[]);
+        assert_holds(&world.mnt.join("f"), &bytes);
+        world.unmount();
+        write(&keys, b"");
+    }
+}
+
 /// Another node's mount of a stalling bucket stands in for the network file system.
 #[test]
 fn a_hung_file_of_a_directory_origin_blocks_no_other() {

@@ -130,6 +130,23 @@ fn the_origins_modes_and_owners_are_shown_and_enforced() {
 }
 
 #[test]
+fn a_directory_swapped_for_a_link_is_not_followed() {
+    let world = World::new();
+    let (origin, closed) = (world.root.join("origin"), world.root.join("closed"));
+    fs::create_dir_all(origin.join("d")).unwrap();
+    write(&closed.join("secret"), b"x");
+    world.mount("origin", &["--allow-other"]);
+    let inside = File::open(world.mnt.join("d")).unwrap();
+    fs::remove_dir(origin.join("d")).unwrap();
+    std::os::unix::fs::symlink(closed, origin.join("d")).unwrap();
+    let found = rustix::fs::statat(&inside, "secret", rustix::fs::AtFlags::empty());
+    assert_eq!(found.err(), Some(Errno::NOENT));
+    assert!(
+        rustix::fs::Dir::new(inside).unwrap().flatten().all(|entry| entry.file_name() != c"secret")
+    );
+}
+
+#[test]
 fn a_node_is_private_even_in_a_directory_that_is_not() {
     let (mut world, bucket) = World::with_bucket();
     bucket.put("f", 1);

@@ -15,7 +15,7 @@ use crate::counter::Counter;
 use crate::entry::{Entry, Kind, Listing};
 use crate::error::{Error, Result};
 use crate::link::Link;
-pub use remembered::Remembered;
+pub use remembered::{Folder, Remembered};
 
 const CACHED_ENTRIES: u64 = 32_768;
 const CACHED_LISTED_ENTRIES: u64 = 65_536;
@@ -25,8 +25,7 @@ const MAX_SKIP_WARNINGS: u64 = 100;
 const OUTAGE_AFTER: Duration = Duration::from_secs(3);
 /// Longer, since a file that is wrongly absent fails a program where waiting would not.
 const ABSENT_AFTER: Duration = Duration::from_secs(10);
-/// What an origin gets to show that it is back, before each remembered answer.
-const LAST_CHANCE: Duration = Duration::from_millis(100);
+const CHECK_SILENCE_EVERY: Duration = Duration::from_millis(50);
 const REMEMBERED_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -92,7 +91,7 @@ impl Catalog {
         let (this, owned) = (self.clone(), path.to_owned());
         let asking =
             async move { this.entries.try_get_with_by_ref(&owned, this.stat(&owned)).await };
-        self.or_remembered(asking, || async {
+        self.or_remembered(path, asking, || async {
             let entry = self.remembered.entry(path).await?;
             Some((if entry.is_some() { OUTAGE_AFTER } else { ABSENT_AFTER }, entry))
         })
@@ -106,7 +105,7 @@ impl Catalog {
         let (this, owned) = (self.clone(), path.to_owned());
         let asking =
             async move { this.listings.try_get_with_by_ref(&owned, this.read_pages(&owned)).await };
-        self.or_remembered(asking, || async {
+        self.or_remembered(path, asking, || async {
             Some((OUTAGE_AFTER, Arc::new(self.remembered.listing(path).await?)))
         })
         .await
@@ -161,6 +160,7 @@ impl Catalog {
     /// open after such an answer, so that the origin's return is noticed.
     async fn or_remembered<T, F>(
         &self,
+        path: &Path,
         asking: impl Future<Output = std::result::Result<Known<T>, Arc<Error>>> + Send + 'static,
         recall: impl Fn() -> F,
     ) -> Result<Known<T>>
@@ -169,19 +169,22 @@ impl Catalog {
         F: Future<Output = Option<(Duration, T)>>,
     {
         let after_silence = async {
-            self.silence_of(OUTAGE_AFTER).await;
+            self.silence_of(path, OUTAGE_AFTER).await;
             let (silence, value) = recall().await?;
-            if silence > OUTAGE_AFTER {
-                self.silence_of(silence).await;
-            }
+            self.silence_of(path, silence).await;
             Some(value)
         };
+        let began = Instant::now();
         let value = tokio::select! {
             biased;
             answer = tokio::spawn(asking) => {
                 let answer = answer.map_err(|error| Error::unavailable(error.to_string()))?;
                 match answer.map_err(Arc::unwrap_or_clone) {
-                    Err(error) if error.is_outage() => recall().await.ok_or(error)?.1,
+                    Err(error) if error.is_outage() => {
+                        let (silence, value) = recall().await.ok_or(error)?;
+                        tokio::time::sleep(silence.saturating_sub(began.elapsed())).await;
+                        value
+                    }
                     answer => return answer,
                 }
             }
@@ -191,17 +194,15 @@ impl Catalog {
         Ok(Known { value, valid_until: Instant::now() + self.ttl.min(REMEMBERED_TTL) })
     }
 
-    async fn silence_of(&self, length: Duration) {
-        let mut wait = LAST_CHANCE;
-        while !wait.is_zero() {
-            tokio::time::sleep(wait).await;
-            wait = length.saturating_sub(self.link.silent_for());
+    async fn silence_of(&self, path: &Path, length: Duration) {
+        while self.link.questions.silence_about(path) < length {
+            tokio::time::sleep(CHECK_SILENCE_EVERY).await;
         }
     }
 
     async fn stat(&self, path: &Path) -> Result<Known<Option<Entry>>> {
         let valid_until = Instant::now() + self.ttl;
-        let answer = self.link.ask(self.link.timeout, || self.link.origin.stat(path)).await;
+        let answer = self.link.ask(path, self.link.timeout, || self.link.origin.stat(path)).await;
         match &answer {
             Ok(entry) => self.remembered.note_entry(path, entry.clone()),
             Err(Error::Denied(_)) => self.remembered.forget(path.parent().unwrap_or(path)),
@@ -216,16 +217,20 @@ impl Catalog {
         let mut bookmark = None;
         loop {
             let request = || self.link.origin.list(path, bookmark.clone());
-            let page = self.link.ask(self.link.timeout, request).await.inspect_err(|error| {
-                if matches!(error, Error::Denied(_)) {
-                    self.remembered.forget(path);
-                }
-            })?;
+            let page =
+                self.link.ask(path, self.link.timeout, request).await.inspect_err(|error| {
+                    if matches!(error, Error::Denied(_)) {
+                        self.remembered.forget(path);
+                    }
+                })?;
             for key in &page.skipped {
                 self.warn_of_skipped(key, "it cannot be a path");
             }
             for (name, entry) in page.entries {
                 self.add_to(&mut listing, path, name, entry);
+            }
+            if page.next.is_some() && page.next == bookmark {
+                return Err(Error::Invalid("the origin's listing goes round in a circle".into()));
             }
             bookmark = page.next;
             if bookmark.is_none() {

@@ -1,7 +1,8 @@
 //! The origin's last answers, kept on disk so that cached files stay readable while it is down.
 //!
-//! There is a folder for each origin and user, and in it a file for each directory: the magic
-//! number, a checksum, and a [`Record`] in postcard. Losing one only costs that directory's cover.
+//! There is a folder for each origin and user. In it is a [`Record`] for each directory of each
+//! commit, and the commit that was last mounted. A file is the magic number, a checksum, and its
+//! value in postcard. Losing one only costs that directory's cover.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
@@ -13,7 +14,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tierio_transports::arena::PAGE_BYTES;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -24,6 +27,7 @@ use crate::object::ObjectId;
 
 /// The last byte is the format's version.
 const MAGIC: &[u8; 8] = b"TIONAME\x01";
+const COMMIT_FILE: &str = "commit";
 const MAX_STORED_BYTES: u64 = 256 << 20;
 const PRUNE_EVERY_BYTES: usize = 32 << 20;
 const MAX_PENDING_NOTES: usize = 65_536;
@@ -75,8 +79,53 @@ struct Pending {
     last_recalled: Option<(PathBuf, Arc<Record>)>,
 }
 
+#[derive(Clone)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    pub fn of(names_dir: &Path, identity: &str) -> Self {
+        Self(names_dir.join(ObjectId::of(&[identity.as_bytes()]).to_string()))
+    }
+
+    pub async fn last_commit(&self) -> Option<String> {
+        let this = self.clone();
+        spawn_blocking(move || this.read(COMMIT_FILE)).await.ok()?
+    }
+
+    pub async fn erase(self) {
+        let _ = spawn_blocking(|| std::fs::remove_dir_all(self.0)).await;
+    }
+
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        let bytes = std::fs::read(self.0.join(name)).ok()?;
+        let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+        (u64::from_le_bytes(*sum) == checksum(&[body])).then(|| postcard::from_bytes(body).ok())?
+    }
+
+    /// Returns the space taken. The disk tier reports faults; here they only must not leave an
+    /// outdated file.
+    fn write(&self, name: &str, value: &impl Serialize) -> usize {
+        let (staged, path) =
+            (self.0.join(format!("{:x}.new", fastrand::u64(..))), self.0.join(name));
+        let replace = || {
+            let body = postcard::to_stdvec(value).map_err(io::Error::other)?;
+            std::fs::create_dir_all(&self.0)?;
+            std::fs::write(
+                &staged,
+                [MAGIC, &checksum(&[&body]).to_le_bytes(), &body[..]].concat(),
+            )?;
+            std::fs::rename(&staged, &path).map(|()| body.len().max(PAGE_BYTES))
+        };
+        replace().unwrap_or_else(|_| {
+            let _ = (std::fs::remove_file(&staged), std::fs::remove_file(&path));
+            0
+        })
+    }
+}
+
 pub struct Remembered {
-    folder: PathBuf,
+    folder: Folder,
+    commit: Option<String>,
     pending: Mutex<Pending>,
     noted: Notify,
     /// Held while the files are read or written. Counts the bytes written since the last pruning.
@@ -84,9 +133,10 @@ pub struct Remembered {
 }
 
 impl Remembered {
-    pub fn start(names_dir: &Path, identity: &str, stop: CancellationToken) -> Arc<Self> {
+    pub fn start(folder: Folder, commit: Option<String>, stop: CancellationToken) -> Arc<Self> {
         let this = Arc::new(Self {
-            folder: names_dir.join(ObjectId::of(&[identity.as_bytes()]).to_string()),
+            folder,
+            commit,
             pending: Mutex::default(),
             noted: Notify::new(),
             files: Mutex::new(PRUNE_EVERY_BYTES),
@@ -106,11 +156,6 @@ impl Remembered {
 
     pub fn forget(&self, directory: &Path) {
         self.note(directory, Note::Forget);
-    }
-
-    pub async fn forget_all(&self) {
-        let folder = self.folder.clone();
-        let _ = spawn_blocking(|| std::fs::remove_dir_all(folder)).await;
     }
 
     /// `Some(None)` is a name remembered as absent.
@@ -157,7 +202,7 @@ impl Remembered {
         let (this, directory) = (self.clone(), directory.to_owned());
         let reading = spawn_blocking(move || {
             let _files = this.files.lock();
-            let mut record = this.read(&directory).unwrap_or_default();
+            let mut record = this.read(&directory);
             let mut pending = this.pending.lock();
             pending.notes.get(&directory).into_iter().flatten().for_each(|note| record.apply(note));
             pending.last_recalled.insert((directory, Arc::new(record))).1.clone()
@@ -181,39 +226,27 @@ impl Remembered {
         let mut written_bytes = self.files.lock();
         let batch = std::mem::take(&mut *self.pending.lock());
         for (directory, notes) in batch.notes {
-            let mut record = self.read(&directory).unwrap_or_default();
+            let mut record = self.read(&directory);
             notes.iter().for_each(|note| record.apply(note));
-            match self.write(&directory, &record) {
-                Ok(bytes) => *written_bytes += bytes.max(4096),
-                // The disk tier reports the fault. An outdated record must not outlive it.
-                Err(_) => drop(std::fs::remove_file(self.file_of(&directory))),
-            }
+            *written_bytes += self.folder.write(&self.file_of(&directory), &record);
+        }
+        // After the records, so that it never names a commit of which nothing is known.
+        if let Some(commit) = self.commit.as_ref().filter(|_| batch.count > 0) {
+            self.folder.write(COMMIT_FILE, commit);
         }
         if *written_bytes >= PRUNE_EVERY_BYTES {
             *written_bytes = 0;
-            let _ = prune(self.folder.parent().unwrap_or(&self.folder));
+            let _ = self.folder.0.parent().map(prune);
         }
     }
 
-    fn file_of(&self, directory: &Path) -> PathBuf {
-        self.folder.join(ObjectId::of(&[directory.as_os_str().as_bytes()]).to_string())
+    fn file_of(&self, directory: &Path) -> String {
+        let commit = self.commit.as_deref().unwrap_or_default();
+        ObjectId::of(&[commit.as_bytes(), directory.as_os_str().as_bytes()]).to_string()
     }
 
-    fn read(&self, directory: &Path) -> Option<Record> {
-        let bytes = std::fs::read(self.file_of(directory)).ok()?;
-        let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
-        (u64::from_le_bytes(*sum) == checksum(&[body])).then(|| postcard::from_bytes(body).ok())?
-    }
-
-    fn write(&self, directory: &Path, record: &Record) -> io::Result<usize> {
-        let body = postcard::to_stdvec(record).map_err(io::Error::other)?;
-        let bytes = [MAGIC, &checksum(&[&body]).to_le_bytes(), &body[..]].concat();
-        let staged = self.folder.join(format!("{:x}.new", fastrand::u64(..)));
-        std::fs::create_dir_all(&self.folder)?;
-        std::fs::write(&staged, &bytes)
-            .and_then(|()| std::fs::rename(&staged, self.file_of(directory)))
-            .inspect_err(|_| drop(std::fs::remove_file(&staged)))?;
-        Ok(bytes.len())
+    fn read(&self, directory: &Path) -> Record {
+        self.folder.read(&self.file_of(directory)).unwrap_or_default()
     }
 }
 

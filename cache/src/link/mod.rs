@@ -1,7 +1,9 @@
 //! A mount's way to its origin: timeouts, retries, and how many requests may be under way.
 
+mod questions;
 mod slots;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::counter::Counter;
 use crate::error::{Error, Result};
 use crate::origin::Origin;
+use questions::Questions;
 pub use slots::{Slot, Slots};
 
 /// Doubles each time it runs out, so that an origin which is slow to start is still served.
@@ -25,8 +28,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const SPAN_TIME: Duration = Duration::from_millis(400);
 const MAX_SPAN_BLOCKS: usize = 16;
 const METADATA_REQUESTS: usize = 256;
-/// An origin that nobody has asked for this long is given a fresh start.
-const SILENCE_EXPIRES: Duration = Duration::from_secs(90);
 
 pub struct Link {
     pub id: u64,
@@ -38,7 +39,7 @@ pub struct Link {
     pub counters: Counters,
     pub timeout: Duration,
     metadata_requests: Semaphore,
-    silence: Mutex<Option<Silence>>,
+    pub questions: Questions,
     /// How long one request takes for a block, as a moving average.
     block_time: Mutex<Duration>,
 }
@@ -52,12 +53,6 @@ pub struct Counters {
     pub remembered_answers: Counter,
 }
 
-/// A run of metadata requests of which none has been answered.
-struct Silence {
-    since: Instant,
-    last_asked: Instant,
-}
-
 impl Link {
     pub fn new(name: String, origin: Box<dyn Origin>, slots: Slots, timeout: Duration) -> Self {
         Self {
@@ -69,42 +64,38 @@ impl Link {
             counters: Counters::default(),
             timeout,
             metadata_requests: Semaphore::new(METADATA_REQUESTS),
-            silence: Mutex::new(None),
+            questions: Questions::default(),
             block_time: Mutex::new(SPAN_TIME / 4),
         }
     }
 
-    /// Makes a metadata request until it is answered or `limit` has passed.
-    pub async fn ask<T, F>(&self, limit: Duration, request: impl Fn() -> F) -> Result<T>
+    /// Makes a metadata request about `path` until it is answered or `limit` has passed.
+    pub async fn ask<T, F>(
+        &self,
+        path: &Path,
+        limit: Duration,
+        request: impl Fn() -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let mut retry = Retry::new(self, limit);
+        let (question, mut retry) = (self.questions.open(path), Retry::new(self, limit));
         loop {
             let place = self.metadata_requests.acquire().await;
-            self.note_asking();
             self.counters.requests.add(1);
             let answer = retry.patiently(request()).await;
             drop(place);
             match answer {
-                Err(error) if error.is_outage() => retry.pause(error).await?,
+                Err(error) if error.is_outage() => {
+                    question.failed();
+                    retry.pause(error).await?;
+                }
                 answer => {
-                    *self.silence.lock() = None;
+                    question.answered();
                     return answer;
                 }
             }
         }
-    }
-
-    fn note_asking(&self) {
-        let (mut silence, now) = (self.silence.lock(), Instant::now());
-        let ongoing = silence.take().filter(|s| now - s.last_asked < SILENCE_EXPIRES);
-        *silence = Some(Silence { since: ongoing.map_or(now, |s| s.since), last_asked: now });
-    }
-
-    /// For how long the origin has been asked about names without answering.
-    pub fn silent_for(&self) -> Duration {
-        self.silence.lock().as_ref().map_or(Duration::ZERO, |silence| silence.since.elapsed())
     }
 
     pub fn note_block_time(&self, time: Duration) {

@@ -18,12 +18,16 @@ const OVERSUBSCRIPTION: usize = 4;
 pub struct Slots {
     pub connections: usize,
     demands: Arc<Semaphore>,
+    /// So that a hung file cannot take them all.
+    demands_per_load: usize,
     by_load: Mutex<HashMap<LoadId, Use>>,
     freed: Notify,
 }
 
 #[derive(Default, PartialEq)]
 struct Use {
+    /// Those that are still waiting for their permit too.
+    demands: usize,
     prefetches: usize,
     /// A request that is receiving nothing takes nothing from the link, and is not flowing.
     flowing_prefetches: usize,
@@ -34,7 +38,8 @@ struct Use {
 pub struct Slot {
     slots: Arc<Slots>,
     load: LoadId,
-    demand: Option<OwnedSemaphorePermit>,
+    is_prefetch: bool,
+    permit: Option<OwnedSemaphorePermit>,
     silent: bool,
 }
 
@@ -45,25 +50,41 @@ impl Slots {
         Self {
             connections,
             demands: Arc::new(Semaphore::new(demands)),
+            demands_per_load: (demands / 4).max(1),
             by_load: Mutex::default(),
             freed: Notify::new(),
         }
     }
 
     pub async fn for_demand(self: &Arc<Self>, load: LoadId) -> Slot {
-        let permit = self.demands.clone().acquire_owned().await.expect("never closed");
-        self.by_load.lock().entry(load).or_default().flowing_demands += 1;
-        Slot { slots: self.clone(), load, demand: Some(permit), silent: false }
+        let mut slot = self.wait_for(|| self.try_for_demand(load)).await;
+        slot.resume().await;
+        slot
     }
 
     pub async fn for_prefetch(self: &Arc<Self>, load: LoadId) -> Slot {
+        self.wait_for(|| self.try_for_prefetch(load)).await
+    }
+
+    async fn wait_for(&self, attempt: impl Fn() -> Option<Slot>) -> Slot {
         loop {
             let freed = self.freed.notified();
-            if let Some(slot) = self.try_for_prefetch(load) {
+            if let Some(slot) = attempt() {
                 return slot;
             }
             freed.await;
         }
+    }
+
+    fn try_for_demand(self: &Arc<Self>, load: LoadId) -> Option<Slot> {
+        let mut by_load = self.by_load.lock();
+        let using = by_load.entry(load).or_default();
+        if using.demands >= self.demands_per_load {
+            return None;
+        }
+        using.demands += 1;
+        using.flowing_demands += 1;
+        Some(Slot { slots: self.clone(), load, is_prefetch: false, permit: None, silent: false })
     }
 
     fn try_for_prefetch(self: &Arc<Self>, load: LoadId) -> Option<Slot> {
@@ -84,13 +105,24 @@ impl Slots {
         let using = by_load.entry(load).or_default();
         using.prefetches += 1;
         using.flowing_prefetches += 1;
-        Some(Slot { slots: self.clone(), load, demand: None, silent: false })
+        Some(Slot { slots: self.clone(), load, is_prefetch: true, permit: None, silent: false })
     }
 }
 
 impl Slot {
     pub fn is_prefetch(&self) -> bool {
-        self.demand.is_none()
+        self.is_prefetch
+    }
+
+    /// Between attempts, so that other files get their turn while this one fails.
+    pub fn stand_aside(&mut self) {
+        self.permit = None;
+    }
+
+    pub async fn resume(&mut self) {
+        if !self.is_prefetch {
+            self.permit = self.slots.demands.clone().acquire_owned().await.ok();
+        }
     }
 
     /// A silent request does not count against others' prefetch.
@@ -124,7 +156,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.update(|using| {
             *self.flowing_in(using) -= usize::from(!self.silent);
-            using.prefetches -= usize::from(self.is_prefetch());
+            *(if self.is_prefetch { &mut using.prefetches } else { &mut using.demands }) -= 1;
         });
     }
 }
@@ -144,10 +176,22 @@ mod tests {
         let mut demands = vec![slots.for_demand(LoadId(2)).await];
         assert_eq!(take_all(&slots, 1).len(), 12);
         assert_eq!(take_all(&slots, 2).len(), 15);
-        for _ in 0..20 {
+        for _ in 0..10 {
             demands.push(slots.for_demand(LoadId(2)).await);
         }
         assert_eq!(take_all(&slots, 1).len(), 4);
+    }
+
+    #[tokio::test]
+    async fn one_file_cannot_take_every_demand() {
+        let slots = Arc::new(Slots::new(16, 32));
+        let mut hung: Vec<_> = std::iter::from_fn(|| slots.try_for_demand(LoadId(1))).collect();
+        for slot in &mut hung {
+            slot.resume().await;
+        }
+        assert_eq!(slots.demands.available_permits(), 12);
+        hung.iter_mut().for_each(Slot::stand_aside);
+        assert_eq!(slots.demands.available_permits(), 16);
     }
 
     #[test]

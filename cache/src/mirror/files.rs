@@ -136,9 +136,7 @@ impl Files {
     }
 
     fn unlink(&self, mirror: &Mirror) {
-        for extension in [MAP, DATA] {
-            let _ = std::fs::remove_file(self.path(mirror, extension));
-        }
+        unlink_both(&self.path(mirror, MAP));
     }
 
     /// Reports every mirror, as `None` if its map is unreadable, and removes files of ours that belong to none.
@@ -166,11 +164,14 @@ impl Files {
                 return Some(Found { mirror, map, data: path.with_extension(DATA).metadata() });
             }
         }
-        for extension in [MAP, DATA] {
-            let _ = std::fs::remove_file(path.with_extension(extension));
-        }
+        unlink_both(path);
         None
     }
+}
+
+/// The map goes first: data without one is only swept away, and not counted as damage.
+fn unlink_both(map: &Path) {
+    let _ = (std::fs::remove_file(map), std::fs::remove_file(map.with_extension(DATA)));
 }
 
 fn serial_in(path: &Path) -> Option<u64> {

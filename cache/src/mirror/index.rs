@@ -120,16 +120,14 @@ impl Index {
         Some(record)
     }
 
-    /// Returns whether that changed anything.
-    pub fn set_pinned(&mut self, id: ObjectId, pinned: bool) -> bool {
+    pub fn set_pinned(&mut self, id: ObjectId, pinned: bool) {
         let Some(record) = self.records.get_mut(&id).filter(|r| r.pinned != pinned) else {
-            return false;
+            return;
         };
         record.pinned = pinned;
         let cost = cost(&record.mirror.object);
         self.pinned_bytes =
             if pinned { self.pinned_bytes + cost } else { self.pinned_bytes - cost };
-        true
     }
 
     /// Returns how long it had been unused, in milliseconds.

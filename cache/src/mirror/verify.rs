@@ -53,8 +53,10 @@ impl Mirrors {
 
     /// Returns whether the object's mirror is sealed now.
     pub async fn seal(self: &Arc<Self>, id: ObjectId) -> bool {
-        let Some(mirror) = self.index.lock().get(id).map(|record| record.mirror.clone()) else {
-            return false;
+        let mirror = match self.index.lock().get(id) {
+            Some(record) if record.seal.is_none() => record.mirror.clone(),
+            // Without waiting for a scrub that may be under way.
+            other => return other.is_some(),
         };
         let this = self.clone();
         // A task of its own, so that a caller who leaves cannot stop it half-way.

@@ -9,7 +9,7 @@ use reqwest::Url;
 use crate::entry::is_file_name;
 use crate::error::{Error, Result};
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     Directory(PathBuf),
     /// `prefix` is empty or ends in a slash.
@@ -71,6 +71,15 @@ impl fmt::Display for Address {
 }
 
 impl Address {
+    pub(crate) fn at_commit(&self, commit: &str) -> Self {
+        match self.clone() {
+            Self::Hub(repository) => {
+                Self::Hub(Repository { revision: Some(commit.into()), ..repository })
+            }
+            other => other,
+        }
+    }
+
     /// Errors do not repeat `text`, which may hold a password or a signature.
     pub fn parse(text: &OsStr) -> Result<Self> {
         let Some((scheme, rest)) = text.to_str().and_then(split_scheme) else {

@@ -36,6 +36,11 @@ pub trait Origin: Send + Sync {
     /// Proves that the origin is there and readable, or says what to mend.
     async fn check(&self) -> Result<()>;
 
+    /// After `check`, the commit that an origin with commits stays on.
+    fn commit(&self) -> Option<&str> {
+        None
+    }
+
     async fn stat(&self, path: &Path) -> Result<Option<Entry>>;
 
     async fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page>;
@@ -60,10 +65,10 @@ pub struct Page {
 }
 
 /// Where a listing goes on.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Bookmark {
     Token(String),
-    Names { all: Arc<[OsString]>, done: usize },
+    Names { done: usize, all: Arc<[OsString]> },
 }
 
 /// `private` says that only the node's own user can see the mount.

@@ -81,11 +81,13 @@ pub fn parse_time(text: &str) -> Option<DateTime<Utc>> {
 }
 
 /// The innermost cause, which unlike the outer ones does not quote a URL that may be signed.
-pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+pub fn root_cause<'a>(
+    mut error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
     while let Some(source) = error.source() {
         error = source;
     }
-    error.to_string()
+    error
 }
 
 pub fn transport_error(error: reqwest::Error) -> Error {

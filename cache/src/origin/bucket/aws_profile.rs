@@ -147,15 +147,18 @@ impl CredentialProvider for ProfileCredentials {
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let mut current = self.current.lock().await;
-        let lasts = |keys: &Keys| {
-            keys.expiration.is_none_or(|expiry| Utc::now() + RENEW_BEFORE_EXPIRY < expiry)
-        };
-        let keys = match current.take().filter(lasts) {
-            Some(keys) => keys,
-            None => self.renew().await.map_err(|error| object_store::Error::Unauthenticated {
-                path: String::new(),
-                source: error.into(),
-            })?,
+        let lasts = |keys: &Keys, time| keys.expiration.is_none_or(|end| Utc::now() + time < end);
+        let keys = match current.take() {
+            Some(keys) if lasts(&keys, RENEW_BEFORE_EXPIRY) => keys,
+            old => {
+                let still_valid =
+                    |error| old.filter(|keys| lasts(keys, TimeDelta::zero())).ok_or(error);
+                let failed = |error: Error| object_store::Error::Generic {
+                    store: "S3",
+                    source: error.into(),
+                };
+                self.renew().await.or_else(still_valid).map_err(failed)?
+            }
         };
         let keys = current.insert(keys);
         Ok(Arc::new(AwsCredential {

@@ -31,17 +31,16 @@ impl<T> Credentials<T> {
     pub async fn get(&self) -> Result<Arc<T>> {
         self.provider.get_credential().await.map_err(|error| {
             // The status is only to be had as text. What follows it may quote a secret.
-            let cause = web::root_cause(&error);
+            let cause = web::root_cause(&error).to_string();
             let status = cause.split_once("status code: ").and_then(|(_, rest)| rest.get(..3));
-            match (status, &error) {
-                (_, object_store::Error::Unauthenticated { .. }) => Error::Denied(cause),
-                (Some(status @ ("400" | "401" | "403")), _) => {
+            match status {
+                Some(status @ ("400" | "401" | "403")) => {
                     Error::Denied(format!("the credentials service answered {status}"))
                 }
-                (Some(status), _) => {
+                Some(status) => {
                     Error::unavailable(format!("the credentials service answered {status}"))
                 }
-                (None, _) => Error::unavailable(format!("cannot get credentials: {cause}")),
+                None => Error::unavailable(format!("cannot get credentials: {cause}")),
             }
         })
     }
@@ -54,10 +53,7 @@ pub fn no_retries() -> RetryConfig {
 
 pub fn unusable(variables: &str) -> impl Fn(object_store::Error) -> Error {
     move |error| {
-        let mut cause: &dyn std::error::Error = &error;
-        while let Some(source) = cause.source() {
-            cause = source;
-        }
+        let cause = web::root_cause(&error);
         // A parser's message can quote the secret that it could not parse.
         let cause = match cause.is::<serde_json::Error>() {
             true => "they are not in the expected JSON form".into(),

@@ -50,13 +50,13 @@ impl Dialect {
     }
 
     pub fn parse(self, xml: &[u8]) -> Result<Keys> {
-        let keys = match self {
-            Self::S3 => quick_xml::de::from_reader(xml).map(S3Page::into_keys),
-            Self::Azure => quick_xml::de::from_reader(xml).map(AzurePage::into_keys),
-        };
-        keys.map_err(|error| {
+        let unfit = |error| {
             Error::Invalid(format!("the answer is no listing ({error}); check the endpoint"))
-        })
+        };
+        match self {
+            Self::S3 => quick_xml::de::from_reader(xml).map_err(unfit).and_then(S3Page::into_keys),
+            Self::Azure => quick_xml::de::from_reader(xml).map_err(unfit).map(AzurePage::into_keys),
+        }
     }
 }
 
@@ -89,7 +89,13 @@ struct S3Prefix {
 }
 
 impl S3Page {
-    fn into_keys(self) -> Keys {
+    fn into_keys(self) -> Result<Keys> {
+        let next = self.next_continuation_token.filter(|t| self.is_truncated && !t.is_empty());
+        if self.is_truncated && next.is_none() {
+            return Err(Error::Invalid(
+                "the server cuts listings short with no way to go on; it must support ListObjectsV2".into(),
+            ));
+        }
         let encoded = self.encoding_type.as_deref() == Some("url");
         let decode = |key: String| match encoded {
             true => percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned(),
@@ -101,11 +107,8 @@ impl S3Page {
             size: object.size,
             modified: object.last_modified.as_deref().and_then(parse_time),
         });
-        Keys {
-            objects: objects.collect(),
-            prefixes: self.common_prefixes.into_iter().map(|p| decode(p.prefix)).collect(),
-            next: self.next_continuation_token.filter(|t| self.is_truncated && !t.is_empty()),
-        }
+        let prefixes = self.common_prefixes.into_iter().map(|p| decode(p.prefix)).collect();
+        Ok(Keys { objects: objects.collect(), prefixes, next })
     }
 }
 
@@ -207,6 +210,11 @@ mod tests {
             Dialect::Azure.parse(azure.as_bytes()).unwrap().prefixes,
             [" a & b/", "\u{ffff}/"]
         );
+    }
+
+    #[test]
+    fn a_listing_that_cannot_go_on_is_not_taken_for_whole() {
+        assert!(Dialect::S3.parse(b"<R><IsTruncated>true</IsTruncated></R>").is_err());
     }
 
     #[test]

@@ -101,10 +101,8 @@ impl Bucket {
         for (name, value) in headers {
             request = request.header(name, value);
         }
-        let unfit = |error: &dyn std::error::Error| {
-            Error::Invalid(format!("cannot make a request: {}", web::root_cause(error)))
-        };
-        let mut request = request.body(HttpRequestBody::empty()).map_err(|error| unfit(&error))?;
+        let unfit = |error| Error::Invalid(format!("cannot make a request: {error}"));
+        let mut request = request.body(HttpRequestBody::empty()).map_err(unfit)?;
         self.service.sign(&mut request).await?;
         let (parts, _) = request.into_parts();
         let request = self.client.request(parts.method, parts.uri.to_string());

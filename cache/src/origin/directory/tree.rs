@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
@@ -57,12 +58,26 @@ impl Tree {
         }
     }
 
+    /// A path to `directory` that holds while the descriptor does. The kernel has checked the
+    /// caller's right to each level, so none of them may have been swapped for a link since.
+    fn way_to(&self, directory: &Path) -> io::Result<(OwnedFd, PathBuf)> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let mut level = rustix::fs::open(&self.root, flags, Mode::empty())?;
+        for name in directory {
+            level = rustix::fs::openat(level, name, flags | OFlags::NOFOLLOW, Mode::empty())?;
+        }
+        let way = format!("/proc/self/fd/{}/", level.as_raw_fd());
+        Ok((level, way.into()))
+    }
+
     fn describe(&self, path: &Path) -> io::Result<Option<Entry>> {
+        let (_parent, way) = self.way_to(path.parent().unwrap_or(path))?;
+        let way = way.join(path.file_name().unwrap_or_default());
         let mut place = self.root.join(path);
-        let mut metadata = place.symlink_metadata()?;
+        let mut metadata = way.symlink_metadata()?;
         let mut link = None;
         if metadata.is_symlink() {
-            let target = place.read_link()?;
+            let target = way.read_link()?;
             link = self.link_within(path, &target);
             if link.is_none() {
                 match self.file_behind(&place) {
@@ -115,7 +130,8 @@ impl Tree {
     }
 
     fn names(&self, directory: &Path) -> io::Result<Arc<[OsString]>> {
-        self.root.join(directory).read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
+        let (_directory, way) = self.way_to(directory)?;
+        way.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
     }
 
     pub fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page> {

@@ -29,10 +29,18 @@ pub struct Hub {
     authorization: Option<HeaderValue>,
     commit: OnceCell<Commit>,
     /// The pages read so far, kept so that a retry goes on from the next.
-    unfinished: Mutex<(Tree, Option<Url>)>,
+    unfinished: Mutex<(Tree, NextPage)>,
     tree: OnceCell<Tree>,
     /// Where files were redirected to. Asking the Hub for each block would hit its rate limit.
     signed_urls: Cache<PathBuf, Url>,
+}
+
+#[derive(Default)]
+enum NextPage {
+    #[default]
+    First,
+    At(Url),
+    None,
 }
 
 #[derive(Deserialize)]
@@ -125,7 +133,7 @@ impl Hub {
         Ok((document, next))
     }
 
-    async fn commit(&self) -> Result<&Commit> {
+    async fn resolve(&self) -> Result<&Commit> {
         let resolve = || async {
             let url = self.api_url(&format!("revision/{}", web::encode(self.revision())))?;
             Ok(self.get_json(&url).await?.0)
@@ -133,21 +141,26 @@ impl Hub {
         self.commit.get_or_try_init(resolve).await
     }
 
+    /// Returns whether there was one to read.
+    async fn read_page(&self) -> Result<bool> {
+        let commit = self.resolve().await?;
+        let (tree, next) = &mut *self.unfinished.lock().await;
+        let url = match next {
+            NextPage::First => self.api_url(&format!("tree/{}?recursive=true", commit.sha))?,
+            NextPage::At(url) => url.clone(),
+            NextPage::None => return Ok(false),
+        };
+        let (items, after) = self.get_json(&url).await?;
+        let place = format!("{}/{}", web::shown(&self.endpoint), self.repository);
+        tree.add(items, &place, commit.last_modified.as_deref().and_then(web::parse_time));
+        *next = after.map_or(NextPage::None, NextPage::At);
+        Ok(true)
+    }
+
     async fn tree(&self) -> Result<&Tree> {
         let load = || async {
-            let commit = self.commit().await?;
-            let modified = commit.last_modified.as_deref().and_then(web::parse_time);
-            let place = format!("{}/{}", web::shown(&self.endpoint), self.repository);
-            let first = self.api_url(&format!("tree/{}?recursive=true", commit.sha))?;
-            let (tree, next) = &mut *self.unfinished.lock().await;
-            loop {
-                let (items, after) = self.get_json(next.as_ref().unwrap_or(&first)).await?;
-                tree.add(items, &place, modified);
-                *next = after;
-                if next.is_none() {
-                    return Ok(std::mem::take(tree));
-                }
-            }
+            while self.read_page().await? {}
+            Ok(std::mem::take(&mut self.unfinished.lock().await.0))
         };
         self.tree.get_or_try_init(load).await
     }
@@ -186,8 +199,11 @@ impl Origin for Hub {
     }
 
     async fn check(&self) -> Result<()> {
-        match self.commit().await {
-            Ok(commit) => self.check_gate(commit).await,
+        match self.resolve().await {
+            Ok(commit) => {
+                self.check_gate(commit).await?;
+                self.read_page().await.map(drop)
+            }
             Err(Error::NotFound(cause)) => {
                 Err(Error::NotFound(format!("{cause}; check the repository's name and revision")))
             }
@@ -200,8 +216,15 @@ impl Origin for Hub {
         }
     }
 
+    fn commit(&self) -> Option<&str> {
+        self.commit.get().map(|commit| commit.sha.as_str())
+    }
+
     async fn stat(&self, path: &Path) -> Result<Option<Entry>> {
-        Ok(self.tree().await?.get(path))
+        match path.parent() {
+            Some(_) => Ok(self.tree().await?.get(path)),
+            None => Ok(Some(Entry::directory())),
+        }
     }
 
     async fn list(&self, directory: &Path, _from: Option<Bookmark>) -> Result<Page> {
@@ -221,7 +244,7 @@ impl Origin for Hub {
                 Err(_expired) => self.signed_urls.invalidate(file.path).await,
             }
         }
-        let url = self.file_url(self.commit().await?, &file.path.to_string_lossy())?;
+        let url = self.file_url(self.resolve().await?, &file.path.to_string_lossy())?;
         let response = web::success_of_read(self.get(&url, Some(&range)).await?).await?;
         if *response.url() != url {
             self.signed_urls.insert(file.path.into(), response.url().clone()).await;

@@ -43,10 +43,7 @@ impl Tree {
     }
 
     pub fn get(&self, path: &Path) -> Option<Entry> {
-        match (path.parent(), path.file_name()) {
-            (Some(parent), Some(name)) => self.directories.get(parent)?.get(name).cloned(),
-            _ => Some(Entry::directory()),
-        }
+        self.directories.get(path.parent()?)?.get(path.file_name()?).cloned()
     }
 
     pub fn list(&self, directory: &Path) -> Vec<(OsString, Entry)> {
