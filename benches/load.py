@@ -138,7 +138,8 @@ def back_free_memory(size: int) -> None:
     those can cost more than a whole load. Who pays would depend on who ran just before.
     """
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-    mmap.mmap(-1, size, flags).close()
+    if size:
+        mmap.mmap(-1, size, flags).close()
 
 
 def peak_resident_bytes(pid: int) -> int:

@@ -11,7 +11,7 @@ use clap::{Args, Parser, Subcommand};
 #[command(
     name = "tierio",
     version,
-    after_help = "Each option is also a TIERIO_* variable and a key in the --config file."
+    after_help = "Each option of mount and serve is also a TIERIO_* variable and a key in the --config file."
 )]
 pub struct Cli {
     /// The directory that holds the cache and names the node [default: ~/.cache/tierio]
@@ -32,7 +32,10 @@ pub enum Command {
     Mount(MountArgs),
     /// End a mount, and the node if that was its last
     #[command(alias = "umount")]
-    Unmount { mountpoint: PathBuf },
+    Unmount {
+        /// Where it is mounted
+        mountpoint: PathBuf,
+    },
     /// Run a node without a mount, in the foreground
     Serve(NodeArgs),
     /// Show what the node holds and has done
@@ -43,9 +46,9 @@ pub enum Command {
     Warm(PathArgs),
     /// Fetch files and keep them from eviction
     Pin(PathArgs),
-    /// Let pinned files be evicted again
+    /// Let pinned files be evicted again, by path or by the name that `ls` shows
     Unpin(PathArgs),
-    /// Drop files from the cache
+    /// Drop files from the cache, by path or by the name that `ls` shows
     Evict(PathArgs),
     /// What `mount` starts. It reads its settings from standard input.
     #[command(hide = true)]
@@ -113,7 +116,7 @@ pub struct FormatArgs {
 
 #[derive(Args)]
 pub struct PathArgs {
-    /// Files or directories in a mount. `unpin` and `evict` also take names that `ls` shows
+    /// Files or directories in a mount
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
 }

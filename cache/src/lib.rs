@@ -3,6 +3,7 @@
 //! A node has one [`Cache`] of blocks. Each mount brings a [`View`]: an origin, its credentials and
 //! what its names mean. A view's [`Reader`]s take blocks from the cache.
 
+mod anchor;
 mod catalog;
 mod checksum;
 mod counter;

@@ -60,7 +60,11 @@ impl Selection {
 
     /// Adds the file at `path`, or all files under it, following links that stay in the mount.
     pub async fn add_tree(&mut self, view: &View, path: &Path) -> Result<()> {
-        let absent = || Error::NotFound("there is no such file or directory".into());
+        let absent = || {
+            Error::NotFound(
+                "there is no such file or directory in the mount, or its links lead nowhere".into(),
+            )
+        };
         let mut found = vec![view.catalog.resolve(path).await?.ok_or_else(absent)?];
         let mut visited = HashSet::new();
         while !found.is_empty() {
@@ -145,8 +149,10 @@ impl Selection {
         if self.cache.disk.is_none() {
             return Err(Error::Invalid("pins are kept on disk, and the node has --disk 0".into()));
         }
-        self.require_room()?;
+        // First, so that a command which fails or is stopped leaves no half of a file pinned.
+        self.warm().await?;
         self.set_pinned(true).await?;
+        // Other loads may have evicted some meanwhile.
         self.warm().await
     }
 

@@ -10,6 +10,7 @@ use tierio_transports::disk::DiskIo;
 use tierio_transports::report::{CachedFile, DiskStats, MemoryStats};
 use tierio_transports::to_usize;
 
+use crate::anchor::Anchor;
 use crate::error::Result;
 use crate::fetch::{Source, Span};
 use crate::flights::{Claim, Flights, Status};
@@ -22,6 +23,7 @@ pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct CacheSettings {
+    /// Holds the folders `mirrors` and `names`.
     pub directory: PathBuf,
     pub memory_bytes: u64,
     /// `None` is half of the space that the cache has or could have.
@@ -36,6 +38,7 @@ pub struct Cache {
     pub(crate) disk: Option<Arc<Mirrors>>,
     pub(crate) loads: crate::prefetch::Loads,
     flights: Flights,
+    names: Option<Anchor>,
 }
 
 /// What became of an attempt to fetch ahead.
@@ -57,7 +60,8 @@ impl Cache {
                 .ok(),
         };
         let (loads, flights) = Default::default();
-        Ok(Arc::new(Self { settings, memory, disk, loads, flights }))
+        let names = Anchor::open(&settings.directory.join("names")).ok();
+        Ok(Arc::new(Self { settings, memory, disk, loads, flights, names }))
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.
@@ -89,6 +93,10 @@ impl Cache {
 
     pub fn files(&self) -> Vec<CachedFile> {
         self.disk.as_ref().map(|disk| disk.list()).unwrap_or_default()
+    }
+
+    pub(crate) fn names_dir(&self) -> PathBuf {
+        self.names.as_ref().map_or_else(|| self.settings.directory.join("names"), Anchor::path)
     }
 
     pub(crate) fn is_on_disk(&self, key: BlockKey) -> bool {
@@ -212,7 +220,12 @@ fn open_disk(settings: &CacheSettings, memory: &Arc<Memory>) -> io::Result<Arc<M
     let space = rustix::fs::statvfs(&settings.directory)?;
     let free_bytes = space.f_bavail.saturating_mul(space.f_frsize);
     let budget = |held_bytes: u64| settings.disk_bytes.unwrap_or(free_bytes.midpoint(held_bytes));
-    let disk = Mirrors::recover(settings.directory.join("mirrors"), budget, io, memory.clone())?;
+    let disk = Mirrors::recover(
+        Anchor::open(&settings.directory.join("mirrors"))?,
+        budget,
+        io,
+        memory.clone(),
+    )?;
     tokio::spawn(disk.clone().keep_scrubbing(settings.scrub_interval));
     Ok(disk)
 }

@@ -56,11 +56,13 @@ impl View {
             Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
         };
         let (mut link, root_path) = (connect(address).await?, Path::new(""));
-        let folder = Folder::of(&cache.settings.directory.join("names"), &link.origin.identity());
+        let folder = Folder::of(&cache.names_dir(), &link.origin.identity());
         let checked = link.ask(root_path, CHECK_TIMEOUT, || link.origin.check()).await;
+        let is_unmounted =
+            |error: &Error| matches!((address, error), (Address::Directory(_), Error::NotFound(_)));
         let (commit, outage_at_start) = match checked {
             Ok(()) => (link.origin.commit().map(String::from), None),
-            Err(error) if error.is_outage() => {
+            Err(error) if error.is_outage() || is_unmounted(&error) => {
                 // A branch may have moved when the origin is back, and a mount never mixes commits.
                 let commit = folder.last_commit().await;
                 if let Some(commit) = &commit {
@@ -80,7 +82,13 @@ impl View {
         if let Some(error) = &outage_at_start
             && remembered.entry(root_path).await.is_none()
         {
-            return Err(Error::unavailable(format!("{error}; check its address and the network")));
+            let cure = match address {
+                Address::Directory(_) => {
+                    "give a directory, or a URL such as s3://BUCKET or hf://OWNER/NAME"
+                }
+                _ => "check its address and the network",
+            };
+            return Err(Error::unavailable(format!("{error}; {cure}")));
         }
         let catalog = Catalog::new(link.clone(), settings.ttl, remembered);
         let root = catalog.lookup(root_path).await?.value;

@@ -18,6 +18,18 @@ const CTRL_C_AFTER: Duration = Duration::from_secs(1);
 /// For a caller in a PID namespace that the node cannot see into.
 const ANY_SIGNAL_AFTER: Duration = Duration::from_secs(10);
 
+/// The signals that do not end a process which has no handler for them.
+const HARMLESS: [Signal; 8] = [
+    Signal::CHILD,
+    Signal::CONT,
+    Signal::STOP,
+    Signal::TSTP,
+    Signal::TTIN,
+    Signal::TTOU,
+    Signal::URG,
+    Signal::WINCH,
+];
+
 #[derive(Clone, Copy)]
 pub struct Caller {
     request: RequestId,
@@ -80,7 +92,6 @@ impl Callers {
     }
 }
 
-/// A signal that ends a process without a core shows as `SIGKILL` in each of its threads.
 fn should_stop(status: &str, waited: Duration) -> bool {
     let mask = |field: &str| {
         let value = status.lines().find_map(|line| line.strip_prefix(field));
@@ -88,6 +99,22 @@ fn should_stop(status: &str, waited: Duration) -> bool {
     };
     let bit = |signal: Signal| 1u64 << (signal.as_raw() - 1);
     let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:");
-    let fatal = bit(Signal::KILL) | ((bit(Signal::QUIT) | bit(Signal::ABORT)) & !mask("SigCgt:"));
+    let fatal = !mask("SigCgt:") & !mask("SigIgn:") & !HARMLESS.into_iter().map(bit).sum::<u64>();
     pending & fatal != 0 || (pending & bit(Signal::INT) != 0 && waited >= CTRL_C_AFTER)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel does not turn it into `SIGKILL` while another signal is pending.
+    #[test]
+    fn a_fatal_signal_counts_behind_a_handled_one() {
+        let stops = |pending: u64, caught: u64| {
+            should_stop(&format!("ShdPnd:\t{pending:016x}\nSigCgt:\t{caught:016x}\n"), CTRL_C_AFTER)
+        };
+        let (alarm, term, child) = (1 << 13, 1 << 14, 1 << 16);
+        assert!(stops(alarm | term, alarm));
+        assert!(!stops(alarm | term, alarm | term) && !stops(child, 0));
+    }
 }

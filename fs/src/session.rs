@@ -71,14 +71,14 @@ impl Mount {
         self.ended.cancelled().await;
     }
 
-    /// Takes the mount out of the tree, if it is still there. Blocks.
-    pub fn detach(&self) {
+    /// Takes the mount out of the tree. Returns whether it was still there. Blocks.
+    pub fn detach(&self) -> bool {
         let is_this = |mounted: mountpoint::Mounted| Some(mounted.device) == self.device;
-        if mountpoint::find(&self.mountpoint).is_some_and(is_this)
-            && let Err(error) = mountpoint::unmount(&self.mountpoint, mountpoint::IfBusy::Detach)
-        {
-            tracing::warn!(mountpoint = ?self.mountpoint, "cannot unmount: {error}");
-        }
+        let warn = |error: &io::Error| tracing::warn!(mountpoint = ?self.mountpoint, "cannot unmount: {error}");
+        mountpoint::find(&self.mountpoint).is_some_and(is_this)
+            && mountpoint::unmount(&self.mountpoint, mountpoint::IfBusy::Detach)
+                .inspect_err(warn)
+                .is_ok()
     }
 
     pub fn view(&self) -> &View {

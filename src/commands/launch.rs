@@ -47,7 +47,7 @@ pub fn run_background_node() -> Result<()> {
     let _ = output.write_all(&serde_json::to_vec(&outcome)?).and_then(|()| output.flush());
     rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?;
     if let Some(started) = started? {
-        started.run();
+        started.run(None);
     }
     Ok(())
 }

@@ -7,20 +7,19 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tierio_transports::wire::{Action, Request, Response};
 
-use super::{connect, paths, receive, unexpected};
+use super::{connect, connect_or_stand_in, paths, receive, unexpected};
 use crate::text;
 
 const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
 pub fn run(cache_dir: &Path, action: Action, given: &[PathBuf]) -> Result<()> {
     let paths = given.iter().map(|path| for_the_node(path)).collect::<Result<_>>()?;
-    let mut client = connect(cache_dir)?;
+    let (mut client, bar) = match action {
+        Action::Warm | Action::Pin => (connect(cache_dir)?, ProgressBar::no_length()),
+        Action::Unpin | Action::Evict => (connect_or_stand_in(cache_dir)?, ProgressBar::hidden()),
+    };
     client.send(&Request::Manage { action, paths })?;
 
-    let bar = match action {
-        Action::Warm | Action::Pin => ProgressBar::no_length(),
-        Action::Unpin | Action::Evict => ProgressBar::hidden(),
-    };
     let bar =
         bar.with_style(ProgressStyle::with_template(BAR)?).with_finish(ProgressFinish::AndClear);
     let (files, bytes) = loop {

@@ -43,7 +43,7 @@ fn serve(settings: NodeSettings) -> Result<()> {
         .with_context(|| {
             format!("a node is running in {directory} already; give another --cache-dir")
         })?
-        .run();
+        .run(None);
     Ok(())
 }
 
@@ -61,6 +61,20 @@ fn connect(cache_dir: &Path) -> Result<Client> {
             cache_dir.display()
         )
     })
+}
+
+/// With no node running, one runs inside this command for as long as that takes.
+fn connect_or_stand_in(cache_dir: &Path) -> Result<Client> {
+    if let Some(client) = try_connect(cache_dir)? {
+        return Ok(client);
+    }
+    if node::directory::is_cache(cache_dir)
+        && let Some(started) =
+            node::start(NodeSettings::stand_in(cache_dir), Lifetime::OneCommand, true)?
+    {
+        std::thread::spawn(|| started.run(None));
+    }
+    connect(cache_dir)
 }
 
 /// The node's next answer, unless that is a failure.

@@ -56,6 +56,7 @@ fn request_mount(
     foreground: bool,
     own_node: &mut Option<JoinHandle<()>>,
 ) -> Result<Client> {
+    let mountpoint = PathBuf::from(&request.mountpoint);
     let request = Request::Mount(request);
     let mut first_try = None;
     loop {
@@ -92,7 +93,8 @@ fn request_mount(
         }
         if foreground {
             let started = node::start(settings.clone(), Lifetime::UntilLastMount, false)?;
-            *own_node = started.map(|started| std::thread::spawn(|| started.run()));
+            let own = mountpoint.clone();
+            *own_node = started.map(|started| std::thread::spawn(move || started.run(Some(&own))));
         } else {
             launch::background_node(settings)?;
         }
@@ -111,8 +113,10 @@ fn stay_until_unmounted(mut client: Client, mountpoint: PathBuf) -> Result<()> {
     let outcome = runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
         tokio::select! {
-            ended = tokio::task::spawn_blocking(move || receive(&mut client)) => ended?.map(drop),
-            () = signals.received() => Ok(mountpoint::unmount(&mountpoint, IfBusy::Detach)?),
+            ended = tokio::task::spawn_blocking(move || client.receive()) => {
+                ended?.map(drop).ok().context("the node has died; mount again, or `tierio unmount` it")
+            }
+            _ = signals.received() => Ok(mountpoint::unmount(&mountpoint, IfBusy::Detach)?),
         }
     });
     runtime.shutdown_background();

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tierio_transports::report::{CachedFile, Stats};
 use tierio_transports::wire::{Request, Response};
 
-use super::{connect, receive, unexpected};
+use super::{connect, connect_or_stand_in, receive, unexpected};
 use crate::text::{count, print, printable, size};
 
 pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
@@ -95,7 +95,7 @@ fn describe(Stats { node, memory, disk, mounts }: &Stats) -> String {
 }
 
 pub fn list(cache_dir: &Path, json: bool) -> Result<()> {
-    let mut client = connect(cache_dir)?;
+    let mut client = connect_or_stand_in(cache_dir)?;
     client.send(&Request::ListFiles)?;
     let mut files: Vec<CachedFile> = Vec::new();
     loop {

@@ -17,6 +17,10 @@ const PRIVATE_FOLDERS: [&str; 2] = ["mirrors", "names"];
 /// The kernel lets go of it when the node ends, however it does.
 pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
 
+pub fn is_cache(directory: &Path) -> bool {
+    directory.join(LOCK_FILE).exists()
+}
+
 /// Gives `None` if another node holds the directory.
 pub fn claim(directory: &Path) -> Result<Option<Lock>> {
     prepare(directory).with_context(|| format!("cannot keep a cache in {}", directory.display()))
@@ -72,7 +76,7 @@ fn check_format(directory: &Path) -> Result<Option<u32>> {
         // The node replaces and removes files under these names. It makes its lock before them.
         let taken =
             [FORMAT_FILE].iter().chain(&PRIVATE_FOLDERS).find(|name| directory.join(name).exists());
-        if let Some(name) = taken.filter(|_| !directory.join(LOCK_FILE).exists()) {
+        if let Some(name) = taken.filter(|_| !is_cache(directory)) {
             bail!("it holds a {name:?} that is not tierio's; choose another --cache-dir");
         }
     }

@@ -4,7 +4,9 @@ pub mod directory;
 pub mod log;
 mod mounts;
 mod requests;
+mod signals;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +16,6 @@ use rustix::process::{Resource, Rlimit};
 use tierio_cache::Cache;
 use tierio_transports::local::Listener;
 use tokio::runtime::Runtime;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -22,6 +23,8 @@ use crate::settings::NodeSettings;
 use log::Log;
 use mounts::Mounts;
 pub use mounts::unmount_unless_busy;
+use signals::Stop;
+pub use signals::StopSignals;
 
 /// Directory origins take a thread for each call, and a hung call keeps it.
 const MAX_BLOCKING_THREADS: usize = 8192;
@@ -34,6 +37,8 @@ const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 pub enum Lifetime {
     UntilLastMount,
     UntilStopped,
+    /// Inside a command that only looks at the cache or shrinks it. It takes no mounts.
+    OneCommand,
 }
 
 struct Node {
@@ -55,23 +60,6 @@ pub struct Started {
     runtime: Runtime,
     log: Log,
     lock: directory::Lock,
-}
-
-pub struct StopSignals([Signal; 2]);
-
-impl StopSignals {
-    /// Needs a tokio runtime.
-    pub fn listen() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    pub async fn received(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
 }
 
 /// Gives `None` if another node holds the cache directory.
@@ -127,13 +115,13 @@ pub fn start(
 }
 
 impl Started {
-    /// Returns when the node has ended.
-    pub fn run(self) {
+    /// Returns when the node has ended. `own_mount` is the mount of the command that it runs in.
+    pub fn run(self, own_mount: Option<&Path>) {
         let Self { node, listener, mut stop_signals, runtime, log, lock } = self;
         runtime.block_on(async {
             tokio::select! {
                 () = accept(&node, &listener) => {}
-                () = stop_signals.received() => {}
+                () = until_stopped(&node, &mut stop_signals, own_mount) => {}
                 () = node.ending.cancelled() => {}
             }
             node.ending.cancel();
@@ -147,7 +135,7 @@ impl Started {
             };
             tokio::select! {
                 () = finish => {}
-                () = stop_signals.received() => tracing::info!("stopped without waiting for the disk"),
+                _ = stop_signals.received() => tracing::info!("stopped without waiting for the disk"),
             }
         });
         log.flush_queue();
@@ -156,6 +144,15 @@ impl Started {
         // Clients take the end of their connection for the end of the node, so connections go with
         // the process. Waiting for threads could also mean waiting for a hung origin.
         std::mem::forget(runtime);
+    }
+}
+
+async fn until_stopped(node: &Node, signals: &mut StopSignals, own_mount: Option<&Path>) {
+    while signals.received().await == Stop::FromTerminal
+        && let Some(path) = own_mount
+        && node.detach_if_others_remain(path).await
+    {
+        tracing::warn!("other mounts still use this node; press Ctrl-C again to end them too");
     }
 }
 

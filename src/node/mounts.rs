@@ -67,7 +67,7 @@ impl Node {
     /// Gives `None` if the node is ending.
     pub fn begin_mount(self: &Arc<Self>, mountpoint: &Path) -> Result<Option<Starting>> {
         let mut mounts = self.mounts.lock();
-        if self.ending.is_cancelled() {
+        if self.ending.is_cancelled() || self.lifetime == Lifetime::OneCommand {
             return Ok(None);
         }
         if mounts.starting.iter().any(|path| path == mountpoint) {
@@ -157,17 +157,31 @@ impl Node {
         }
     }
 
+    /// Returns whether the mount at `path` was there, and others are left to serve.
+    pub async fn detach_if_others_remain(&self, path: &Path) -> bool {
+        let Some(own) = self.active_at(path).filter(|_| self.mounts().len() > 1) else {
+            return false;
+        };
+        spawn_blocking(move || own.mount.detach()).await.unwrap_or(false)
+    }
+
     /// Files that are open by passthrough stay readable. Others fail once the node has gone.
     pub async fn detach_all(&self) {
         for mount in self.mounts() {
             let detaching = mount.clone();
-            let _ = spawn_blocking(move || detaching.detach()).await;
+            if spawn_blocking(move || detaching.detach()).await.unwrap_or(false) {
+                tracing::info!(mountpoint = ?mount.mountpoint, "detached, since the node is ending");
+            }
             mount.view().close().await;
         }
     }
 }
 
 pub fn unmount_unless_busy(path: &Path) -> Result<()> {
+    let is_inside = |other: &Path| other != path && other.starts_with(path);
+    if let Some(inner) = mountpoint::all().iter().find(|mounted| is_inside(&mounted.path)) {
+        bail!("{} is mounted inside {}; unmount that first", inner.path.display(), path.display());
+    }
     mountpoint::unmount(path, IfBusy::Fail).map_err(|error| match error.kind() {
         ErrorKind::ResourceBusy => anyhow!(
             "{0} is in use; end the programs that have files open there (`fuser -vm {0}` lists them)",

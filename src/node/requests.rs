@@ -153,7 +153,10 @@ async fn manage(
         loop {
             while_connected(connection, tokio::time::sleep(PROGRESS_EVERY)).await?;
             connection
-                .send(&Response::Progress { done_bytes: selection.warmed_bytes(), total_bytes })
+                .send(&Response::Progress {
+                    done_bytes: selection.warmed_bytes().min(total_bytes),
+                    total_bytes,
+                })
                 .await?;
         }
     };
@@ -176,7 +179,10 @@ async fn select(node: &Node, selection: &mut Selection, path: &Path, action: Act
         if is_cached {
             return Ok(());
         }
-        let nor = if takes_cached_names { ", nor a name that `tierio ls` shows" } else { "" };
+        let nor = match takes_cached_names {
+            true => ", nor a name that `tierio ls` shows",
+            false => " (give a path under a mountpoint, not its origin)",
+        };
         bail!(
             "it is not in a mount of the node in {}{nor}; check the path and --cache-dir",
             node.settings.cache_dir().display()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
-use tierio_cache::{CacheSettings, Environment};
+use tierio_cache::{CacheSettings, Environment, MIN_MEMORY_BYTES};
 use tierio_transports::wire::MountRequest;
 
 use crate::cli::{MountArgs, NodeArgs};
@@ -49,7 +49,11 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     let text = std::fs::read_to_string(path)?;
     let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        anyhow!(
+            "line {}: {}; write each setting like memory = \"8G\"",
+            before.matches('\n').count() + 1,
+            error.message()
+        )
     })?;
     let mut settings = BTreeMap::new();
     for (spelt, value) in table {
@@ -161,6 +165,17 @@ pub struct NodeSettings {
 }
 
 impl NodeSettings {
+    /// The budget of the cache's usual node is not known, so this one must evict nothing.
+    pub fn stand_in(cache_dir: &Path) -> Self {
+        Self {
+            cache_dir: cache_dir.into(),
+            memory_bytes: Some(MIN_MEMORY_BYTES),
+            disk_bytes: Some(u64::MAX),
+            verify_always: None,
+            scrub_interval: None,
+        }
+    }
+
     pub fn cache_dir(&self) -> &Path {
         self.cache_dir.as_ref()
     }

@@ -77,6 +77,56 @@ fn a_foreground_mount_ends_on_a_signal_whoever_runs_its_node() {
 }
 
 #[test]
+fn a_terminal_ends_its_own_mount_and_leaves_the_others() {
+    let (world, _bucket) = World::with_bucket();
+    let mut first = Process::start(
+        world.tierio(&["mount", "s3://b", "first", "--foreground"]).stderr(Stdio::null()),
+    );
+    eventually("it is mounted", || world.mounts().len() == 1);
+    world.mount("s3://b", &[]);
+    first.signal(Signal::HUP);
+    eventually("only that one goes", || world.mounts() == [world.mnt.clone()]);
+    assert!(names_in(&world.mnt).is_empty() && first.is_running());
+    world.unmount();
+    assert!(first.finish().success());
+}
+
+#[test]
+fn the_cache_can_be_listed_and_emptied_with_no_node_running() {
+    let (world, bucket) = World::with_bucket();
+    bucket.put("d/f", MIB);
+    bucket.put("g", MIB);
+    world.refused(&["ls"], &["no node is running"]);
+    world.mount("s3://b", &[]);
+    world.run(&["pin", "mnt"]);
+    world.unmount();
+    assert_eq!(world.complete(), ["f", "g"]);
+    world.run(&["unpin", "s3://b/d"]);
+    assert_eq!(world.run(&["evict", "s3://b/d/"]), "evicted 1 file, 1.0 MiB\n");
+    assert!(!world.has_node());
+    world.mount("s3://b", &[]);
+    assert_eq!((world.complete(), world.mirror_files("data").len()), (vec!["g".into()], 1));
+}
+
+#[test]
+fn a_deleted_cache_directory_harms_neither_its_node_nor_the_next() {
+    let (world, bucket) = World::with_bucket();
+    let (old, new) = (bucket.put("old", 3 * MIB), bucket.put("new", 3 * MIB));
+    world.mount("s3://b", &[]);
+    world.run(&["warm", "mnt/old"]);
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    std::fs::remove_dir_all(&world.cache).unwrap();
+    assert_holds(&world.mnt.join("old"), &old);
+    assert!(!world.cache.exists());
+
+    world.run(&["mount", "s3://b", "two"]);
+    world.adopt_node();
+    assert_holds(&world.mnt.join("new"), &new);
+    world.unmount();
+    assert!(world.mirror_files("data").is_empty());
+}
+
+#[test]
 fn unmount_refuses_a_busy_mount_and_clears_a_dead_one() {
     let (world, bucket) = World::with_bucket();
     let bytes = bucket.put("f", 10);
@@ -152,10 +202,11 @@ fn warm_draws_a_bar_on_a_terminal_and_stops_with_its_command() {
     assert!(screen.contains("of 20.00 MiB") && screen.contains("warmed 1 file"), "{screen}");
 
     bucket.server.misbehave(|request| request.is_read().then_some(Fault::Stall));
-    let warming = Process::start(&mut world.tierio(&["warm", "mnt/g"]));
+    let warming = Process::start(&mut world.tierio(&["pin", "mnt/g"]));
     eventually("it fetches", || world.stat("/memory/used_bytes") > 0);
     drop(warming);
     eventually("its buffers are back", || world.stat("/memory/used_bytes") == 0);
+    assert_eq!(world.stat("/disk/pinned_bytes"), 0);
 }
 
 #[test]

@@ -267,6 +267,22 @@ fn a_credential_helper_that_fails_is_an_outage_and_no_refusal() {
     }
 }
 
+#[test]
+fn a_directory_origin_that_vanishes_is_down_and_not_empty() {
+    let world = World::new();
+    write(&world.root.join("share/models/f"), b"weights");
+    world.mount("share/models", &["--ttl", "100ms"]);
+    world.run(&["pin", "mnt"]);
+    std::fs::rename(world.root.join("share"), world.root.join("unmounted")).unwrap();
+    for _ in 0..2 {
+        std::thread::sleep(Duration::from_millis(200));
+        assert_holds(&world.mnt.join("f"), b"weights");
+        assert_eq!(names_in(&world.mnt), ["f"]);
+        world.unmount();
+        world.mount("share/models", &["--ttl", "100ms"]);
+    }
+}
+
 /// Another node's mount of a stalling bucket stands in for the network file system.
 #[test]
 fn a_hung_file_of_a_directory_origin_blocks_no_other() {

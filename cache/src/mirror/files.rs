@@ -13,6 +13,7 @@ use rustix::fs::OFlags;
 
 use super::format::{self, Map, Stamp};
 use super::now_ms;
+use crate::anchor::Anchor;
 use crate::object::Object;
 
 const OPEN_MIRRORS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
@@ -58,18 +59,18 @@ pub struct Found {
 }
 
 pub struct Files {
-    root: PathBuf,
+    root: Anchor,
     open: Mutex<LruCache<u64, Arc<OpenMirror>>>,
 }
 
 impl Files {
-    pub fn new(root: PathBuf) -> Self {
+    pub fn new(root: Anchor) -> Self {
         Self { root, open: Mutex::new(LruCache::new(OPEN_MIRRORS)) }
     }
 
     fn path(&self, mirror: &Mirror, extension: &str) -> PathBuf {
         let id = mirror.object.id.to_string();
-        self.root.join(&id[..2]).join(format!("{id}-{:016x}.{extension}", mirror.serial))
+        self.root.path().join(&id[..2]).join(format!("{id}-{:016x}.{extension}", mirror.serial))
     }
 
     /// Does not block.
@@ -107,7 +108,7 @@ impl Files {
     /// The data comes first, so that a map without it is damage and not an interrupted start.
     fn create(&self, mirror: &Mirror) -> io::Result<()> {
         let data = self.path(mirror, DATA);
-        std::fs::create_dir_all(data.parent().unwrap_or(&self.root))?;
+        data.parent().map(std::fs::create_dir_all).transpose()?;
         let mut options = OpenOptions::new();
         options.write(true).create_new(true).mode(0o600);
         options.open(data)?.set_len(mirror.object.size)?;
@@ -141,8 +142,7 @@ impl Files {
 
     /// Reports every mirror, as `None` if its map is unreadable, and removes files of ours that belong to none.
     pub fn scan(&self, mut report: impl FnMut(Option<Found>)) -> io::Result<()> {
-        std::fs::create_dir_all(&self.root)?;
-        for folder in self.root.read_dir()? {
+        for folder in self.root.path().read_dir()? {
             let Ok(files) = folder?.path().read_dir() else { continue };
             for path in files.flatten().map(|file| file.path()) {
                 let Some(serial) = serial_in(&path) else { continue };

@@ -12,7 +12,6 @@ mod verify;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -22,6 +21,7 @@ use tierio_transports::report::{CachedFile, DiskStats};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
+use crate::anchor::Anchor;
 use crate::counter::Counter;
 use crate::memory::Memory;
 use crate::object::{Object, ObjectId};
@@ -68,7 +68,7 @@ pub struct Backing {
 impl Mirrors {
     /// Blocks while it reads the maps. `budget` is told how much they hold, and gives the limit.
     pub fn recover(
-        root: PathBuf,
+        root: Anchor,
         budget: impl FnOnce(u64) -> u64,
         io: DiskIo,
         memory: Arc<Memory>,

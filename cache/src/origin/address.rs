@@ -82,6 +82,9 @@ impl Address {
 
     /// Errors do not repeat `text`, which may hold a password or a signature.
     pub fn parse(text: &OsStr) -> Result<Self> {
+        if text.is_empty() {
+            return Err(Error::Invalid("the origin is empty; give a directory or a URL".into()));
+        }
         let Some((scheme, rest)) = text.to_str().and_then(split_scheme) else {
             return Ok(Self::Directory(text.into()));
         };
@@ -95,9 +98,7 @@ impl Address {
             "gs" => bucket(Cloud::Google, rest),
             "az" => bucket(Cloud::Azure, rest),
             "hf" => repository(rest).map(Self::Hub),
-            "http" | "https" => Url::parse(&format!("{scheme}://{rest}"))
-                .map(Self::Http)
-                .map_err(|error| Error::Invalid(format!("the origin is not a URL: {error}"))),
+            "http" | "https" => file_url(&format!("{scheme}://{rest}")).map(Self::Http),
             _ => Err(Error::Invalid(format!(
                 "{scheme}:// is no kind of origin; use a directory, s3://, gs://, az://, https:// or hf://"
             ))),
@@ -110,6 +111,19 @@ fn split_scheme(text: &str) -> Option<(&str, &str)> {
         .filter(|(scheme, _)| !scheme.is_empty() && scheme.chars().all(char::is_alphanumeric))
 }
 
+fn file_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text)
+        .map_err(|error| Error::Invalid(format!("the origin is not a URL: {error}")))?;
+    if matches!(url.host_str(), Some("huggingface.co" | "hf.co"))
+        && !url.path().contains("/resolve/")
+    {
+        return Err(Error::Invalid(
+            "that is a web page; write the origin as hf://OWNER/NAME".into(),
+        ));
+    }
+    Ok(url)
+}
+
 fn is_plain_name(name: &str) -> bool {
     is_file_name(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._$".contains(c))
 }
@@ -117,7 +131,12 @@ fn is_plain_name(name: &str) -> bool {
 fn bucket(cloud: Cloud, rest: &str) -> Result<Address> {
     let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
     let prefix = prefix.trim_end_matches('/');
-    if !is_plain_name(bucket) || !(prefix.is_empty() || prefix.split('/').all(is_file_name)) {
+    if !prefix.is_empty() && !prefix.split('/').all(is_file_name) {
+        return Err(Error::Invalid(
+            "the origin's prefix cannot be a path; remove any //, /./ or /../".into(),
+        ));
+    }
+    if !is_plain_name(bucket) {
         return Err(Error::Invalid(format!(
             "write the origin as {}://BUCKET[/PREFIX], and give credentials in the environment",
             cloud.scheme()
@@ -176,7 +195,16 @@ mod tests {
 
     #[test]
     fn mistyped_origins_are_refused_without_being_repeated() {
-        for text in ["s3:/b", "s4://b", "s3://", "s3://id:SECRET@b", "s3://b/a//c", "hf://gpt2"] {
+        for text in [
+            "s3:/b",
+            "s4://b",
+            "s3://",
+            "s3://id:SECRET@b",
+            "s3://b/a//c",
+            "hf://gpt2",
+            "",
+            "https://huggingface.co/o/n",
+        ] {
             let message = parse(text).unwrap_err().to_string();
             assert!(!message.contains("SECRET"), "{message}");
         }

@@ -96,14 +96,9 @@ impl Origin for Directory {
 
     async fn check(&self) -> Result<()> {
         let open = |tree: &Tree, _: &Path| tree.root.read_dir().map(drop).map_err(classify);
-        match self.run(Path::new(""), open).await {
-            Err(Error::NotFound(cause)) => Err(Error::NotFound(format!(
-                "{cause}; give a directory, or a URL such as s3://BUCKET or hf://OWNER/NAME"
-            ))),
-            other => other.map_err(|error| {
-                error.when_denied(|cause| format!("{cause}; mount it as a user who may read it"))
-            }),
-        }
+        self.run(Path::new(""), open).await.map_err(|error| {
+            error.when_denied(|cause| format!("{cause}; mount it as a user who may read it"))
+        })
     }
 
     async fn stat(&self, path: &Path) -> Result<Option<Entry>> {

@@ -14,6 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use tierio_transports::to_usize;
 
 use crate::entry::{Access, Entry, Kind};
@@ -62,7 +63,13 @@ impl Tree {
     /// caller's right to each level, so none of them may have been swapped for a link since.
     fn way_to(&self, directory: &Path) -> io::Result<(OwnedFd, PathBuf)> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let mut level = rustix::fs::open(&self.root, flags, Mode::empty())?;
+        let mut level = match rustix::fs::open(&self.root, flags, Mode::empty()) {
+            // Its file system has been unmounted, most likely, which says nothing of its files.
+            Err(Errno::NOENT | Errno::NOTDIR) => {
+                return Err(io::Error::other("the origin's directory is gone"));
+            }
+            other => other?,
+        };
         for name in directory {
             level = rustix::fs::openat(level, name, flags | OFlags::NOFOLLOW, Mode::empty())?;
         }
@@ -154,7 +161,9 @@ impl Tree {
         let file = match rustix::fs::open(self.root.join(path), flags, Mode::empty()) {
             Ok(file) => File::from(file),
             Err(errno) => match classify(errno.into()) {
-                Error::NotFound(_) => return Err(Error::Changed),
+                Error::NotFound(_) => {
+                    return self.way_to(Path::new("")).map_err(classify).and(Err(Error::Changed));
+                }
                 other => return Err(other),
             },
         };

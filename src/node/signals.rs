@@ -1,0 +1,46 @@
+//! The signals that ask a node or a foreground mount to end.
+
+use std::io;
+
+use rustix::process::Signal;
+use tokio::signal::unix::{self, SignalKind};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stop {
+    /// Ctrl-C, or the terminal has closed. It is meant for the command that was typed.
+    FromTerminal,
+    Terminate,
+}
+
+pub struct StopSignals {
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+    hangup: Option<unix::Signal>,
+}
+
+/// As `nohup` leaves it. A handler would undo that.
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & (1 << (Signal::HUP.as_raw() - 1)) != 0)
+}
+
+impl StopSignals {
+    /// Needs a tokio runtime.
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self {
+            terminate: unix::signal(SignalKind::terminate())?,
+            interrupt: unix::signal(SignalKind::interrupt())?,
+            hangup: (!ignores_hangup()).then(|| unix::signal(SignalKind::hangup())).transpose()?,
+        })
+    }
+
+    pub async fn received(&mut self) -> Stop {
+        tokio::select! {
+            _ = self.terminate.recv() => Stop::Terminate,
+            _ = self.interrupt.recv() => Stop::FromTerminal,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => Stop::FromTerminal,
+        }
+    }
+}
