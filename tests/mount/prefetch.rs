@@ -47,6 +47,17 @@ fn loading_one_shard_brings_the_others_and_nothing_else() {
 }
 
 #[test]
+fn opening_a_shard_looks_up_the_next_and_fetches_nothing() {
+    let (world, bucket) = World::with_bucket();
+    let shards = bucket.put_shards(3, MIB);
+    world.mount("s3://b", &[]);
+    File::open(world.mnt.join(&shards[0].0)).unwrap();
+    let is_asked_for = |name: &str| bucket.server.requests().iter().any(|r| r.path.ends_with(name));
+    eventually("the others are looked up", || shards.iter().all(|(name, _)| is_asked_for(name)));
+    assert_eq!(bucket.server.sent_bytes(), 0);
+}
+
+#[test]
 fn reading_headers_fetches_little() {
     let (world, bucket) = World::with_bucket();
     let shards = bucket.put_shards(6, 48 * MIB);
