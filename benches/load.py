@@ -28,6 +28,8 @@ SLOW_S3 = REPOSITORY / "tools/slow_s3.py"
 LINK_BYTES_PER_SECOND = 400e6
 LOCAL = "local disk"
 MIB = 1 << 20
+# Their loads are long, and the gap to them is far wider than the noise.
+PEERS, PEER_ROUNDS = ("rclone", "s3fs"), 3
 
 Command = list[str | Path]
 # By pattern and contender, then by figure.
@@ -59,7 +61,7 @@ class Bench:
 
 
 def tierio(bench: Bench) -> Command:
-    origin = "s3://bucket/model"
+    origin = "s3://model"
     return [TIERIO, "mount", origin, bench.mountpoint, "--foreground", "--cache-dir", bench.cache]
 
 
@@ -68,7 +70,7 @@ def tierio_without_passthrough(bench: Bench) -> Command:
 
 
 def rclone(bench: Bench) -> Command:
-    remote = f":s3,provider=Other,env_auth=true,endpoint='{bench.url}':bucket/model"
+    remote = f":s3,provider=Other,env_auth=true,endpoint='{bench.url}':model"
     tuning = (
         "--vfs-cache-mode full --vfs-read-chunk-streams 16 --vfs-read-chunk-size 8M"
         " --vfs-read-ahead 1G --max-read-ahead 4M --read-only"
@@ -85,9 +87,9 @@ def rclone(bench: Bench) -> Command:
 
 
 def s3fs(bench: Bench) -> Command:
-    options = f"url={bench.url},use_path_request_style,compat_dir,ro"
+    options = f"url={bench.url},use_path_request_style,ro"
     tuning = f"use_cache={bench.cache},parallel_count=16"
-    return ["s3fs", "bucket:/model", bench.mountpoint, "-f", "-o", f"{options},{tuning}"]
+    return ["s3fs", "model", bench.mountpoint, "-f", "-o", f"{options},{tuning}"]
 
 
 MOUNTS: dict[str, Callable[[Bench], Command]] = {
@@ -102,7 +104,7 @@ MOUNTS: dict[str, Callable[[Bench], Command]] = {
 def mounted(bench: Bench, command: Command) -> Iterator[int]:
     """Yields the id of the process that serves the mount."""
     with bench.log.open("w") as log:
-        server = subprocess.Popen(command, env=bench.environment(), stderr=log)
+        server = subprocess.Popen(command, env=bench.environment(), stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 30
         while not bench.mountpoint.is_mount():
@@ -177,7 +179,7 @@ def measure_cached(bench: Bench, name: str, pattern: str, truth: str) -> dict[st
     folder, stored = (bench.model,) * 2 if name == LOCAL else (bench.mountpoint, bench.cache)
     drop_from_page_cache(stored)
     with nullcontext() if name == LOCAL else mounted(bench, MOUNTS[name](bench)):
-        back_free_memory(bench.backed_bytes)
+        back_free_memory(bench.backed_bytes // 2)  # These loads are over before much is lost.
         figures = {stage: timed(folder, pattern, truth) for stage in ("disk", "hot")}
     drop_from_page_cache(stored)
     return figures
@@ -233,6 +235,8 @@ def run(bench: Bench, args: argparse.Namespace) -> None:
         for measure, names, rounds in stages:
             for round_number in range(rounds):
                 for name in reversed(names) if round_number % 2 else names:
+                    if name in PEERS and round_number >= PEER_ROUNDS:
+                        continue
                     own = replace(bench, cache=bench.cache.with_suffix(f".{everyone.index(name)}"))
                     figures = measure(own, name, pattern, truth)
                     print(pattern, name, figures, file=sys.stderr)
@@ -246,7 +250,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     patterns = ["mmap", "tp", "read"]
     parser.add_argument("--cold-rounds", type=int, default=3)
-    parser.add_argument("--cached-rounds", type=int, default=7)
+    parser.add_argument("--cached-rounds", type=int, default=9)
     parser.add_argument("--patterns", nargs="+", choices=patterns, default=patterns)
     parser.add_argument("--through", nargs="+", choices=list(MOUNTS), default=list(MOUNTS))
     parser.add_argument(
@@ -255,7 +259,7 @@ def main() -> None:
     parser.add_argument(
         "--back-memory",
         type=int,
-        default=3,
+        default=6,
         metavar="GIB",
         help="touched and freed before each load",
     )
@@ -263,7 +267,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="bench-", dir=args.dir) as temporary:
         work = Path(temporary)
-        model, mountpoint = work / "origin/bucket/model", work / "mount"
+        model, mountpoint = work / "origin/model", work / "mount"
         mountpoint.mkdir()
         subprocess.run([sys.executable, WEIGHTS, "make", model], check=True)
         serve: Command = [sys.executable, SLOW_S3, work / "origin"]
