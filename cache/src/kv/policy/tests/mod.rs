@@ -1,0 +1,5 @@
+mod behaviour;
+mod hit_rates;
+mod invariants;
+mod replay;
+mod workloads;
