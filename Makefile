@@ -1,4 +1,5 @@
 TOOLS := $(CURDIR)/.tools
+VENV := $(CURDIR)/target/venv
 export PATH := $(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
 
 # The tests make mount namespaces and loop devices. Only they run as root, not the build.
@@ -7,11 +8,13 @@ AS_ROOT := sudo --preserve-env env "PATH=$(PATH)"
 RUNNER := --config 'target."cfg(unix)".runner = ["sudo", "--preserve-env", "env", "PATH=$(PATH)"]'
 endif
 
-.PHONY: test lint bench tools
+.PHONY: test lint bench bench-load bench-kv package tools
 
 # The tests mostly wait, so more of them run at once than there are cores.
-test: lint
+test: lint package
+	cargo build --locked --release --workspace --all-targets
 	cargo test --locked --release --workspace --no-fail-fast $(RUNNER) -- --test-threads 4 $(ONLY)
+	$(if $(ONLY),,$(VENV)/bin/python -m pytest --quiet)
 
 lint: tools
 	cargo fmt --all --check
@@ -21,9 +24,19 @@ lint: tools
 	mypy
 	shellcheck .ci/run tools/*.sh
 
-bench: tools
+bench: bench-kv bench-load
+
+bench-load: tools
 	cargo build --locked --release
 	$(AS_ROOT) python benches/load.py $(BENCH)
+
+bench-kv: package
+	$(VENV)/bin/python -m benches.kv $(BENCH)
+
+# Installed as users do it, beside the tools' PyTorch.
+package: tools
+	python -m venv --system-site-packages --without-pip $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --root-user-action ignore --force-reinstall .
 
 tools:
 	tools/install.sh "$(TOOLS)"

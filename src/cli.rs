@@ -50,9 +50,72 @@ pub enum Command {
     Unpin(PathArgs),
     /// Drop files from the cache, by path or by the name that `ls` shows
     Evict(PathArgs),
-    /// What `mount` starts. It reads its settings from standard input.
+    /// Store, fetch and list KV values, starting a node if none is running
+    #[command(subcommand)]
+    Kv(KvCommand),
+    /// What the SDK runs to start a node.
+    #[command(hide = true)]
+    StartNode,
+    /// What the SDK runs to learn the cache directory from a file of settings.
+    #[command(hide = true)]
+    CacheDir,
+    /// What `mount` and `start-node` start. It reads its settings from standard input.
     #[command(hide = true)]
     BackgroundNode,
+}
+
+#[derive(Subcommand)]
+pub enum KvCommand {
+    /// Store standard input under a key
+    Put {
+        #[command(flatten)]
+        key: KeyArgs,
+        /// How long the value lasts at most
+        #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+        ttl: Option<String>,
+        /// Keep any value that the key has, and exit 1 then
+        #[arg(long)]
+        if_absent: bool,
+    },
+    /// Write a key's value to standard output. Exits 1 for a miss
+    Get(KeyArgs),
+    /// Exit 0 if a key has a value, and 1 if not
+    Exists(KeyArgs),
+    /// Delete a key. Exits 1 if it had no value
+    Rm(KeyArgs),
+    /// List the keys of a namespace, one a line
+    Ls {
+        /// The name that the keys are under, such as a model's
+        namespace: String,
+        /// Print the keys in hexadecimal
+        #[arg(long)]
+        hex: bool,
+        #[command(flatten)]
+        format: FormatArgs,
+    },
+    /// Limit the bytes of a namespace's values
+    Quota {
+        /// The name that the keys are under, such as a model's
+        namespace: String,
+        /// A size such as 100G, or `none`
+        #[arg(allow_hyphen_values = true)]
+        size: String,
+    },
+    /// Wait until every value is safe on the disk
+    Flush,
+}
+
+#[derive(Args)]
+pub struct KeyArgs {
+    /// The name that the key is under, such as a model's
+    pub namespace: String,
+
+    /// Up to 4096 bytes
+    pub key: OsString,
+
+    /// The key is given in hexadecimal
+    #[arg(long)]
+    pub hex: bool,
 }
 
 #[derive(Args)]
@@ -87,10 +150,10 @@ pub struct MountArgs {
     pub node: NodeArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Node options")]
 pub struct NodeArgs {
-    /// Memory for blocks [default: an eighth of the machine's or cgroup's, at most 8 GiB]
+    /// Memory for blocks and KV values [default: an eighth of the machine's or cgroup's, at most 8 GiB]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub memory: Option<String>,
 

@@ -12,7 +12,7 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     match commands::run(cli::Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) if error.is::<text::ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {
             text::complain(&format!("{error:#}"));

@@ -11,6 +11,7 @@ need mkfs.ext4 e2fsprogs
 need losetup mount
 need fsfreeze util-linux
 need curl curl
+need fio fio
 need shellcheck shellcheck
 if ((${#missing[@]})); then
     if ! command -v apt-get >/dev/null; then
@@ -37,9 +38,9 @@ conda=$(command -v micromamba || command -v mamba || command -v conda) || {
 }
 rm -rf "$prefix"
 "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-    python=3.11 pip 'pytorch=2.13=cpu_generic*' nodejs=22 minio-server rclone s3fs-fuse
+    python=3.11 pip 'pytorch=2.13=cpu_generic*' nodejs=22 minio-server rclone s3fs-fuse valkey-server
 export PATH="$prefix/bin:$PATH"
 python -m pip install --quiet --root-user-action ignore \
-    transformers==5.27.1 ruff==0.17.8 mypy==2.5.0
+    transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
 cp "$0" "$stamp"

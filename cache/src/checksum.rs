@@ -4,6 +4,10 @@ use crc_fast::{CrcAlgorithm, Digest};
 
 /// CRC-64/NVME of the parts in order. Never zero, which stands for "nothing here" on disk.
 pub fn checksum(parts: &[&[u8]]) -> u64 {
+    checksum_of(parts.iter().copied())
+}
+
+pub fn checksum_of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
     let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
     for part in parts {
         digest.update(part);

@@ -1,16 +1,19 @@
 //! Decides where bytes live: origins, the memory and disk tiers, eviction and prefetch.
 //!
 //! A node has one [`Cache`] of blocks. Each mount brings a [`View`]: an origin, its credentials and
-//! what its names mean. A view's [`Reader`]s take blocks from the cache.
+//! what its names mean. A view's [`Reader`]s take blocks from the cache. Beside the blocks,
+//! and under the same budgets, the cache has its [`Kv`].
 
-mod anchor;
 mod catalog;
 mod checksum;
 mod counter;
 mod entry;
 mod error;
+mod extents;
 mod fetch;
 mod flights;
+mod health;
+mod kv;
 mod link;
 mod manage;
 mod memory;
@@ -26,6 +29,7 @@ pub use catalog::Known;
 pub use counter::Counter;
 pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, Version};
 pub use error::{Error, Result};
+pub use kv::{Kv, KvSession};
 pub use manage::{Selection, Tally};
 pub use mirror::{Backing, Stamp};
 pub use object::ObjectId;

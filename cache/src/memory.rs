@@ -1,5 +1,7 @@
 //! The memory tier: which blocks are in the arena, and which of them gives way.
 //!
+//! KV takes what it needs of the arena, but for a reserve, and blocks never take that back.
+//!
 //! A block is *spare* if losing it costs little: the disk has it, or its reader has. It is *ahead*
 //! if it was prefetched, is unread and is nowhere else. One that waits for the disk is neither.
 
@@ -8,11 +10,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tierio_transports::arena::{Arena, Buffer, footprint};
+use tierio_transports::arena::{Arena, Buffer, Heap, footprint};
 use tierio_transports::report::MemoryStats;
 
 use crate::object::{BLOCK_BYTES, Block, BlockKey, ObjectId};
 
+/// An eighth of the arena, within these bounds, is kept from KV.
+const RESERVE_BYTES: (usize, usize) = (8 << 20, 1 << 30);
 /// How long a reader waits for the disk to free memory before unwritten blocks are given up.
 const WAIT_FOR_DISK: Duration = Duration::from_secs(1);
 /// A block that is unread for this long has probably lost its reader.
@@ -94,13 +98,16 @@ impl Blocks {
 }
 
 pub struct Memory {
+    pub values: Arc<Heap>,
     arena: Arc<Arena>,
     blocks: Mutex<Blocks>,
 }
 
 impl Memory {
     pub fn new(arena: Arc<Arena>) -> Self {
-        Self { arena, blocks: Mutex::default() }
+        let reserve_bytes = (arena.capacity_bytes() / 8).clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
+        let values = Heap::new(arena.clone(), arena.capacity_bytes().saturating_sub(reserve_bytes));
+        Self { values, arena, blocks: Mutex::default() }
     }
 
     pub fn capacity_blocks(&self) -> usize {
@@ -109,7 +116,7 @@ impl Memory {
 
     /// What prefetch may fill. The rest is kept for demand.
     pub fn ahead_capacity_bytes(&self) -> usize {
-        self.arena.capacity_bytes() / 4 * 3
+        (self.arena.capacity_bytes() - self.values.slab_bytes()) / 4 * 3
     }
 
     pub fn get(&self, key: BlockKey) -> Option<Block> {
@@ -165,7 +172,9 @@ impl Memory {
     pub fn try_allocate_ahead(&self, len: usize) -> Option<Buffer> {
         let mut blocks = self.blocks.lock();
         let has_room = |blocks: &Blocks| {
-            self.arena.used_bytes() - blocks.spare_bytes + len <= self.ahead_capacity_bytes()
+            let others_bytes = blocks.spare_bytes + self.values.slab_bytes();
+            self.arena.used_bytes().saturating_sub(others_bytes) + len
+                <= self.ahead_capacity_bytes()
         };
         if !has_room(&blocks) {
             blocks.expire_ahead();

@@ -2,18 +2,20 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use tierio_transports::anchor::Anchor;
 use tierio_transports::arena::Arena;
 use tierio_transports::disk::DiskIo;
 use tierio_transports::report::{CachedFile, DiskStats, MemoryStats};
 use tierio_transports::to_usize;
 
-use crate::anchor::Anchor;
 use crate::error::Result;
 use crate::fetch::{Source, Span};
 use crate::flights::{Claim, Flights, Status};
+use crate::health::Health;
+use crate::kv::{self, Kv};
 use crate::memory::{Memory, OnDisk};
 use crate::mirror::Mirrors;
 use crate::object::{Block, BlockKey};
@@ -23,16 +25,19 @@ pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct CacheSettings {
-    /// Holds the folders `mirrors` and `names`.
+    /// Holds the folders `mirrors`, `names` and `kv`.
     pub directory: PathBuf,
     pub memory_bytes: u64,
     /// `None` is half of the space that the cache has or could have.
     pub disk_bytes: Option<u64>,
     pub verify_always: bool,
     pub scrub_interval: Duration,
+    /// Without it, what KV has on the disk is neither read nor changed.
+    pub serves_kv: bool,
 }
 
 pub struct Cache {
+    pub kv: Arc<Kv>,
     pub(crate) settings: CacheSettings,
     pub(crate) memory: Arc<Memory>,
     pub(crate) disk: Option<Arc<Mirrors>>,
@@ -52,21 +57,27 @@ pub(crate) enum Ahead {
 impl Cache {
     /// Blocks while it recovers what is on the disk. Needs a tokio runtime.
     pub fn open(settings: CacheSettings) -> io::Result<Arc<Self>> {
-        let memory = Arc::new(Memory::new(Arena::new(to_usize(settings.memory_bytes))?));
-        let disk = match settings.disk_bytes {
-            Some(0) => None,
-            _ => open_disk(&settings, &memory)
-                .inspect_err(|error| tracing::warn!("going on without a disk tier: {error}"))
-                .ok(),
-        };
+        let arena = Arena::new(to_usize(settings.memory_bytes)).map_err(|error| {
+            io::Error::new(error.kind(), format!("its memory cannot be had: {error}"))
+        })?;
+        let (memory, health) = (Arc::new(Memory::new(arena)), Arc::new(Health::default()));
+        let wants_disk = settings.disk_bytes != Some(0);
+        let kv_io = (wants_disk && settings.serves_kv).then(disk_io);
+        let found = kv::Found::read(settings.directory.join("kv"), &memory, kv_io, &health)?;
+        let disk = wants_disk.then(|| open_disk(&settings, found.disk_bytes(), &memory, health));
+        let disk = disk.and_then(|opened| {
+            opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
+        });
+        let kv = found.start(memory.clone(), disk.clone());
         let (loads, flights) = Default::default();
         let names = Anchor::open(&settings.directory.join("names")).ok();
-        Ok(Arc::new(Self { settings, memory, disk, loads, flights, names }))
+        Ok(Arc::new(Self { kv, settings, memory, disk, loads, flights, names }))
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.
     pub async fn settle(&self) {
         let Some(disk) = &self.disk else { return };
+        self.kv.settle().await;
         disk.background.close();
         let progress = || {
             let stats = disk.stats();
@@ -212,19 +223,32 @@ impl Cache {
     }
 }
 
-fn open_disk(settings: &CacheSettings, memory: &Arc<Memory>) -> io::Result<Arc<Mirrors>> {
-    let io = DiskIo::on_ring().unwrap_or_else(|error| {
-        tracing::info!("io_uring is not available, so disk I/O runs on threads: {error}");
+fn disk_io() -> DiskIo {
+    static TOLD: Once = Once::new();
+    DiskIo::on_ring().unwrap_or_else(|error| {
+        TOLD.call_once(|| {
+            tracing::info!("io_uring is not available, so disk I/O runs on threads: {error}");
+        });
         DiskIo::on_threads()
-    });
+    })
+}
+
+fn open_disk(
+    settings: &CacheSettings,
+    kv_bytes: u64,
+    memory: &Arc<Memory>,
+    health: Arc<Health>,
+) -> io::Result<Arc<Mirrors>> {
     let space = rustix::fs::statvfs(&settings.directory)?;
     let free_bytes = space.f_bavail.saturating_mul(space.f_frsize);
     let budget = |held_bytes: u64| settings.disk_bytes.unwrap_or(free_bytes.midpoint(held_bytes));
     let disk = Mirrors::recover(
         Anchor::open(&settings.directory.join("mirrors"))?,
         budget,
-        io,
+        kv_bytes,
+        disk_io(),
         memory.clone(),
+        health,
     )?;
     tokio::spawn(disk.clone().keep_scrubbing(settings.scrub_interval));
     Ok(disk)

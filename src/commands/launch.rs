@@ -13,7 +13,7 @@ use crate::settings::NodeSettings;
 type Outcome = std::result::Result<(), String>;
 
 /// Returns once the node listens, or has found another in its place.
-pub fn background_node(settings: &NodeSettings) -> Result<()> {
+pub fn background_node(settings: &NodeSettings, lifetime: Lifetime) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("background-node").current_dir("/");
     // Credentials belong to the mount that brought them, and must not serve a later one.
@@ -24,7 +24,8 @@ pub fn background_node(settings: &NodeSettings) -> Result<()> {
     }
     let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().context("cannot start a node")?;
-    serde_json::to_writer(child.stdin.take().context("the node has no input")?, settings)?;
+    let input = child.stdin.take().context("the node has no input")?;
+    serde_json::to_writer(input, &(settings, lifetime))?;
     let mut said = String::new();
     child.stdout.take().context("the node has no output")?.read_to_string(&mut said)?;
     match serde_json::from_str::<Outcome>(&said) {
@@ -33,15 +34,15 @@ pub fn background_node(settings: &NodeSettings) -> Result<()> {
             child.wait()?;
             bail!(cause)
         }
-        Err(_) => bail!("the node ended as it started ({}); try --foreground", child.wait()?),
+        Err(_) => bail!("the node ended as it started ({}); try `tierio serve`", child.wait()?),
     }
 }
 
 pub fn run_background_node() -> Result<()> {
     // Out of the terminal's reach, so that its Ctrl-C and its closing do not end the node.
     rustix::process::setsid()?;
-    let settings = serde_json::from_reader(std::io::stdin())?;
-    let started = node::start(settings, Lifetime::UntilLastMount, true);
+    let (settings, lifetime) = serde_json::from_reader(std::io::stdin())?;
+    let started = node::start(settings, lifetime, true);
     let outcome: Outcome = started.as_ref().map(drop).map_err(|error| format!("{error:#}"));
     let mut output = std::io::stdout();
     let _ = output.write_all(&serde_json::to_vec(&outcome)?).and_then(|()| output.flush());

@@ -1,26 +1,30 @@
 //! The commands. All but `serve` are clients of a node.
 
+mod kv;
 mod launch;
 mod manage;
 mod mount;
 mod paths;
 mod report;
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tierio_transports::local::{Client, is_absent};
-use tierio_transports::wire::{Action, Response};
+use tierio_transports::wire::{Action, Request, Response};
 
-use crate::cli::{Cli, Command};
+use crate::cli::{Cli, Command, NodeArgs};
 use crate::node::{self, Lifetime};
 use crate::settings::{NodeSettings, Sources};
+use crate::text;
 
-pub fn run(cli: Cli) -> Result<()> {
+pub fn run(cli: Cli) -> Result<ExitCode> {
     if let Command::BackgroundNode = cli.command {
-        return launch::run_background_node();
+        return launch::run_background_node().map(|()| ExitCode::SUCCESS);
     }
-    let sources = Sources::load(cli.config)?;
+    let sources = Sources::load(cli.config.clone())?;
     let cache_dir = sources.cache_dir(cli.cache_dir)?;
     match cli.command {
         Command::Mount(args) => mount::mount(&sources, cache_dir, &args),
@@ -32,11 +36,23 @@ pub fn run(cli: Cli) -> Result<()> {
         Command::Pin(args) => manage::run(&cache_dir, Action::Pin, &args.paths),
         Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
         Command::Evict(args) => manage::run(&cache_dir, Action::Evict, &args.paths),
+        Command::Kv(command) => return kv::run(cache_dir, cli.config, command),
+        Command::StartNode => {
+            let settings = sources.node(cache_dir, &NodeArgs::default())?;
+            launch::background_node(&settings, Lifetime::OnDemand)
+        }
+        Command::CacheDir => text::print_bytes(cache_dir.as_os_str().as_bytes()),
         Command::BackgroundNode => unreachable!("it reads no settings, and was run above"),
-    }
+    }?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn serve(settings: NodeSettings) -> Result<()> {
+    if let Ok(Some(mut client)) = try_connect(settings.cache_dir())
+        && let Ok(Response::Ending) = client.send(&Request::Retire).and_then(|()| client.receive())
+    {
+        await_end(&mut client);
+    }
     let directory = settings.cache_dir().display().to_string();
     let started = node::start(settings, Lifetime::UntilStopped, false)?;
     started
@@ -48,7 +64,7 @@ fn serve(settings: NodeSettings) -> Result<()> {
 }
 
 fn try_connect(cache_dir: &Path) -> Result<Option<Client>> {
-    Client::connect(cache_dir).map_err(|error| match error.raw_os_error() {
+    Client::connect(cache_dir, None).map_err(|error| match error.raw_os_error() {
         Some(_) => anyhow!("cannot use {}: {error}; check --cache-dir", cache_dir.display()),
         None => anyhow!("cannot use the node in {}: {error}", cache_dir.display()),
     })
@@ -75,6 +91,10 @@ fn connect_or_stand_in(cache_dir: &Path) -> Result<Client> {
         std::thread::spawn(|| started.run(None));
     }
     connect(cache_dir)
+}
+
+fn await_end(client: &mut Client) {
+    while client.receive::<Response>().is_ok() {}
 }
 
 /// The node's next answer, unless that is a failure.

@@ -10,7 +10,7 @@ use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_transports::local::{Client, is_absent};
 use tierio_transports::wire::{MountRequest, Request, Response};
 
-use super::{launch, paths, receive, try_connect, unexpected};
+use super::{await_end, launch, paths, receive, try_connect, unexpected};
 use crate::cli::MountArgs;
 use crate::node::{self, Lifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
@@ -92,18 +92,14 @@ fn request_mount(
             std::thread::sleep(PAUSE_BETWEEN_TRIES);
         }
         if foreground {
-            let started = node::start(settings.clone(), Lifetime::UntilLastMount, false)?;
+            let started = node::start(settings.clone(), Lifetime::WhileUsed, false)?;
             let own = mountpoint.clone();
             *own_node = started.map(|started| std::thread::spawn(move || started.run(Some(&own))));
         } else {
-            launch::background_node(settings)?;
+            launch::background_node(settings, Lifetime::WhileUsed)?;
         }
         first_try.get_or_insert_with(Instant::now);
     }
-}
-
-fn await_end(client: &mut Client) {
-    while client.receive().is_ok() {}
 }
 
 /// For a foreground mount on a node that some other command started.
@@ -113,7 +109,7 @@ fn stay_until_unmounted(mut client: Client, mountpoint: PathBuf) -> Result<()> {
     let outcome = runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
         tokio::select! {
-            ended = tokio::task::spawn_blocking(move || client.receive()) => {
+            ended = tokio::task::spawn_blocking(move || client.receive::<Response>()) => {
                 ended?.map(drop).ok().context("the node has died; mount again, or `tierio unmount` it")
             }
             _ = signals.received() => Ok(mountpoint::unmount(&mountpoint, IfBusy::Detach)?),

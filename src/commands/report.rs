@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tierio_transports::report::{CachedFile, Stats};
+use tierio_transports::report::{CachedFile, KvEvents, KvStats, Stats};
 use tierio_transports::wire::{Request, Response};
 
 use super::{connect, connect_or_stand_in, receive, unexpected};
@@ -23,7 +23,7 @@ pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
     }
 }
 
-fn describe(Stats { node, memory, disk, mounts }: &Stats) -> String {
+fn describe(Stats { node, memory, disk, kv, mounts }: &Stats) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
     let of = |used, capacity| format!("{} of {}", size(used), size(capacity));
     let mut rows = vec![
@@ -59,6 +59,13 @@ fn describe(Stats { node, memory, disk, mounts }: &Stats) -> String {
             ),
         ]);
     }
+    if disk.failing {
+        rows.push((
+            "",
+            "FAILING: the disk takes no writes, so new data stays only in memory".into(),
+        ));
+    }
+    rows.extend(describe_kv(kv));
     for mount in mounts {
         let origin = &mount.origin;
         rows.extend([
@@ -92,6 +99,36 @@ fn describe(Stats { node, memory, disk, mounts }: &Stats) -> String {
     let lines: Vec<_> =
         rows.iter().map(|(label, text)| format!("{label:8}{}", printable(text))).collect();
     lines.join("\n")
+}
+
+/// Nothing for a node whose KV is unused.
+fn describe_kv(kv: &KvStats) -> Vec<(&'static str, String)> {
+    let KvEvents { memory_hits, disk_hits, misses, lookup_hits, lookup_misses, .. } = kv.events;
+    if kv.namespaces.is_empty() && kv.connections + kv.events.puts + misses + lookup_misses == 0 {
+        return Vec::new();
+    }
+    let [values, in_memory, on_disk, unwritten] =
+        [kv.value_bytes, kv.memory_bytes, kv.disk_bytes, kv.unwritten_bytes].map(size);
+    let (keys, connections) = (count(kv.keys, "key"), count(kv.connections, "connection"));
+    let KvEvents { puts, refused_puts, evictions, expirations, .. } = kv.events;
+    let mut rows = vec![
+        ("kv", format!("{values} in {keys}, {} pinned, {connections}", kv.pinned_keys)),
+        ("", format!("{in_memory} of memory, {on_disk} of disk, {unwritten} waiting for the disk")),
+        ("", format!("gets: {memory_hits} from memory, {disk_hits} from disk, {misses} missed")),
+        ("", format!("lookups: {lookup_hits} found, {lookup_misses} missed")),
+        (
+            "",
+            format!(
+                "puts: {puts} stored, {refused_puts} refused; {evictions} evicted, {expirations} expired"
+            ),
+        ),
+    ];
+    rows.extend(kv.namespaces.iter().map(|namespace| {
+        let quota = namespace.quota_bytes.map(|bytes| format!(" of {}", size(bytes)));
+        let (values, keys) = (size(namespace.value_bytes), count(namespace.keys, "key"));
+        ("", format!("{}: {values}{} in {keys}", namespace.name, quota.unwrap_or_default()))
+    }));
+    rows
 }
 
 pub fn list(cache_dir: &Path, json: bool) -> Result<()> {

@@ -44,6 +44,8 @@ impl Log {
         std::panic::set_hook(Box::new(move |panic| {
             tracing::error!("the node is ending on a bug: {panic}");
             last_words.flush_queue();
+            // A node that has lost a thread would leave its readers waiting for ever.
+            std::process::abort();
         }));
         Ok(log)
     }

@@ -1,9 +1,11 @@
-//! A node: one cache, the mounts on it, and the socket that commands reach it by.
+//! A node: one cache, the mounts on it, and the socket that commands and clients reach it by.
 
 pub mod directory;
+mod lifetime;
 pub mod log;
 mod mounts;
 mod requests;
+mod sessions;
 mod signals;
 
 use std::path::Path;
@@ -16,30 +18,22 @@ use rustix::process::{Resource, Rlimit};
 use tierio_cache::Cache;
 use tierio_transports::local::Listener;
 use tokio::runtime::Runtime;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::settings::NodeSettings;
+pub use lifetime::Lifetime;
+use lifetime::Users;
 use log::Log;
-use mounts::Mounts;
 pub use mounts::unmount_unless_busy;
 use signals::Stop;
 pub use signals::StopSignals;
 
 /// Directory origins take a thread for each call, and a hung call keeps it.
 const MAX_BLOCKING_THREADS: usize = 8192;
-/// In case the command that started the node dies before it asks for its mount.
-const FIRST_MOUNT_WITHIN: Duration = Duration::from_secs(10);
 const LAST_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Lifetime {
-    UntilLastMount,
-    UntilStopped,
-    /// Inside a command that only looks at the cache or shrinks it. It takes no mounts.
-    OneCommand,
-}
 
 struct Node {
     cache: Arc<Cache>,
@@ -47,7 +41,9 @@ struct Node {
     settings: NodeSettings,
     lifetime: Lifetime,
     started: Instant,
-    mounts: Mutex<Mounts>,
+    instance: u64,
+    users: Mutex<Users>,
+    user_left: Notify,
     ending: CancellationToken,
     answers_owed: TaskTracker,
 }
@@ -68,7 +64,7 @@ pub fn start(
     lifetime: Lifetime,
     log_to_file: bool,
 ) -> Result<Option<Started>> {
-    let cache_settings = settings.resolve()?;
+    let cache_settings = settings.resolve(lifetime != Lifetime::OneCommand)?;
     let Some(lock) = directory::claim(settings.cache_dir())? else { return Ok(None) };
     let log = Log::start(log_to_file.then_some(settings.cache_dir()))?;
     let descriptors = rustix::process::getrlimit(Resource::Nofile);
@@ -92,18 +88,21 @@ pub fn start(
             settings.cache_dir().display()
         )
     })?;
-    let cache = Cache::open(cache_settings).context("cannot set up the cache's memory")?;
+    let cache = Cache::open(cache_settings)
+        .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
     let stop_signals = StopSignals::listen()?;
     drop(entered);
 
     settings.disk_bytes.get_or_insert(cache.disk_stats().capacity_bytes);
-    let (mounts, ending, answers_owed) = Default::default();
+    let (users, user_left, ending, answers_owed) = Default::default();
     let node = Arc::new(Node {
         cache,
         settings,
         lifetime,
         started: Instant::now(),
-        mounts,
+        instance: fastrand::u64(..),
+        users,
+        user_left,
         ending,
         answers_owed,
     });
@@ -157,11 +156,7 @@ async fn until_stopped(node: &Node, signals: &mut StopSignals, own_mount: Option
 }
 
 async fn accept(node: &Arc<Node>, listener: &Listener) {
-    let unused = node.clone();
-    tokio::spawn(async move {
-        tokio::time::sleep(FIRST_MOUNT_WITHIN).await;
-        unused.end_if_unused();
-    });
+    tokio::spawn(node.clone().end_when_unused());
     loop {
         match listener.accept().await {
             Ok(connection) => drop(tokio::spawn(requests::serve(node.clone(), connection))),

@@ -1,4 +1,4 @@
-//! The mounts of a node, whose last one may end it.
+//! The mounts of a node.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -14,7 +14,7 @@ use tierio_transports::wire::MountRequest;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
-use super::{Lifetime, Node};
+use super::Node;
 
 /// A copy of the mount in another namespace keeps it alive after it has been unmounted here.
 const SESSION_ENDS_WITHIN: Duration = Duration::from_secs(3);
@@ -23,6 +23,12 @@ const SESSION_ENDS_WITHIN: Duration = Duration::from_secs(3);
 pub struct Mounts {
     active: Vec<Active>,
     starting: Vec<PathBuf>,
+}
+
+impl Mounts {
+    pub fn is_empty(&self) -> bool {
+        self.active.is_empty() && self.starting.is_empty()
+    }
 }
 
 #[derive(Clone)]
@@ -40,34 +46,20 @@ pub struct Starting {
 
 impl Drop for Starting {
     fn drop(&mut self) {
-        let mut mounts = self.node.mounts.lock();
-        if let Some(at) = mounts.starting.iter().position(|path| *path == self.mountpoint) {
-            mounts.starting.swap_remove(at);
-        }
-        drop(mounts);
-        self.node.end_if_unused();
+        self.node.users.lock().mounts.starting.retain(|path| *path != self.mountpoint);
+        self.node.note_user_left();
     }
 }
 
 impl Node {
     pub fn mounts(&self) -> Vec<Arc<Mount>> {
-        self.mounts.lock().active.iter().map(|active| active.mount.clone()).collect()
-    }
-
-    pub fn end_if_unused(&self) {
-        let mounts = self.mounts.lock();
-        if self.lifetime == Lifetime::UntilLastMount
-            && mounts.active.is_empty()
-            && mounts.starting.is_empty()
-        {
-            self.ending.cancel();
-        }
+        self.users.lock().mounts.active.iter().map(|active| active.mount.clone()).collect()
     }
 
     /// Gives `None` if the node is ending.
     pub fn begin_mount(self: &Arc<Self>, mountpoint: &Path) -> Result<Option<Starting>> {
-        let mut mounts = self.mounts.lock();
-        if self.ending.is_cancelled() || self.lifetime == Lifetime::OneCommand {
+        let mounts = &mut self.users.lock().mounts;
+        if !self.takes_users() {
             return Ok(None);
         }
         if mounts.starting.iter().any(|path| path == mountpoint) {
@@ -108,21 +100,21 @@ impl Node {
         tracing::info!(?origin, mountpoint = ?mount.mountpoint, ?options, "mounted");
 
         let active = Active { mount: Arc::new(mount), removed: CancellationToken::new() };
-        self.mounts.lock().active.push(active.clone());
+        self.users.lock().mounts.active.push(active.clone());
         let node = self.clone();
         tokio::spawn(async move {
             let Active { mount, removed } = active;
             mount.ended().await;
             mount.view().close().await;
             tracing::info!(mountpoint = ?mount.mountpoint, "unmounted");
-            node.mounts.lock().active.retain(|other| !Arc::ptr_eq(&other.mount, &mount));
-            node.end_if_unused();
+            node.users.lock().mounts.active.retain(|other| !Arc::ptr_eq(&other.mount, &mount));
+            node.note_user_left();
             removed.cancel();
         });
         Ok(())
     }
 
-    fn refuse_conflicts(&self, asked: &BTreeMap<String, String>) -> Result<()> {
+    pub fn refuse_conflicts(&self, asked: &BTreeMap<String, String>) -> Result<()> {
         let running = self.settings.given();
         for (name, value) in asked {
             let actual = running.get(name).map_or("unset", String::as_str);
@@ -137,7 +129,13 @@ impl Node {
     }
 
     fn active_at(&self, path: &Path) -> Option<Active> {
-        self.mounts.lock().active.iter().rfind(|active| active.mount.mountpoint == path).cloned()
+        self.users
+            .lock()
+            .mounts
+            .active
+            .iter()
+            .rfind(|active| active.mount.mountpoint == path)
+            .cloned()
     }
 
     /// Returns whether the mount was this node's.

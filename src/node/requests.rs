@@ -11,7 +11,7 @@ use tierio_transports::local::Connection;
 use tierio_transports::report::{NodeStats, Stats};
 use tierio_transports::wire::{Action, MountRequest, Request, Response};
 
-use super::Node;
+use super::{Node, sessions};
 
 const FILES_PER_MESSAGE: usize = 1024;
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
@@ -22,6 +22,9 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     }
     loop {
         let request = connection.receive().await;
+        if let Ok(Request::KvSession) = request {
+            return sessions::serve(node, connection).await;
+        }
         let _owed = node.answers_owed.token();
         let response = match request {
             Ok(request) => answer(&node, request, &mut connection).await,
@@ -54,6 +57,8 @@ async fn answer(
             while_connected(connection, node.await_unmount(mountpoint.as_ref())).await?;
             Ok(unmounted())
         }
+        Request::KvSession => unreachable!("a session has taken over the connection"),
+        Request::Retire => Ok(if node.retire() { Response::Ending } else { Response::Done }),
         Request::Stats => Ok(Response::Stats(serde_json::to_string(&stats(node))?)),
         Request::ListFiles => {
             let mut files = node.cache.files().into_iter().peekable();
@@ -86,6 +91,9 @@ async fn mount(
     request: &MountRequest,
     connection: &mut Connection,
 ) -> Result<Response> {
+    if node.refuse_conflicts(&request.node_options).is_err() {
+        node.retire();
+    }
     let Some(starting) = node.begin_mount(request.mountpoint.as_ref())? else {
         return Ok(Response::Ending);
     };
@@ -118,6 +126,7 @@ fn stats(node: &Node) -> Stats {
         },
         memory: node.cache.memory_stats(),
         disk: node.cache.disk_stats(),
+        kv: node.cache.kv.stats(),
         mounts: node.mounts().iter().map(|mount| mount.stats()).collect(),
     }
 }

@@ -1,7 +1,7 @@
 //! Settings, resolved once: a flag, else a `TIERIO_*` variable, else a key in the TOML file.
 
 mod machine;
-mod values;
+pub mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use tierio_cache::{CacheSettings, Environment, MIN_MEMORY_BYTES};
+use tierio_transports::location::{self, variable};
 use tierio_transports::wire::MountRequest;
 
 use crate::cli::{MountArgs, NodeArgs};
@@ -35,10 +36,6 @@ const DEFAULT_SCRUB: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct Sources {
     file: Option<(PathBuf, BTreeMap<String, String>)>,
-}
-
-fn variable(name: &str) -> Option<std::ffi::OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 fn variable_for(key: &str) -> String {
@@ -71,7 +68,8 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
 
 impl Sources {
     pub fn load(config: Option<PathBuf>) -> Result<Self> {
-        let Some(path) = config.or_else(|| variable("TIERIO_CONFIG").map(PathBuf::from)) else {
+        let Some(path) = config.or_else(|| variable(location::CONFIG_VARIABLE).map(PathBuf::from))
+        else {
             return Ok(Self { file: None });
         };
         let settings =
@@ -108,22 +106,13 @@ impl Sources {
 
     /// A relative path in the file is relative to the file, so that it names one node from anywhere.
     pub fn cache_dir(&self, flag: Option<PathBuf>) -> Result<PathBuf> {
-        let home = || std::env::home_dir().context("there is no home directory; give --cache-dir");
-        let expand = |path: &Path, base: &Path| match path.strip_prefix("~") {
-            Ok(rest) => home().map(|home| home.join(rest)),
-            Err(_) => Ok(base.join(path)),
+        let in_file = || {
+            let (file, text) = self.in_file("cache-dir")?;
+            Some(location::expand(text.as_ref(), file.parent().unwrap_or(file)))
         };
-        let directory = if let Some(path) = flag.or(variable("TIERIO_CACHE_DIR").map(PathBuf::from))
-        {
-            expand(&path, Path::new(""))?
-        } else if let Some((file, text)) = self.in_file("cache-dir") {
-            expand(text.as_ref(), file.parent().unwrap_or(file))?
-        } else if let Some(caches) = variable("XDG_CACHE_HOME") {
-            Path::new(&caches).join("tierio")
-        } else {
-            home()?.join(".cache/tierio")
-        };
-        std::path::absolute(directory).context("cannot use the cache directory")
+        let directory = location::given(flag).or_else(in_file);
+        (directory.unwrap_or_else(location::default_cache_dir))
+            .map_err(|error| anyhow!("cannot use the cache directory: {error}; give --cache-dir"))
     }
 
     pub fn node(&self, cache_dir: PathBuf, args: &NodeArgs) -> Result<NodeSettings> {
@@ -181,13 +170,14 @@ impl NodeSettings {
     }
 
     /// Fills in all but the disk, whose default depends on what the cache holds.
-    pub fn resolve(&mut self) -> Result<CacheSettings> {
+    pub fn resolve(&mut self, serves_kv: bool) -> Result<CacheSettings> {
         Ok(CacheSettings {
             directory: self.cache_dir().into(),
             memory_bytes: *self.memory_bytes.insert(machine::memory_budget(self.memory_bytes)?),
             disk_bytes: self.disk_bytes,
             verify_always: *self.verify_always.get_or_insert(false),
             scrub_interval: *self.scrub_interval.get_or_insert(DEFAULT_SCRUB),
+            serves_kv,
         })
     }
 

@@ -46,6 +46,10 @@ pub fn disk(text: &str) -> Result<u64> {
 }
 
 /// A bare number is seconds.
+pub fn quota(text: &str) -> Result<Option<u64>> {
+    if text.eq_ignore_ascii_case("none") { Ok(None) } else { size(text).map(Some) }
+}
+
 pub fn time(text: &str) -> Result<Duration> {
     let unit = if text.ends_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok() {
         "s"

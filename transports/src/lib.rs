@@ -3,9 +3,11 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("tierio runs on 64-bit Linux only");
 
+pub mod anchor;
 pub mod arena;
 pub mod disk;
 pub mod local;
+pub mod location;
 pub mod report;
 pub mod wire;
 

@@ -7,6 +7,7 @@ pub struct Stats {
     pub node: NodeStats,
     pub memory: MemoryStats,
     pub disk: DiskStats,
+    pub kv: KvStats,
     pub mounts: Vec<MountStats>,
 }
 
@@ -38,7 +39,49 @@ pub struct DiskStats {
     pub evicted_files: u64,
     pub damage_found: u64,
     pub errors: u64,
+    /// Writes fail or hang at present.
+    pub failing: bool,
     pub engine: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct KvStats {
+    pub keys: u64,
+    pub value_bytes: u64,
+    pub pinned_keys: u64,
+    pub memory_bytes: u64,
+    pub lent_bytes: u64,
+    pub index_bytes: u64,
+    pub unwritten_bytes: u64,
+    pub disk_bytes: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub rewritten_bytes: u64,
+    pub connections: u64,
+    #[serde(flatten)]
+    pub events: KvEvents,
+    pub namespaces: Vec<NamespaceStats>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct KvEvents {
+    pub lookup_hits: u64,
+    pub lookup_misses: u64,
+    pub memory_hits: u64,
+    pub disk_hits: u64,
+    pub misses: u64,
+    pub puts: u64,
+    pub refused_puts: u64,
+    pub evictions: u64,
+    pub expirations: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NamespaceStats {
+    pub name: String,
+    pub keys: u64,
+    pub value_bytes: u64,
+    pub quota_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -127,10 +127,12 @@ impl Mirrors {
         let mut evicted = Vec::new();
         let mut reservation = Reservation::BeingWritten;
         while let Reservation::BeingWritten = reservation {
-            let limit_bytes = self.health.limit_bytes(self.capacity_bytes);
+            self.call_in_loans(object).await;
             reservation = match self.health.takes_writes() {
                 true => {
-                    self.index.lock().reserve(object, index, load.id, limit_bytes, &mut evicted)
+                    let mut records = self.index.lock();
+                    let limit_bytes = self.limit_bytes(&records);
+                    records.reserve(object, index, load.id, limit_bytes, &mut evicted)
                 }
                 false => Reservation::NoRoom,
             };
@@ -170,14 +172,17 @@ impl Mirrors {
         let sum = format::block_sum(object.id, index, &data);
         let outcome = async {
             let open = self.opened(&mirror).await?;
-            self.io.write(open.data.clone(), object.block_range(index).start, data).await?;
+            self.io.write(open.data.clone(), object.block_range(index).start, data.into()).await?;
             let sum_at = format::sum_at(object, index);
             self.blocking(move |_| open.map.write_all_at(&sum.to_le_bytes(), sum_at)).await
         }
         .await;
         let is_whole = self.index.lock().settle(&mirror, index, outcome.is_ok().then_some(sum));
         match &outcome {
-            Ok(()) => drop(self.written_bytes.add(object.block_len(index))),
+            Ok(()) => {
+                self.written_bytes.add(object.block_len(index));
+                self.health.write_succeeded();
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.discard_damaged(&mirror, None);
             }

@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use rustix::fs::OFlags;
+use tierio_transports::anchor::Anchor;
+use tierio_transports::disk::open_direct;
 
 use super::format::{self, Map, Stamp};
 use super::now_ms;
-use crate::anchor::Anchor;
 use crate::object::Object;
 
 const OPEN_MIRRORS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
@@ -93,13 +93,7 @@ impl Files {
         let mut options = OpenOptions::new();
         options.read(true).write(true);
         let map = options.open(self.path(mirror, MAP))?;
-        let path = self.path(mirror, DATA);
-        let data =
-            match options.clone().custom_flags(OFlags::DIRECT.bits().cast_signed()).open(&path) {
-                // Some file systems have no direct I/O.
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput => options.open(&path)?,
-                other => other?,
-            };
+        let data = open_direct(&options, &self.path(mirror, DATA))?;
         let open = Arc::new(OpenMirror { data: Arc::new(data), map });
         let _closed_outside_the_lock = self.open.lock().push(mirror.serial, open.clone());
         Ok(open)

@@ -37,7 +37,7 @@ fn in_pages(bytes: u64) -> u64 {
     bytes.next_multiple_of(PAGE_BYTES as u64)
 }
 
-fn map_cost(object: &Object) -> u64 {
+pub fn map_cost(object: &Object) -> u64 {
     in_pages(format::sum_at(object, object.block_count()))
 }
 
@@ -65,6 +65,10 @@ pub struct Index {
     readers: HashMap<ObjectId, usize>,
     pub used_bytes: u64,
     pub pinned_bytes: u64,
+    /// The part of the budget that KV has.
+    pub lent_bytes: u64,
+    /// What the mirrors can hold while the file system is full.
+    pub limit_while_full: Option<u64>,
 }
 
 impl Index {

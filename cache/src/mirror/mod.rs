@@ -5,32 +5,33 @@
 mod blocks;
 mod files;
 mod format;
-mod health;
 mod index;
+mod lending;
 mod verify;
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
+use tierio_transports::anchor::Anchor;
 use tierio_transports::disk::DiskIo;
 use tierio_transports::report::{CachedFile, DiskStats};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-use crate::anchor::Anchor;
 use crate::counter::Counter;
+use crate::health::{self, Health};
 use crate::memory::Memory;
 use crate::object::{Object, ObjectId};
 use crate::prefetch::LoadId;
 use files::{Files, Found, Mirror};
 pub use format::Stamp;
-use health::Health;
 use index::Index;
 pub use index::cost;
+pub use lending::Borrower;
 
 const WRITES_AT_ONCE: usize = 8;
 const VERIFICATIONS_AT_ONCE: usize = 4;
@@ -50,7 +51,8 @@ pub struct Mirrors {
     files: Files,
     io: DiskIo,
     memory: Arc<Memory>,
-    health: Health,
+    health: Arc<Health>,
+    borrower: OnceLock<Weak<dyn Borrower>>,
     writes: Semaphore,
     verifications: Semaphore,
     read_bytes: Counter,
@@ -66,14 +68,17 @@ pub struct Backing {
 }
 
 impl Mirrors {
-    /// Blocks while it reads the maps. `budget` is told how much they hold, and gives the limit.
+    /// Blocks while it reads the maps. `budget` is told how much the disk holds, and gives the
+    /// limit. KV holds `kv_bytes` of that.
     pub fn recover(
         root: Anchor,
         budget: impl FnOnce(u64) -> u64,
+        kv_bytes: u64,
         io: DiskIo,
         memory: Arc<Memory>,
+        health: Arc<Health>,
     ) -> io::Result<Arc<Self>> {
-        let (files, health, mut index) = (Files::new(root), Health::default(), Index::default());
+        let (files, mut index) = (Files::new(root), Index::default());
         let mut lost_pins = Vec::new();
         files.scan(|found| {
             let Some(Found { mirror, map, data }) = found else {
@@ -96,9 +101,10 @@ impl Mirrors {
             index.set_pinned(map.object.id, map.pinned);
         })?;
 
-        let capacity_bytes = budget(index.used_bytes);
+        let capacity_bytes = budget(index.used_bytes + kv_bytes);
+        index.lent_bytes = kv_bytes.min(lending::lendable_bytes(capacity_bytes, &index));
         let mut evicted = Vec::new();
-        if !index.shrink_to(capacity_bytes, None, &mut evicted) {
+        if !index.shrink_to(capacity_bytes - index.lent_bytes, None, &mut evicted) {
             tracing::warn!("pinned files alone exceed --disk, so nothing else will be cached");
         }
         let mirrors = Arc::new(Self {
@@ -109,6 +115,7 @@ impl Mirrors {
             io,
             memory,
             health,
+            borrower: OnceLock::new(),
             writes: Semaphore::new(WRITES_AT_ONCE),
             verifications: Semaphore::new(VERIFICATIONS_AT_ONCE),
             read_bytes: Counter::default(),
@@ -216,7 +223,7 @@ impl Mirrors {
         let index = self.index.lock();
         DiskStats {
             capacity_bytes: self.capacity_bytes,
-            used_bytes: index.used_bytes,
+            used_bytes: index.used_bytes + index.lent_bytes,
             pinned_bytes: index.pinned_bytes,
             files: index.records().len() as u64,
             read_bytes: self.read_bytes.get(),
@@ -225,6 +232,7 @@ impl Mirrors {
             evicted_files: self.evicted_files.get(),
             damage_found: self.health.damage_found.get(),
             errors: self.health.errors.get(),
+            failing: self.health.is_failing(),
             engine: self.io.engine().into(),
         }
     }
@@ -239,8 +247,11 @@ impl Mirrors {
     }
 
     fn write_failed(&self, error: &io::Error) {
-        let used_bytes = self.index.lock().used_bytes;
-        self.health.write_failed(error, used_bytes);
+        if health::is_full(error) {
+            let mut index = self.index.lock();
+            index.limit_while_full = Some(index.used_bytes - index.used_bytes / 16);
+        }
+        self.health.write_failed(error);
     }
 
     fn blocking<T, F>(self: &Arc<Self>, call: F) -> impl Future<Output = T> + use<T, F>

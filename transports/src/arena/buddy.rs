@@ -1,53 +1,64 @@
 //! Which ranges of the arena are free.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
-use super::{MAX_BUFFER_BYTES, PAGE_BYTES};
+use super::MAX_BUFFER_BYTES;
 
-const ORDERS: usize = (MAX_BUFFER_BYTES / PAGE_BYTES).ilog2() as usize + 1;
+pub const MIN_BLOCK_BYTES: usize = 16;
+const ORDERS: usize = (MAX_BUFFER_BYTES / MIN_BLOCK_BYTES).ilog2() as usize + 1;
 
 /// A buddy allocator. It hands out low offsets first, so pages beyond the peak use of the arena
 /// are never touched and cost no memory.
+#[derive(Default)]
 pub struct Buddy {
     free: [BTreeSet<usize>; ORDERS],
-    pub used_bytes: usize,
 }
 
-/// The bytes that a buffer of `len` takes from the arena.
-pub fn footprint(len: usize) -> usize {
-    len.max(PAGE_BYTES).next_power_of_two()
-}
-
-fn order_of(len: usize) -> usize {
-    (footprint(len) / PAGE_BYTES).ilog2() as usize
+fn order_of(block_bytes: usize) -> usize {
+    (block_bytes / MIN_BLOCK_BYTES).ilog2() as usize
 }
 
 impl Buddy {
-    pub fn new(capacity_bytes: usize) -> Self {
-        let mut free: [BTreeSet<usize>; ORDERS] = Default::default();
-        free[ORDERS - 1] = (0..capacity_bytes).step_by(MAX_BUFFER_BYTES).collect();
-        Self { free, used_bytes: 0 }
-    }
-
-    pub fn take(&mut self, len: usize) -> Option<usize> {
-        let wanted = order_of(len);
+    /// `block_bytes` is a power of two, and the offset is aligned to it.
+    pub fn take(&mut self, block_bytes: usize) -> Option<usize> {
+        let wanted = order_of(block_bytes);
         let (found, offset) =
             (wanted..ORDERS).find_map(|order| Some((order, self.free[order].pop_first()?)))?;
         for order in wanted..found {
-            self.free[order].insert(offset + (PAGE_BYTES << order));
+            self.free[order].insert(offset + (MIN_BLOCK_BYTES << order));
         }
-        self.used_bytes += footprint(len);
         Some(offset)
     }
 
-    pub fn give_back(&mut self, mut offset: usize, len: usize) {
-        let mut order = order_of(len);
-        while order + 1 < ORDERS && self.free[order].remove(&(offset ^ (PAGE_BYTES << order))) {
-            offset &= !(PAGE_BYTES << order);
+    /// Frees any range of whole blocks, however it was taken.
+    pub fn give(&mut self, mut range: Range<usize>) {
+        while !range.is_empty() {
+            let alignment = (range.start | MAX_BUFFER_BYTES).trailing_zeros();
+            let block_bytes = 1 << alignment.min(range.len().ilog2());
+            self.give_block(range.start, order_of(block_bytes));
+            range.start += block_bytes;
+        }
+    }
+
+    fn give_block(&mut self, mut offset: usize, mut order: usize) {
+        while order + 1 < ORDERS && self.free[order].remove(&(offset ^ (MIN_BLOCK_BYTES << order)))
+        {
+            offset &= !(MIN_BLOCK_BYTES << order);
             order += 1;
         }
         self.free[order].insert(offset);
-        self.used_bytes -= footprint(len);
+    }
+
+    /// Counts only blocks of at least `block_bytes`.
+    pub fn free_bytes(&self, block_bytes: usize) -> usize {
+        let bytes = |order: usize| self.free[order].len() * (MIN_BLOCK_BYTES << order);
+        (order_of(block_bytes)..ORDERS).map(bytes).sum()
+    }
+
+    pub fn largest_free_bytes(&self) -> usize {
+        let order = self.free.iter().rposition(|blocks| !blocks.is_empty());
+        order.map_or(0, |order| MIN_BLOCK_BYTES << order)
     }
 }
 
@@ -66,24 +77,25 @@ mod tests {
             steps in prop::collection::vec((0..=20u32, any::<usize>(), any::<bool>()), 0..200),
         ) {
             let capacity = 4 * MAX_BUFFER_BYTES;
-            let mut buddy = Buddy::new(capacity);
+            let mut buddy = Buddy::default();
+            buddy.give(0..capacity);
             let mut live: Vec<(usize, usize)> = Vec::new();
             for (bits, pick, free) in steps {
-                let len = pick % (1 << bits) + 1;
+                let len = MIN_BLOCK_BYTES.max(1 << bits);
                 if free && !live.is_empty() {
                     let (offset, len) = live.swap_remove(pick % live.len());
-                    buddy.give_back(offset, len);
+                    buddy.give(offset..offset + len);
                 } else if let Some(offset) = buddy.take(len) {
-                    let end = offset + footprint(len);
-                    prop_assert!(offset % PAGE_BYTES == 0 && end <= capacity);
-                    prop_assert!(live.iter().all(|&(o, l)| end <= o || o + footprint(l) <= offset));
+                    let end = offset + len;
+                    prop_assert!(offset % len == 0 && end <= capacity);
+                    prop_assert!(live.iter().all(|&(o, l)| end <= o || o + l <= offset));
                     live.push((offset, len));
                 }
             }
             for (offset, len) in live {
-                buddy.give_back(offset, len);
+                buddy.give(offset..offset + len);
             }
-            prop_assert_eq!(buddy.used_bytes, 0);
+            prop_assert_eq!(buddy.free_bytes(MIN_BLOCK_BYTES), capacity);
             prop_assert_eq!(std::iter::from_fn(|| buddy.take(MAX_BUFFER_BYTES)).count(), 4);
         }
     }

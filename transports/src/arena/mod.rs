@@ -2,34 +2,49 @@
 #![allow(unsafe_code)]
 
 mod buddy;
+mod heap;
+mod loans;
+mod mapping;
+mod regions;
+mod run;
+mod shared;
 
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
 use tokio::sync::Notify;
 
 use buddy::Buddy;
-pub use buddy::footprint;
+pub use heap::{Heap, MAX_SMALL_BYTES, Shortage, Stored};
+pub use loans::{Draft, Lease};
+use mapping::Mapping;
+use regions::Regions;
+pub use run::{Run, Runs, slice_runs};
+pub use shared::SharedArena;
 
 /// The alignment of every buffer, which satisfies `O_DIRECT` on 512-byte and 4096-byte sectors.
 pub const PAGE_BYTES: usize = 4096;
 pub const MAX_BUFFER_BYTES: usize = 1 << 20;
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-pub struct Arena {
-    base: *mut u8,
-    capacity_bytes: usize,
-    space: Mutex<Buddy>,
-    released: Notify,
+/// The bytes that a buffer of `len` takes from the arena.
+pub fn footprint(len: usize) -> usize {
+    len.max(PAGE_BYTES).next_power_of_two()
 }
 
-// SAFETY: `base` is only dereferenced through buffers, whose ranges never overlap.
-unsafe impl Send for Arena {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Arena {}
+pub struct Arena {
+    memfd: OwnedFd,
+    mapping: Mapping,
+    backed: Regions,
+    space: Mutex<Buddy>,
+    used_bytes: AtomicUsize,
+    released: Notify,
+}
 
 impl Arena {
     /// Rounds `capacity_bytes` down to whole buffers of the largest size.
@@ -41,53 +56,50 @@ impl Arena {
         )?;
         rustix::fs::ftruncate(&memfd, capacity_bytes as u64)?;
         rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        // SAFETY: a new mapping at an address of the kernel's choice, of a file that cannot shrink.
-        let base = unsafe {
-            rustix::mm::mmap(
-                std::ptr::null_mut(),
-                capacity_bytes,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::SHARED,
-                &memfd,
-                0,
-            )?
-        };
-        for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
-            // SAFETY: neither hint changes the mapping's contents. A kernel may lack either.
-            let _ = unsafe { rustix::mm::madvise(base, capacity_bytes, hint) };
-        }
+        let mut space = Buddy::default();
+        space.give(0..capacity_bytes);
         Ok(Arc::new(Self {
-            base: base.cast(),
-            capacity_bytes,
-            space: Mutex::new(Buddy::new(capacity_bytes)),
+            mapping: Mapping::new(&memfd, capacity_bytes)?,
+            memfd,
+            backed: Regions::new(capacity_bytes),
+            space: Mutex::new(space),
+            used_bytes: AtomicUsize::new(0),
             released: Notify::new(),
         }))
     }
 
     /// A buffer of `len` bytes, at most [`MAX_BUFFER_BYTES`], holding whatever was there before.
     pub fn try_allocate(self: &Arc<Self>, len: usize) -> Option<Buffer> {
-        let offset = self.space.lock().take(len)?;
+        let offset = self.space.lock().take(footprint(len))?;
+        self.used_bytes.fetch_add(footprint(len), Ordering::Relaxed);
         Some(Buffer { arena: self.clone(), offset, len })
     }
 
+    /// For a client to map as a [`SharedArena`].
+    pub fn memfd(&self) -> BorrowedFd<'_> {
+        self.memfd.as_fd()
+    }
+
+    /// Blocks while the kernel finds memory for the range, so that its first user need not.
+    pub fn back(&self, range: Range<usize>) {
+        self.backed.prepare(range, |region| self.mapping.back(region));
+    }
+
+    pub fn is_backed(&self, range: Range<usize>) -> bool {
+        self.backed.are_ready(range)
+    }
+
     pub fn capacity_bytes(&self) -> usize {
-        self.capacity_bytes
+        self.mapping.len()
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.space.lock().used_bytes
+        self.used_bytes.load(Ordering::Relaxed)
     }
 
     /// Wakes all its waiters whenever a buffer comes back.
     pub fn released(&self) -> &Notify {
         &self.released
-    }
-}
-
-impl Drop for Arena {
-    fn drop(&mut self) {
-        // SAFETY: every buffer holds the arena, so none is left.
-        let _ = unsafe { rustix::mm::munmap(self.base.cast(), self.capacity_bytes) };
     }
 }
 
@@ -110,17 +122,13 @@ impl Buffer {
         self.padded_mut()[len..].fill(0);
     }
 
-    pub(crate) fn padded(&self) -> &[u8] {
-        // SAFETY: the range is mapped and initialised, and this buffer alone owns its footprint,
-        // which is a whole number of pages.
-        unsafe { std::slice::from_raw_parts(self.arena.base.add(self.offset), self.padded_len()) }
+    pub(crate) fn pages(&self) -> *mut [u8] {
+        self.arena.mapping.pointer(self.offset..self.offset + self.padded_len())
     }
 
-    pub(crate) fn padded_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `padded`, and the owner is borrowed exclusively.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.arena.base.add(self.offset), self.padded_len())
-        }
+    fn padded_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and the owner is borrowed exclusively.
+        unsafe { &mut *self.pages() }
     }
 }
 
@@ -128,7 +136,10 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.padded()[..self.len]
+        // SAFETY: the range is mapped and initialised, and this buffer alone owns its footprint,
+        // which is a whole number of pages.
+        let padded = unsafe { &*self.pages() };
+        &padded[..self.len]
     }
 }
 
@@ -141,7 +152,8 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.arena.space.lock().give_back(self.offset, self.len);
+        self.arena.used_bytes.fetch_sub(footprint(self.len), Ordering::Relaxed);
+        self.arena.space.lock().give(self.offset..self.offset + footprint(self.len));
         self.arena.released.notify_waiters();
     }
 }

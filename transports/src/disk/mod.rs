@@ -4,19 +4,32 @@
 //! has stopped waiting. Whole pages are moved, so files may be opened with `O_DIRECT`.
 
 mod operation;
+mod pages;
 mod ring;
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::arena::Buffer;
-use operation::{Operation, Transfer};
+use crate::arena::{Buffer, Draft};
+use operation::{Direction, Operation};
+pub use pages::Pages;
+pub(crate) use pages::Part;
 use ring::Ring;
 
 const QUEUE_DEPTH: u32 = 64;
+
+/// Without `O_DIRECT` only on a file system that has none.
+pub fn open_direct(options: &OpenOptions, path: &Path) -> io::Result<File> {
+    match options.clone().custom_flags(libc::O_DIRECT).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => options.open(path),
+        other => other,
+    }
+}
 
 pub struct DiskIo {
     ring: Option<Ring>,
@@ -39,28 +52,50 @@ impl DiskIo {
 
     /// Fills `buffer` from `offset`. A file that ends sooner gives `UnexpectedEof`.
     pub async fn read(&self, file: Arc<File>, offset: u64, buffer: Buffer) -> io::Result<Buffer> {
-        let (done, result) = oneshot::channel();
-        self.submit(file, offset, Transfer::Read(buffer, done)).await?;
-        result.await.map_err(io::Error::other)?
+        let buffer = Arc::new(buffer);
+        let direction = Direction::Read { needed_bytes: buffer.len() };
+        self.run(file, offset, buffer.clone().into(), direction).await?;
+        Ok(Arc::into_inner(buffer).expect("a finished operation has let go"))
     }
 
-    /// Writes `buffer` and its padding at `offset`.
-    pub async fn write(&self, file: Arc<File>, offset: u64, buffer: Arc<Buffer>) -> io::Result<()> {
-        let (done, result) = oneshot::channel();
-        self.submit(file, offset, Transfer::Write(buffer, done)).await?;
-        result.await.map_err(io::Error::other)?
+    /// Fills `draft` from these places in the file, in order. All but the last are whole pages.
+    pub async fn read_draft(
+        &self,
+        file: Arc<File>,
+        places: impl Iterator<Item = (u64, usize)>,
+        draft: Draft,
+    ) -> io::Result<Draft> {
+        let draft = Arc::new(draft);
+        let mut filled_bytes = 0;
+        let reads = places.map(|(offset, len)| {
+            let range = filled_bytes..filled_bytes + len;
+            filled_bytes = range.end;
+            let pages = Pages { parts: draft.pages(range), owners: vec![draft.clone()] };
+            self.run(file.clone(), offset, pages, Direction::Read { needed_bytes: len })
+        });
+        futures::future::try_join_all(reads.collect::<Vec<_>>()).await?;
+        Ok(Arc::into_inner(draft).expect("finished operations have let go"))
     }
 
-    async fn submit(&self, file: Arc<File>, offset: u64, transfer: Transfer) -> io::Result<()> {
+    pub async fn write(&self, file: Arc<File>, offset: u64, pages: Pages) -> io::Result<()> {
+        self.run(file, offset, pages, Direction::Write).await
+    }
+
+    async fn run(
+        &self,
+        file: Arc<File>,
+        offset: u64,
+        pages: Pages,
+        direction: Direction,
+    ) -> io::Result<()> {
         let place = self.depth.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let operation = Operation::new(file, offset, transfer, place);
+        let (done, result) = oneshot::channel();
+        let operation = Operation::new(file, offset, pages, direction, done, place);
         match &self.ring {
-            Some(ring) => ring.submit(operation),
-            None => {
-                tokio::task::spawn_blocking(|| operation.run_blocking());
-                Ok(())
-            }
+            Some(ring) => ring.submit(operation)?,
+            None => drop(tokio::task::spawn_blocking(|| operation.run_blocking())),
         }
+        result.await.map_err(io::Error::other)?
     }
 }
 
@@ -84,7 +119,7 @@ mod tests {
             let mut buffer = arena.try_allocate(5000).unwrap();
             buffer.fill(7);
             buffer.clear_padding();
-            io.write(file.clone(), 4096, Arc::new(buffer)).await.unwrap();
+            io.write(file.clone(), 4096, Arc::new(buffer).into()).await.unwrap();
 
             let back = io.read(file, 4096, arena.try_allocate(8192).unwrap()).await.unwrap();
             assert!(back[..5000].iter().all(|&byte| byte == 7));

@@ -1,68 +1,79 @@
 //! One read or write, which may take the kernel several steps.
+#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use io_uring::{opcode, squeue, types};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use crate::arena::{Buffer, PAGE_BYTES};
+use super::Pages;
+use crate::arena::PAGE_BYTES;
 
-pub enum Transfer {
-    Read(Buffer, oneshot::Sender<io::Result<Buffer>>),
-    Write(Arc<Buffer>, oneshot::Sender<io::Result<()>>),
+/// The kernel's `IOV_MAX`.
+const MAX_PARTS: u16 = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    /// The padding after these bytes may be missing from the file.
+    Read {
+        needed_bytes: usize,
+    },
+    Write,
 }
 
 pub struct Operation {
     file: Arc<File>,
     offset: u64,
-    moved_bytes: usize,
-    transfer: Transfer,
+    pages: Pages,
+    is_read: bool,
+    missing_bytes: usize,
+    done: oneshot::Sender<io::Result<()>>,
     _place: OwnedSemaphorePermit,
 }
 
 impl Operation {
+    /// The pages of a read must be out of everyone else's reach until it is done.
     pub fn new(
         file: Arc<File>,
         offset: u64,
-        transfer: Transfer,
+        pages: Pages,
+        direction: Direction,
+        done: oneshot::Sender<io::Result<()>>,
         place: OwnedSemaphorePermit,
     ) -> Self {
-        Self { file, offset, moved_bytes: 0, transfer, _place: place }
+        let (is_read, missing_bytes) = match direction {
+            Direction::Read { needed_bytes } => (true, needed_bytes),
+            Direction::Write => (false, pages.bytes()),
+        };
+        Self { file, offset, pages, is_read, missing_bytes, done, _place: place }
     }
 
-    /// The next step for a ring. It points into the arena, so `self` may move but must live.
-    #[expect(clippy::cast_possible_truncation, reason = "a buffer is at most 1 MiB")]
-    pub fn next_entry(&mut self) -> squeue::Entry {
-        let fd = types::Fd(self.file.as_raw_fd());
-        let offset = self.offset + self.moved_bytes as u64;
-        match &mut self.transfer {
-            Transfer::Read(buffer, _) => {
-                let rest = &mut buffer.padded_mut()[self.moved_bytes..];
-                opcode::Read::new(fd, rest.as_mut_ptr(), rest.len() as u32).offset(offset).build()
-            }
-            Transfer::Write(buffer, _) => {
-                let rest = &buffer.padded()[self.moved_bytes..];
-                opcode::Write::new(fd, rest.as_ptr(), rest.len() as u32).offset(offset).build()
-            }
+    fn next_parts(&self) -> (*const libc::iovec, u16) {
+        let count = u16::try_from(self.pages.parts.len()).unwrap_or(MAX_PARTS).min(MAX_PARTS);
+        (self.pages.parts.as_ptr().cast(), count)
+    }
+
+    /// The next step for a ring. It points into the heap, so `self` may move but must live.
+    pub fn next_entry(&self) -> squeue::Entry {
+        let (fd, (parts, count)) = (types::Fd(self.file.as_raw_fd()), self.next_parts());
+        match self.is_read {
+            true => opcode::Readv::new(fd, parts, count.into()).offset(self.offset).build(),
+            false => opcode::Writev::new(fd, parts, count.into()).offset(self.offset).build(),
         }
     }
 
     pub fn run_blocking(mut self) {
         loop {
-            let offset = self.offset + self.moved_bytes as u64;
-            let step = match &mut self.transfer {
-                Transfer::Read(buffer, _) => {
-                    self.file.read_at(&mut buffer.padded_mut()[self.moved_bytes..], offset)
-                }
-                Transfer::Write(buffer, _) => {
-                    self.file.write_at(&buffer.padded()[self.moved_bytes..], offset)
-                }
+            let call = if self.is_read { libc::preadv } else { libc::pwritev };
+            let (parts, count) = self.next_parts();
+            // SAFETY: `self` keeps the file and the pages, and a read's pages are its alone.
+            let result = unsafe {
+                call(self.file.as_raw_fd(), parts, count.into(), self.offset.cast_signed())
             };
-            match self.advance(step) {
+            match self.advance(usize::try_from(result).map_err(|_| io::Error::last_os_error())) {
                 Some(unfinished) => self = unfinished,
                 None => return,
             }
@@ -71,31 +82,25 @@ impl Operation {
 
     /// Takes the result of a step. Returns the operation if it needs another.
     pub fn advance(mut self, step: io::Result<usize>) -> Option<Self> {
-        let (needed_bytes, is_read) = match &self.transfer {
-            Transfer::Read(buffer, _) => (buffer.len(), true),
-            Transfer::Write(buffer, _) => (buffer.padded_len(), false),
-        };
         let outcome = match step {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Some(self),
             Err(error) => Err(error),
-            Ok(count) if self.moved_bytes + count >= needed_bytes => Ok(()),
+            Ok(count) if count >= self.missing_bytes => Ok(()),
             // Direct I/O cannot go on from the middle of a page, where only a file's end stops it.
-            Ok(count) if is_read && (count == 0 || count % PAGE_BYTES != 0) => {
+            Ok(count) if self.is_read && (count == 0 || count % PAGE_BYTES != 0) => {
                 Err(io::ErrorKind::UnexpectedEof.into())
             }
             Ok(0) => Err(io::ErrorKind::WriteZero.into()),
             Ok(count) => {
-                self.moved_bytes += count;
+                self.missing_bytes -= count;
+                self.offset += count as u64;
+                self.pages.skip(count);
                 return Some(self);
             }
         };
-        match self.transfer {
-            Transfer::Read(buffer, done) => drop(done.send(outcome.map(|()| buffer))),
-            Transfer::Write(buffer, done) => {
-                drop(buffer);
-                drop(done.send(outcome));
-            }
-        }
+        // First, so that the caller finds the pages its own again.
+        drop(self.pages);
+        let _ = self.done.send(outcome);
         None
     }
 }

@@ -45,7 +45,7 @@ impl Ring {
         let ring = IoUring::new(depth + 1)?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
-        if !probe.is_supported(opcode::Read::CODE) || !probe.is_supported(opcode::Write::CODE) {
+        if !probe.is_supported(opcode::Readv::CODE) || !probe.is_supported(opcode::Writev::CODE) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         // A filter may allow making a ring and still forbid entering it.
@@ -129,7 +129,7 @@ impl Driver {
             .expect("the ring has a place for the doorbell");
     }
 
-    fn push(&mut self, mut operation: Operation) {
+    fn push(&mut self, operation: Operation) {
         self.last_tag += 1;
         let entry = operation.next_entry().user_data(self.last_tag);
         self.in_flight.insert(self.last_tag, operation);

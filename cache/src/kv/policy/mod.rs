@@ -47,6 +47,9 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// With a full history.
+    pub const BYTES_PER_ENTRY: usize = size_of::<Entry>() + 16;
+
     /// Adds a key. `parent` is a live slot of the same group.
     pub fn insert(&mut self, slot: Slot, group: Group, fingerprint: u64, parent: Option<Slot>) {
         self.tick();
@@ -117,6 +120,10 @@ impl Policy {
     pub fn parent(&self, slot: Slot) -> Option<Slot> {
         let entry = &self.entries[slot as usize];
         self.entries.get(entry.parent as usize)?.predates(entry).then_some(entry.parent)
+    }
+
+    pub fn has_children(&self, slot: Slot) -> bool {
+        self.entries[slot as usize].children > 0
     }
 
     pub fn memory_bytes(&self) -> usize {

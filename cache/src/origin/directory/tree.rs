@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
@@ -15,6 +15,7 @@ use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use tierio_transports::anchor::path_of;
 use tierio_transports::to_usize;
 
 use crate::entry::{Access, Entry, Kind};
@@ -73,8 +74,8 @@ impl Tree {
         for name in directory {
             level = rustix::fs::openat(level, name, flags | OFlags::NOFOLLOW, Mode::empty())?;
         }
-        let way = format!("/proc/self/fd/{}/", level.as_raw_fd());
-        Ok((level, way.into()))
+        let way = path_of(&level).join("");
+        Ok((level, way))
     }
 
     fn describe(&self, path: &Path) -> io::Result<Option<Entry>> {

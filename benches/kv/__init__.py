@@ -1,0 +1,1 @@
+"""The benchmarks of the KV interface. Run them by `make bench-kv`."""

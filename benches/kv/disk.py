@@ -1,0 +1,60 @@
+"""Batched gets of values that only the disk has, beside fio on the store's own file."""
+
+import json
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import numpy
+
+from . import common
+from .common import BATCHES, GIB, MIB
+
+TOTAL_BYTES = 2 * GIB
+STORE_DATA_AT = MIB
+
+
+def fio(store: Path, size: int) -> dict[str, float]:
+    """With as much in flight as the node keeps."""
+    block = min(size, MIB)
+    job = (
+        f"--name=read --readonly --rw=read --direct=1 --ioengine=io_uring --bs={block}"
+        f" --iodepth={min(64, 32 * MIB // block)} --offset={STORE_DATA_AT} --size={TOTAL_BYTES}"
+    )
+    report = subprocess.check_output(
+        ["fio", f"--filename={store}", "--output-format=json", *job.split()]
+    )
+    return {"rate": json.loads(report)["jobs"][0]["read"]["bw_bytes"]}
+
+
+def measure(folder: Path, source: memoryview, target: memoryview, size: int, rounds: int) -> None:
+    values, buffers = common.cut(source, size), common.cut(target, size)
+    keys, batches = common.make_keys(0, len(values)), common.batches(len(values), BATCHES[size])
+    with common.served(folder, "--memory", "512M", "--disk", "8G") as node:
+        kv = node.node.kv("bench")
+        for part in batches:
+            kv.put_many(keys[part], values[part])
+        kv.flush()
+
+        def get() -> dict[str, float]:
+            numpy.asarray(target).fill(0)
+            before = node.stats()["read_bytes"]
+            seconds = common.timed(lambda: [kv.get_many_into(keys[p], buffers[p]) for p in batches])
+            common.require_equal(target, source)
+            # Any value that memory still had counts for nothing.
+            return {"rate": (node.stats()["read_bytes"] - before) / seconds}
+
+        store = node.cache_dir / "kv/store"
+        rates = common.take_turns({"fio": partial(fio, store, size), "tierio": get}, rounds)
+    shutil.rmtree(node.cache_dir)
+    limit, ours = rates["fio"]["rate"], rates["tierio"]["rate"]
+    cells = (f"{limit / 1e9:.2f} GB/s", f"{ours / 1e9:.2f} GB/s", f"{ours / limit:.2f}")
+    common.print_row(common.size_name(size), *cells)
+
+
+def run(folder: Path, rounds: int) -> None:
+    source, target = common.random_bytes(TOTAL_BYTES), memoryview(bytearray(TOTAL_BYTES))
+    common.print_head("Get from disk", "fio", "tierio", "Ratio")
+    for size in BATCHES:
+        measure(folder, source, target, size, rounds)

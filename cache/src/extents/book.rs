@@ -1,0 +1,119 @@
+//! The ledger as it is in memory, and which of its sectors the file lacks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use super::format::{RecordAt, SegmentId};
+use super::sectors::{self, BITMAP_BYTES, Head, RECORDS_PER_SECTOR, SECTOR_BYTES, Sector};
+
+pub type SectorId = (SegmentId, usize);
+
+struct Account {
+    head: Head,
+    /// Whole sectors' worth.
+    bits: Vec<u8>,
+}
+
+fn sectors_for(head: &Head) -> usize {
+    head.records.div_ceil(RECORDS_PER_SECTOR).max(1)
+}
+
+#[derive(Default)]
+pub struct Book {
+    accounts: BTreeMap<SegmentId, Account>,
+    dirty: BTreeSet<SectorId>,
+    /// Counts changes.
+    pub epoch: u64,
+    pub last_clear_epoch: u64,
+}
+
+impl Book {
+    /// `on_damage` is called for each sector that is neither whole nor blank.
+    pub fn read(file: &File, mut on_damage: impl FnMut()) -> io::Result<Self> {
+        let mut read = |segment, number| {
+            let (position, mut sector) = (sectors::position(segment, number), [0; SECTOR_BYTES]);
+            file.read_at(&mut sector, position)?;
+            if sector == [0; SECTOR_BYTES] {
+                return io::Result::Ok(None);
+            }
+            let decoded = sectors::decode(position, &sector);
+            if decoded.is_none() {
+                on_damage();
+            }
+            Ok(decoded.map(|(head, bits)| (head, bits.to_vec())))
+        };
+        let mut book = Self::default();
+        for segment in 0..sectors::segments_in(file.metadata()?.len()) {
+            let Some((head, mut bits)) = read(segment, 0)? else { continue };
+            for number in 1..sectors_for(&head) {
+                let more = read(segment, number)?.filter(|(h, _)| h.generation == head.generation);
+                bits.extend(more.map_or_else(|| vec![0; BITMAP_BYTES], |(_, more)| more));
+            }
+            book.accounts.insert(segment, Account { head, bits });
+        }
+        Ok(book)
+    }
+
+    pub fn heads(&self) -> impl Iterator<Item = (SegmentId, Head)> {
+        self.accounts.iter().map(|(&segment, account)| (segment, account.head))
+    }
+
+    pub fn live_count(&self) -> usize {
+        let bits = self.accounts.values().flat_map(|account| &account.bits);
+        bits.map(|byte| byte.count_ones() as usize).sum()
+    }
+
+    /// The indexes of the segment's records that count.
+    pub fn live(&self, segment: SegmentId) -> impl Iterator<Item = u16> {
+        let bits = &self.accounts[&segment].bits;
+        (0..=u16::MAX)
+            .take(bits.len() * 8)
+            .filter(|&index| bits[usize::from(index / 8)] & (1 << (index % 8)) != 0)
+    }
+
+    pub fn set_head(&mut self, segment: SegmentId, head: Head) {
+        let account = self.accounts.entry(segment).or_insert(Account { head, bits: Vec::new() });
+        account.head = head;
+        account.bits.resize(sectors_for(&head) * BITMAP_BYTES, 0);
+        self.touch((segment, 0));
+    }
+
+    pub fn set(&mut self, record: RecordAt, is_live: bool) {
+        let Some(account) = self.accounts.get_mut(&record.segment) else { return };
+        let index = usize::from(record.index);
+        let (byte, bit) = (&mut account.bits[index / 8], 1 << (index % 8));
+        *byte = if is_live { *byte | bit } else { *byte & !bit };
+        self.touch((record.segment, index / RECORDS_PER_SECTOR));
+        if !is_live {
+            self.last_clear_epoch = self.epoch;
+        }
+    }
+
+    pub fn erase(&mut self, segment: SegmentId) {
+        self.accounts.remove(&segment);
+        self.touch((segment, 0));
+        self.last_clear_epoch = self.epoch;
+    }
+
+    fn touch(&mut self, sector: SectorId) {
+        self.dirty.insert(sector);
+        self.epoch += 1;
+    }
+
+    /// What to write where. They are clean until [`Self::write_again`].
+    pub fn take_dirty(&mut self) -> Vec<(SectorId, Sector)> {
+        let encode = |(segment, number): SectorId| {
+            let account = self.accounts.get(&segment)?;
+            let bits = account.bits.chunks(BITMAP_BYTES).nth(number)?;
+            Some(sectors::encode(sectors::position(segment, number), &account.head, bits))
+        };
+        let dirty = std::mem::take(&mut self.dirty).into_iter();
+        dirty.map(|id| (id, encode(id).unwrap_or([0; SECTOR_BYTES]))).collect()
+    }
+
+    pub fn write_again(&mut self, sectors: impl IntoIterator<Item = SectorId>) {
+        sectors.into_iter().for_each(|sector| self.touch(sector));
+    }
+}

@@ -1,0 +1,216 @@
+//! KV: values under keys, in memory and in the extent store, within the node's budgets.
+
+mod entry;
+mod expiry;
+mod get;
+mod load;
+mod moving;
+mod namespaces;
+mod pins;
+mod policy;
+mod put;
+mod quotas;
+mod reclaim;
+mod recovery;
+mod residents;
+mod retention;
+mod room;
+mod segments;
+mod session;
+mod space;
+mod state;
+mod table;
+mod writer;
+
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use tierio_transports::report::{KvStats, NamespaceStats};
+use tierio_transports::wire::kv::{Batch, Refusal};
+use tokio::sync::{Notify, OnceCell, watch};
+
+use crate::counter::Counter;
+use crate::extents::{self, Store};
+use crate::memory::Memory;
+use crate::mirror::Mirrors;
+use entry::Now;
+use policy::Slot;
+pub use recovery::Found;
+pub use session::KvSession;
+use space::Space;
+use state::State;
+
+/// Bounds the time under the lock, whatever the size of a batch.
+const KEYS_PER_STEP: usize = 1024;
+const MAX_WINDOW_BYTES: usize = 64 << 20;
+/// A sweep only frees room, since an expired key is a miss from its very millisecond.
+const SWEEPS_APART: Duration = Duration::from_millis(200);
+/// The calendar may jump.
+const SWEEPS_AT_MOST_APART: Duration = Duration::from_secs(600);
+
+struct Disk {
+    store: Arc<Store>,
+    mirrors: Arc<Mirrors>,
+    space: tokio::sync::Mutex<Space>,
+    /// Has a receiver for each flush that is waiting.
+    flushes: watch::Sender<()>,
+    hurry: Notify,
+    /// Wakes flushes after each commit.
+    settled: Notify,
+    last_refusal: Mutex<String>,
+    rewritten_bytes: Counter,
+}
+
+impl Disk {
+    fn new(store: Arc<Store>, mirrors: Arc<Mirrors>, space: Space) -> Self {
+        let (flushes, hurry, settled, last_refusal, rewritten_bytes) = Default::default();
+        let space = space.into();
+        Self { store, mirrors, space, flushes, hurry, settled, last_refusal, rewritten_bytes }
+    }
+}
+
+pub struct Kv {
+    state: Mutex<State>,
+    memory: Arc<Memory>,
+    folder: PathBuf,
+    disk: Option<Disk>,
+    /// If there should have been one.
+    why_no_disk: Option<String>,
+    /// Without a disk, an earlier node's store is dropped at the first change.
+    store_discarded: OnceCell<()>,
+    queued: Notify,
+    expiry_changed: Notify,
+    puts_in_line: tokio::sync::Mutex<()>,
+    quota_changes: tokio::sync::Mutex<()>,
+    is_backing: AtomicBool,
+    sessions: AtomicUsize,
+}
+
+impl Kv {
+    fn new(
+        folder: PathBuf,
+        state: State,
+        memory: Arc<Memory>,
+        disk: Option<Disk>,
+        why_no_disk: Option<String>,
+    ) -> Self {
+        Self {
+            state: Mutex::new(state),
+            memory,
+            folder,
+            disk,
+            why_no_disk,
+            store_discarded: OnceCell::new(),
+            queued: Notify::new(),
+            expiry_changed: Notify::new(),
+            puts_in_line: tokio::sync::Mutex::default(),
+            quota_changes: tokio::sync::Mutex::default(),
+            is_backing: AtomicBool::new(false),
+            sessions: AtomicUsize::new(0),
+        }
+    }
+
+    /// The arena, for a client to map.
+    pub fn memfd(&self) -> BorrowedFd<'_> {
+        self.memory.values.arena().memfd()
+    }
+
+    /// How much one step of a batch borrows, so that a client which stalls holds little.
+    fn window_bytes(&self) -> usize {
+        MAX_WINDOW_BYTES.min(self.memory.values.limit_bytes() / 8)
+    }
+
+    /// Shows `visit` each key's index and slot, until it fails.
+    fn for_each_key<E>(
+        &self,
+        batch: &Batch,
+        mut visit: impl FnMut(&mut State, usize, Option<Slot>, Now) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut state = self.state.lock();
+        for start in (0..batch.count()).step_by(KEYS_PER_STEP) {
+            if start > 0 {
+                MutexGuard::bump(&mut state);
+            }
+            let (namespace, now) = (state.namespace(&batch.namespace), Now::read());
+            for index in start..batch.count().min(start + KEYS_PER_STEP) {
+                let slot = state.find(namespace, batch.key(index), now);
+                visit(&mut state, index, slot, now)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns once no value that has been replaced, deleted or evicted can come back.
+    async fn make_changes_last(&self) -> Result<(), Refusal> {
+        let outcome = match &self.disk {
+            Some(disk) => disk.store.ledger.make_clears_last().await,
+            None => {
+                let discard = || self.in_folder(extents::discard);
+                self.store_discarded.get_or_try_init(discard).await.copied()
+            }
+        };
+        outcome.map_err(|error| {
+            Refusal::Disk(format!("the change is made, but a restart could undo it: {error}"))
+        })
+    }
+
+    async fn keep_expiring(self: Arc<Self>) {
+        loop {
+            let now = Now::read();
+            let due = self.state.lock().expiry.take_due(now.epoch_ms);
+            for slots in due {
+                self.state.lock().expire_among(slots, now);
+                tokio::task::yield_now().await;
+            }
+            tokio::time::sleep(SWEEPS_APART).await;
+            let Some(next_ms) = self.state.lock().expiry.next_ms() else {
+                self.expiry_changed.notified().await;
+                continue;
+            };
+            let wait = Duration::from_millis(next_ms.saturating_sub(Now::read().epoch_ms));
+            let changed = self.expiry_changed.notified();
+            let _ = tokio::time::timeout(wait.min(SWEEPS_AT_MOST_APART), changed).await;
+        }
+    }
+
+    /// Lets the disk take what it can before the node ends.
+    pub(crate) async fn settle(&self) {
+        let has_changed = self.disk.as_ref().is_some_and(|disk| {
+            self.state.lock().backlog.last_serial > 0 || disk.store.ledger.book().epoch > 0
+        });
+        if has_changed && let Err(Refusal::Disk(problem)) = self.flush().await {
+            tracing::warn!("{problem}");
+        }
+    }
+
+    pub fn stats(&self) -> KvStats {
+        let (state, heap) = (self.state.lock(), &self.memory.values);
+        let namespaces = state.table.namespaces.all().map(|namespace| NamespaceStats {
+            name: namespace.name.to_string(),
+            keys: namespace.keys as u64,
+            value_bytes: namespace.value_bytes as u64,
+            quota_bytes: namespace.quota_bytes.map(|bytes| bytes as u64),
+        });
+        let of_disk = |count: fn(&Disk) -> u64| self.disk.as_ref().map_or(0, count);
+        KvStats {
+            keys: state.table.len() as u64,
+            value_bytes: state.value_bytes as u64,
+            pinned_keys: state.pins.len() as u64,
+            memory_bytes: heap.used_bytes() as u64,
+            lent_bytes: heap.lent_bytes() as u64,
+            index_bytes: (state.table.memory_bytes() + state.policy.memory_bytes()) as u64,
+            unwritten_bytes: state.backlog.bytes as u64,
+            disk_bytes: of_disk(|disk| disk.mirrors.lent_bytes()),
+            read_bytes: of_disk(|disk| disk.store.read_bytes.get()),
+            written_bytes: of_disk(|disk| disk.store.written_bytes.get()),
+            rewritten_bytes: of_disk(|disk| disk.rewritten_bytes.get()),
+            connections: self.sessions.load(Ordering::Relaxed) as u64,
+            events: state.events.clone(),
+            namespaces: namespaces.collect(),
+        }
+    }
+}

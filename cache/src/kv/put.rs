@@ -1,0 +1,243 @@
+//! A batch of puts: room is lent for some values, the client fills it, and they are published.
+
+use std::sync::Arc;
+
+use tierio_transports::arena::{Draft, Heap, Runs};
+use tierio_transports::wire::kv::{KvResponse, PutOutcome, PutRequest, Refusal};
+
+use super::entry::{Flag, Now};
+use super::namespaces::MAX_NAMESPACES;
+use super::policy::Slot;
+use super::retention::Need;
+use super::room::{Lack, Patience};
+use super::state::State;
+use super::{KEYS_PER_STEP, Kv};
+
+enum Plan {
+    Copy(Draft),
+    Skip(PutOutcome),
+}
+
+pub struct Putting {
+    kv: Arc<Kv>,
+    request: PutRequest,
+    /// How many keys have their outcome. `planned` are the next.
+    done: usize,
+    planned: Vec<Plan>,
+    /// A chain has lost a key, so the rest would be useless.
+    is_broken: bool,
+}
+
+impl Putting {
+    pub fn begin(kv: Arc<Kv>, request: PutRequest) -> Result<Self, Refusal> {
+        request.check()?;
+        let limit_name = || "what KV can have of the node's --memory".into();
+        request.check_lengths(kv.memory.values.limit_bytes(), limit_name)?;
+        let (state, name) = (kv.state.lock(), &request.batch.namespace);
+        let namespaces = &state.table.namespaces;
+        if !namespaces.has_room_for(name) {
+            return Err(too_many_namespaces());
+        }
+        if let Some(quota) = namespaces.find(name).and_then(|id| namespaces[id].quota_bytes) {
+            request.check_lengths(quota, || format!("the quota of {name:?}"))?;
+        }
+        drop(state);
+        Ok(Self { kv, request, done: 0, planned: Vec::new(), is_broken: false })
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.done == self.request.lengths.len()
+    }
+
+    pub async fn step(&mut self) -> Result<KvResponse, Refusal> {
+        let mut outcomes = Vec::new();
+        loop {
+            self.publish(&mut outcomes);
+            if self.is_finished() {
+                self.kv.make_changes_last().await?;
+                return Ok(KvResponse::Room { outcomes, room: Vec::new() });
+            }
+            self.plan().await;
+            let room: Vec<Option<Runs>> = (self.planned.iter())
+                .map(|plan| if let Plan::Copy(draft) = plan { Some(draft.runs()) } else { None })
+                .collect();
+            // With nothing to copy there is no need to ask the client.
+            if room.iter().any(Option::is_some) {
+                self.kv.back(room.iter().flatten().flatten().copied()).await;
+                return Ok(KvResponse::Room { outcomes, room });
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn plan(&mut self) {
+        let (kv, mut patience) = (self.kv.clone(), Patience::default());
+        let mut turn = None;
+        while let Err(lack) = self.try_plan(turn.is_some()) {
+            // In turn, or small values would take each page that the disk frees from a large one.
+            if lack == Lack::Disk && turn.is_none() {
+                turn = Some(kv.puts_in_line.lock().await);
+            } else if !kv.wait_for_room(lack, &mut patience).await {
+                return self.planned.push(Plan::Skip(PutOutcome::NoRoom));
+            }
+        }
+    }
+
+    /// Plans at least one key, or says why not.
+    fn try_plan(&mut self, has_turn: bool) -> Result<(), Lack> {
+        let (kv, request, now) = (&self.kv, &self.request, Now::read());
+        let may_pass = has_turn || kv.puts_in_line.try_lock().is_ok();
+        let mut state = kv.state.lock();
+        let (mut parent, mut planned_bytes) = (self.parent(&state, now), 0);
+        state.end_holds_up_to(parent);
+        for index in (self.done..request.lengths.len()).take(KEYS_PER_STEP) {
+            let namespace = state.namespace(&request.batch.namespace);
+            let existing = state.find(namespace, request.batch.key(index), now);
+            let room_bytes = Heap::room_for(request.lengths[index]);
+            if self.is_broken {
+                self.planned.push(Plan::Skip(PutOutcome::NoRoom));
+            } else if let Some(slot) = existing.filter(|_| request.if_absent) {
+                state.note_put(slot);
+                parent = existing.filter(|_| request.chain);
+                self.planned.push(Plan::Skip(PutOutcome::Present));
+            } else if planned_bytes > 0 && planned_bytes + room_bytes > kv.window_bytes() {
+                break;
+            } else {
+                let chained_keys = if request.chain { index } else { 0 };
+                let need = Need { now, spared: [existing, parent], chained_keys };
+                let is_behind = !may_pass || state.is_behind(planned_bytes + room_bytes);
+                let allocated = match is_behind {
+                    true => Err(Lack::Disk),
+                    false => state.try_allocate(request.lengths[index], need),
+                };
+                match allocated {
+                    Ok(draft) => self.planned.push(Plan::Copy(draft)),
+                    Err(lack) if self.planned.is_empty() => return Err(lack),
+                    Err(_) => break,
+                }
+                planned_bytes += room_bytes;
+            }
+        }
+        Ok(())
+    }
+
+    /// The key that the next to be published follows.
+    fn parent(&self, state: &State, now: Now) -> Option<Slot> {
+        let PutRequest { batch, after, chain, .. } = &self.request;
+        let key = self.done.checked_sub(1).map(|index| batch.key(index)).or(after.as_deref());
+        state.find(state.namespace(&batch.namespace), key.filter(|_| *chain)?, now)
+    }
+
+    fn publish(&mut self, outcomes: &mut Vec<PutOutcome>) {
+        if self.planned.is_empty() {
+            return;
+        }
+        let (kv, now) = (self.kv.clone(), Now::read());
+        let mut state = kv.state.lock();
+        for plan in std::mem::take(&mut self.planned) {
+            let outcome = match plan {
+                Plan::Skip(outcome) => outcome,
+                Plan::Copy(_) if self.is_broken => PutOutcome::NoRoom,
+                Plan::Copy(draft) => self.publish_one(&mut state, draft, now),
+            };
+            state.events.puts += u64::from(outcome == PutOutcome::Stored);
+            state.events.refused_puts += u64::from(outcome == PutOutcome::NoRoom);
+            self.is_broken |= self.request.chain && outcome == PutOutcome::NoRoom;
+            self.done += 1;
+            outcomes.push(outcome);
+        }
+        drop(state);
+        kv.queued.notify_one();
+        if self.request.ttl.is_some() {
+            kv.expiry_changed.notify_one();
+        }
+    }
+
+    fn publish_one(&self, state: &mut State, mut value: Draft, now: Now) -> PutOutcome {
+        let PutRequest { batch, chain, ttl, if_absent, .. } = &self.request;
+        let key = batch.key(self.done);
+        let mut existing =
+            state.namespace(&batch.namespace).and_then(|id| state.table.find(id, key));
+        if let Some(slot) = existing.take_if(|slot| state.table[*slot].has_expired(now)) {
+            state.expire(slot);
+        }
+        if let Some(slot) = existing.filter(|_| *if_absent) {
+            state.note_put(slot);
+            return PutOutcome::Present;
+        }
+        let parent = self.parent(state, now);
+        let chained_keys = if *chain { self.done } else { 0 };
+        let need = Need { now, spared: [existing, parent], chained_keys };
+        if !state.fit_quota(&batch.namespace, existing, value.bytes(), need) {
+            return PutOutcome::NoRoom;
+        }
+        let slot = if let Some(slot) = existing {
+            state.note_put(slot);
+            slot
+        } else if state.fit_index(need)
+            && let Some(namespace) = state.table.namespaces.find_or_add(&batch.namespace)
+        {
+            let (slot, fingerprint) = state.table.insert(namespace, key);
+            state.policy.insert(slot, namespace, fingerprint, parent);
+            slot
+        } else {
+            return PutOutcome::NoRoom;
+        };
+        value.clear_padding();
+        state.set_value(slot, value, ttl.map(|ttl| now.epoch_ms_after(ttl)));
+        PutOutcome::Stored
+    }
+}
+
+pub fn too_many_namespaces() -> Refusal {
+    Refusal::TooLarge(format!(
+        "the node has {MAX_NAMESPACES} namespaces in use, which is the limit"
+    ))
+}
+
+impl State {
+    /// A quarter of memory is left to values that are being read, however slow the disk.
+    fn is_behind(&self, more_bytes: usize) -> bool {
+        let limit_bytes = self.heap.limit_bytes() / 4 * 3;
+        self.disk_is_larger
+            && self.backlog.bytes > 0
+            && self.backlog.bytes + more_bytes > limit_bytes
+    }
+
+    /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.
+    pub fn fit_quota(
+        &mut self,
+        name: &str,
+        replaced: Option<Slot>,
+        len: usize,
+        need: Need,
+    ) -> bool {
+        let Some(id) = self.namespace(name) else { return true };
+        let Some(quota_bytes) = self.table.namespaces[id].quota_bytes else { return true };
+        let replaced = replaced.map(|slot| &self.table[slot]);
+        let freed_bytes = replaced.map_or(0, |entry| entry.len());
+        let unpinned_bytes =
+            replaced.filter(|entry| entry.is(Flag::Pinned)).map_or(0, |_| freed_bytes);
+        if len > 0 && self.table.namespaces[id].pinned_bytes - unpinned_bytes + len > quota_bytes {
+            return false;
+        }
+        while self.table.namespaces[id].value_bytes - freed_bytes + len > quota_bytes {
+            if !self.evict_one(Some(id), need) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The index is outside the arena, so it has a limit of its own.
+    pub fn fit_index(&mut self, need: Need) -> bool {
+        const LIMITS: (usize, usize) = (512 << 20, 256 << 30);
+        let limit_bytes = (self.heap.arena().capacity_bytes() / 2).clamp(LIMITS.0, LIMITS.1);
+        while self.index_bytes() > limit_bytes {
+            if !self.evict_one(None, need) {
+                return false;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,101 @@
+//! The quotas of namespaces, and the file that keeps them across restarts.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tierio_transports::wire::kv::{Refusal, check_namespace};
+
+use super::Kv;
+use super::entry::Now;
+use super::put::too_many_namespaces;
+use super::retention::Need;
+use super::state::State;
+use crate::health::{Health, OVERDUE_AFTER};
+
+const FILE: &str = "quotas.json";
+const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    version: u32,
+    #[serde(default)]
+    bytes: BTreeMap<String, usize>,
+}
+
+/// A file of a newer format gives `Unsupported`.
+pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
+    let read = std::fs::read(folder.join(FILE)).and_then(|text| Ok(serde_json::from_slice(&text)?));
+    match read {
+        Ok(Saved { version: ..=VERSION, bytes }) => Ok(bytes),
+        Ok(Saved { version, .. }) => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!("its KV quotas have format {version} and this tierio knows {VERSION}; upgrade"),
+        )),
+        Err(error) => {
+            if error.kind() != io::ErrorKind::NotFound {
+                tracing::warn!("going on without the KV quotas, which cannot be read: {error}");
+            }
+            Ok(BTreeMap::new())
+        }
+    }
+}
+
+fn write(folder: &Path, bytes: BTreeMap<String, usize>) -> io::Result<()> {
+    let draft = folder.join(format!("{FILE}.new"));
+    let mut file = File::create(&draft)?;
+    file.write_all(&serde_json::to_vec_pretty(&Saved { version: VERSION, bytes })?)?;
+    file.sync_all()?;
+    std::fs::rename(draft, folder.join(FILE))?;
+    File::open(folder)?.sync_all()
+}
+
+impl State {
+    /// Returns whether the node has room for the namespace.
+    pub fn apply_quota(&mut self, name: &str, quota_bytes: Option<usize>) -> bool {
+        let Some(id) = self.table.namespaces.find_or_add(name) else { return false };
+        self.table.namespaces[id].quota_bytes = quota_bytes;
+        self.table.namespaces.drop_if_unused(id);
+        self.fit_quota(name, None, 0, Need::plain(Now::read()));
+        true
+    }
+}
+
+impl Kv {
+    /// Saved first, so that a quota which a restart would forget evicts nothing.
+    pub(super) async fn set_quota(
+        &self,
+        name: String,
+        bytes: Option<usize>,
+    ) -> Result<(), Refusal> {
+        check_namespace(&name)?;
+        let _turn = self.quota_changes.lock().await;
+        let mut quotas: BTreeMap<String, usize> = {
+            let namespaces = &self.state.lock().table.namespaces;
+            if bytes.is_some() && !namespaces.has_room_for(&name) {
+                return Err(too_many_namespaces());
+            }
+            let all = namespaces.all();
+            all.filter_map(|one| Some((one.name.to_string(), one.quota_bytes?))).collect()
+        };
+        if quotas.remove(&name) == bytes {
+            return Ok(());
+        }
+        quotas.extend(bytes.map(|bytes| (name.clone(), bytes)));
+        let saved = self.in_folder(move |folder| write(folder, quotas)).await;
+        saved.map_err(|error| Refusal::Disk(format!("cannot save the quota: {error}")))?;
+        let has_room = self.state.lock().apply_quota(&name, bytes);
+        has_room.then_some(()).ok_or_else(too_many_namespaces)
+    }
+
+    pub(super) async fn in_folder(
+        &self,
+        call: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let folder = self.folder.clone();
+        let calling = tokio::task::spawn_blocking(move || call(&folder));
+        tokio::time::timeout(OVERDUE_AFTER, calling).await.map_err(|_| Health::hung_error())??
+    }
+}

@@ -1,0 +1,222 @@
+//! Every key, and where its value is. One lock covers it, and no I/O happens under that.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use tierio_transports::arena::{Draft, Heap, Lease};
+use tierio_transports::report::KvEvents;
+
+use super::entry::{Flag, Now, Placement};
+use super::expiry::Expiry;
+use super::load::Load;
+use super::pins::Pins;
+use super::policy::{Group, Policy, Slot};
+use super::residents::Residents;
+use super::segments::Segments;
+use super::table::Table;
+use crate::extents::{Ledger, RecordAt};
+
+#[derive(Default)]
+pub struct Backlog {
+    pub last_serial: u64,
+    /// The first serial of the values that are being written.
+    pub writing_from: Option<u64>,
+    /// Of those that are queued or being written.
+    pub bytes: usize,
+    pub refused_values: usize,
+}
+
+pub struct State {
+    pub table: Table,
+    pub policy: Policy,
+    pub residents: Residents,
+    pub segments: Segments,
+    pub expiry: Expiry,
+    pub pins: Pins,
+    pub backlog: Backlog,
+    /// Reads from the disk of values that are still current.
+    pub loads: HashMap<Slot, Load>,
+    /// Held keys that the policy passes over, each with the second at which its hold is over.
+    pub set_aside: VecDeque<(Slot, u32)>,
+    /// The former records of values that have just been moved. They count until the new are synced.
+    pub superseded: HashMap<Slot, RecordAt>,
+    pub events: KvEvents,
+    pub value_bytes: usize,
+    /// If so the disk holds every key and memory a part of them. If not, it is the other way round.
+    pub disk_is_larger: bool,
+    pub heap: Arc<Heap>,
+    pub ledger: Option<Arc<Ledger>>,
+}
+
+impl State {
+    pub fn new(table: Table, heap: Arc<Heap>, ledger: Option<Arc<Ledger>>) -> Self {
+        Self {
+            table,
+            policy: Policy::default(),
+            residents: Residents::default(),
+            segments: Segments::default(),
+            expiry: Expiry::default(),
+            pins: Pins::default(),
+            backlog: Backlog::default(),
+            loads: HashMap::new(),
+            set_aside: VecDeque::new(),
+            superseded: HashMap::new(),
+            events: KvEvents::default(),
+            value_bytes: 0,
+            disk_is_larger: false,
+            heap,
+            ledger,
+        }
+    }
+
+    /// What the keys are charged, which falls as they go, though their slots are kept for reuse.
+    pub fn index_bytes(&self) -> usize {
+        self.table.memory_bytes() + self.table.len() * Policy::BYTES_PER_ENTRY
+    }
+
+    pub fn namespace(&self, name: &str) -> Option<Group> {
+        self.table.namespaces.find(name)
+    }
+
+    /// A key whose time is up is not found, whether or not it has been removed yet.
+    pub fn find(&self, namespace: Option<Group>, key: &[u8], now: Now) -> Option<Slot> {
+        self.table.find(namespace?, key).filter(|&slot| !self.table[slot].has_expired(now))
+    }
+
+    pub fn lend(&self, slot: Slot) -> Option<Lease> {
+        let entry = &self.table[slot];
+        Some(self.heap.lend(entry.memory.as_ref()?, entry.len()))
+    }
+
+    /// Gives the key a value in memory, in place of any other.
+    pub fn set_value(&mut self, slot: Slot, value: Draft, expires_at_ms: Option<u64>) {
+        // A flush that is waiting for the old value must get the new one.
+        let keeps_turn = matches!(self.table[slot].placement, Placement::Queued { .. });
+        if keeps_turn {
+            self.backlog.bytes -= Heap::room_for(self.table[slot].len());
+            self.backlog.bytes += Heap::room_for(value.bytes());
+            self.heap.free(self.table[slot].memory.take().expect("a queued value is in memory"));
+        } else {
+            self.drop_value(slot);
+        }
+        self.describe(slot, value.bytes(), expires_at_ms);
+        self.table[slot].memory = Some(value.keep().0);
+        if !keeps_turn {
+            self.residents.add(&mut self.table, slot);
+            self.queue(slot);
+        }
+    }
+
+    pub fn describe(&mut self, slot: Slot, len: usize, expires_at_ms: Option<u64>) {
+        let entry = &mut self.table[slot];
+        let (old_len, namespace, is_pinned) =
+            (entry.len(), entry.namespace, entry.is(Flag::Pinned));
+        entry.set_len(len);
+        entry.set_expiry(expires_at_ms);
+        let namespace = &mut self.table.namespaces[namespace];
+        let resize = |total: &mut usize| *total = *total - old_len + len;
+        resize(&mut namespace.value_bytes);
+        resize(&mut self.value_bytes);
+        if is_pinned {
+            resize(&mut namespace.pinned_bytes);
+            resize(&mut self.pins.bytes);
+        }
+        if let Some(at_ms) = expires_at_ms {
+            self.expiry.note(slot, at_ms);
+        }
+    }
+
+    /// Puts a value that is in memory in line for the disk, if there is one.
+    pub fn queue(&mut self, slot: Slot) {
+        if self.ledger.is_some() {
+            self.backlog.last_serial += 1;
+            self.place(slot, Placement::Queued { serial: self.backlog.last_serial });
+        }
+    }
+
+    /// The record that the value had stops counting.
+    pub fn place(&mut self, slot: Slot, placement: Placement) {
+        let old = self.replace_placement(slot, placement).record();
+        let superseded = old.and_then(|_| self.superseded.remove(&slot));
+        old.into_iter().chain(superseded).for_each(|record| self.set_live(record, false));
+    }
+
+    /// As [`Self::place`], but leaves the ledger alone.
+    pub fn replace_placement(&mut self, slot: Slot, placement: Placement) -> Placement {
+        self.residents.remove(&mut self.table, slot);
+        let entry = &mut self.table[slot];
+        self.segments.refund(entry);
+        let old = std::mem::replace(&mut entry.placement, placement);
+        self.segments.charge(slot, entry);
+        let room_bytes = Heap::room_for(entry.len());
+        let unwritten = |placement: &Placement| usize::from(placement.is_unwritten()) * room_bytes;
+        let refused = |placement: &Placement| usize::from(matches!(placement, Placement::Refused));
+        let Backlog { bytes, refused_values, .. } = &mut self.backlog;
+        *bytes = *bytes - unwritten(&old) + unwritten(&entry.placement);
+        *refused_values = *refused_values - refused(&old) + refused(&entry.placement);
+        self.residents.add(&mut self.table, slot);
+        old
+    }
+
+    pub fn set_live(&self, record: RecordAt, is_live: bool) {
+        self.ledger.iter().for_each(|ledger| ledger.book().set(record, is_live));
+    }
+
+    /// For a value that has come off the disk.
+    pub fn keep_in_memory(&mut self, slot: Slot, value: Draft) -> Lease {
+        let (stored, lease) = value.keep();
+        self.table[slot].memory = Some(stored);
+        self.residents.add(&mut self.table, slot);
+        lease
+    }
+
+    pub fn drop_from_memory(&mut self, slot: Slot) {
+        self.residents.remove(&mut self.table, slot);
+        self.table[slot].set(Flag::Favoured, false);
+        if let Some(stored) = self.table[slot].memory.take() {
+            self.heap.free(stored);
+        }
+    }
+
+    fn drop_value(&mut self, slot: Slot) {
+        self.loads.remove(&slot);
+        self.place(slot, Placement::Nowhere);
+        self.drop_from_memory(slot);
+    }
+
+    /// Returns the key's fingerprint. The policy is for the caller to tell.
+    pub fn unlink(&mut self, slot: Slot) -> u64 {
+        self.drop_value(slot);
+        self.describe(slot, 0, None);
+        self.pins.forget(slot);
+        self.table.remove(slot)
+    }
+
+    /// For a key that is deleted, expired or damaged.
+    pub fn remove(&mut self, slot: Slot) {
+        self.unlink(slot);
+        self.policy.remove(slot);
+    }
+
+    /// For a key that there is no room for.
+    pub fn evict(&mut self, slot: Slot) {
+        let fingerprint = self.unlink(slot);
+        self.policy.evict(slot, fingerprint);
+        self.events.evictions += 1;
+    }
+
+    pub fn expire(&mut self, slot: Slot) {
+        self.remove(slot);
+        self.events.expirations += 1;
+    }
+
+    pub fn expire_among(&mut self, slots: std::ops::Range<Slot>, now: Now) {
+        for slot in slots.start..slots.end.min(self.table.end()) {
+            match self.table[slot].expires_at_ms() {
+                Some(at_ms) if at_ms <= now.epoch_ms => self.expire(slot),
+                Some(at_ms) => self.expiry.note(slot, at_ms),
+                None => {}
+            }
+        }
+    }
+}

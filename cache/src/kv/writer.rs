@@ -1,0 +1,234 @@
+//! Writing values to the disk behind their puts, and `flush`, which waits for that.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tierio_transports::arena::{Lease, MAX_SMALL_BYTES};
+use tierio_transports::wire::kv::Refusal;
+
+use super::entry::{Flag, Placement};
+use super::policy::Slot;
+use super::segments::disk_bytes;
+use super::state::State;
+use super::{Disk, Kv};
+use crate::extents::{Commit, Extents, Full, Log, Record, RecordAt, SEGMENT_BYTES};
+
+const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
+const MAX_COMMIT_VALUES: usize = 8192;
+/// Each commit pads its data and its summary to pages, so small ones wait for company.
+const SMALL_COMMIT_BYTES: usize = 256 << 10;
+const LINGER: Duration = Duration::from_millis(50);
+
+/// What a record says of a key.
+pub struct Label {
+    pub namespace: Arc<str>,
+    key: Box<[u8]>,
+    expires_at_ms: Option<u64>,
+    parent: Option<u64>,
+}
+
+impl Label {
+    pub fn record(&self, extents: &Extents) -> Record<'_> {
+        Record {
+            namespace: Some(&self.namespace),
+            key: &self.key,
+            expires_at_ms: self.expires_at_ms,
+            parent: self.parent.map(u64::to_le_bytes),
+            extents: extents.clone(),
+        }
+    }
+}
+
+struct Outgoing {
+    slot: Slot,
+    label: Label,
+    value: Arc<Lease>,
+}
+
+pub type Placed = Result<(RecordAt, Extents), Full>;
+
+impl State {
+    pub fn label(&self, slot: Slot) -> Label {
+        let entry = &self.table[slot];
+        Label {
+            namespace: self.table.namespaces[entry.namespace].name.clone(),
+            key: entry.key.clone(),
+            expires_at_ms: entry.expires_at_ms(),
+            parent: self.policy.parent(slot).map(|parent| self.table.fingerprint_of(parent)),
+        }
+    }
+
+    /// The serial of the first value that the disk has neither taken nor refused.
+    fn first_unsettled(&self) -> Option<u64> {
+        let oldest = self.residents.queued.oldest().map(|slot| &self.table[slot].placement);
+        self.backlog.writing_from.or(match oldest {
+            Some(&Placement::Queued { serial }) => Some(serial),
+            _ => None,
+        })
+    }
+
+    /// Takes one value or more, and says what they need of the disk.
+    fn take_queued(&mut self, limit_bytes: usize) -> (Vec<Outgoing>, usize) {
+        self.backlog.writing_from = self.first_unsettled();
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some(slot) =
+            self.residents.queued.oldest().filter(|_| batch.len() < MAX_COMMIT_VALUES)
+        {
+            let needed_bytes = disk_bytes(self.table[slot].key.len(), self.table[slot].len());
+            if !batch.is_empty() && bytes + needed_bytes > limit_bytes {
+                break;
+            }
+            bytes += needed_bytes;
+            let value = self.lend(slot).expect("a queued value is in memory").into();
+            batch.push(Outgoing { slot, label: self.label(slot), value });
+            self.place(slot, Placement::Writing);
+        }
+        (batch, bytes)
+    }
+
+    fn is_being_written(&self, Outgoing { slot, value, .. }: &Outgoing) -> bool {
+        let entry = &self.table[*slot];
+        matches!(entry.placement, Placement::Writing)
+            && entry.memory.as_ref().is_some_and(|stored| value.is_of(stored))
+    }
+
+    fn queue_refused(&mut self) {
+        if self.backlog.refused_values > 0 {
+            let is_refused =
+                |&slot: &Slot| matches!(self.table[slot].placement, Placement::Refused);
+            let refused: Vec<_> = self.residents.settled(&self.table).filter(is_refused).collect();
+            refused.into_iter().for_each(|slot| self.queue(slot));
+        }
+    }
+}
+
+impl Kv {
+    pub(super) async fn keep_writing(self: Arc<Self>) {
+        let Some(disk) = &self.disk else { return };
+        let mut was_failing = false;
+        loop {
+            let (is_idle, bytes) = {
+                let state = self.state.lock();
+                (state.residents.queued.oldest().is_none(), state.backlog.bytes)
+            };
+            if is_idle {
+                disk.settled.notify_waiters();
+                self.queued.notified().await;
+                continue;
+            }
+            if bytes < SMALL_COMMIT_BYTES && disk.flushes.receiver_count() == 0 {
+                let _ = tokio::time::timeout(LINGER, disk.hurry.notified()).await;
+            }
+            let outcome = self.write_some(disk).await;
+            let is_failing = disk.store.health.is_failing();
+            match outcome {
+                Ok(()) if was_failing && !is_failing => self.state.lock().queue_refused(),
+                Ok(()) => {}
+                Err(error) => *disk.last_refusal.lock() = error.to_string(),
+            }
+            was_failing = is_failing;
+            disk.settled.notify_waiters();
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn write_some(&self, disk: &Disk) -> io::Result<()> {
+        let mut space = disk.space.lock().await;
+        // A small disk would have to be emptied for a large commit.
+        let limit_bytes = MAX_COMMIT_BYTES.min(self.measure_disk(disk) / 16);
+        let (mut batch, bytes) = self.state.lock().take_queued(limit_bytes);
+        // Together, small values share pages, and records the name of their namespace.
+        batch.sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));
+        let placed = async {
+            disk.store.health.require_writes()?;
+            self.make_disk_room(disk, &mut space, bytes).await?;
+            self.commit(disk, &mut space.log, |commit| {
+                let add = |Outgoing { label, value, .. }: &Outgoing| {
+                    let extents = commit.add_value(value)?;
+                    Ok((commit.add_record(label.record(&extents))?, extents))
+                };
+                batch.iter().map(add).collect()
+            })
+            .await
+        }
+        .await;
+
+        let mut state = self.state.lock();
+        let mut is_whole = true;
+        for (index, outgoing) in batch.iter().enumerate() {
+            match placed.as_ref().map(|placed| &placed[index]) {
+                _ if !state.is_being_written(outgoing) => {}
+                Ok(Ok((record, extents))) => {
+                    state.place(outgoing.slot, Placement::on_disk(*record, extents));
+                    state.set_live(*record, true);
+                    state.table[outgoing.slot].set(Flag::ReadSinceWritten, false);
+                }
+                _ => {
+                    state.place(outgoing.slot, Placement::Refused);
+                    is_whole = false;
+                }
+            }
+        }
+        state.backlog.writing_from = None;
+        drop(state);
+        disk.store.ledger.write_soon();
+        placed.and_then(|_| is_whole.then_some(()).ok_or_else(no_room))
+    }
+
+    /// Writes what `fill` adds. The records count only once the caller has made them live.
+    pub(super) async fn commit(
+        &self,
+        disk: &Disk,
+        log: &mut Log,
+        fill: impl FnOnce(&mut Commit<'_>) -> Vec<Placed>,
+    ) -> io::Result<Vec<Placed>> {
+        let mut commit = Commit::new(log);
+        // It checksums every byte, and other clients' requests must not wait for that.
+        let placed = tokio::task::block_in_place(|| fill(&mut commit));
+        let writes = commit.finish();
+        let written = disk.store.write(writes.payloads).await;
+        let mut state = self.state.lock();
+        for (segment, head) in writes.heads {
+            state.segments.add(segment);
+            if written.is_ok() {
+                disk.store.ledger.book().set_head(segment, head);
+            }
+        }
+        written.inspect_err(|_| log.seal()).map(|()| placed)
+    }
+
+    pub(super) async fn flush(&self) -> Result<(), Refusal> {
+        let failed = |cause: &dyn std::fmt::Display| {
+            Refusal::Disk(format!("some values are only in memory: {cause}"))
+        };
+        let Some(disk) = &self.disk else {
+            return self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(failed(cause)));
+        };
+        let _counted = disk.flushes.subscribe();
+        let last_serial = {
+            let mut state = self.state.lock();
+            state.queue_refused();
+            state.backlog.last_serial
+        };
+        loop {
+            let settled = disk.settled.notified();
+            if self.state.lock().first_unsettled().is_none_or(|first| first > last_serial) {
+                break;
+            }
+            self.queued.notify_one();
+            disk.hurry.notify_one();
+            settled.await;
+        }
+        let has_refused = self.state.lock().backlog.refused_values > 0;
+        let synced = disk.store.sync().await;
+        if has_refused {
+            return Err(failed(&*disk.last_refusal.lock()));
+        }
+        synced.map_err(|error| Refusal::Disk(format!("cannot sync the disk: {error}")))
+    }
+}
+
+pub fn no_room() -> io::Error {
+    io::Error::other("the disk has no room for them; raise --disk, or unpin something")
+}

@@ -1,0 +1,248 @@
+//! The caller's pointers. Only C makes values of these types, and the header binds it to pass
+//! pointers that are NULL or valid, which is what every `unsafe` block here relies on.
+
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use tierio_sdk::{MAX_BATCH_KEYS, MAX_KEY_BYTES, Options, PutOptions, Sink, Source};
+
+use crate::status::{Failure, Outcome};
+
+/// A handle that is being made, or given back to be dropped.
+#[repr(transparent)]
+pub struct Owned<T>(Option<Box<T>>);
+
+impl<T> Owned<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(Box::new(value)))
+    }
+}
+
+#[repr(transparent)]
+pub struct Handle<T>(*const T);
+
+impl<T> Handle<T> {
+    pub fn get(&self, name: &str) -> Outcome<&T> {
+        // SAFETY: it came from an `Owned` that has not been given back.
+        unsafe { self.0.as_ref() }.ok_or_else(|| Failure::null(name))
+    }
+}
+
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+impl Text {
+    pub fn read(&self) -> Option<&OsStr> {
+        // SAFETY: it is a C string.
+        (!self.0.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(self.0) }.to_bytes()))
+    }
+}
+
+#[repr(transparent)]
+pub struct Array<T>(*const T);
+
+impl<T> Array<T> {
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
+    /// `count` is the one that the caller gave for it.
+    pub fn read(&self, name: &str, count: usize) -> Outcome<&[T]> {
+        match count {
+            0 => Ok(&[]),
+            _ if self.is_null() => Err(Failure::null(name)),
+            // SAFETY: it has `count` items.
+            _ => Ok(unsafe { std::slice::from_raw_parts(self.0, count) }),
+        }
+    }
+}
+
+/// Where results go.
+#[repr(transparent)]
+pub struct Place<T>(*mut T);
+
+// SAFETY: the caller leaves it alone until the call has finished.
+unsafe impl<T> Send for Place<T> {}
+
+impl<T> Place<T> {
+    pub fn require(self, name: &str, count: usize) -> Outcome<Self> {
+        if self.0.is_null() && count > 0 { Err(Failure::null(name)) } else { Ok(self) }
+    }
+
+    /// At most as many as it was required to have room for.
+    pub fn write_all(self, results: impl IntoIterator<Item = T>) {
+        for (index, result) in results.into_iter().enumerate() {
+            // SAFETY: it has room for a result for each key.
+            unsafe { self.0.add(index).write(result) };
+        }
+    }
+
+    /// Nothing is made if there is nowhere to put it.
+    pub fn fill(self, name: &str, make: impl FnOnce() -> Outcome<T>) -> Outcome {
+        self.require(name, 1)?.write_all([make()?]);
+        Ok(())
+    }
+}
+
+#[repr(C)]
+pub struct Key {
+    data: Array<u8>,
+    len: usize,
+}
+
+impl Key {
+    fn copy(&self) -> Outcome<Vec<u8>> {
+        if self.len > MAX_KEY_BYTES {
+            let message = format!("a key has {} bytes, and the limit is {MAX_KEY_BYTES}", self.len);
+            return Err(Failure::too_large(message));
+        }
+        Ok(self.data.read("a key's data", self.len)?.into())
+    }
+}
+
+impl Array<Key> {
+    pub fn copy(&self, count: usize) -> Outcome<Vec<Vec<u8>>> {
+        if count > MAX_BATCH_KEYS {
+            let message = format!("the batch has {count} keys, and the limit is {MAX_BATCH_KEYS}");
+            return Err(Failure::too_large(message));
+        }
+        self.read("keys", count)?.iter().map(Key::copy).collect()
+    }
+}
+
+/// An `iovec`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Part {
+    start: *mut u8,
+    len: usize,
+}
+
+#[repr(C)]
+pub struct Buffer {
+    parts: Array<Part>,
+    count: usize,
+}
+
+/// The parts of a buffer that are not empty.
+pub struct Parts(Vec<Part>);
+
+// SAFETY: the caller leaves the bytes alone until the call has finished.
+unsafe impl Send for Parts {}
+
+impl Array<Buffer> {
+    pub fn copy(&self, count: usize) -> Outcome<Vec<Parts>> {
+        let copy = |buffer: &Buffer| {
+            let parts = buffer.parts.read("a buffer's parts", buffer.count)?;
+            let parts: Vec<_> = parts.iter().filter(|part| part.len > 0).copied().collect();
+            if parts.iter().any(|part| part.start.is_null()) {
+                return Err(Failure::null("iov_base"));
+            }
+            match parts.iter().try_fold(0isize, |sum, part| sum.checked_add_unsigned(part.len)) {
+                Some(_) => Ok(Parts(parts)),
+                None => Err(Failure::invalid("a buffer is larger than the address space")),
+            }
+        };
+        self.read("buffers", count)?.iter().map(copy).collect()
+    }
+}
+
+impl Source for Parts {
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: each part is readable for its length.
+        self.0.iter().map(|part| unsafe { std::slice::from_raw_parts(part.start, part.len) })
+    }
+}
+
+impl Sink for Parts {
+    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        // SAFETY: each part of a get's buffer is writable for its length.
+        self.0.iter().map(|part| unsafe { std::slice::from_raw_parts_mut(part.start, part.len) })
+    }
+}
+
+/// A struct of options that starts with its size, and whose fields are all defaults when zero.
+#[repr(transparent)]
+pub struct Versioned<T>(*const T);
+
+impl<T> Versioned<T> {
+    pub fn read(&self) -> Outcome<T> {
+        let mut options = std::mem::MaybeUninit::<T>::zeroed();
+        if !self.0.is_null() {
+            // SAFETY: the struct starts with its size, and is that long.
+            let given = unsafe {
+                std::slice::from_raw_parts(
+                    self.0.cast::<u8>(),
+                    self.0.cast::<usize>().read().min(4096),
+                )
+            };
+            if given.len() < size_of::<usize>() {
+                return Err(Failure::invalid("the options' `size` is not set"));
+            }
+            let (known, newer) = given.split_at(given.len().min(size_of::<T>()));
+            if newer.iter().any(|&byte| byte != 0) {
+                return Err(Failure::invalid("an option is newer than this library"));
+            }
+            // SAFETY: `known` is no longer than a `T`.
+            unsafe { options.as_mut_ptr().cast::<u8>().copy_from(known.as_ptr(), known.len()) };
+        }
+        // SAFETY: both structs of options are integers and pointers, for which any bytes will do.
+        Ok(unsafe { options.assume_init() })
+    }
+}
+
+fn check_flags(flags: u64, known: u64) -> Outcome {
+    match flags & !known {
+        0 => Ok(()),
+        unknown => Err(Failure::invalid(format!("the flags {unknown:#x} are unknown"))),
+    }
+}
+
+#[repr(C)]
+pub struct ConnectOptions {
+    size: usize,
+    cache_dir: Text,
+    config: Text,
+    program: Text,
+    timeout_ms: u32,
+    flags: u32,
+}
+
+impl ConnectOptions {
+    pub fn resolve(&self) -> Outcome<Options> {
+        const NO_START: u32 = 1;
+        check_flags(self.flags.into(), NO_START.into())?;
+        let mut options = Options::default();
+        options.cache_dir = self.cache_dir.read().map(Into::into);
+        options.config = self.config.read().map(Into::into);
+        options.program = self.program.read().map(Into::into);
+        options.start = self.flags & NO_START == 0;
+        if self.timeout_ms > 0 {
+            options.timeout = Duration::from_millis(self.timeout_ms.into());
+        }
+        Ok(options)
+    }
+}
+
+#[repr(C)]
+pub struct PutFields {
+    size: usize,
+    after: Key,
+    ttl_ms: u64,
+    flags: u64,
+}
+
+impl PutFields {
+    pub fn resolve(&self) -> Outcome<PutOptions> {
+        const IF_ABSENT: u64 = 1;
+        const NO_CHAIN: u64 = 2;
+        check_flags(self.flags, IF_ABSENT | NO_CHAIN)?;
+        let mut options = PutOptions::default();
+        options.after = Some(self.after.copy()?).filter(|after| !after.is_empty());
+        options.ttl = (self.ttl_ms > 0).then(|| Duration::from_millis(self.ttl_ms));
+        options.if_absent = self.flags & IF_ABSENT != 0;
+        options.chain = self.flags & NO_CHAIN == 0;
+        Ok(options)
+    }
+}

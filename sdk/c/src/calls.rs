@@ -1,0 +1,106 @@
+//! Each call with its arguments checked and copied, ready to run now or on a queue.
+
+use tierio_sdk::{Kv, Put};
+
+use crate::arguments::{Array, Buffer, Handle, Key, Place, PutFields, Versioned};
+use crate::status::Outcome;
+
+pub type Call = Box<dyn FnOnce() -> Outcome + Send>;
+
+const MISS: i64 = -1;
+
+fn length(len: Option<usize>) -> i64 {
+    len.and_then(|len| len.try_into().ok()).unwrap_or(MISS)
+}
+
+fn for_each_key(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    count: usize,
+    results: Place<i64>,
+    call: impl FnOnce(&Kv, &[Vec<u8>]) -> tierio_sdk::Result<Vec<i64>> + Send + 'static,
+) -> Outcome<Call> {
+    let (kv, keys) = (kv.get("kv")?.clone(), keys.copy(count)?);
+    let results = results.require("results", count)?;
+    Ok(Box::new(move || {
+        results.write_all(call(&kv, &keys)?.into_iter().take(count));
+        Ok(())
+    }))
+}
+
+pub fn put(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    values: Array<Buffer>,
+    count: usize,
+    options: Versioned<PutFields>,
+    results: Place<i64>,
+) -> Outcome<Call> {
+    let (values, options) = (values.copy(count)?, options.read()?.resolve()?);
+    for_each_key(kv, keys, count, results, move |kv, keys| {
+        let code = |put| match put {
+            Put::Stored => 1,
+            Put::Present => 2,
+            _ => 0,
+        };
+        Ok(kv.put_many(keys, &values, &options)?.into_iter().map(code).collect())
+    })
+}
+
+pub fn get(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    buffers: Array<Buffer>,
+    offsets: Array<usize>,
+    count: usize,
+    lengths: Place<i64>,
+) -> Outcome<Call> {
+    let mut buffers = buffers.copy(count)?;
+    let offsets =
+        if offsets.is_null() { None } else { Some(offsets.read("offsets", count)?.to_vec()) };
+    for_each_key(kv, keys, count, lengths, move |kv, keys| {
+        let lengths = match offsets {
+            Some(offsets) => kv.get_ranges_into(keys, &offsets, &mut buffers)?,
+            None => kv.get_many_into(keys, &mut buffers)?,
+        };
+        Ok(lengths.into_iter().map(length).collect())
+    })
+}
+
+pub fn lookup(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    count: usize,
+    lengths: Place<i64>,
+) -> Outcome<Call> {
+    for_each_key(kv, keys, count, lengths, |kv, keys| {
+        Ok(kv.lengths(keys)?.into_iter().map(length).collect())
+    })
+}
+
+pub fn flags(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    count: usize,
+    results: Place<i64>,
+    call: impl FnOnce(&Kv, &[Vec<u8>]) -> tierio_sdk::Result<Vec<bool>> + Send + 'static,
+) -> Outcome<Call> {
+    for_each_key(kv, keys, count, results, move |kv, keys| {
+        Ok(call(kv, keys)?.into_iter().map(i64::from).collect())
+    })
+}
+
+pub fn longest_prefix(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    count: usize,
+    found: Place<usize>,
+) -> Outcome<Call> {
+    let (kv, keys, found) = (kv.get("kv")?.clone(), keys.copy(count)?, found.require("found", 1)?);
+    Ok(Box::new(move || found.fill("found", || Ok(kv.longest_prefix(&keys)?))))
+}
+
+pub fn flush(kv: Handle<Kv>) -> Outcome<Call> {
+    let kv = kv.get("kv")?.clone();
+    Ok(Box::new(move || Ok(kv.flush()?)))
+}

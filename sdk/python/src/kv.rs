@@ -1,0 +1,168 @@
+//! `tierio.KV`.
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::arguments::{self, Any, Keys, put_options, size};
+use crate::buffers::{Access, Buffer, to_bytes};
+use crate::calls::{Answer, Call};
+use crate::detached;
+use crate::queue::Queue;
+
+#[pyclass(frozen, module = "tierio", name = "KV")]
+pub struct Kv(pub tierio_sdk::Kv);
+
+impl Kv {
+    fn run(&self, py: Python<'_>, mut call: Call) -> PyResult<Answer> {
+        detached(py, || call.run(&self.0))
+    }
+
+    fn run_for_one<'py>(&self, py: Python<'py>, call: Call) -> PyResult<Any<'py>> {
+        self.run(py, call)?.into_pyobject(py)?.get_item(0)
+    }
+}
+
+#[pymethods]
+impl Kv {
+    #[getter]
+    fn namespace(&self) -> &str {
+        self.0.namespace()
+    }
+
+    #[pyo3(signature = (key, buffer, after=None, ttl=None, if_absent=false))]
+    fn put<'py>(
+        &self,
+        key: &Any<'py>,
+        buffer: &Any<'py>,
+        after: Option<&Any<'py>>,
+        ttl: Option<f64>,
+        if_absent: bool,
+    ) -> PyResult<Any<'py>> {
+        let (values, options) =
+            (vec![Buffer::one(buffer, Access::Read)?], put_options(after, true, ttl, if_absent)?);
+        self.run_for_one(key.py(), Call::Put(Keys::one(key)?, values, options))
+    }
+
+    #[pyo3(signature = (keys, buffers, after=None, chain=true, ttl=None, if_absent=false))]
+    fn put_many(
+        &self,
+        keys: &Any<'_>,
+        buffers: &Any<'_>,
+        after: Option<&Any<'_>>,
+        chain: bool,
+        ttl: Option<f64>,
+        if_absent: bool,
+    ) -> PyResult<Answer> {
+        self.run(keys.py(), Call::put(keys, buffers, put_options(after, chain, ttl, if_absent)?)?)
+    }
+
+    #[pyo3(signature = (key, offset=0, length=None))]
+    fn get(
+        &self,
+        key: &Any<'_>,
+        offset: i64,
+        length: Option<i64>,
+    ) -> PyResult<Option<Py<PyBytes>>> {
+        let (py, key, start) = (key.py(), arguments::key(key)?, size("offset", offset)?);
+        let length = length.map_or(Ok(usize::MAX), |length| size("length", length))?;
+        let range = start..start.saturating_add(length);
+        detached(py, || self.0.read(key, |value| to_bytes(value, range.clone())))?.transpose()
+    }
+
+    #[pyo3(signature = (key, buffer, offset=None))]
+    fn get_into<'py>(
+        &self,
+        key: &Any<'py>,
+        buffer: &Any<'py>,
+        offset: Option<i64>,
+    ) -> PyResult<Any<'py>> {
+        let offsets = offset.map(|offset| size("offset", offset)).transpose()?.map(|at| vec![at]);
+        let buffers = vec![Buffer::one(buffer, Access::Write)?];
+        self.run_for_one(key.py(), Call::Get(Keys::one(key)?, buffers, offsets))
+    }
+
+    #[pyo3(signature = (keys, buffers, offsets=None))]
+    fn get_many_into(
+        &self,
+        keys: &Any<'_>,
+        buffers: &Any<'_>,
+        offsets: Option<Vec<i64>>,
+    ) -> PyResult<Answer> {
+        self.run(keys.py(), Call::get(keys, buffers, offsets)?)
+    }
+
+    fn exists<'py>(&self, key: &Any<'py>) -> PyResult<Any<'py>> {
+        self.run_for_one(key.py(), Call::Exists(Keys::one(key)?))
+    }
+
+    fn exists_many(&self, keys: &Any<'_>) -> PyResult<Answer> {
+        self.run(keys.py(), Call::Exists(Keys::many(keys)?))
+    }
+
+    fn lengths(&self, py: Python<'_>, keys: &Any<'_>) -> PyResult<Vec<Option<usize>>> {
+        let keys = Keys::many(keys)?;
+        detached(py, || self.0.lengths(&keys.slices()))
+    }
+
+    fn longest_prefix(&self, keys: &Any<'_>) -> PyResult<Answer> {
+        self.run(keys.py(), Call::LongestPrefix(Keys::many(keys)?))
+    }
+
+    fn delete<'py>(&self, key: &Any<'py>) -> PyResult<Any<'py>> {
+        self.run_for_one(key.py(), Call::Delete(Keys::one(key)?))
+    }
+
+    fn delete_many(&self, keys: &Any<'_>) -> PyResult<Answer> {
+        self.run(keys.py(), Call::Delete(Keys::many(keys)?))
+    }
+
+    fn pin(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
+        let key = arguments::key(key)?;
+        Ok(detached(py, || self.0.pin_many(&[key]))? == [true])
+    }
+
+    fn pin_many(&self, py: Python<'_>, keys: &Any<'_>) -> PyResult<Vec<bool>> {
+        let keys = Keys::many(keys)?;
+        detached(py, || self.0.pin_many(&keys.slices()))
+    }
+
+    fn unpin(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
+        let key = arguments::key(key)?;
+        Ok(detached(py, || self.0.unpin_many(&[key]))? == [true])
+    }
+
+    fn unpin_many(&self, py: Python<'_>, keys: &Any<'_>) -> PyResult<Vec<bool>> {
+        let keys = Keys::many(keys)?;
+        detached(py, || self.0.unpin_many(&keys.slices()))
+    }
+
+    #[pyo3(signature = (prefix=None))]
+    fn keys(&self, py: Python<'_>, prefix: Option<&Any<'_>>) -> PyResult<Vec<Vec<u8>>> {
+        let prefix = prefix.map(arguments::key).transpose()?.unwrap_or_default();
+        Ok(detached(py, || self.0.list(prefix))?.into_iter().map(|info| info.key).collect())
+    }
+
+    fn set_quota(&self, py: Python<'_>, size_bytes: Option<i64>) -> PyResult<()> {
+        let bytes = size_bytes.map(|bytes| size("the quota", bytes)).transpose()?;
+        detached(py, || self.0.set_quota(bytes.map(|bytes| bytes as u64)))
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        let mut signals = Ok(());
+        let keep_waiting = || {
+            signals = Python::attach(|py| py.check_signals());
+            signals.is_ok()
+        };
+        detached(py, || self.0.flush_while(keep_waiting))?;
+        signals
+    }
+
+    #[pyo3(signature = (threads=4))]
+    fn queue(&self, threads: i64) -> PyResult<Queue> {
+        Queue::new(self.0.clone(), size("threads", threads)?)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tierio.KV {:?}>", self.0.namespace())
+    }
+}

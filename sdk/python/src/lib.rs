@@ -1,0 +1,84 @@
+//! `tierio._native`. Its types and their documentation are in `tierio/_native.pyi`.
+
+mod arguments;
+mod buffers;
+mod calls;
+mod kv;
+mod queue;
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tierio_sdk::{ErrorKind, Options};
+
+mod errors {
+    pyo3::import_exception!(tierio._errors, Error);
+    pyo3::import_exception!(tierio._errors, InvalidArgument);
+    pyo3::import_exception!(tierio._errors, TooLarge);
+    pyo3::import_exception!(tierio._errors, BufferTooSmall);
+    pyo3::import_exception!(tierio._errors, Unavailable);
+    pyo3::import_exception!(tierio._errors, DiskError);
+}
+
+fn exception(error: tierio_sdk::Error) -> PyErr {
+    let message = error.to_string();
+    match error.kind() {
+        ErrorKind::Invalid => errors::InvalidArgument::new_err(message),
+        ErrorKind::TooLarge => errors::TooLarge::new_err(message),
+        ErrorKind::BufferTooSmall => errors::BufferTooSmall::new_err(message),
+        ErrorKind::Unavailable => errors::Unavailable::new_err(message),
+        ErrorKind::Disk => errors::DiskError::new_err(message),
+        _ => errors::Error::new_err(message),
+    }
+}
+
+/// Runs `call` without the GIL.
+fn detached<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> tierio_sdk::Result<T> + Send,
+) -> PyResult<T> {
+    py.detach(call).map_err(exception)
+}
+
+#[pyclass(frozen, module = "tierio")]
+struct Node(tierio_sdk::Node);
+
+#[pymethods]
+impl Node {
+    #[getter]
+    fn cache_dir(&self) -> PathBuf {
+        self.0.cache_dir().into()
+    }
+
+    fn kv(&self, namespace: &str) -> PyResult<kv::Kv> {
+        self.0.kv(namespace).map(kv::Kv).map_err(exception)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tierio.Node {:?}>", self.0.cache_dir())
+    }
+}
+
+#[pyfunction]
+fn connect(
+    py: Python<'_>,
+    cache_dir: Option<PathBuf>,
+    config: Option<PathBuf>,
+    start: bool,
+    timeout: f64,
+    program: Option<PathBuf>,
+) -> PyResult<Node> {
+    let mut options = Options::default();
+    (options.cache_dir, options.config, options.program) = (cache_dir, config, program);
+    (options.start, options.timeout) = (start, arguments::seconds("timeout", timeout)?);
+    detached(py, || tierio_sdk::Node::connect(options)).map(Node)
+}
+
+#[pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use super::{Node, connect, kv::Kv, queue::Completion, queue::Queue};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

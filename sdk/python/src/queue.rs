@@ -1,0 +1,158 @@
+//! `tierio.Queue`.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use tierio_sdk::{Kv, Ticket};
+
+use crate::arguments::{Any, Keys, put_options, seconds};
+use crate::calls::{Answer, Call};
+use crate::errors::InvalidArgument;
+use crate::{detached, exception};
+
+const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(100);
+
+/// The call comes back with its answer, so that the queue's threads never need the GIL to drop it.
+type Calls = tierio_sdk::Queue<(Call, tierio_sdk::Result<Answer>)>;
+
+#[pyclass(frozen, get_all, module = "tierio")]
+pub struct Completion {
+    ticket: Ticket,
+    result: Py<PyAny>,
+    error: Option<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Completion {
+    fn __repr__(&self, py: Python<'_>) -> String {
+        let shown = self.error.as_ref().unwrap_or(&self.result).bind(py);
+        format!("<tierio.Completion {}: {shown:?}>", self.ticket)
+    }
+}
+
+#[pyclass(frozen, module = "tierio")]
+pub struct Queue {
+    kv: Kv,
+    /// Locked only under the GIL, so no other thread can hold it across a fork.
+    calls: Mutex<Option<Arc<Calls>>>,
+}
+
+impl Queue {
+    pub fn new(kv: Kv, threads: usize) -> PyResult<Self> {
+        Ok(Self { kv, calls: Mutex::new(Some(Calls::new(threads).map_err(exception)?.into())) })
+    }
+
+    fn calls(&self) -> PyResult<Arc<Calls>> {
+        let calls = self.calls.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        calls.ok_or_else(|| InvalidArgument::new_err("the queue is closed"))
+    }
+
+    fn submit(&self, mut call: Call) -> PyResult<Ticket> {
+        let kv = self.kv.clone();
+        let run = move || {
+            let answer = call.run(&kv);
+            (call, answer)
+        };
+        self.calls()?.submit(run).map_err(exception)
+    }
+}
+
+#[pymethods]
+impl Queue {
+    fn fileno(&self) -> PyResult<RawFd> {
+        Ok(self.calls()?.as_fd().as_raw_fd())
+    }
+
+    #[pyo3(signature = (keys, buffers, after=None, chain=true, ttl=None, if_absent=false))]
+    fn submit_put(
+        &self,
+        keys: &Any<'_>,
+        buffers: &Any<'_>,
+        after: Option<&Any<'_>>,
+        chain: bool,
+        ttl: Option<f64>,
+        if_absent: bool,
+    ) -> PyResult<Ticket> {
+        self.submit(Call::put(keys, buffers, put_options(after, chain, ttl, if_absent)?)?)
+    }
+
+    #[pyo3(signature = (keys, buffers, offsets=None))]
+    fn submit_get(
+        &self,
+        keys: &Any<'_>,
+        buffers: &Any<'_>,
+        offsets: Option<Vec<i64>>,
+    ) -> PyResult<Ticket> {
+        self.submit(Call::get(keys, buffers, offsets)?)
+    }
+
+    fn submit_exists(&self, keys: &Any<'_>) -> PyResult<Ticket> {
+        self.submit(Call::Exists(Keys::many(keys)?))
+    }
+
+    fn submit_longest_prefix(&self, keys: &Any<'_>) -> PyResult<Ticket> {
+        self.submit(Call::LongestPrefix(Keys::many(keys)?))
+    }
+
+    fn submit_delete(&self, keys: &Any<'_>) -> PyResult<Ticket> {
+        self.submit(Call::Delete(Keys::many(keys)?))
+    }
+
+    fn submit_flush(&self) -> PyResult<Ticket> {
+        self.submit(Call::Flush)
+    }
+
+    #[pyo3(signature = (timeout=Some(0.0)), text_signature = "($self, timeout=0.0)")]
+    fn poll(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Completion>> {
+        let timeout = timeout.map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;
+        let began = Instant::now();
+        let finished = loop {
+            let (calls, left) = (self.calls()?, timeout.saturating_sub(began.elapsed()));
+            let wait = Some(left.min(CHECK_SIGNALS_EVERY));
+            let finished = detached(py, move || calls.poll(usize::MAX, wait))?;
+            if !finished.is_empty() || left.is_zero() {
+                break finished;
+            }
+            py.check_signals()?;
+        };
+        let complete = |(ticket, (_, answer)): (Ticket, (Call, tierio_sdk::Result<Answer>))| {
+            let (result, error) = match answer {
+                Ok(answer) => (answer.into_py_any(py)?, None),
+                Err(error) => (py.None(), Some(exception(error).into_py_any(py)?)),
+            };
+            Ok(Completion { ticket, result, error })
+        };
+        finished.into_iter().map(complete).collect()
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let Some(mut calls) = self.calls.lock().unwrap_or_else(PoisonError::into_inner).take()
+        else {
+            return;
+        };
+        // A thread that is polling lets go shortly. The buffers are the caller's again on return,
+        // so this thread must be the one that waits for the calls.
+        py.detach(move || {
+            while let Err(shared) = Arc::try_unwrap(calls) {
+                // In a forked child, which may not poll, that thread is not there.
+                if shared.poll(0, Some(Duration::ZERO)).is_err() {
+                    return;
+                }
+                calls = shared;
+                std::thread::sleep(CHECK_SIGNALS_EVERY / 10);
+            }
+        });
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Any<'_>) {
+        self.close(py);
+    }
+}

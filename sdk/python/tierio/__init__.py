@@ -1,0 +1,52 @@
+"""The client of a tierio node: a KV cache at the speed of memory that survives restarts.
+
+kv = tierio.connect().kv("llama-8b")
+kv.put("key", b"value")
+kv.get("key")
+"""
+
+import os
+import sysconfig
+from pathlib import Path
+
+from . import _native
+from ._errors import BufferTooSmall, DiskError, Error, InvalidArgument, TooLarge, Unavailable
+from ._native import KV, Completion, Node, Queue
+
+__version__ = _native.VERSION
+__all__ = [
+    "KV",
+    "BufferTooSmall",
+    "Completion",
+    "DiskError",
+    "Error",
+    "InvalidArgument",
+    "Node",
+    "Queue",
+    "TooLarge",
+    "Unavailable",
+    "connect",
+]
+
+
+def connect(
+    cache_dir: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    start: bool = True,
+    timeout: float = 60.0,
+) -> Node:
+    """Reach the node in `cache_dir`, by default the one that the `tierio` command would use.
+
+    If none is running and `start` is true, one is started with the settings of the `TIERIO_*`
+    variables and the file `config`. A call gives up on a node that is silent for `timeout` seconds.
+    """
+    return _native.connect(cache_dir, config, start, timeout, _program())
+
+
+def _program() -> Path | None:
+    """The command that was installed with this package, which need not be on PATH."""
+    site = Path(__file__).parent.parent
+    # As `pip install --target` lays it out, and then as a prefix, a venv or `--user` does.
+    folders = [site / "bin", site.parent.parent.parent / "bin", Path(sysconfig.get_path("scripts"))]
+    return next((folder / "tierio" for folder in folders if (folder / "tierio").is_file()), None)

@@ -1,0 +1,185 @@
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeAlias, final
+
+from typing_extensions import Buffer
+
+from ._errors import Error
+
+class _Tensor(Protocol):
+    def data_ptr(self) -> int: ...
+
+class _Array(Protocol):
+    """NumPy's types declare the buffer protocol only from Python 3.12 on."""
+
+    @property
+    def __array_interface__(self) -> Any: ...
+
+_Key: TypeAlias = str | bytes | bytearray
+_Part: TypeAlias = Buffer | _Array | _Tensor
+_Buffer: TypeAlias = _Part | Sequence[_Part]
+_Path: TypeAlias = str | os.PathLike[str]
+
+__all__ = ["KV", "VERSION", "Completion", "Node", "Queue", "connect"]
+
+VERSION: str
+
+def connect(
+    cache_dir: _Path | None,
+    config: _Path | None,
+    start: bool,
+    timeout: float,
+    program: _Path | None,
+) -> Node: ...
+
+@final
+class Node:
+    """A client of one node. It and its namespaces work across threads, forks and restarts."""
+
+    @property
+    def cache_dir(self) -> Path: ...
+    def kv(self, namespace: str) -> KV:
+        """The keys under one name. A namespace needs no making."""
+
+@final
+class KV:
+    """The keys of one namespace. A call on many keys has a result for each, in their order.
+
+    A buffer is contiguous: anything with the buffer protocol, a CPU tensor, or a list of those
+    whose bytes are the value end to end. Calls release the GIL.
+    """
+
+    @property
+    def namespace(self) -> str: ...
+    def put(
+        self,
+        key: _Key,
+        buffer: _Buffer,
+        after: _Key | None = None,
+        ttl: float | None = None,
+        if_absent: bool = False,
+    ) -> bool:
+        """As `put_many`, for one key."""
+
+    def put_many(
+        self,
+        keys: Iterable[_Key],
+        buffers: Iterable[_Buffer],
+        after: _Key | None = None,
+        chain: bool = True,
+        ttl: float | None = None,
+        if_absent: bool = False,
+    ) -> list[bool]:
+        """Store a value for each key, atomically, to last at most `ttl` seconds.
+
+        The keys continue a prefix chain in order, from the key `after`. With `chain=False` they
+        are unrelated. A key gives False if there was no room for it, or if `if_absent` is set and
+        it had a value.
+        """
+
+    def get(self, key: _Key, offset: int = 0, length: int | None = None) -> bytes | None:
+        """The value, or a range of it as far as it goes. None is a miss."""
+
+    def get_into(self, key: _Key, buffer: _Buffer, offset: int | None = None) -> int | None:
+        """As `get_many_into`, for one key."""
+
+    def get_many_into(
+        self,
+        keys: Iterable[_Key],
+        buffers: Iterable[_Buffer],
+        offsets: Sequence[int] | None = None,
+    ) -> list[int | None]:
+        """Copy each value to its buffer. A key gives the bytes copied, or None for a miss.
+
+        If any buffer is too small, none is written. With `offsets`, each buffer is instead filled
+        from its offset in the value on, as far as the value goes.
+        """
+
+    def exists(self, key: _Key) -> bool: ...
+    def exists_many(self, keys: Iterable[_Key]) -> list[bool]:
+        """Like every lookup, it holds the keys that it finds for a few seconds, until loaded."""
+
+    def lengths(self, keys: Iterable[_Key]) -> list[int | None]:
+        """A lookup that gives each value's length."""
+
+    def longest_prefix(self, keys: Iterable[_Key]) -> int:
+        """A lookup that gives how many keys, from the first on, have a value."""
+
+    def delete(self, key: _Key) -> bool:
+        """Whether the key had a value."""
+
+    def delete_many(self, keys: Iterable[_Key]) -> list[bool]: ...
+    def pin(self, key: _Key) -> bool:
+        """Keep a key from eviction until as many unpins, or until the client or the node ends."""
+
+    def pin_many(self, keys: Iterable[_Key]) -> list[bool]: ...
+    def unpin(self, key: _Key) -> bool:
+        """Whether this client had a pin on the key."""
+
+    def unpin_many(self, keys: Iterable[_Key]) -> list[bool]: ...
+    def keys(self, prefix: _Key | None = None) -> list[bytes]:
+        """The keys that start with `prefix`, sorted. It reads the node's whole index."""
+
+    def set_quota(self, size_bytes: int | None) -> None:
+        """Limit the bytes of the namespace's values. The node remembers it. None lifts it."""
+
+    def flush(self) -> None:
+        """Wait until every put and delete so far, in any namespace, would survive a power cut."""
+
+    def queue(self, threads: int = 4) -> Queue:
+        """For calls that must not block. `threads` of them run at once."""
+
+@final
+class Completion:
+    @property
+    def ticket(self) -> int:
+        """What the `submit_*` call returned."""
+
+    @property
+    def result(self) -> Any:
+        """What the blocking call would have returned."""
+
+    @property
+    def error(self) -> Error | None:
+        """What the blocking call would have raised."""
+
+@final
+class Queue:
+    """Starts calls in order, on its own threads. It belongs to the process that made it.
+
+    Leave a call's buffers alone until its completion has been polled.
+    """
+
+    def fileno(self) -> int:
+        """An eventfd that is readable while completions wait."""
+
+    def submit_put(
+        self,
+        keys: Iterable[_Key],
+        buffers: Iterable[_Buffer],
+        after: _Key | None = None,
+        chain: bool = True,
+        ttl: float | None = None,
+        if_absent: bool = False,
+    ) -> int: ...
+    def submit_get(
+        self,
+        keys: Iterable[_Key],
+        buffers: Iterable[_Buffer],
+        offsets: Sequence[int] | None = None,
+    ) -> int: ...
+    def submit_exists(self, keys: Iterable[_Key]) -> int: ...
+    def submit_longest_prefix(self, keys: Iterable[_Key]) -> int: ...
+    def submit_delete(self, keys: Iterable[_Key]) -> int: ...
+    def submit_flush(self) -> int:
+        """Covers the puts that have completed by the time it starts."""
+
+    def poll(self, timeout: float | None = 0.0) -> list[Completion]:
+        """Take all completions, waiting up to `timeout` seconds for the first. None is for ever."""
+
+    def close(self) -> None:
+        """Wait for every call, and drop their completions."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...

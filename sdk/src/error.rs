@@ -1,0 +1,54 @@
+//! Why a call failed. A miss is not a failure.
+
+use tierio_transports::wire::kv::Refusal;
+
+/// The result of any call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What a program may act on. The message of an [`Error`] has the cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument makes no sense. Nothing has changed.
+    Invalid,
+    /// A key, value, name or batch is past its limit. Nothing has changed.
+    TooLarge,
+    /// A value does not fit its buffer.
+    BufferTooSmall,
+    /// No node answers. A later call tries again.
+    Unavailable,
+    /// The node's disk did not take what had to be written.
+    Disk,
+}
+
+/// A kind, and one line that names the cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid(message) => Self::new(ErrorKind::Invalid, message),
+            Refusal::TooLarge(message) => Self::new(ErrorKind::TooLarge, message),
+            Refusal::BufferTooSmall(message) => Self::new(ErrorKind::BufferTooSmall, message),
+            Refusal::Disk(message) => Self::new(ErrorKind::Disk, message),
+        }
+    }
+
+    /// What went wrong, broadly.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}

@@ -1,0 +1,158 @@
+//! A namespace, and the calls on it that move no values.
+
+use std::sync::Arc;
+
+use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse};
+
+use crate::session::{Attempt, Failure, Session, misfit};
+use crate::{Error, Node, Result};
+
+/// The keys of one namespace. A call on many keys has a result for each, in their order.
+#[derive(Clone)]
+pub struct Kv {
+    pub(crate) node: Node,
+    namespace: Arc<str>,
+}
+
+/// One key of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KeyInfo {
+    /// The key.
+    pub key: Vec<u8>,
+    /// The length of its value.
+    pub len: usize,
+}
+
+fn flags(session: &mut Session, request: &KvRequest) -> Attempt<Vec<bool>> {
+    match session.ask(request)? {
+        KvResponse::Flags(flags) => Ok(flags),
+        _ => Err(misfit()),
+    }
+}
+
+impl Kv {
+    pub(crate) fn new(node: Node, namespace: &str) -> Self {
+        Self { node, namespace: namespace.into() }
+    }
+
+    pub(crate) fn batch(&self, keys: &[impl AsRef<[u8]>]) -> Result<Batch> {
+        let batch = Batch::new(&self.namespace, keys);
+        batch.check().map_err(Error::refused)?;
+        Ok(batch)
+    }
+
+    /// The namespace's name.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    fn lookup(&self, keys: &[impl AsRef<[u8]>], until_miss: bool) -> Result<Vec<Option<usize>>> {
+        let request = KvRequest::Lookup { batch: self.batch(keys)?, until_miss };
+        self.node.call(|session| match session.ask(&request)? {
+            KvResponse::Lengths(lengths) => Ok(lengths),
+            _ => Err(misfit()),
+        })
+    }
+
+    /// The length of each value. Like every lookup, it holds the keys that it finds for a few
+    /// seconds, so that they are still there to load.
+    pub fn lengths(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<usize>>> {
+        self.lookup(keys, false)
+    }
+
+    /// Whether the key has a value.
+    pub fn exists(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        Ok(self.longest_prefix(&[key])? == 1)
+    }
+
+    /// Whether each key has a value.
+    pub fn exists_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        Ok(self.lengths(keys)?.iter().map(Option::is_some).collect())
+    }
+
+    /// How many keys, from the first on, have a value.
+    pub fn longest_prefix(&self, keys: &[impl AsRef<[u8]>]) -> Result<usize> {
+        Ok(self.lookup(keys, true)?.len())
+    }
+
+    /// Returns whether the key had a value.
+    pub fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        Ok(self.delete_many(&[key])? == [true])
+    }
+
+    /// Returns whether each key had a value.
+    pub fn delete_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        let request = KvRequest::Delete(self.batch(keys)?);
+        self.node.call(|session| flags(session, &request))
+    }
+
+    /// Keeps keys from eviction until as many unpins, or until this client or the node ends.
+    /// Returns whether each had a value to pin.
+    pub fn pin_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        let request = KvRequest::Pin(self.batch(keys)?);
+        self.node.call_for_pins(|session| flags(session, &request))
+    }
+
+    /// Returns whether this client had a pin on each key.
+    pub fn unpin_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        let request = KvRequest::Unpin(self.batch(keys)?);
+        self.node.call_for_pins(|session| flags(session, &request))
+    }
+
+    /// The keys that start with `prefix`, sorted. It reads the node's whole index.
+    pub fn list(&self, prefix: impl AsRef<[u8]>) -> Result<Vec<KeyInfo>> {
+        let mut listed = self.node.call(|session| {
+            let (mut listed, mut next) = (Vec::new(), Some(0));
+            while let Some(cursor) = next {
+                let (namespace, prefix) = (self.namespace().into(), prefix.as_ref().into());
+                let request = KvRequest::List { namespace, prefix, cursor };
+                let KvResponse::Listed { keys, next_cursor } = session.ask(&request)? else {
+                    return Err(misfit());
+                };
+                listed.extend(keys.into_iter().map(|one| KeyInfo { key: one.key, len: one.len }));
+                next = next_cursor;
+            }
+            Ok(listed)
+        })?;
+        listed.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        listed.dedup_by(|a, b| a.key == b.key);
+        Ok(listed)
+    }
+
+    /// Limits the bytes of the namespace's values, in memory and on disk together, and evicts
+    /// down to that. The node remembers it. `None` lifts the limit.
+    pub fn set_quota(&self, quota_bytes: Option<u64>) -> Result<()> {
+        let request = KvRequest::SetQuota { namespace: self.namespace().into(), quota_bytes };
+        self.node.call(|session| match session.ask(&request)? {
+            KvResponse::Done => Ok(()),
+            _ => Err(misfit()),
+        })
+    }
+
+    /// Waits until every put and delete so far, in any namespace, would survive a power cut.
+    pub fn flush(&self) -> Result<()> {
+        self.flush_while(|| true).map(drop)
+    }
+
+    /// As [`Self::flush`], asking `keep_waiting` a few times a second. Returns whether it finished.
+    pub fn flush_while(&self, mut keep_waiting: impl FnMut() -> bool) -> Result<bool> {
+        let (mut has_begun, mut gave_up) = (false, false);
+        let result = self.node.call(|session| {
+            if has_begun {
+                let message = "the node ended during the flush, so recent puts may be lost";
+                return Err(Failure::Refused(Error::unavailable(message)));
+            }
+            session.send(&KvRequest::Flush)?;
+            while let KvResponse::Waiting = session.receive()? {
+                has_begun = true;
+                if !keep_waiting() {
+                    gave_up = true;
+                    return Err(Failure::Broken(std::io::ErrorKind::Interrupted.into()));
+                }
+            }
+            Ok(true)
+        });
+        if gave_up { Ok(false) } else { result }
+    }
+}

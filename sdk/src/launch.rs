@@ -1,0 +1,50 @@
+//! What the SDK leaves to the `tierio` program, which alone reads settings.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tierio_transports::location;
+
+use crate::{Error, ErrorKind, Options, Result};
+
+pub fn cache_dir(options: &Options) -> Result<PathBuf> {
+    let directory = match location::given(options.cache_dir.clone()) {
+        Some(given) => given,
+        None if options.config.is_some()
+            || location::variable(location::CONFIG_VARIABLE).is_some() =>
+        {
+            Ok(OsStr::from_bytes(&run(options, &["cache-dir".as_ref()])?).into())
+        }
+        None => location::default_cache_dir(),
+    };
+    directory.map_err(|error| {
+        Error::new(ErrorKind::Invalid, format!("cannot use the cache directory: {error}"))
+    })
+}
+
+/// Returns once a node listens, or has found another in its place.
+pub fn start_node(options: &Options, cache_dir: &Path) -> Result<()> {
+    run(options, &["start-node".as_ref(), "--cache-dir".as_ref(), cache_dir.as_ref()]).map(drop)
+}
+
+fn run(options: &Options, arguments: &[&OsStr]) -> Result<Vec<u8>> {
+    let program = options.program.as_deref().unwrap_or("tierio".as_ref());
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::null());
+    if let Some(config) = &options.config {
+        command.arg("--config").arg(config);
+    }
+    let output = command.output().map_err(|error| {
+        Error::unavailable(format!("cannot run {}: {error}; is it on PATH?", program.display()))
+    })?;
+    if output.status.success() {
+        return Ok(output.stdout);
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    Err(Error::unavailable(match said.trim().strip_prefix("tierio: ") {
+        Some(cause) => cause.into(),
+        None => format!("{} failed ({}): {}", program.display(), output.status, said.trim()),
+    }))
+}

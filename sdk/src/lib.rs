@@ -1,0 +1,38 @@
+//! The client of a tierio node.
+//!
+//! Requests go over the node's socket and values through its shared memory, with one copy. Every
+//! type here may be shared between threads, and all but [`Queue`] work on in a forked child.
+//!
+//! ```no_run
+//! use tierio_sdk::{Node, Options, PutOptions};
+//!
+//! let kv = Node::connect(Options::default())?.kv("llama-8b")?;
+//! let keys = ["block-0", "block-1"];
+//! kv.put_many(&keys, &[vec![1; 65536], vec![2; 65536]], &PutOptions::default())?;
+//!
+//! let cached = kv.longest_prefix(&keys)?;
+//! let mut buffers = vec![vec![0; 65536]; cached];
+//! let lengths = kv.get_many_into(&keys[..cached], &mut buffers)?;
+//! # Ok::<(), tierio_sdk::Error>(())
+//! ```
+#![warn(missing_docs)]
+
+mod error;
+mod get;
+mod kv;
+mod launch;
+mod node;
+mod per_process;
+mod put;
+mod queue;
+mod session;
+
+pub use error::{Error, ErrorKind, Result};
+pub use get::{Sink, Value};
+pub use kv::{KeyInfo, Kv};
+pub use node::{Node, Options};
+pub use put::{Put, PutOptions, Source};
+pub use queue::{Queue, Ticket};
+pub use tierio_transports::wire::kv::{
+    MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_KEY_BYTES, MAX_NAMESPACE_BYTES, MAX_VALUE_BYTES,
+};

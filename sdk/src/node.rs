@@ -1,0 +1,221 @@
+//! Finding a node, and keeping connections to it through restarts.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use tierio_transports::arena::SharedArena;
+use tierio_transports::local::{Client, is_absent};
+use tierio_transports::wire::kv::check_namespace;
+use tierio_transports::wire::{Request, Response};
+
+use crate::per_process::{PerProcess, lock};
+use crate::session::{Attempt, Failure, Session};
+use crate::{Error, ErrorKind, Kv, Result, launch};
+
+/// Calls wait this long for a node that has gone to come back. After that they fail at once.
+const RESTART_WITHIN: Duration = Duration::from_secs(3);
+const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
+/// An idle connection to the last node, then a node that ends in the middle of the call.
+const MAX_RETRIES: usize = 2;
+
+/// How to reach a node. Start from `Options::default()`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Names the node. By default it is the one that the `tierio` command would use.
+    pub cache_dir: Option<PathBuf>,
+    /// A file of settings, as for `--config`.
+    pub config: Option<PathBuf>,
+    /// Whether to start a node if none is there. On by default.
+    pub start: bool,
+    /// The `tierio` program. By default it is looked for on `PATH`.
+    pub program: Option<PathBuf>,
+    /// How long a silent node is waited for. 60 s by default.
+    pub timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(60);
+        Self { cache_dir: None, config: None, start: true, program: None, timeout }
+    }
+}
+
+#[derive(Default)]
+struct Pool {
+    idle: Vec<Session>,
+    /// By the node's instance.
+    arena: (u64, Weak<SharedArena>),
+    absent_since: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Connections {
+    pool: Mutex<Pool>,
+    /// Pins end with the connection that made them, so they all go through one.
+    for_pins: Mutex<Option<Session>>,
+}
+
+impl Connections {
+    /// Connections to a node that has gone would keep all its memory alive.
+    fn drop_siblings(&self, broken: &Session) {
+        let is_sibling = |other: &Session| Arc::ptr_eq(&other.arena, &broken.arena);
+        lock(&self.pool).idle.retain(|idle| !is_sibling(idle));
+        if let Ok(mut for_pins) = self.for_pins.try_lock() {
+            for_pins.take_if(|session| is_sibling(session));
+        }
+    }
+}
+
+struct Shared {
+    options: Options,
+    cache_dir: PathBuf,
+    was_supervised: AtomicBool,
+    connections: PerProcess<Connections>,
+}
+
+/// A client of one node. Clones share its connections: one for each call in progress.
+#[derive(Clone)]
+pub struct Node(Arc<Shared>);
+
+impl Node {
+    /// Reaches the node, starting it if need be.
+    pub fn connect(options: Options) -> Result<Self> {
+        if options.timeout.is_zero() {
+            return Err(Error::new(ErrorKind::Invalid, "the timeout is zero"));
+        }
+        let node = Self(Arc::new(Shared {
+            cache_dir: launch::cache_dir(&options)?,
+            options,
+            was_supervised: AtomicBool::new(false),
+            connections: PerProcess::new(),
+        }));
+        node.call(|_| Ok(()))?;
+        Ok(node)
+    }
+
+    /// The keys under one name. A namespace needs no making.
+    pub fn kv(&self, namespace: &str) -> Result<Kv> {
+        check_namespace(namespace).map_err(Error::refused)?;
+        Ok(Kv::new(self.clone(), namespace))
+    }
+
+    /// The directory that names the node.
+    pub fn cache_dir(&self) -> &Path {
+        &self.0.cache_dir
+    }
+
+    /// Runs `call` on an idle connection, and again on a new one if the node has gone.
+    pub(crate) fn call<T>(&self, call: impl FnMut(&mut Session) -> Attempt<T>) -> Result<T> {
+        let connections = self.0.connections.get();
+        let mut session = lock(&connections.pool).idle.pop();
+        let result = self.retry(&connections, &mut session, call);
+        lock(&connections.pool).idle.extend(session);
+        result
+    }
+
+    pub(crate) fn call_for_pins<T>(
+        &self,
+        call: impl FnMut(&mut Session) -> Attempt<T>,
+    ) -> Result<T> {
+        let connections = self.0.connections.get();
+        self.retry(&connections, &mut lock(&connections.for_pins), call)
+    }
+
+    fn retry<T>(
+        &self,
+        connections: &Connections,
+        place: &mut Option<Session>,
+        mut call: impl FnMut(&mut Session) -> Attempt<T>,
+    ) -> Result<T> {
+        let mut retries = 0;
+        loop {
+            let mut session = place.take().map_or_else(|| self.open(&connections.pool), Ok)?;
+            let result = match call(&mut session) {
+                Ok(value) => Ok(value),
+                Err(Failure::Refused(error)) => Err(error),
+                Err(Failure::Broken(error)) if is_absent(&error) && retries < MAX_RETRIES => {
+                    connections.drop_siblings(&session);
+                    retries += 1;
+                    continue;
+                }
+                Err(Failure::Broken(error)) => return Err(self.unusable(&error)),
+            };
+            *place = Some(session);
+            return result;
+        }
+    }
+
+    fn open(&self, pool: &Mutex<Pool>) -> Result<Session> {
+        let Shared { options, cache_dir, was_supervised, .. } = &*self.0;
+        let mut first_start = None;
+        loop {
+            match self.try_open(pool) {
+                Ok(Some(session)) => return Ok(session),
+                Err(error) if !is_absent(&error) => return Err(self.unusable(&error)),
+                _ => {}
+            }
+            let was_supervised = was_supervised.load(Ordering::Relaxed);
+            let starts_it = options.start && !was_supervised;
+            let waits = match starts_it {
+                true => first_start.is_none_or(|at: Instant| at.elapsed() < options.timeout),
+                false => {
+                    let since = *lock(pool).absent_since.get_or_insert_with(Instant::now);
+                    was_supervised && since.elapsed() < RESTART_WITHIN.min(options.timeout)
+                }
+            };
+            if !waits {
+                return Err(Error::unavailable(format!(
+                    "no node is running in {}; start one with `tierio serve`",
+                    cache_dir.display()
+                )));
+            }
+            if !starts_it || first_start.is_some() {
+                std::thread::sleep(PAUSE_BETWEEN_TRIES);
+            }
+            if starts_it {
+                launch::start_node(options, cache_dir)?;
+                first_start.get_or_insert_with(Instant::now);
+            }
+        }
+    }
+
+    fn try_open(&self, pool: &Mutex<Pool>) -> io::Result<Option<Session>> {
+        let timeout = Some(self.0.options.timeout);
+        let Some(mut client) = Client::connect(self.cache_dir(), timeout)? else { return Ok(None) };
+        client.send(&Request::KvSession)?;
+        let instance = match client.receive()? {
+            Response::KvSession { instance, is_supervised } => {
+                self.0.was_supervised.store(is_supervised, Ordering::Relaxed);
+                instance
+            }
+            Response::Ending => return client.receive::<Response>().map(|_| None),
+            Response::Failed(cause) => return Err(io::Error::other(cause)),
+            _ => return Err(io::Error::other("its answer does not fit the request")),
+        };
+        let memfd = client.receive_arena()?;
+        let mut pool = lock(pool);
+        let arena = match pool.arena.1.upgrade().filter(|_| pool.arena.0 == instance) {
+            Some(arena) => arena,
+            None => Arc::new(SharedArena::map(memfd)?),
+        };
+        pool.arena = (instance, Arc::downgrade(&arena));
+        pool.absent_since = None;
+        Ok(Some(Session::new(client, arena)))
+    }
+
+    fn unusable(&self, error: &io::Error) -> Error {
+        let directory = self.cache_dir().display();
+        Error::unavailable(match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+                let timeout = self.0.options.timeout;
+                format!("the node in {directory} has not answered for {timeout:?}")
+            }
+            _ if is_absent(error) => format!("the node in {directory} ended before it answered"),
+            _ => format!("cannot use the node in {directory}: {error}"),
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! Storing values.
+
+use std::io::IoSlice;
+use std::time::Duration;
+
+use tierio_transports::arena::{Run, SharedArena};
+use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, PutOutcome, PutRequest};
+
+use crate::session::{Attempt, Session, misfit};
+use crate::{Error, Kv, Result};
+
+/// The bytes of one value, in any number of parts.
+pub trait Source {
+    /// The parts in order. They must be the same on every call.
+    fn parts(&self) -> impl Iterator<Item = &[u8]>;
+}
+
+impl Source for [u8] {
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(self)
+    }
+}
+
+impl Source for [IoSlice<'_>] {
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.iter().map(|part| &**part)
+    }
+}
+
+impl<T> Source for Vec<T>
+where
+    [T]: Source,
+{
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.as_slice().parts()
+    }
+}
+
+impl<T, const N: usize> Source for [T; N]
+where
+    [T]: Source,
+{
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.as_slice().parts()
+    }
+}
+
+impl<T: Source + ?Sized> Source for &T {
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        (**self).parts()
+    }
+}
+
+/// How to store a batch. Start from `PutOptions::default()`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// Whether the keys are a prefix chain in order, each useless without the one before. On by
+    /// default. A chain is evicted from its end.
+    pub chain: bool,
+    /// The key that the chain continues from.
+    pub after: Option<Vec<u8>>,
+    /// How long the values last at most.
+    pub ttl: Option<Duration>,
+    /// Whether a key that has a value keeps it, with nothing copied.
+    pub if_absent: bool,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self { chain: true, after: None, ttl: None, if_absent: false }
+    }
+}
+
+/// What became of one key of a put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Put {
+    /// The key has the new value.
+    Stored,
+    /// The put was `if_absent`, and the key had a value.
+    Present,
+    /// Only pinned values, values in use, or the key's own chain could have made room.
+    NoRoom,
+}
+
+impl Kv {
+    /// Stores one value, in place of any that the key has.
+    pub fn put(&self, key: impl AsRef<[u8]>, value: impl Source) -> Result<Put> {
+        Ok(self.put_many(&[key], &[value], &PutOptions::default())?[0])
+    }
+
+    /// Stores a value for each key. Each is atomic, and visible to all by the time this returns.
+    pub fn put_many(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        values: &[impl Source],
+        options: &PutOptions,
+    ) -> Result<Vec<Put>> {
+        let lengths: Vec<usize> =
+            values.iter().map(|value| value.parts().map(<[u8]>::len).sum()).collect();
+        let PutOptions { chain, after, ttl, if_absent } = options.clone();
+        let batch = Batch::new(self.namespace(), keys);
+        let request = PutRequest { batch, lengths: lengths.clone(), after, chain, ttl, if_absent };
+        request.check().map_err(Error::refused)?;
+        let request = KvRequest::Put(request);
+        self.node.call(|session| put(session, &request, values, &lengths))
+    }
+}
+
+fn put(
+    session: &mut Session,
+    request: &KvRequest,
+    values: &[impl Source],
+    lengths: &[usize],
+) -> Attempt<Vec<Put>> {
+    let mut results = Vec::with_capacity(values.len());
+    let mut response = session.ask(request)?;
+    loop {
+        let KvResponse::Room { outcomes, room } = response else { return Err(misfit()) };
+        results.extend(outcomes.iter().map(|outcome| match outcome {
+            PutOutcome::Stored => Put::Stored,
+            PutOutcome::Present => Put::Present,
+            PutOutcome::NoRoom => Put::NoRoom,
+        }));
+        if results.len() + room.len() > values.len() {
+            return Err(misfit());
+        }
+        if results.len() == values.len() {
+            return Ok(results);
+        }
+        for (index, runs) in (results.len()..).zip(room) {
+            let Some(runs) = runs else { continue };
+            if session.measure(&runs)? != lengths[index] {
+                return Err(misfit());
+            }
+            gather(&session.arena, &runs, &values[index]);
+        }
+        response = session.ask(&KvRequest::Next)?;
+    }
+}
+
+fn gather(arena: &SharedArena, runs: &[Run], value: &impl Source) {
+    let (mut parts, mut part) = (value.parts(), &[][..]);
+    for mut run in runs.iter().copied() {
+        while run.len > 0 {
+            if part.is_empty() {
+                part = parts.next().expect("a source keeps its length");
+            }
+            let (bytes, rest) = part.split_at(run.len.min(part.len()));
+            arena.write(Run { offset: run.offset, len: bytes.len() }, bytes);
+            run = Run { offset: run.offset + bytes.len(), len: run.len - bytes.len() };
+            part = rest;
+        }
+    }
+}

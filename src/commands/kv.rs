@@ -1,0 +1,116 @@
+//! `kv`: values on standard input and output.
+
+use std::fmt::Write as _;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::json;
+use tierio_sdk::{KeyInfo, Kv, MAX_VALUE_BYTES, Node, Options, Put, PutOptions};
+
+use crate::cli::{KeyArgs, KvCommand};
+use crate::settings::values;
+use crate::text;
+
+/// Exits 1 for a key that is not there, or for one that is where `put --if-absent` wants none.
+pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> Result<ExitCode> {
+    let mut options = Options::default();
+    (options.cache_dir, options.config) = (Some(cache_dir), config);
+    options.program = Some(std::env::current_exe()?);
+    let open = |namespace: &str| anyhow::Ok(Node::connect(options)?.kv(namespace)?);
+    let is_success = match command {
+        KvCommand::Put { key, ttl, if_absent } => {
+            let mut how = PutOptions::default();
+            how.ttl = ttl.map(|ttl| parse("--ttl", &ttl, values::period)).transpose()?;
+            how.if_absent = if_absent;
+            let bytes = bytes_of(&key)?;
+            put(&read_value()?, &open(&key.namespace)?, &bytes, &how)?
+        }
+        KvCommand::Get(key) => {
+            let bytes = bytes_of(&key)?;
+            // A copy, since whoever reads our output may take its time.
+            let value = open(&key.namespace)?.get(bytes)?;
+            value.as_deref().map(text::print_bytes).transpose()?.is_some()
+        }
+        KvCommand::Exists(key) => {
+            let bytes = bytes_of(&key)?;
+            open(&key.namespace)?.exists(bytes)?
+        }
+        KvCommand::Rm(key) => {
+            let bytes = bytes_of(&key)?;
+            open(&key.namespace)?.delete(bytes)?
+        }
+        KvCommand::Ls { namespace, hex, format } => {
+            list(&open(&namespace)?.list("")?, hex, format.json).map(|()| true)?
+        }
+        KvCommand::Quota { namespace, size } => {
+            let quota_bytes = parse("the quota", &size, values::quota)?;
+            open(&namespace)?.set_quota(quota_bytes).map(|()| true)?
+        }
+        // A flush covers every namespace.
+        KvCommand::Flush => open("any")?.flush().map(|()| true)?,
+    };
+    Ok(if is_success { ExitCode::SUCCESS } else { ExitCode::from(1) })
+}
+
+fn parse<T>(what: &str, text: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
+    parse(text.trim()).map_err(|problem| anyhow!("{what}: {text:?} {problem}"))
+}
+
+fn bytes_of(KeyArgs { key, hex, .. }: &KeyArgs) -> Result<Vec<u8>> {
+    match hex {
+        true => hex::decode(key.as_bytes()).with_context(|| format!("{key:?} is not hexadecimal")),
+        false => Ok(key.as_bytes().into()),
+    }
+}
+
+fn read_value() -> Result<Vec<u8>> {
+    let mut value = Vec::new();
+    let mut input = std::io::stdin().take(MAX_VALUE_BYTES as u64 + 1);
+    input.read_to_end(&mut value).context("cannot read the value from standard input")?;
+    let limit = text::size(MAX_VALUE_BYTES as u64);
+    ensure!(value.len() <= MAX_VALUE_BYTES, "the value is larger than the limit of {limit}");
+    Ok(value)
+}
+
+fn put(value: &[u8], kv: &Kv, key: &[u8], how: &PutOptions) -> Result<bool> {
+    match kv.put_many(&[key], &[value], how)?[..] {
+        [Put::Stored] => Ok(true),
+        [Put::Present] => Ok(false),
+        _ => bail!("there is no room for the value: what could make way is pinned or in use"),
+    }
+}
+
+fn list(keys: &[KeyInfo], as_hex: bool, as_json: bool) -> Result<()> {
+    if as_json {
+        let describe = |KeyInfo { key, len, .. }: &KeyInfo| json!({ "key": str::from_utf8(key).ok(), "key_hex": hex::encode(key), "size_bytes": len });
+        return text::print(&format!(
+            "{:#}",
+            keys.iter().map(describe).collect::<serde_json::Value>()
+        ));
+    }
+    let spell = |key: &[u8]| if as_hex { hex::encode(key) } else { spelling(key) };
+    let lines: String = keys.iter().map(|info| spell(&info.key) + "\n").collect();
+    text::print_bytes(lines.as_bytes())
+}
+
+/// Text as it is, with `\xNN` for any other byte and `\\` for a backslash.
+fn spelling(key: &[u8]) -> String {
+    let mut spelt = String::new();
+    let escape = |spelt: &mut String, bytes: &[u8]| {
+        bytes.iter().for_each(|byte| _ = write!(spelt, "\\x{byte:02x}"));
+    };
+    for chunk in key.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match character {
+                '\\' => spelt.push_str("\\\\"),
+                _ if character.is_control() => escape(&mut spelt, character.to_string().as_bytes()),
+                _ => spelt.push(character),
+            }
+        }
+        escape(&mut spelt, chunk.invalid());
+    }
+    spelt
+}

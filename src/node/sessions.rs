@@ -1,0 +1,76 @@
+//! Serves one KV session.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tierio_cache::KvSession;
+use tierio_transports::local::Connection;
+use tierio_transports::wire::Response;
+use tierio_transports::wire::kv::{KvRequest, KvResponse, Refusal};
+
+use super::{Lifetime, Node};
+
+const HEARTBEAT: Duration = Duration::from_millis(250);
+
+pub async fn serve(node: Arc<Node>, mut connection: Connection) {
+    let _user = match node.begin_session() {
+        Ok(Some(user)) => user,
+        Ok(None) => {
+            let _ = connection.send(&Response::Ending).await;
+            return connection.closed().await;
+        }
+        Err(error) => return drop(connection.send(&Response::Failed(error.to_string())).await),
+    };
+    let is_supervised = node.lifetime == Lifetime::UntilStopped;
+    let welcome = Response::KvSession { instance: node.instance, is_supervised };
+    let Ok(()) = connection.send(&welcome).await else { return };
+    let Ok(peer) = connection.send_arena(node.cache.kv.memfd()).await else { return };
+
+    // The client may be copying at any time, so what it has borrowed stays its own until it has
+    // hung up or exited, however the requests end.
+    let mut session = KvSession::new(node.cache.kv.clone());
+    let requests = async {
+        if let Err(error) = answer_requests(&node, &mut session, &mut connection).await
+            && error.kind() == ErrorKind::InvalidData
+        {
+            let refusal = KvResponse::Failed(Refusal::Invalid(error.to_string()));
+            let _ = connection.send(&refusal).await;
+        }
+        connection.closed().await;
+    };
+    tokio::select! {
+        biased;
+        () = requests => {}
+        () = peer.exited() => {}
+    }
+}
+
+/// A node that is ending takes no more, and its clients go on with the next.
+async fn answer_requests(
+    node: &Node,
+    session: &mut KvSession,
+    connection: &mut Connection,
+) -> io::Result<()> {
+    loop {
+        let request = connection.receive().await?;
+        if node.ending.is_cancelled() {
+            return Ok(());
+        }
+        let _owed = node.answers_owed.token();
+        let is_flush = matches!(request, KvRequest::Flush);
+        let mut answering = std::pin::pin!(session.answer(request));
+        let response = loop {
+            if !is_flush {
+                break answering.await;
+            }
+            connection.send(&KvResponse::Waiting).await?;
+            if let Ok(response) = tokio::time::timeout(HEARTBEAT, &mut answering).await {
+                break response;
+            }
+        };
+        if let Some(response) = response {
+            connection.send(&response).await?;
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Files and KV in one node.
+
+use super::*;
+
+#[test]
+fn loading_a_model_larger_than_memory_and_disk_flushes_no_hot_value() {
+    for (disk, count) in [("0", 56), ("60M", 56), ("160M", 110)] {
+        let (world, bucket) = World::with_bucket();
+        world.mount("s3://b", &["--memory", "64M", "--disk", disk]);
+        let kv = open(&world);
+        fill(&kv, 0..count, MIB);
+        kv.flush().unwrap();
+        assert_eq!(hits(&kv, 0..count, MIB), count);
+        for (name, bytes) in bucket.put_shards(4, 60 * MIB) {
+            assert_holds(&world.mnt.join(name), &bytes);
+        }
+        assert_eq!(hits(&kv, 0..count, MIB), count, "--disk {disk}");
+        assert!(allocated_bytes(&world) <= world.stat("/disk/capacity_bytes").max(MIB));
+    }
+}
+
+#[test]
+fn each_side_wins_back_half_of_the_disk_from_what_is_cold() {
+    let (world, bucket) = World::with_bucket();
+    world.mount("s3://b", &["--memory", "32M", "--disk", "200M"]);
+    let kv = open(&world);
+    let assert_within_budget = || {
+        assert!(allocated_bytes(&world) <= 200 * MIB);
+        assert!(world.stat("/disk/used_bytes") <= 200 * MIB);
+    };
+    for number in 0..9 {
+        bucket.put(&format!("old-{number}"), 20 * MIB);
+        world.run(&["warm", &format!("mnt/old-{number}")]);
+    }
+    world.run(&["pin", "mnt/old-0"]);
+    fill(&kv, 0..200, MIB);
+    kv.flush().unwrap();
+    assert!((90 * MIB..121 * MIB).contains(&world.stat("/kv/disk_bytes")));
+    assert!(world.complete().len() >= 4 && world.complete().contains(&"old-0".into()));
+    assert_within_budget();
+
+    world.run(&["unpin", "mnt/old-0"]);
+    world.run(&["evict", "s3://b"]);
+    fill(&kv, 200..400, MIB);
+    kv.flush().unwrap();
+    assert!(world.stat("/kv/disk_bytes") > 190 * MIB);
+    bucket.put("model", 90 * MIB);
+    world.run(&["warm", "mnt/model"]);
+    assert_eq!(hits(&kv, 350..400, MIB), 50);
+    assert_within_budget();
+}
+
+#[test]
+fn kv_takes_memory_back_from_files() {
+    let (world, bucket) = World::with_bucket();
+    world.mount("s3://b", &["--memory", "64M", "--disk", "0"]);
+    let bytes = bucket.put("f", 100 * MIB);
+    assert_holds(&world.mnt.join("f"), &bytes);
+    let kv = open(&world);
+    fill(&kv, 0..56, MIB);
+    assert_eq!(hits(&kv, 0..56, MIB), 56);
+}
+
+#[test]
+fn a_node_that_mount_started_stays_for_its_kv_clients() {
+    let (world, _bucket) = World::with_bucket();
+    world.mount("s3://b", &[]);
+    let kv = open(&world);
+    world.unmount();
+    fill(&kv, 0..3, MIB);
+    drop(kv);
+    eventually("the node has ended", || !world.has_node());
+    world.serve(&[]);
+    assert_eq!(hits(&open(&world), 0..3, MIB), 3);
+}

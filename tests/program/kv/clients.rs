@@ -1,0 +1,193 @@
+//! Clients that stall, leave or send nonsense, and nodes that do.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use tierio_sdk::ErrorKind;
+use tierio_transports::arena::{Runs, SharedArena};
+use tierio_transports::local::Client;
+use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, PutRequest};
+use tierio_transports::wire::{Request, Response};
+
+use super::*;
+
+const NO_DISK: [&str; 4] = ["--memory", "32M", "--disk", "0"];
+
+/// A client that takes the protocol's steps one at a time.
+struct Stepper {
+    client: Client,
+    arena: SharedArena,
+}
+
+impl Stepper {
+    fn connect(world: &World) -> Self {
+        let mut client = Client::connect(&world.cache, None).unwrap().unwrap();
+        client.send(&Request::KvSession).unwrap();
+        assert!(matches!(client.receive().unwrap(), Response::KvSession { .. }));
+        let arena = SharedArena::map(client.receive_arena().unwrap()).unwrap();
+        Self { client, arena }
+    }
+
+    fn ask(&mut self, request: &KvRequest) -> KvResponse {
+        self.client.send(request).unwrap();
+        self.client.receive().unwrap()
+    }
+
+    fn begin_put(&mut self, key: &str, len: usize) -> Runs {
+        match self.ask(&put_request(key, vec![len])) {
+            KvResponse::Room { mut room, .. } => room.remove(0).unwrap(),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn scribble(&self, runs: &Runs, byte: u8) {
+        runs.iter().for_each(|&run| self.arena.write(run, &vec![byte; run.len]));
+    }
+}
+
+fn put_request(key: &str, lengths: Vec<usize>) -> KvRequest {
+    let batch = Batch::new("model", &[key]);
+    KvRequest::Put(PutRequest {
+        batch,
+        lengths,
+        after: None,
+        chain: true,
+        ttl: None,
+        if_absent: false,
+    })
+}
+
+#[test]
+fn a_writer_that_stops_half_way_leaves_the_old_value_and_no_leak() {
+    let (world, kv) = served(&NO_DISK);
+    fill(&kv, 0..1, MIB);
+    for key in ["key-0", "key-1"] {
+        let mut writer = Stepper::connect(&world);
+        let room = writer.begin_put(key, 10 * MIB);
+        writer.scribble(&room, 1);
+        assert_eq!(hits(&kv, 0..2, MIB), 1);
+        drop(writer);
+        eventually("its room is back", || world.stat("/kv/memory_bytes") == MIB);
+    }
+    assert_eq!(hits(&kv, 0..2, MIB), 1);
+}
+
+#[test]
+fn two_writers_of_one_key_leave_one_whole_value() {
+    let (world, kv) = served(&NO_DISK);
+    let mut writers = [Stepper::connect(&world), Stepper::connect(&world)];
+    let rooms = [writers[0].begin_put("k", MIB), writers[1].begin_put("k", 2 * MIB)];
+    for (index, byte) in [(1, 1), (0, 2)] {
+        writers[index].scribble(&rooms[index], byte);
+        writers[index].ask(&KvRequest::Next);
+        assert!(kv.get("k").unwrap().unwrap() == vec![byte; (index + 1) * MIB]);
+    }
+}
+
+#[test]
+fn what_a_stalled_client_has_borrowed_is_never_reused() {
+    let (world, kv) = served(&NO_DISK);
+    fill(&kv, 0..1, MIB);
+    let (mut reader, mut writer) = (Stepper::connect(&world), Stepper::connect(&world));
+    let get = KvRequest::Get { batch: Batch::new("model", &["key-0"]), capacities: Vec::new() };
+    let KvResponse::Values(values) = reader.ask(&get) else { panic!() };
+    let room = writer.begin_put("late", 2 * MIB);
+    // Even a request that ends the session must not free the room under the client.
+    writer.client.send(&Request::AwaitUnmount { mountpoint: "?".into() }).unwrap();
+    assert!(matches!(writer.client.receive().unwrap(), KvResponse::Failed(_)));
+
+    kv.delete("key-0").unwrap();
+    fill(&kv, 1..100, MIB);
+    writer.scribble(&room, 0);
+    assert_eq!(hits(&kv, 1..100, MIB), 21);
+    let lent = values[0].iter().flatten().flat_map(|&run| reader.arena.read(run));
+    assert!(lent.copied().eq(value(0, MIB)));
+
+    drop((reader, writer));
+    eventually("the loans end", || world.stat("/kv/lent_bytes") == 0);
+}
+
+#[test]
+fn memory_that_stalled_clients_hold_refuses_a_put_without_evicting_or_hanging() {
+    let (world, kv) = served(&NO_DISK);
+    fill(&kv, 0..4, MIB);
+    let mut stalled = Stepper::connect(&world);
+    stalled.begin_put("never", 20 * MIB);
+    assert_eq!(kv.put("large", vec![0; 5 * MIB]).unwrap(), Put::NoRoom);
+    assert_eq!(hits(&kv, 0..4, MIB), 4);
+}
+
+#[test]
+fn bad_requests_are_refused_and_change_nothing() {
+    let (world, kv) = served(&NO_DISK);
+    fill(&kv, 0..3, MIB);
+    let mut client = Stepper::connect(&world);
+    let batch = || Batch::new("model", &["key-0"]);
+    for request in [
+        KvRequest::Next,
+        put_request("key-0", vec![]),
+        put_request("key-0", vec![usize::MAX]),
+        put_request("", vec![1]),
+        KvRequest::Get { batch: batch(), capacities: vec![MIB; 2] },
+        KvRequest::Delete(Batch::new("", &["key-0"])),
+    ] {
+        assert!(matches!(client.ask(&request), KvResponse::Failed(_)));
+    }
+    let list = KvRequest::List { namespace: "model".into(), prefix: Vec::new(), cursor: u64::MAX };
+    assert!(matches!(client.ask(&list), KvResponse::Listed { next_cursor: None, .. }));
+
+    // Lookups, which change nothing even where they still make sense, with bytes altered.
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..300 {
+        let mut socket = UnixStream::connect(world.cache.join("node.sock")).unwrap();
+        for (send, answer_bytes) in
+            [(&b"TIOL\x01\0\0\0"[..], 8), (b"\x01\0\0\0\x06", 64), (b"\0", 1)]
+        {
+            socket.write_all(send).unwrap();
+            assert!(socket.read(&mut vec![0; answer_bytes]).unwrap() > 0);
+        }
+        let mut frame = *b"\x16\0\0\0\x00\x05model\x0akey-0key-1\x02\x05\x0a\x00";
+        for _ in 0..rng.usize(1..4) {
+            frame[rng.usize(5..frame.len())] = rng.u8(..);
+        }
+        socket.write_all(&frame).unwrap();
+        assert!(socket.read(&mut [0; 64]).unwrap() > 0);
+    }
+    assert_eq!(hits(&kv, 0..3, MIB), 3);
+    eventually("the sessions end", || world.stat("/kv/connections") == 2);
+}
+
+#[test]
+fn a_client_waits_for_a_restart_and_never_replaces_a_node_that_is_served() {
+    let world = World::new();
+    world.serve(&[]);
+    let mut how = Options::default();
+    (how.cache_dir, how.program) = (Some(world.cache.clone()), Some(world.program.clone()));
+    let kv = Node::connect(how).unwrap().kv("model").unwrap();
+    fill(&kv, 0..2, MIB);
+    kv.flush().unwrap();
+
+    world.signal_node(Signal::KILL);
+    let error = kv.exists("key-0").unwrap_err();
+    assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("no node"));
+    assert!(!world.has_node());
+    world.serve(&[]);
+    assert_eq!(hits(&kv, 0..2, MIB), 2);
+}
+
+#[test]
+fn a_node_that_is_frozen_is_an_error_after_the_timeout() {
+    let (world, _) = served(&[]);
+    let mut how = Options::default();
+    (how.cache_dir, how.timeout) = (Some(world.cache.clone()), Duration::from_secs(2));
+    let kv = Node::connect(how).unwrap().kv("model").unwrap();
+    let status = format!("/proc/{}/status", world.stat("/node/pid"));
+    world.send_node(Signal::STOP);
+    eventually("it has stopped", || std::fs::read_to_string(&status).unwrap().contains("stopped"));
+    let error = kv.put("k", b"v").unwrap_err();
+    assert!(error.to_string().contains("has not answered for 2s"), "{error}");
+    world.send_node(Signal::CONT);
+    assert_eq!(kv.get("k").unwrap(), None);
+    eventually("the put is given up", || world.stat("/kv/lent_bytes") == 0);
+}

@@ -1,0 +1,79 @@
+//! The KV interface, through the Rust and C SDKs and the commands. The Python package has its own
+//! tests, which include the model of concurrent clients.
+
+mod budgets;
+mod c_library;
+mod clients;
+mod commands;
+mod disk_faults;
+mod eviction;
+mod interface;
+mod restarts;
+
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::Signal;
+use tierio_sdk::{Kv, Node, Options, Put, PutOptions};
+
+use crate::support::*;
+
+const KIB: usize = 1 << 10;
+
+fn connect(world: &World) -> Node {
+    let mut options = Options::default();
+    (options.cache_dir, options.start) = (Some(world.cache.clone()), false);
+    Node::connect(options).unwrap()
+}
+
+fn open(world: &World) -> Kv {
+    connect(world).kv("model").unwrap()
+}
+
+fn served(options: &[&str]) -> (World, Kv) {
+    let world = World::new();
+    world.serve(options);
+    let kv = open(&world);
+    (world, kv)
+}
+
+fn keys(numbers: Range<usize>) -> Vec<String> {
+    numbers.map(|number| format!("key-{number}")).collect()
+}
+
+fn value(number: usize, len: usize) -> Vec<u8> {
+    random_bytes(number as u64, len)
+}
+
+fn options(change: impl FnOnce(&mut PutOptions)) -> PutOptions {
+    let mut options = PutOptions::default();
+    change(&mut options);
+    options
+}
+
+/// As unrelated keys.
+#[track_caller]
+fn fill(kv: &Kv, numbers: Range<usize>, len: usize) {
+    let values: Vec<_> = numbers.clone().map(|number| value(number, len)).collect();
+    let puts = kv.put_many(&keys(numbers), &values, &options(|o| o.chain = false)).unwrap();
+    assert!(puts.iter().all(|&put| put == Put::Stored), "{puts:?}");
+}
+
+/// How many of the keys have a value. Each that does must have the one that `fill` gave it.
+#[track_caller]
+fn hits(kv: &Kv, numbers: Range<usize>, len: usize) -> usize {
+    let mut buffers = vec![vec![0; len]; numbers.len()];
+    let lengths = kv.get_many_into(&keys(numbers.clone()), &mut buffers).unwrap();
+    for ((number, length), buffer) in numbers.zip(&lengths).zip(buffers) {
+        let is_right = length.is_none() || (*length == Some(len) && buffer == value(number, len));
+        assert!(is_right, "key {number} has wrong bytes");
+    }
+    lengths.iter().flatten().count()
+}
+
+/// What the cache's data really takes of its file system.
+fn allocated_bytes(world: &World) -> usize {
+    let files = ["kv", "mirrors"].into_iter().flat_map(|name| files_under(&world.cache.join(name)));
+    let blocks: u64 = files.filter_map(|file| Some(file.metadata().ok()?.blocks())).sum();
+    usize::try_from(blocks).unwrap() * 512
+}

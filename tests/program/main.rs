@@ -1,0 +1,5 @@
+//! The built program, as its users run it. `make test` provides the tools and the root for that.
+
+mod kv;
+mod mount;
+mod support;

@@ -1,0 +1,15 @@
+//! Real mounts.
+
+mod bad_input;
+mod cache_disk;
+mod clouds;
+mod commands;
+mod hub;
+mod model;
+mod names;
+mod outages;
+mod prefetch;
+mod restricted;
+mod semantics;
+mod transformers;
+mod web;

@@ -1,0 +1,294 @@
+//! Room for values of any size, in slabs borrowed from the arena.
+//!
+//! A value above [`MAX_SMALL_BYTES`] takes whole pages, wherever they are free, so scattered free
+//! space is as good as any. The arena gets back whole slabs, and so is never fragmented by values.
+
+use std::collections::HashMap;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::buddy::{Buddy, MIN_BLOCK_BYTES};
+use super::{Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES, PAGE_BYTES, Run, Runs};
+use crate::to_usize;
+
+/// Values up to this size share pages.
+pub const MAX_SMALL_BYTES: usize = PAGE_BYTES / 2;
+const SLAB_BYTES: usize = MAX_BUFFER_BYTES;
+/// The low bits of a [`Stored`]. The rest can address 16 TiB.
+const SIZE_BITS: u32 = 24;
+
+/// A value that is kept: its first offset and the size of its room, in one word.
+pub struct Stored(NonZeroU64);
+
+impl Stored {
+    fn new(offset: usize, room_bytes: usize) -> Self {
+        let size = match room_bytes {
+            ..=MAX_SMALL_BYTES => room_bytes,
+            _ => MAX_SMALL_BYTES + room_bytes / PAGE_BYTES,
+        };
+        let word = ((offset / MIN_BLOCK_BYTES) << SIZE_BITS) | size;
+        Self(NonZeroU64::new(word as u64).expect("room is never empty"))
+    }
+
+    pub(super) fn offset(&self) -> usize {
+        to_usize(self.0.get() >> SIZE_BITS) * MIN_BLOCK_BYTES
+    }
+
+    fn room_bytes(&self) -> usize {
+        match to_usize(self.0.get()) % (1 << SIZE_BITS) {
+            small @ ..=MAX_SMALL_BYTES => small,
+            large => (large - MAX_SMALL_BYTES) * PAGE_BYTES,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Shortage {
+    /// Values have to go.
+    AtLimit,
+    /// The heap may grow, but the arena's other users have to give way. See [`Heap::adopt`].
+    ArenaFull,
+}
+
+struct Loan {
+    leases: usize,
+    is_kept: bool,
+}
+
+#[derive(Default)]
+struct Space {
+    free: Buddy,
+    slabs: HashMap<usize, Buffer>,
+    /// Both by a value's first offset. Only values of several runs are `scattered`.
+    scattered: HashMap<usize, Runs>,
+    loans: HashMap<usize, Loan>,
+    used_bytes: usize,
+    lent_bytes: usize,
+}
+
+fn total_bytes(room: &[Run]) -> usize {
+    room.iter().map(|run| run.len).sum()
+}
+
+impl Space {
+    fn add_slab(&mut self, slab: Buffer) {
+        self.free.give(slab.offset..slab.offset + SLAB_BYTES);
+        self.slabs.insert(slab.offset, slab);
+    }
+
+    /// The caller has seen that enough is free.
+    fn take(&mut self, mut missing_bytes: usize) -> Runs {
+        self.used_bytes += missing_bytes;
+        let mut room = Runs::new();
+        while missing_bytes > 0 {
+            let block_bytes = missing_bytes.next_power_of_two().min(self.free.largest_free_bytes());
+            let offset = self.free.take(block_bytes).expect("a block of this size is free");
+            let len = block_bytes.min(missing_bytes);
+            self.free.give(offset + len..offset + block_bytes);
+            missing_bytes -= len;
+            match room.last_mut() {
+                Some(last) if last.range().end == offset => last.len += len,
+                _ => room.push(Run { offset, len }),
+            }
+        }
+        if room.len() > 1 {
+            self.scattered.insert(room[0].offset, room.clone());
+        }
+        room
+    }
+
+    fn room_of(&self, stored: &Stored) -> Runs {
+        let (offset, len) = (stored.offset(), stored.room_bytes());
+        self.scattered.get(&offset).cloned().unwrap_or_else(|| [Run { offset, len }].into())
+    }
+
+    fn give_back(&mut self, room: &[Run]) {
+        if room.len() > 1 {
+            self.scattered.remove(&room[0].offset);
+        }
+        self.used_bytes -= total_bytes(room);
+        room.iter().for_each(|run| self.free.give(run.range()));
+        while let Some(offset) = self.free.take(SLAB_BYTES) {
+            self.slabs.remove(&offset);
+        }
+    }
+}
+
+pub struct Heap {
+    arena: Arc<Arena>,
+    max_slabs: usize,
+    space: Mutex<Space>,
+    returned: Notify,
+}
+
+impl Heap {
+    pub fn new(arena: Arc<Arena>, limit_bytes: usize) -> Arc<Self> {
+        let (space, returned) = Default::default();
+        Arc::new(Self { arena, max_slabs: limit_bytes / SLAB_BYTES, space, returned })
+    }
+
+    /// What a value of `len` takes from the heap.
+    pub fn room_for(len: usize) -> usize {
+        match len {
+            ..=MAX_SMALL_BYTES => len.max(MIN_BLOCK_BYTES).next_power_of_two(),
+            _ => len.next_multiple_of(PAGE_BYTES),
+        }
+    }
+
+    pub fn try_allocate(self: &Arc<Self>, len: usize) -> Result<Draft, Shortage> {
+        let room_bytes = Self::room_for(len);
+        let mut space = self.space.lock();
+        let free_bytes = space.free.free_bytes(room_bytes.min(PAGE_BYTES));
+        let missing_slabs = room_bytes.saturating_sub(free_bytes).div_ceil(SLAB_BYTES);
+        if space.slabs.len() + missing_slabs > self.max_slabs {
+            return Err(Shortage::AtLimit);
+        }
+        for _ in 0..missing_slabs {
+            space.add_slab(self.arena.try_allocate(SLAB_BYTES).ok_or(Shortage::ArenaFull)?);
+        }
+        let room = space.take(room_bytes);
+        space.loans.insert(room[0].offset, Loan { leases: 1, is_kept: false });
+        space.lent_bytes += room_bytes;
+        Ok(Draft(Lease { heap: self.clone(), room, len }))
+    }
+
+    /// Takes a buffer of the largest size as a slab, unless the heap is at its limit.
+    pub fn adopt(&self, slab: Buffer) {
+        assert!(slab.len == SLAB_BYTES && Arc::ptr_eq(&slab.arena, &self.arena));
+        let mut space = self.space.lock();
+        if space.slabs.len() < self.max_slabs {
+            space.add_slab(slab);
+        }
+    }
+
+    /// `len` is that of the draft that `stored` came from.
+    pub fn lend(self: &Arc<Self>, stored: &Stored, len: usize) -> Lease {
+        let space = &mut *self.space.lock();
+        let loan = space.loans.entry(stored.offset()).or_insert_with(|| {
+            space.lent_bytes += stored.room_bytes();
+            Loan { leases: 0, is_kept: true }
+        });
+        loan.leases += 1;
+        Lease { heap: self.clone(), room: space.room_of(stored), len }
+    }
+
+    /// The room is reused once the value's last lease has ended.
+    pub fn free(&self, stored: Stored) {
+        let mut space = self.space.lock();
+        if let Some(loan) = space.loans.get_mut(&stored.offset()) {
+            loan.is_kept = false;
+        } else {
+            let room = space.room_of(&stored);
+            space.give_back(&room);
+        }
+    }
+
+    pub(super) fn keep(&self, room: &[Run]) -> Stored {
+        self.space.lock().loans.get_mut(&room[0].offset).expect("a draft is lent").is_kept = true;
+        Stored::new(room[0].offset, total_bytes(room))
+    }
+
+    pub(super) fn end_loan(&self, room: &[Run]) {
+        let mut space = self.space.lock();
+        let loan = space.loans.get_mut(&room[0].offset).expect("a lease is lent");
+        loan.leases -= 1;
+        if loan.leases == 0 {
+            if !loan.is_kept {
+                space.give_back(room);
+            }
+            space.loans.remove(&room[0].offset);
+            space.lent_bytes -= total_bytes(room);
+            drop(space);
+            self.returned.notify_waiters();
+        }
+    }
+
+    pub fn arena(&self) -> &Arc<Arena> {
+        &self.arena
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.max_slabs * SLAB_BYTES
+    }
+
+    pub fn slab_bytes(&self) -> usize {
+        self.space.lock().slabs.len() * SLAB_BYTES
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.space.lock().used_bytes
+    }
+
+    /// The room of drafts and of values under lease, which freeing cannot win back.
+    pub fn lent_bytes(&self) -> usize {
+        self.space.lock().lent_bytes
+    }
+
+    /// Wakes all its waiters whenever a loan ends.
+    pub fn returned(&self) -> &Notify {
+        &self.returned
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn holds(lease: &Lease, byte: u8) -> bool {
+        lease.chunks(0..lease.bytes()).all(|chunk| chunk.iter().all(|&other| other == byte))
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: 48, ..Config::default() })]
+
+        #[test]
+        fn values_keep_their_bytes_while_kept_or_lent_and_all_room_comes_back(
+            steps in prop::collection::vec((0..6u8, 0..=21u32, any::<usize>(), any::<u8>()), 0..200),
+        ) {
+            let arena = Arena::new(6 * SLAB_BYTES).unwrap();
+            let heap = Heap::new(arena.clone(), 4 * SLAB_BYTES);
+            let (mut kept, mut leases) = (Vec::new(), Vec::new());
+            for (action, bits, pick, byte) in steps {
+                let len = pick % (1 << bits);
+                match action {
+                    0 if !kept.is_empty() => {
+                        let (stored, len, byte) = kept.swap_remove(pick % kept.len());
+                        leases.push((heap.lend(&stored, len), byte));
+                        heap.free(stored);
+                    }
+                    1 | 2 if !leases.is_empty() => {
+                        let (lease, byte) = leases.swap_remove(pick % leases.len());
+                        prop_assert!(holds(&lease, byte));
+                    }
+                    _ => if let Ok(mut draft) = heap.try_allocate(len) {
+                        draft.fill(&vec![byte; len]);
+                        draft.clear_padding();
+                        kept.push((draft.keep().0, len, byte));
+                    },
+                }
+                prop_assert!(arena.used_bytes() <= heap.limit_bytes());
+            }
+            prop_assert!(leases.drain(..).all(|(lease, byte)| holds(&lease, byte)));
+            for (stored, len, byte) in kept {
+                prop_assert!(holds(&heap.lend(&stored, len), byte));
+                heap.free(stored);
+            }
+            prop_assert_eq!((heap.used_bytes(), heap.lent_bytes(), arena.used_bytes()), (0, 0, 0));
+        }
+    }
+
+    #[test]
+    fn scattered_pages_serve_a_large_value() {
+        let heap = Heap::new(Arena::new(SLAB_BYTES).unwrap(), SLAB_BYTES);
+        let mut pages: Vec<_> = (0..256).map(|_| heap.try_allocate(PAGE_BYTES).ok()).collect();
+        assert_eq!(heap.try_allocate(1).err(), Some(Shortage::AtLimit));
+        pages.iter_mut().step_by(2).for_each(|page| *page = None);
+        assert_eq!(heap.try_allocate(SLAB_BYTES / 2).unwrap().runs().len(), 128);
+    }
+}

@@ -1,0 +1,96 @@
+//! The two ways to a value's bytes: a draft writes them, and leases read them.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Heap, PAGE_BYTES, Runs, Stored, slice_runs};
+use crate::disk::Part;
+
+/// Keeps a value's room from being reused, even after the value has been freed.
+pub struct Lease {
+    pub(super) heap: Arc<Heap>,
+    /// With the padding.
+    pub(super) room: Runs,
+    pub(super) len: usize,
+}
+
+impl Lease {
+    pub fn bytes(&self) -> usize {
+        self.len
+    }
+
+    pub fn runs(&self) -> Runs {
+        slice_runs(&self.room, 0..self.len).collect()
+    }
+
+    pub fn chunks(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: the lease keeps the room, which only a draft writes, and that has no leases.
+        self.pointers(range).map(|chunk| unsafe { &*chunk })
+    }
+
+    pub fn is_of(&self, stored: &Stored) -> bool {
+        self.room[0].offset == stored.offset()
+    }
+
+    pub(crate) fn pages(&self, range: Range<usize>) -> Vec<Part> {
+        self.pointers(range.start..range.end.next_multiple_of(PAGE_BYTES)).map(Part::from).collect()
+    }
+
+    fn pointers(&self, range: Range<usize>) -> impl Iterator<Item = *mut [u8]> {
+        slice_runs(&self.room, range).map(|run| self.heap.arena().mapping.pointer(run.range()))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.heap.end_loan(&self.room);
+    }
+}
+
+/// Room for a value that nobody else can see yet. Dropping it frees the room.
+pub struct Draft(pub(super) Lease);
+
+impl Draft {
+    pub fn bytes(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn runs(&self) -> Runs {
+        self.0.runs()
+    }
+
+    pub fn chunks(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+        self.0.chunks(range)
+    }
+
+    pub fn fill(&mut self, mut bytes: &[u8]) {
+        for chunk in self.0.pointers(0..bytes.len()) {
+            let part = bytes.split_off(..chunk.len()).expect("the chunks add up to the bytes");
+            // SAFETY: a draft is the only way to its room, and is borrowed exclusively.
+            unsafe { &mut *chunk }.copy_from_slice(part);
+        }
+    }
+
+    /// Keeps the bytes of the room's last user from reaching a disk as padding.
+    pub fn clear_padding(&mut self) {
+        for chunk in self.0.pointers(self.0.len..usize::MAX) {
+            // SAFETY: as in `fill`.
+            unsafe { &mut *chunk }.fill(0);
+        }
+    }
+
+    /// The value stays until [`Heap::free`].
+    pub fn keep(self) -> (Stored, Lease) {
+        (self.0.heap.keep(&self.0.room), self.0)
+    }
+
+    /// The value stays until the lease ends.
+    pub fn into_lease(self) -> Lease {
+        self.0
+    }
+
+    pub(crate) fn pages(&self, range: Range<usize>) -> Vec<Part> {
+        self.0.pages(range)
+    }
+}

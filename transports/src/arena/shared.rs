@@ -1,0 +1,45 @@
+//! A node's arena as its clients see it.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::AsFd;
+
+use super::Run;
+use super::mapping::Mapping;
+use super::regions::Regions;
+use crate::to_usize;
+
+/// The node lends each run to one writer or to any number of readers, until they give it back or
+/// exit. It also outlives the node, so a copy that has begun can always end.
+pub struct SharedArena {
+    mapping: Mapping,
+    populated: Regions,
+}
+
+impl SharedArena {
+    pub fn map(memfd: impl AsFd) -> io::Result<Self> {
+        let len = to_usize(rustix::fs::fstat(&memfd)?.st_size.cast_unsigned());
+        Ok(Self { mapping: Mapping::new(memfd, len)?, populated: Regions::new(len) })
+    }
+
+    pub fn contains(&self, run: Run) -> bool {
+        run.offset.checked_add(run.len).is_some_and(|end| end <= self.mapping.len())
+    }
+
+    fn pointer(&self, run: Run) -> *mut [u8] {
+        self.populated.prepare(run.range(), |region| self.mapping.populate(region));
+        self.mapping.pointer(run.range())
+    }
+
+    /// `run` must have been lent for reading, and the slice dropped before it is given back.
+    pub fn read(&self, run: Run) -> &[u8] {
+        // SAFETY: the range is mapped, and nobody writes to a run that is lent for reading.
+        unsafe { &*self.pointer(run) }
+    }
+
+    /// `run` must have been lent for writing.
+    pub fn write(&self, run: Run, bytes: &[u8]) {
+        // SAFETY: the range is mapped, and a run is lent for writing to one caller alone.
+        unsafe { &mut *self.pointer(run) }.copy_from_slice(bytes);
+    }
+}

@@ -1,0 +1,59 @@
+//! Pages of the arena for one read or write, with whatever keeps them from being reused.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::arena::{Buffer, Lease};
+
+/// Laid out as the kernel's `iovec`.
+#[repr(C)]
+pub(crate) struct Part {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: only the kernel goes through the pointer, while the pages' owners are alive.
+unsafe impl Send for Part {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Part {}
+
+impl From<*mut [u8]> for Part {
+    fn from(bytes: *mut [u8]) -> Self {
+        Self { start: bytes.cast(), len: bytes.len() }
+    }
+}
+
+#[derive(Default)]
+pub struct Pages {
+    pub(super) parts: Vec<Part>,
+    pub(super) owners: Vec<Arc<dyn Send + Sync>>,
+}
+
+impl From<Arc<Buffer>> for Pages {
+    /// With its padding.
+    fn from(buffer: Arc<Buffer>) -> Self {
+        Self { parts: vec![buffer.pages().into()], owners: vec![buffer] }
+    }
+}
+
+impl Pages {
+    /// `range` starts on a page, and its end is rounded up to one.
+    pub fn push_lease(&mut self, lease: Arc<Lease>, range: Range<usize>) {
+        self.parts.extend(lease.pages(range));
+        self.owners.push(lease);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(|part| part.len).sum()
+    }
+
+    pub(super) fn skip(&mut self, mut bytes: usize) {
+        self.parts.retain_mut(|part| {
+            let skipped = part.len.min(bytes);
+            bytes -= skipped;
+            *part = Part { start: part.start.wrapping_add(skipped), len: part.len - skipped };
+            part.len > 0
+        });
+    }
+}

@@ -1,0 +1,38 @@
+//! Which cache directory, and so which node, the environment names.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub const CACHE_DIR_VARIABLE: &str = "TIERIO_CACHE_DIR";
+pub const CONFIG_VARIABLE: &str = "TIERIO_CONFIG";
+
+/// An empty variable is unset.
+pub fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn home() -> io::Result<PathBuf> {
+    std::env::home_dir().ok_or_else(|| io::Error::other("there is no home directory"))
+}
+
+/// Makes `path` absolute. It may start with `~`, and is otherwise relative to `base`.
+pub fn expand(path: &Path, base: &Path) -> io::Result<PathBuf> {
+    std::path::absolute(match path.strip_prefix("~") {
+        Ok(rest) => home()?.join(rest),
+        Err(_) => base.join(path),
+    })
+}
+
+/// The cache directory that a flag or argument gives, or else the variable.
+pub fn given(path: Option<PathBuf>) -> Option<io::Result<PathBuf>> {
+    let path = path.or_else(|| variable(CACHE_DIR_VARIABLE).map(PathBuf::from))?;
+    Some(expand(&path, Path::new("")))
+}
+
+pub fn default_cache_dir() -> io::Result<PathBuf> {
+    std::path::absolute(match variable("XDG_CACHE_HOME") {
+        Some(caches) => Path::new(&caches).join("tierio"),
+        None => home()?.join(".cache/tierio"),
+    })
+}

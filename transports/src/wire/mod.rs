@@ -1,0 +1,109 @@
+//! The messages of a node's local socket.
+//!
+//! They are encoded with postcard, which numbers variants and fields by position. Within one
+//! protocol version, variants may be added at the end of an enum and nothing else may change.
+
+pub mod kv;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::report::CachedFile;
+
+pub const PROTOCOL_VERSION: u32 = 1;
+
+pub trait Message: Serialize + DeserializeOwned {}
+
+impl Message for Request {}
+impl Message for Response {}
+impl Message for kv::KvRequest {}
+impl Message for kv::KvResponse {}
+
+/// Not `Debug`: a mount request holds credentials.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Mount(MountRequest),
+    Unmount {
+        mountpoint: OsString,
+    },
+    /// Answered once the mount has ended.
+    AwaitUnmount {
+        mountpoint: OsString,
+    },
+    Stats,
+    ListFiles,
+    /// Paths are canonical, or are the names of cached files.
+    Manage {
+        action: Action,
+        paths: Vec<OsString>,
+    },
+    /// Turns the connection into a session that speaks [`kv`].
+    KvSession,
+    /// Ends a node that was started on demand, if nothing is using it.
+    Retire,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MountRequest {
+    pub origin: OsString,
+    pub mountpoint: OsString,
+    pub ttl: Duration,
+    pub timeout: Duration,
+    pub connections: usize,
+    pub allow_other: bool,
+    /// The caller's variables that configure the origin.
+    pub environment: BTreeMap<String, String>,
+    /// The node options that the caller gave, by name. The node refuses those unlike its own.
+    pub node_options: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Warm,
+    Pin,
+    Unpin,
+    Evict,
+}
+
+/// A request gets any number of `Progress` and `Files`, then one of the others.
+///
+/// A node that is ending keeps its connections open until its process is gone.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Response {
+    Done,
+    Failed(String),
+    /// The node takes no more mounts or sessions. Another can be started once the connection has closed.
+    Ending,
+    Mounted {
+        warning: Option<String>,
+    },
+    MountFailed {
+        cause: String,
+        node_is_ending: bool,
+    },
+    NotMounted,
+    Progress {
+        done_bytes: u64,
+        total_bytes: u64,
+    },
+    Files(Vec<CachedFile>),
+    Managed {
+        files: u64,
+        bytes: u64,
+    },
+    /// A [`crate::report::Stats`] as JSON, so that it can gain fields.
+    Stats(String),
+    Unmounted {
+        node_is_ending: bool,
+    },
+    /// The arena follows. `instance` differs from one start of a node to the next.
+    KvSession {
+        instance: u64,
+        /// Somebody runs it with `serve`, and so a client must not start another in its place.
+        is_supervised: bool,
+    },
+}
