@@ -52,6 +52,10 @@ pub struct Selection {
     warming: Mutex<HashMap<ObjectId, u64>>,
 }
 
+fn naming(source: &Source) -> impl Fn(Error) -> Error {
+    |error| Error::Invalid(format!("{:?}: {error}", source.object.name))
+}
+
 impl Selection {
     pub fn new(cache: Arc<Cache>) -> Self {
         let (sources, objects, finished_bytes, warming) = Default::default();
@@ -131,13 +135,10 @@ impl Selection {
             self.cache.disk.iter().for_each(|disk| disk.touch(*id, self.load.id));
         }
         let warm = |source: Arc<Source>| async move {
-            let object = &source.object;
-            self.warming.lock().insert(object.id, 0);
-            self.warm_file(&source)
-                .await
-                .map_err(|error| Error::Invalid(format!("{:?}: {error}", object.name)))?;
-            self.warming.lock().remove(&object.id);
-            self.finished_bytes.add(tierio_transports::to_usize(object.size));
+            self.warming.lock().insert(source.object.id, 0);
+            self.warm_file(&source).await.map_err(naming(&source))?;
+            self.warming.lock().remove(&source.object.id);
+            self.finished_bytes.add(tierio_transports::to_usize(source.object.size));
             Ok(())
         };
         let files = futures::stream::iter(self.sources.clone()).map(Ok);
@@ -146,14 +147,20 @@ impl Selection {
     }
 
     pub async fn pin(&self) -> Result<Tally> {
-        if self.cache.disk.is_none() {
+        let Some(disk) = &self.cache.disk else {
             return Err(Error::Invalid("pins are kept on disk, and the node has --disk 0".into()));
-        }
+        };
         // First, so that a command which fails or is stopped leaves no half of a file pinned.
         self.warm().await?;
         self.set_pinned(true).await?;
         // Other loads may have evicted some meanwhile.
-        self.warm().await
+        for source in &self.sources {
+            if disk.cached_bytes(source.object.id) < source.object.size {
+                self.warm_file(source).await.map_err(naming(source))?;
+                self.warming.lock().remove(&source.object.id);
+            }
+        }
+        Ok(self.total())
     }
 
     pub async fn unpin(&self) -> Result<Tally> {
@@ -243,7 +250,8 @@ impl Selection {
             }
         }
         Err(Error::Invalid(
-            "the cache disk did not keep it: it is full, failing, or taken by open files".into(),
+            "the cache disk did not keep it: it is full, failing, or taken by open files or KV"
+                .into(),
         ))
     }
 

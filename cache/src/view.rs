@@ -21,7 +21,6 @@ use crate::tiers::Cache;
 /// Someone is waiting at a prompt, so this is far shorter than a reader's timeout.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
-const SHARDS_LOOKED_UP_AHEAD: usize = 8;
 const SHARD_LINKS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(1024).unwrap();
 
 pub struct ViewSettings {
@@ -143,18 +142,8 @@ impl View {
     pub fn open_file(&self, path: &Path, entry: &Entry) -> Result<Reader> {
         let link_name = self.shard_links.lock().get(path).cloned();
         let known_as = link_name.as_deref().unwrap_or(path);
-        self.look_up_next_shards(known_as);
         let member = Prefetcher::join(self, known_as, path, entry)?;
         Ok(Reader::new(self.cache.clone(), self.catalog.clone(), member))
-    }
-
-    /// A cached model would otherwise wait a round trip to the origin for each shard's name.
-    fn look_up_next_shards(&self, path: &Path) {
-        let Some((set, place)) = ShardSet::of(path) else { return };
-        for next in (place + 1..set.count).take(SHARDS_LOOKED_UP_AHEAD) {
-            let (catalog, path) = (self.catalog.clone(), set.path(next));
-            tokio::spawn(async move { catalog.resolve(&path).await });
-        }
     }
 
     /// Reads within this reach of a header do not show that a program wants more.

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
+use crate::signal_masks::{self, bit};
+
 const CHECK_EVERY: Duration = Duration::from_millis(200);
 /// A program that handles Ctrl-C is left alone while its request may be merely slow.
 const CTRL_C_AFTER: Duration = Duration::from_secs(1);
@@ -93,11 +95,7 @@ impl Callers {
 }
 
 fn should_stop(status: &str, waited: Duration) -> bool {
-    let mask = |field: &str| {
-        let value = status.lines().find_map(|line| line.strip_prefix(field));
-        value.and_then(|value| u64::from_str_radix(value.trim(), 16).ok()).unwrap_or(0)
-    };
-    let bit = |signal: Signal| 1u64 << (signal.as_raw() - 1);
+    let mask = |field| signal_masks::mask(status, field);
     let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:");
     let fatal = !mask("SigCgt:") & !mask("SigIgn:") & !HARMLESS.into_iter().map(bit).sum::<u64>();
     pending & fatal != 0 || (pending & bit(Signal::INT) != 0 && waited >= CTRL_C_AFTER)

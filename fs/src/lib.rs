@@ -9,5 +9,6 @@ mod handles;
 mod inodes;
 pub mod mountpoint;
 mod session;
+pub mod signal_masks;
 
 pub use session::Mount;

@@ -3,6 +3,7 @@
 use std::io;
 
 use rustix::process::Signal;
+use tierio_fs::signal_masks::{bit, mask};
 use tokio::signal::unix::{self, SignalKind};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,9 +22,7 @@ pub struct StopSignals {
 /// As `nohup` leaves it. A handler would undo that.
 fn ignores_hangup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & (1 << (Signal::HUP.as_raw() - 1)) != 0)
+    mask(&status, "SigIgn:") & bit(Signal::HUP) != 0
 }
 
 impl StopSignals {

@@ -27,6 +27,7 @@ use crate::view::View;
 use plan::{Limits, Plan};
 pub use shards::ShardSet;
 
+const SHARDS_LOOKED_UP_AHEAD: usize = 8;
 /// Carries a plan from the close of one shard to the open of the next.
 const LINGER: Duration = Duration::from_secs(3);
 const MAX_WINDOW_BLOCKS: usize = 1024;
@@ -145,8 +146,22 @@ impl Prefetcher {
         });
         *known = Arc::downgrade(&prefetcher);
         drop(by_subject);
+        prefetcher.look_up_shards_after(place);
         let source = prefetcher.add(place, path, entry)?;
         Ok(Member { source, prefetcher, place })
+    }
+
+    /// A cached model would otherwise wait a round trip to the origin for each shard's name.
+    fn look_up_shards_after(&self, place: usize) {
+        let Subject::Shards(set) = &self.subject else { return };
+        let state = self.state.lock();
+        if state.shards_sought || state.sources[place].is_some() {
+            return;
+        }
+        for next in (place + 1..set.count).take(SHARDS_LOOKED_UP_AHEAD) {
+            let (catalog, path) = (self.catalog.clone(), set.path(next));
+            tokio::spawn(async move { catalog.resolve(&path).await });
+        }
     }
 
     /// A newer version takes the place of an older, whose readers go on without prefetch.
