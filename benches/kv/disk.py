@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -37,24 +38,36 @@ def measure(folder: Path, source: memoryview, target: memoryview, size: int, rou
             kv.put_many(keys[part], values[part])
         kv.flush()
 
-        def get() -> dict[str, float]:
+        def blocking() -> None:
+            for part in batches:
+                kv.get_many_into(keys[part], buffers[part])
+
+        def queued() -> None:
+            with kv.queue() as queue:
+                for part in batches:
+                    queue.submit_get(keys[part], buffers[part])
+
+        def rate(get: Callable[[], None]) -> dict[str, float]:
             numpy.asarray(target).fill(0)
             before = node.stats()["read_bytes"]
-            seconds = common.timed(lambda: [kv.get_many_into(keys[p], buffers[p]) for p in batches])
+            seconds = common.timed(get)
             common.require_equal(target, source)
             # Any value that memory still had counts for nothing.
             return {"rate": (node.stats()["read_bytes"] - before) / seconds}
 
-        store = node.cache_dir / "kv/store"
-        rates = common.take_turns({"fio": partial(fio, store, size), "tierio": get}, rounds)
+        turns = {
+            "blocking": partial(rate, blocking),
+            "fio": partial(fio, node.cache_dir / "kv/store", size),
+            "queued": partial(rate, queued),
+        }
+        rates = {name: got["rate"] for name, got in common.take_turns(turns, rounds).items()}
     shutil.rmtree(node.cache_dir)
-    limit, ours = rates["fio"]["rate"], rates["tierio"]["rate"]
-    cells = (f"{limit / 1e9:.2f} GB/s", f"{ours / 1e9:.2f} GB/s", f"{ours / limit:.2f}")
-    common.print_row(common.size_name(size), *cells)
+    ratios = (f"{rates[name] / rates['fio']:.2f}" for name in ("blocking", "queued"))
+    common.print_row(common.size_name(size), f"{rates['fio'] / 1e9:.2f} GB/s", *ratios)
 
 
 def run(folder: Path, rounds: int) -> None:
     source, target = common.random_bytes(TOTAL_BYTES), memoryview(bytearray(TOTAL_BYTES))
-    common.print_head("Get from disk", "fio", "tierio", "Ratio")
+    common.print_head("Get from disk, of fio", "fio", "One batch at a time", "On a queue")
     for size in BATCHES:
         measure(folder, source, target, size, rounds)

@@ -88,7 +88,7 @@ impl Kv {
     }
 
     /// Keeps keys from eviction until as many unpins, or until this client or the node ends.
-    /// Returns whether each had a value to pin.
+    /// A key gives `false` if it has no value, or if pins would then fill the cache.
     pub fn pin_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
         let request = KvRequest::Pin(self.batch(keys)?);
         self.node.call_for_pins(|session| flags(session, &request))
@@ -130,7 +130,7 @@ impl Kv {
         })
     }
 
-    /// Waits until every put and delete so far, in any namespace, would survive a power cut.
+    /// Waits until all that the node has taken so far is written to its disk and synced.
     pub fn flush(&self) -> Result<()> {
         self.flush_while(|| true).map(drop)
     }

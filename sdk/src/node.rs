@@ -12,7 +12,7 @@ use tierio_transports::wire::kv::check_namespace;
 use tierio_transports::wire::{Request, Response};
 
 use crate::per_process::{PerProcess, lock};
-use crate::session::{Attempt, Failure, Session};
+use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Error, ErrorKind, Kv, Result, launch};
 
 /// Calls wait this long for a node that has gone to come back. After that they fail at once.
@@ -194,7 +194,7 @@ impl Node {
             }
             Response::Ending => return client.receive::<Response>().map(|_| None),
             Response::Failed(cause) => return Err(io::Error::other(cause)),
-            _ => return Err(io::Error::other("its answer does not fit the request")),
+            _ => return Err(misfit()),
         };
         let memfd = client.receive_arena()?;
         let mut pool = lock(pool);

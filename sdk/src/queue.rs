@@ -1,6 +1,6 @@
 //! Calls that run in the background, for callers that must not block.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -22,7 +22,9 @@ type Call<T> = Box<dyn FnOnce() -> T + Send>;
 
 struct Calls<T> {
     last_ticket: Ticket,
-    waiting: VecDeque<(Ticket, Call<T>)>,
+    /// With whether each must wait for all before it.
+    waiting: VecDeque<(Ticket, bool, Call<T>)>,
+    unfinished: BTreeSet<Ticket>,
     finished: VecDeque<(Ticket, std::thread::Result<T>)>,
     is_closed: bool,
 }
@@ -64,9 +66,15 @@ impl<T: Send + 'static> Queue<T> {
     }
 
     fn start(threads: usize) -> io::Result<Self> {
-        let (waiting, finished) = Default::default();
+        let (waiting, unfinished, finished) = Default::default();
         let shared = Arc::new(Shared {
-            calls: Mutex::new(Calls { last_ticket: 0, waiting, finished, is_closed: false }),
+            calls: Mutex::new(Calls {
+                last_ticket: 0,
+                waiting,
+                unfinished,
+                finished,
+                is_closed: false,
+            }),
             submitted: Condvar::new(),
             finished: Condvar::new(),
             eventfd: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
@@ -82,11 +90,22 @@ impl<T: Send + 'static> Queue<T> {
 
     /// Returns at once.
     pub fn submit(&self, call: impl FnOnce() -> T + Send + 'static) -> Result<Ticket> {
+        self.push(false, Box::new(call))
+    }
+
+    /// As [`Self::submit`], but the call starts only once all before it have finished. A flush
+    /// that is submitted this way covers them.
+    pub fn submit_after_all(&self, call: impl FnOnce() -> T + Send + 'static) -> Result<Ticket> {
+        self.push(true, Box::new(call))
+    }
+
+    fn push(&self, is_after_all: bool, call: Call<T>) -> Result<Ticket> {
         self.require_own_process()?;
         let mut calls = lock(&self.shared.calls);
         calls.last_ticket += 1;
         let ticket = calls.last_ticket;
-        calls.waiting.push_back((ticket, Box::new(call)));
+        calls.unfinished.insert(ticket);
+        calls.waiting.push_back((ticket, is_after_all, call));
         self.shared.submitted.notify_one();
         Ok(ticket)
     }
@@ -131,9 +150,14 @@ impl<T> Shared<T> {
             let idle = |calls: &mut Calls<T>| calls.waiting.is_empty() && !calls.is_closed;
             let calls = self.submitted.wait_while(lock(&self.calls), idle);
             let next = calls.unwrap_or_else(PoisonError::into_inner).waiting.pop_front();
-            let Some((ticket, call)) = next else { return };
+            let Some((ticket, is_after_all, call)) = next else { return };
+            if is_after_all {
+                let is_early = |calls: &mut Calls<T>| calls.unfinished.first() != Some(&ticket);
+                drop(self.finished.wait_while(lock(&self.calls), is_early));
+            }
             let result = catch_unwind(AssertUnwindSafe(call));
             let mut calls = lock(&self.calls);
+            calls.unfinished.remove(&ticket);
             calls.finished.push_back((ticket, result));
             self.signal();
             self.finished.notify_all();

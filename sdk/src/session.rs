@@ -24,8 +24,8 @@ impl From<io::Error> for Failure {
     }
 }
 
-pub fn misfit() -> Failure {
-    Failure::Broken(io::Error::other("its answer does not fit the request"))
+pub fn misfit<E: From<io::Error>>() -> E {
+    io::Error::other("its answer does not fit the request").into()
 }
 
 pub struct Session {

@@ -16,3 +16,13 @@ pub mod wire;
 pub const fn to_usize(value: u64) -> usize {
     value as usize
 }
+
+/// Has the allocator return to the kernel what a burst of work has left it with.
+#[allow(unsafe_code)]
+pub fn release_freed_memory() {
+    // SAFETY: it touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -60,11 +60,6 @@ impl Book {
         self.accounts.iter().map(|(&segment, account)| (segment, account.head))
     }
 
-    pub fn live_count(&self) -> usize {
-        let bits = self.accounts.values().flat_map(|account| &account.bits);
-        bits.map(|byte| byte.count_ones() as usize).sum()
-    }
-
     /// The indexes of the segment's records that count.
     pub fn live(&self, segment: SegmentId) -> impl Iterator<Item = u16> {
         let bits = &self.accounts[&segment].bits;

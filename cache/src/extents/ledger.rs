@@ -77,7 +77,7 @@ impl Ledger {
         }
         self.wanted.notify_one();
         let is_covered = *self.note_is.lock() == Note::Up;
-        if is_covered || (!self.health.is_hung() && self.reach(epoch).await.is_ok()) {
+        if is_covered || self.reach(epoch).await.is_ok() {
             return Ok(());
         }
         self.put_up_note()
@@ -132,6 +132,7 @@ impl Ledger {
             self.wanted.notify_one();
             if self.book().last_clear_epoch > 0 {
                 let _ = self.put_up_note();
+                self.note.copy_to_disk();
             }
             return Err(error);
         }
@@ -139,6 +140,8 @@ impl Ledger {
         if *note_is == Note::Retiring {
             self.note.take_down();
             *note_is = Note::Down;
+            drop(note_is);
+            self.note.remove_copy();
         }
         Ok(())
     }
@@ -161,7 +164,14 @@ impl Ledger {
         let ids = dirty.iter().map(|(id, _)| *id);
         match outcome {
             Ok(()) => self.unsynced.lock().extend(ids),
-            Err(_) => self.book().write_again(ids),
+            Err(_) => {
+                self.book().write_again(ids);
+                let written = self.progress.borrow().written;
+                if self.book().last_clear_epoch > written {
+                    let _ = self.put_up_note();
+                    self.note.copy_to_disk();
+                }
+            }
         }
         self.progress.send_modify(|progress| {
             progress.attempted = epoch;

@@ -32,7 +32,7 @@ use book::Book;
 pub use commit::{Commit, Full, Log, MIN_RECORD_BYTES, Payload};
 pub use format::{Extent, Extents, Record, RecordAt, SEGMENT_BYTES, SegmentId};
 pub use ledger::Ledger;
-pub use reads::ReadError;
+pub use reads::{Neighbours, ReadError};
 use stale::StaleNote;
 
 /// What a segment takes of the budget, with its part of the ledger and of the label.
@@ -95,13 +95,14 @@ impl Store {
     /// Blocks. A store of a newer format gives `Unsupported`.
     pub fn open(path: &Path, io: DiskIo, health: Arc<Health>) -> io::Result<Arc<Self>> {
         let (folder, note) = (Anchor::open(path)?, StaleNote::for_folder(path));
-        if note.stands() {
+        if note.is_anywhere() {
             tracing::warn!(
                 "dropping the KV values on the disk, which missed changes while it failed"
             );
             remove_files(&folder.path())?;
             File::open(path)?.sync_all()?;
             note.take_down();
+            note.remove_copy();
         }
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true);
@@ -143,7 +144,8 @@ impl Store {
                 written.inspect_err(|error| this.health.write_failed(error))
             }
         });
-        // Every write is waited for, or a late one could land in a segment's next use.
+        // A late write must not land in a segment's next use. So one that fails stops no other
+        // half way, and while one hangs none is begun.
         let writes: Vec<_> = writes.collect();
         let outcomes: Vec<_> =
             stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect().await;
@@ -189,9 +191,9 @@ impl Store {
         .await
     }
 
-    /// Gives the segment's room back to the file system.
-    pub async fn remove_segment(self: &Arc<Self>, segment: SegmentId) -> io::Result<()> {
-        self.blocking(OVERDUE_AFTER, move |this| this.punch(segment..segment + 1)).await
+    /// Gives the segment's room back to the file system. Returns whether that can take it.
+    pub async fn remove_segment(self: &Arc<Self>, segment: SegmentId) -> io::Result<bool> {
+        self.blocking(OVERDUE_AFTER, move |this| Ok(this.punch(segment..segment + 1).is_ok())).await
     }
 
     fn punch(&self, segments: std::ops::Range<SegmentId>) -> io::Result<()> {
@@ -220,6 +222,10 @@ impl Store {
         .await
     }
 
+    pub async fn sync_data(self: &Arc<Self>) -> io::Result<()> {
+        self.blocking(SYNC_OVERDUE_AFTER, |this| this.file.sync_data()).await
+    }
+
     async fn keep_syncing(self: Arc<Self>) {
         let mut synced_epoch = 0;
         loop {
@@ -232,11 +238,11 @@ impl Store {
         }
     }
 
-    async fn blocking(
+    async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         patience: Duration,
-        call: impl FnOnce(&Self) -> io::Result<()> + Send + 'static,
-    ) -> io::Result<()> {
+        call: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
         let this = self.clone();
         let calling = async { tokio::task::spawn_blocking(move || call(&this)).await? };
         let outcome = self.health.within(patience, &self.health.overdue_writes, calling).await;

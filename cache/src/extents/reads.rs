@@ -4,10 +4,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierio_transports::arena::{Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
+use tierio_transports::arena::{Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES, Run};
 
 use super::Store;
-use super::format::{self, Extent, Extents, narrow};
+use super::format::{self, Extent, narrow};
 use crate::checksum::checksum_of;
 use crate::health::OVERDUE_AFTER;
 
@@ -31,43 +31,102 @@ fn position(extent: &Extent) -> u64 {
     format::position(extent.segment, extent.offset as usize)
 }
 
-fn check(extents: &[Extent], draft: Draft) -> Result<Draft, ReadError> {
-    let mut start = 0;
-    for extent in extents {
-        let range = start..start + extent.len as usize;
-        start = range.end;
-        if checksum_of(draft.chunks(range)) != extent.checksum {
-            return Err(ReadError::Mismatch);
+fn pages(extent: &Extent) -> usize {
+    (extent.len as usize).next_multiple_of(PAGE_BYTES)
+}
+
+/// Values that one read can bring: a value of any kind, or several of one extent each.
+#[derive(Default)]
+pub struct Neighbours {
+    extents: Vec<Extent>,
+    drafts: Vec<Draft>,
+}
+
+impl Neighbours {
+    pub fn can_take(&self, extents: &[Extent], len: usize) -> bool {
+        let ([first, .., last] | [first @ last], [next]) = (&self.extents[..], extents) else {
+            return false;
+        };
+        let is_in_line = match self.are_small() {
+            true => len <= MAX_SMALL_BYTES && next.offset >= last.offset,
+            false => len > MAX_SMALL_BYTES && position(next) == position(last) + pages(last) as u64,
+        };
+        is_in_line
+            && self.extents.len() == self.drafts.len()
+            && next.segment == first.segment
+            && (next.offset + next.len - first.offset) as usize <= self.reach_bytes()
+    }
+
+    /// `into` is as long as the extents together.
+    pub fn push(&mut self, extents: &[Extent], into: Draft) {
+        self.extents.extend(extents);
+        self.drafts.push(into);
+    }
+
+    pub fn runs(&self) -> impl Iterator<Item = Run> {
+        self.drafts.iter().flat_map(Draft::runs)
+    }
+
+    fn are_small(&self) -> bool {
+        self.drafts[0].bytes() <= MAX_SMALL_BYTES
+    }
+
+    /// Whatever lies between small values is read with them.
+    fn reach_bytes(&self) -> usize {
+        if self.are_small() { 16 * PAGE_BYTES } else { MAX_BUFFER_BYTES }
+    }
+
+    fn places(&self) -> Vec<(u64, usize)> {
+        match self.drafts.len() {
+            1 => self.extents.iter().map(|extent| (position(extent), pages(extent))).collect(),
+            _ => vec![(position(&self.extents[0]), self.extents.iter().map(pages).sum())],
         }
     }
-    Ok(draft)
+
+    fn check(self) -> Vec<Result<Draft, ReadError>> {
+        let mut extents = self.extents.iter();
+        let check = |draft: Draft| {
+            let (mut start, mut is_whole) = (0, true);
+            while start < draft.bytes() {
+                let extent = extents.next().expect("the extents add up to the values");
+                let range = start..start + extent.len as usize;
+                start = range.end;
+                is_whole &= checksum_of(draft.chunks(range)) == extent.checksum;
+            }
+            is_whole.then_some(draft).ok_or(ReadError::Mismatch)
+        };
+        self.drafts.into_iter().map(check).collect()
+    }
 }
 
 impl Store {
-    /// `draft` is as long as the extents together.
-    pub async fn read_value(
+    pub async fn read_values(
         self: &Arc<Self>,
-        extents: Extents,
-        mut draft: Draft,
-    ) -> Result<Draft, ReadError> {
-        let (this, len, places) = (self.clone(), draft.bytes(), extents.clone());
-        let draft = self
-            .read_in_turn(len, async move {
-                if len > MAX_SMALL_BYTES {
-                    let places =
-                        places.iter().map(|extent| (position(extent), extent.len as usize));
-                    return this.io.read_draft(this.file.clone(), places, draft).await;
-                }
-                draft.fill(&this.read_bytes_at(position(&places[0]), len).await?);
-                Ok(draft)
-            })
-            .await?;
+        values: Neighbours,
+    ) -> Vec<Result<Draft, ReadError>> {
+        let (count, len) = (values.drafts.len(), values.drafts.iter().map(Draft::bytes).sum());
         self.read_bytes.add(len);
-        if len <= MAX_INLINE_CHECK_BYTES {
-            return check(&extents, draft);
+        if values.are_small() {
+            let reads = self.read_extents(&values.extents).await.into_iter().zip(values.drafts);
+            return reads
+                .map(|(read, mut draft)| read.map(|bytes| draft.fill(&bytes)).map(|()| draft))
+                .collect();
         }
-        let checking = tokio::task::spawn_blocking(move || check(&extents, draft));
-        checking.await.unwrap_or(Err(ReadError::Hung))
+        let (this, places, Neighbours { extents, drafts }) =
+            (self.clone(), values.places(), values);
+        let reading = async move { this.io.read_drafts(this.file.clone(), &places, drafts).await };
+        let checked = match self
+            .read_in_turn(len, reading)
+            .await
+            .map(|drafts| Neighbours { extents, drafts })
+        {
+            Ok(values) if len <= MAX_INLINE_CHECK_BYTES => Ok(values.check()),
+            Ok(values) => {
+                tokio::task::spawn_blocking(|| values.check()).await.or(Err(ReadError::Hung))
+            }
+            Err(error) => Err(error),
+        };
+        checked.unwrap_or_else(|error| (0..count).map(|_| Err(error)).collect())
     }
 
     /// The bytes of each extent, all of one segment and in order there. Neighbours share a read.
@@ -120,8 +179,16 @@ impl Store {
     }
 
     /// Any range of the file, unchecked.
-    pub(super) async fn read_bytes_at(&self, mut position: u64, len: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(len);
+    pub(super) async fn read_bytes_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        self.read_into(Vec::with_capacity(len), position, len).await
+    }
+
+    pub(super) async fn read_into(
+        &self,
+        mut bytes: Vec<u8>,
+        mut position: u64,
+        len: usize,
+    ) -> io::Result<Vec<u8>> {
         while bytes.len() < len {
             let lead = tierio_transports::to_usize(position) % PAGE_BYTES;
             let buffer = self.scratch_buffer(MAX_BUFFER_BYTES.min(lead + len - bytes.len())).await;

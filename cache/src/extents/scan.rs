@@ -29,11 +29,12 @@ impl Store {
         let opened: HashMap<_, _> = segments.iter().map(|(id, head)| (*id, head.opened)).collect();
         let largest = segments.iter().map(|(_, head)| head.summary_bytes).max().unwrap_or(0);
         let reads = segments.into_iter().map(|(segment, head)| {
-            let this = self.clone();
+            // Allocated here, since what other threads' heaps have grown to is not given back.
+            let (this, room) = (self.clone(), Vec::with_capacity(head.summary_bytes));
             // A task, so that it goes on while this thread is busy with the summary before.
             let reading = tokio::spawn(async move {
                 let start = format::position(segment, SEGMENT_BYTES - head.summary_bytes);
-                this.read_bytes_at(start, head.summary_bytes).await
+                this.read_into(room, start, head.summary_bytes).await
             });
             async move { (segment, head, reading.await.map_err(io::Error::other).flatten()) }
         });

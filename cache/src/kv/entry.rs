@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use tierio_transports::arena::Stored;
 
+use super::keys::KeyAt;
 use super::policy::{Group, Slot};
 use crate::extents::{Extent, Extents, RecordAt, SegmentId};
 
@@ -12,8 +13,6 @@ use crate::extents::{Extent, Extents, RecordAt, SegmentId};
 pub const HOLD_SECONDS: u32 = 5;
 /// Files do not displace a key that was read this recently.
 const HOT_SECONDS: u32 = 3600;
-/// `read_at` wraps after 194 days, when a key that old passes for recently read once more.
-const SECONDS_MASK: u32 = (1 << 24) - 1;
 const NEVER_MS: u64 = (1 << 48) - 1;
 
 /// The time of one request.
@@ -96,15 +95,13 @@ pub enum Flag {
     /// The policy was told to pass it over for that.
     SetAside = 4,
     ReadSinceWritten = 8,
-    /// It is in the list of values that are read again and again from memory.
-    Favoured = 16,
-    Pinned = 32,
+    Pinned = 16,
 }
 
 #[derive(Default)]
 pub struct Entry {
     /// Empty in a free slot.
-    pub key: Box<[u8]>,
+    pub key: KeyAt,
     pub memory: Option<Stored>,
     pub placement: Placement,
     len: u32,
@@ -114,19 +111,19 @@ pub struct Entry {
     pub namespace: Group,
     /// Zero is never.
     expires_at_ms: [u8; 6],
-    read_at: [u8; 3],
+    read_at: u32,
     flags: u8,
 }
 
-const _: () = assert!(size_of::<Entry>() == 72);
+const _: () = assert!(size_of::<Entry>() == 64);
 
 impl Entry {
-    pub fn new(namespace: Group, key: &[u8]) -> Self {
-        Self { namespace, key: key.into(), ..Self::default() }
+    pub fn new(namespace: Group, key: KeyAt) -> Self {
+        Self { namespace, key, ..Self::default() }
     }
 
     pub fn is_free(&self) -> bool {
-        self.key.is_empty()
+        self.key.len() == 0
     }
 
     pub fn len(&self) -> usize {
@@ -171,26 +168,20 @@ impl Entry {
     }
 
     pub fn note_read(&mut self, now: Now) {
-        let [low @ .., _] = now.seconds.to_le_bytes();
-        self.read_at = low;
+        self.read_at = now.seconds;
         self.set(Flag::WasRead, true);
         self.set(Flag::ReadSinceWritten, true);
     }
 
-    fn unread_seconds(&self, now: Now) -> i64 {
-        let [a, b, c] = self.read_at;
-        // Another request may have read its clock just after this one did.
-        let since = (now.seconds + 1).wrapping_sub(u32::from_le_bytes([a, b, c, 0]));
-        i64::from(since & SECONDS_MASK) - 1
+    fn unread_seconds(&self, now: Now) -> u32 {
+        now.seconds.saturating_sub(self.read_at)
     }
 
     pub fn is_held(&self, now: Now) -> bool {
-        self.is(Flag::Held)
-            && !self.has_expired(now)
-            && self.unread_seconds(now) <= HOLD_SECONDS.into()
+        self.is(Flag::Held) && !self.has_expired(now) && self.unread_seconds(now) <= HOLD_SECONDS
     }
 
     pub fn is_hot(&self, now: Now) -> bool {
-        self.is(Flag::WasRead) && self.unread_seconds(now) <= HOT_SECONDS.into()
+        self.is(Flag::WasRead) && self.unread_seconds(now) <= HOT_SECONDS
     }
 }

@@ -8,7 +8,7 @@ use tierio_transports::arena::Lease;
 use tierio_transports::wire::kv::{Batch, KvResponse, Refusal};
 
 use super::entry::Now;
-use super::load::{Loaded, Loading};
+use super::load::{Loaded, Loader, Loading};
 use super::retention::Need;
 use super::room::{Lack, Patience};
 use super::state::State;
@@ -32,6 +32,7 @@ pub struct Getting {
     ahead: VecDeque<(Fetch, usize)>,
     ahead_bytes: usize,
     lent: Vec<Arc<Lease>>,
+    patience: Patience,
 }
 
 impl Getting {
@@ -40,8 +41,9 @@ impl Getting {
         if !capacities.is_empty() {
             batch.check_one_each(capacities.len(), "buffers")?;
         }
-        let (ahead, lent) = Default::default();
-        let getting = Self { kv, batch, capacities, done: 0, ahead, ahead_bytes: 0, lent };
+        let (ahead, lent, patience) = Default::default();
+        let getting =
+            Self { kv, batch, capacities, done: 0, ahead, ahead_bytes: 0, lent, patience };
         // All sizes are checked first, so that a refusal leaves every buffer as it was.
         getting.kv.for_each_key(&getting.batch, |state, index, slot, _| {
             slot.map_or(Ok(()), |slot| getting.check_size(index, state.table[slot].len()))
@@ -70,7 +72,10 @@ impl Getting {
         while self.done < self.batch.count() {
             let is_ready = match self.ahead.front() {
                 Some((Fetch::FromDisk(loading), _)) => {
-                    matches!(loading.clone().now_or_never(), Some(Loaded::Value(_) | Loaded::Miss))
+                    matches!(
+                        loading.clone().now_or_never(),
+                        Some(Ok(Loaded::Value(_) | Loaded::Miss))
+                    )
                 }
                 other => other.is_some(),
             };
@@ -116,7 +121,7 @@ impl Getting {
                 Fetch::InMemory(value) => return (Some(value), false),
                 Fetch::FromDisk(loading) => {
                     self.fetch_ahead_of(self.done + 1);
-                    match loading.await {
+                    match loading.await.unwrap_or(Loaded::Miss) {
                         Loaded::Value(value) => return (Some(value), true),
                         Loaded::Miss => break,
                         Loaded::LookAgain => {}
@@ -127,13 +132,18 @@ impl Getting {
         (None, false)
     }
 
-    async fn fetch_patiently(&self) -> Fetch {
-        let mut patience = Patience::default();
+    async fn fetch_patiently(&mut self) -> Fetch {
         loop {
-            let fetched = self.fetch(&mut self.kv.state.lock(), self.done, Now::read());
+            let fetched = {
+                let loader = &mut Loader::new(self.kv.clone());
+                self.fetch(&mut self.kv.state.lock(), loader, self.done, Now::read())
+            };
             match fetched {
-                Ok((fetch, _)) => return fetch,
-                Err(lack) if self.kv.wait_for_room(lack, &mut patience).await => {}
+                Ok((fetch, _)) => {
+                    self.patience = Patience::default();
+                    return fetch;
+                }
+                Err(lack) if self.kv.wait_for_room(lack, &mut self.patience).await => {}
                 Err(_) => return Fetch::Miss,
             }
         }
@@ -146,18 +156,25 @@ impl Getting {
     /// `first` is the key that the front of `ahead` stands for.
     fn fetch_ahead_of(&mut self, first: usize) {
         let (kv, now) = (self.kv.clone(), Now::read());
+        let mut loader = Loader::new(kv.clone());
         let mut state = kv.state.lock();
         for index in first + self.ahead.len()..self.batch.count().min(first + KEYS_PER_STEP) {
             if self.ahead_bytes >= kv.window_bytes() {
                 return;
             }
-            let Ok((fetch, len)) = self.fetch(&mut state, index, now) else { return };
+            let Ok((fetch, len)) = self.fetch(&mut state, &mut loader, index, now) else { return };
             self.ahead_bytes += len;
             self.ahead.push_back((fetch, len));
         }
     }
 
-    fn fetch(&self, state: &mut State, index: usize, now: Now) -> Result<(Fetch, usize), Lack> {
+    fn fetch(
+        &self,
+        state: &mut State,
+        loader: &mut Loader,
+        index: usize,
+        now: Now,
+    ) -> Result<(Fetch, usize), Lack> {
         let namespace = state.namespace(&self.batch.namespace);
         let Some(slot) = state.find(namespace, self.batch.key(index), now) else {
             return Ok((Fetch::Miss, 0));
@@ -170,7 +187,7 @@ impl Getting {
         } else {
             let into =
                 state.try_allocate(len, Need { spared: [Some(slot), None], ..Need::plain(now) })?;
-            Fetch::FromDisk(self.kv.start_load(state, slot, into))
+            Fetch::FromDisk(loader.add(state, slot, into))
         };
         state.note_get(slot, now);
         Ok((fetch, len))

@@ -3,6 +3,7 @@
 mod entry;
 mod expiry;
 mod get;
+mod keys;
 mod load;
 mod moving;
 mod namespaces;
@@ -124,7 +125,7 @@ impl Kv {
         MAX_WINDOW_BYTES.min(self.memory.values.limit_bytes() / 8)
     }
 
-    /// Shows `visit` each key's index and slot, until it fails.
+    /// Shows `visit` each key's index and slot, until it fails. It must add no key.
     fn for_each_key<E>(
         &self,
         batch: &Batch,
@@ -136,8 +137,16 @@ impl Kv {
                 MutexGuard::bump(&mut state);
             }
             let (namespace, now) = (state.namespace(&batch.namespace), Now::read());
-            for index in start..batch.count().min(start + KEYS_PER_STEP) {
-                let slot = state.find(namespace, batch.key(index), now);
+            let step = start..batch.count().min(start + KEYS_PER_STEP);
+            let slots = match namespace {
+                Some(id) => state.table.find_all(id, step.clone().map(|index| batch.key(index))),
+                None => vec![None; step.len()],
+            };
+            for (index, slot) in step.zip(slots) {
+                // An earlier visit may have removed the same key.
+                let slot = slot.filter(|&slot| {
+                    !state.table[slot].is_free() && !state.table[slot].has_expired(now)
+                });
                 visit(&mut state, index, slot, now)?;
             }
         }

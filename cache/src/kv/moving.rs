@@ -53,6 +53,9 @@ impl Kv {
         let add_all =
             |commit: &mut Commit<'_>| survivors.iter().map(|s| s.add_to(commit)).collect();
         let placed = self.commit(disk, log, add_all).await?;
+        // A value that was flushed must be safe in its new place before that counts, and that must
+        // count for good before its old place is given up.
+        disk.store.sync_data().await?;
         {
             let mut state = self.state.lock();
             let placed = placed.into_iter().map(Result::ok);
@@ -73,7 +76,6 @@ impl Kv {
             }
         }
         self.queued.notify_one();
-        // A value that was flushed must be safe in its new place before its old one is given up.
         let synced = disk.store.sync().await;
         let mut state = self.state.lock();
         for (_, record) in std::mem::take(&mut state.superseded) {

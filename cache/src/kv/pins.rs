@@ -39,12 +39,19 @@ impl Pins {
 }
 
 impl State {
-    pub fn pin(&mut self, slot: Slot, own: &mut OwnPins) {
+    /// Pins may take what the larger tier holds. With more, values that only memory has could
+    /// leave it no room to load the others.
+    pub fn pin(&mut self, slot: Slot, own: &mut OwnPins) -> bool {
+        let (entry, limit_bytes) =
+            (&self.table[slot], self.disk_holds_bytes.max(self.heap.limit_bytes()));
+        if !entry.is(Flag::Pinned) && self.pins.bytes + entry.len() > limit_bytes {
+            return false;
+        }
         if let Some((_, count)) =
             own.0.get_mut(&slot).filter(|own| self.pins.is_current(slot, own.0))
         {
             *count += 1;
-            return;
+            return true;
         }
         self.pins.last_id += 1;
         let (id, clients) = self.pins.by_slot.entry(slot).or_insert((self.pins.last_id, 0));
@@ -53,6 +60,7 @@ impl State {
         if *clients == 1 {
             self.set_pinned(slot, true);
         }
+        true
     }
 
     /// Returns whether the client had a pin there.

@@ -26,6 +26,7 @@ pub struct Putting {
     planned: Vec<Plan>,
     /// A chain has lost a key, so the rest would be useless.
     is_broken: bool,
+    patience: Patience,
 }
 
 impl Putting {
@@ -42,7 +43,14 @@ impl Putting {
             request.check_lengths(quota, || format!("the quota of {name:?}"))?;
         }
         drop(state);
-        Ok(Self { kv, request, done: 0, planned: Vec::new(), is_broken: false })
+        Ok(Self {
+            kv,
+            request,
+            done: 0,
+            planned: Vec::new(),
+            is_broken: false,
+            patience: Patience::default(),
+        })
     }
 
     pub fn is_finished(&self) -> bool {
@@ -53,8 +61,10 @@ impl Putting {
         let mut outcomes = Vec::new();
         loop {
             self.publish(&mut outcomes);
-            if self.is_finished() {
+            if !outcomes.is_empty() {
                 self.kv.make_changes_last().await?;
+            }
+            if self.is_finished() {
                 return Ok(KvResponse::Room { outcomes, room: Vec::new() });
             }
             self.plan().await;
@@ -71,13 +81,15 @@ impl Putting {
     }
 
     async fn plan(&mut self) {
-        let (kv, mut patience) = (self.kv.clone(), Patience::default());
-        let mut turn = None;
+        let (kv, mut turn) = (self.kv.clone(), None);
         while let Err(lack) = self.try_plan(turn.is_some()) {
             // In turn, or small values would take each page that the disk frees from a large one.
             if lack == Lack::Disk && turn.is_none() {
                 turn = Some(kv.puts_in_line.lock().await);
-            } else if !kv.wait_for_room(lack, &mut patience).await {
+                continue;
+            }
+            turn.take_if(|_| lack != Lack::Disk);
+            if !kv.wait_for_room(lack, &mut self.patience).await {
                 return self.planned.push(Plan::Skip(PutOutcome::NoRoom));
             }
         }
@@ -104,14 +116,18 @@ impl Putting {
                 break;
             } else {
                 let chained_keys = if request.chain { index } else { 0 };
-                let need = Need { now, spared: [existing, parent], chained_keys };
+                let replaced = existing.filter(|&slot| state.fits_beside(slot, room_bytes));
+                let need = Need { now, spared: [replaced, parent], chained_keys };
                 let is_behind = !may_pass || state.is_behind(planned_bytes + room_bytes);
                 let allocated = match is_behind {
                     true => Err(Lack::Disk),
                     false => state.try_allocate(request.lengths[index], need),
                 };
                 match allocated {
-                    Ok(draft) => self.planned.push(Plan::Copy(draft)),
+                    Ok(draft) => {
+                        self.patience = Patience::default();
+                        self.planned.push(Plan::Copy(draft));
+                    }
                     Err(lack) if self.planned.is_empty() => return Err(lack),
                     Err(_) => break,
                 }
@@ -199,9 +215,14 @@ impl State {
     /// A quarter of memory is left to values that are being read, however slow the disk.
     fn is_behind(&self, more_bytes: usize) -> bool {
         let limit_bytes = self.heap.limit_bytes() / 4 * 3;
-        self.disk_is_larger
+        self.disk_is_larger()
             && self.backlog.bytes > 0
             && self.backlog.bytes + more_bytes > limit_bytes
+    }
+
+    /// If not, the old value has to go before the new one can be copied in.
+    fn fits_beside(&self, old: Slot, room_bytes: usize) -> bool {
+        Heap::room_for(self.table[old].len()) + room_bytes <= self.heap.limit_bytes()
     }
 
     /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.

@@ -71,7 +71,7 @@ impl State {
             let is_expendable = |slot: &Slot, state: &Self| {
                 purpose == Purpose::Values || !state.table[*slot].is_hot(now)
             };
-            if !self.disk_is_larger {
+            if !self.disk_is_larger() {
                 return self.thin_oldest(open, movable_bytes, purpose, now);
             }
             match self.next_victim(None, Need::plain(now)).filter(|slot| is_expendable(slot, self))
@@ -103,7 +103,8 @@ impl State {
                         || (is_first_round && entry.is_held(now))
                         || (purpose == Purpose::Files && entry.is_hot(now));
                     (must_stay && entry.memory.is_none())
-                        || (is_first_round && entry.is(Flag::ReadSinceWritten))
+                        || (is_first_round
+                            && (entry.is(Flag::ReadSinceWritten) || entry.is(Flag::Pinned)))
                 });
             kept.iter().for_each(|&(slot, _)| self.table[slot].set(Flag::ReadSinceWritten, false));
             let kept_bytes = kept.iter().map(|&(_, bytes)| bytes).sum();

@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use tierio_transports::disk::DiskIo;
-use tierio_transports::wire::kv::MAX_VALUE_BYTES;
+use tierio_transports::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
 
 use super::entry::{Now, Placement};
 use super::policy::Slot;
 use super::retention::Need;
 use super::space::Space;
 use super::state::State;
-use super::table::Table;
 use super::{Disk, Kv, quotas};
 use crate::extents::{Log, Record, RecordAt, SEGMENT_COST, Store};
 use crate::health::Health;
@@ -43,7 +42,7 @@ impl Found {
         };
         let mut state = match &store {
             Some(Ok(store)) => rebuild(store, memory),
-            _ => State::new(Table::with_capacity(0), memory.values.clone(), None),
+            _ => State::new(memory.values.clone(), None),
         };
         if let Some(Err(error)) = &store {
             health.write_failed(error);
@@ -97,78 +96,85 @@ impl Found {
     }
 
     fn forget_disk(&mut self) {
-        let empty = State::new(Table::with_capacity(0), self.state.heap.clone(), None);
+        let empty = State::new(self.state.heap.clone(), None);
         for namespace in std::mem::replace(&mut self.state, empty).table.namespaces.all() {
             self.state.apply_quota(&namespace.name, namespace.quota_bytes);
         }
     }
 }
 
+/// By slot: each key's fingerprint, and its parent's or zero.
+#[derive(Default)]
+struct Fingerprints {
+    own: Vec<u64>,
+    parents: Vec<u64>,
+}
+
 fn rebuild(store: &Arc<Store>, memory: &Memory) -> State {
-    let table = Table::with_capacity(store.ledger.book().live_count());
-    let mut state = State::new(table, memory.values.clone(), Some(store.ledger.clone()));
+    let mut state = State::new(memory.values.clone(), Some(store.ledger.clone()));
     store.segments().into_iter().for_each(|(segment, _)| state.segments.add(segment));
-    let (now, mut parents) = (Now::read(), Vec::new());
+    let (now, mut fingerprints) = (Now::read(), Fingerprints::default());
     store.scan(|at, record| {
-        let slot = state.restore(at, &record, now);
-        if let Some(slot) = slot.map(|slot| slot as usize) {
-            parents.resize(parents.len().max(slot + 1), 0);
-            parents[slot] = record.parent.map_or(0, u64::from_le_bytes);
-        }
-        slot.is_some()
+        let Some(fingerprint) = state.restore(at, &record, now) else { return false };
+        fingerprints.own.push(fingerprint);
+        fingerprints.parents.push(record.parent.map_or(0, u64::from_le_bytes));
+        true
     });
-    state.restore_chains(&parents);
+    // A crash while a value is moved leaves it two records.
+    for slot in state.table.index_all(&fingerprints.own) {
+        state.unlink(slot);
+    }
+    state.restore_chains(&fingerprints);
+    drop(fingerprints);
+    tierio_transports::release_freed_memory();
     state
 }
 
 impl State {
-    /// Of two records for one key, which a crash while moving leaves, the later stands.
-    fn restore(&mut self, at: RecordAt, record: &Record<'_>, now: Now) -> Option<Slot> {
+    /// Gives the key the next slot, and returns its fingerprint.
+    fn restore(&mut self, at: RecordAt, record: &Record<'_>, now: Now) -> Option<u64> {
         let len = record.extents.iter().map(|extent| extent.len as usize).sum();
-        let is_sound =
-            !record.key.is_empty() && !record.extents.is_empty() && len <= MAX_VALUE_BYTES;
+        let is_sound = (1..=MAX_KEY_BYTES).contains(&record.key.len())
+            && !record.extents.is_empty()
+            && len <= MAX_VALUE_BYTES;
         if !is_sound || record.expires_at_ms.is_some_and(|at_ms| at_ms <= now.epoch_ms) {
             return None;
         }
         let namespace = self.table.namespaces.find_or_add(record.namespace?)?;
-        let slot = match self.table.find(namespace, record.key) {
-            Some(slot) => {
-                self.place(slot, Placement::Nowhere);
-                slot
-            }
-            None => self.table.insert(namespace, record.key).0,
-        };
+        let (slot, fingerprint) = self.table.push(namespace, record.key);
         self.describe(slot, len, record.expires_at_ms);
-        self.replace_placement(slot, Placement::on_disk(at, &record.extents));
-        Some(slot)
+        self.table[slot].placement = Placement::on_disk(at, &record.extents);
+        self.segments.charge(slot, &self.table[slot]);
+        Some(fingerprint)
     }
 
-    /// `parents` has a fingerprint for each slot, or zero. A parent that was moved is found after
-    /// its children, and the policy must hear of it before them.
-    fn restore_chains(&mut self, parents: &[u64]) {
-        let mut is_seen = fixedbitset::FixedBitSet::with_capacity(parents.len());
+    /// A parent that was moved is found after its children, and the policy must hear of it first.
+    fn restore_chains(&mut self, fingerprints: &Fingerprints) {
+        let mut is_seen = fixedbitset::FixedBitSet::with_capacity(fingerprints.own.len());
         let mut line: Vec<Slot> = Vec::new();
         for slot in 0..self.table.end() {
-            let mut next = Some(slot);
+            let mut next = Some(slot).filter(|&slot| !self.table[slot].is_free());
             while let Some(slot) = next.filter(|&slot| !is_seen.put(slot as usize)) {
                 line.push(slot);
-                next = self.recorded_parent(slot, parents[slot as usize]);
+                next = self.recorded_parent(slot, fingerprints);
             }
             // Keys that were deleted and put again can have come to name one another.
             let mut parent = next.filter(|next| !line.contains(next));
             while let Some(slot) = line.pop() {
                 let (namespace, hash) =
-                    (self.table[slot].namespace, self.table.fingerprint_of(slot));
+                    (self.table[slot].namespace, fingerprints.own[slot as usize]);
                 self.policy.insert(slot, namespace, hash, parent);
                 parent = Some(slot);
             }
         }
     }
 
-    fn recorded_parent(&self, slot: Slot, fingerprint: u64) -> Option<Slot> {
-        let fingerprint = Some(fingerprint).filter(|&fingerprint| fingerprint != 0)?;
-        let before = slot.checked_sub(1).filter(|&at| self.table.fingerprint_of(at) == fingerprint);
-        let parent = before.or_else(|| self.table.find_by_fingerprint(fingerprint))?;
+    fn recorded_parent(&self, slot: Slot, fingerprints: &Fingerprints) -> Option<Slot> {
+        let wanted = Some(fingerprints.parents[slot as usize]).filter(|&wanted| wanted != 0)?;
+        let is_it =
+            |&at: &Slot| fingerprints.own[at as usize] == wanted && !self.table[at].is_free();
+        let before = slot.checked_sub(1).filter(is_it);
+        let parent = before.or_else(|| self.table.find_by_fingerprint(wanted))?;
         (self.table[parent].namespace == self.table[slot].namespace).then_some(parent)
     }
 }

@@ -1,15 +1,10 @@
-//! The order of the values in memory.
-//!
-//! Those that wait for the disk queue in order of arrival. The others are in two lists by last use,
-//! so that one pass over many values does not push out those that are read again and again.
+//! The order of the values in memory: by arrival while they wait for the disk, then by last use.
 
-use super::entry::{Flag, Placement};
+use super::entry::Placement;
 use super::policy::Slot;
 use super::table::Table;
 
 const END: Slot = Slot::MAX;
-/// The favoured list holds at most this many values for each of the other's.
-const FAVOURED_PER_PLAIN: usize = 3;
 
 pub struct List {
     oldest: Slot,
@@ -24,12 +19,20 @@ impl Default for List {
 }
 
 impl List {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     pub fn oldest(&self) -> Option<Slot> {
         Some(self.oldest).filter(|&slot| slot != END)
     }
 
-    fn iter(&self, table: &Table) -> impl Iterator<Item = Slot> {
-        std::iter::successors(self.oldest(), |&slot| Some(table[slot].newer).filter(|&n| n != END))
+    pub fn iter(&self, table: &Table) -> impl Iterator<Item = Slot> {
+        std::iter::successors(self.oldest(), |&slot| Self::newer(table, slot))
+    }
+
+    pub fn newer(table: &Table, slot: Slot) -> Option<Slot> {
+        Some(table[slot].newer).filter(|&newer| newer != END)
     }
 
     fn push(&mut self, table: &mut Table, slot: Slot) {
@@ -59,19 +62,16 @@ impl List {
 #[derive(Default)]
 pub struct Residents {
     pub queued: List,
-    plain: List,
-    favoured: List,
+    pub settled: List,
 }
 
 impl Residents {
     fn list_of(&mut self, table: &Table, slot: Slot) -> Option<&mut List> {
-        let entry = &table[slot];
-        match entry.placement {
-            _ if entry.memory.is_none() => None,
+        match table[slot].placement {
+            _ if table[slot].memory.is_none() => None,
             Placement::Writing => None,
             Placement::Queued { .. } => Some(&mut self.queued),
-            _ if entry.is(Flag::Favoured) => Some(&mut self.favoured),
-            _ => Some(&mut self.plain),
+            _ => Some(&mut self.settled),
         }
     }
 
@@ -89,29 +89,10 @@ impl Residents {
         }
     }
 
-    pub fn note_use(&mut self, table: &mut Table, slot: Slot, is_favoured: bool) {
-        if table[slot].placement.is_unwritten() {
-            return table[slot].set(Flag::Favoured, is_favoured);
+    pub fn note_use(&mut self, table: &mut Table, slot: Slot) {
+        if !table[slot].placement.is_unwritten() {
+            self.remove(table, slot);
+            self.add(table, slot);
         }
-        self.remove(table, slot);
-        table[slot].set(Flag::Favoured, is_favoured);
-        self.add(table, slot);
-    }
-
-    /// How many values wait for nothing.
-    pub fn settled_len(&self) -> usize {
-        self.plain.len + self.favoured.len
-    }
-
-    pub fn settled(&self, table: &Table) -> impl Iterator<Item = Slot> {
-        self.plain.iter(table).chain(self.favoured.iter(table))
-    }
-
-    /// Of the settled values, the next to leave memory.
-    pub fn least_used(&mut self, table: &mut Table) -> Option<Slot> {
-        if self.favoured.len > self.plain.len * FAVOURED_PER_PLAIN {
-            self.note_use(table, self.favoured.oldest, false);
-        }
-        self.plain.oldest()
     }
 }

@@ -29,9 +29,7 @@ impl State {
     pub fn note_get(&mut self, slot: Slot, now: Now) {
         self.note_read(slot, now);
         self.end_hold(slot);
-        if self.table[slot].memory.is_some() {
-            self.residents.note_use(&mut self.table, slot, true);
-        }
+        self.residents.note_use(&mut self.table, slot);
     }
 
     /// A put of a key that is there shows that it is wanted, but not that it is read.
@@ -104,7 +102,8 @@ impl State {
         victim
     }
 
-    /// Holds must not stop all puts. But nor do they yield to a chain that has half the keys.
+    /// For when all that could go is held. Holds must not stop puts, so the oldest gives way, unless
+    /// the put itself has filled half the cache: the end of so long a chain is worth less.
     fn give_up_hold(&mut self, namespace: Option<Group>, need: Need) -> Option<Slot> {
         let keys = namespace.map_or(self.table.len(), |id| self.table.namespaces[id].keys);
         if need.chained_keys * 2 >= keys {

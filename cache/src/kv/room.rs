@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::{Draft, HUGE_PAGE_BYTES, Heap, MAX_BUFFER_BYTES, Run, Shortage};
 
-use super::Kv;
 use super::entry::Flag;
+use super::policy::Slot;
+use super::residents::List;
 use super::retention::Need;
 use super::state::State;
+use super::{KEYS_PER_STEP, Kv};
 
 /// How long memory that other clients are using is waited for. They may have stalled.
 const WAIT_FOR_CLIENTS: Duration = Duration::from_secs(5);
@@ -55,36 +57,52 @@ impl State {
     }
 
     fn free_some_memory(&mut self, need: Need) -> bool {
-        if !self.disk_is_larger && self.evict_one(None, need) {
+        if !self.disk_is_larger() && self.evict_one(None, need) {
             return true;
         }
         if self.ledger.is_none() {
             return false;
         }
         let mut held = None;
-        for _ in 0..2 * self.residents.settled_len() {
-            let Some(slot) = self.residents.least_used(&mut self.table) else { break };
+        for _ in 0..self.residents.settled.len() {
+            let Some(slot) = self.residents.settled.oldest() else { break };
             let entry = &self.table[slot];
             if entry.placement.record().is_some() {
                 self.drop_from_memory(slot);
                 return true;
             }
             // Memory has the only copy.
-            if self.disk_is_larger && !entry.is(Flag::Pinned) && !need.spared.contains(&Some(slot))
+            if self.disk_is_larger()
+                && !entry.is(Flag::Pinned)
+                && !need.spared.contains(&Some(slot))
             {
                 if !entry.is_held(need.now) {
-                    self.evict(slot);
+                    self.evict(self.end_of_chain(slot, need));
                     return true;
                 }
                 held.get_or_insert(slot);
             }
-            self.residents.note_use(&mut self.table, slot, true);
+            self.residents.note_use(&mut self.table, slot);
         }
         held.filter(|_| self.backlog.bytes == 0).map(|slot| self.evict(slot)).is_some()
     }
+
+    /// The last of the keys that follow this one both in its chain and in the order of memory.
+    fn end_of_chain(&self, slot: Slot, need: Need) -> Slot {
+        let next = |&parent: &Slot| {
+            List::newer(&self.table, parent).filter(|&slot| {
+                let entry = &self.table[slot];
+                self.policy.parent(slot) == Some(parent)
+                    && entry.placement.record().is_none()
+                    && !(entry.is(Flag::Pinned) || entry.is_held(need.now))
+                    && !need.spared.contains(&Some(slot))
+            })
+        };
+        std::iter::successors(Some(slot), next).take(KEYS_PER_STEP).last().unwrap_or(slot)
+    }
 }
 
-/// One value's wait for memory.
+/// A batch's wait for memory since it last got any.
 #[derive(Default)]
 pub struct Patience {
     for_clients_since: Option<Instant>,

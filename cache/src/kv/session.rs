@@ -56,10 +56,9 @@ impl KvSession {
             },
             KvRequest::Lookup { batch, until_miss } => kv.lookup(&batch, until_miss),
             KvRequest::Delete(batch) => kv.delete(&batch).await,
-            KvRequest::Pin(batch) => kv.flag_each(&batch, |state, slot| {
-                state.pin(slot, &mut self.pins);
-                true
-            }),
+            KvRequest::Pin(batch) => {
+                kv.flag_each(&batch, |state, slot| state.pin(slot, &mut self.pins))
+            }
             KvRequest::Unpin(batch) => {
                 kv.flag_each(&batch, |state, slot| state.unpin(slot, &mut self.pins))
             }
@@ -146,13 +145,15 @@ impl Kv {
         };
         let start = Slot::try_from(cursor).unwrap_or(Slot::MAX);
         let end = start.saturating_add(SLOTS_PER_LISTING).min(state.table.end());
-        let entries = (start..end).map(|slot| &state.table[slot]).filter(|entry| {
-            entry.namespace == namespace
-                && !entry.is_free()
-                && entry.key.starts_with(prefix)
-                && !entry.has_expired(now)
+        let table = &state.table;
+        let slots = (start..end).filter(|&slot| {
+            table[slot].namespace == namespace
+                && !table[slot].is_free()
+                && !table[slot].has_expired(now)
+                && table.key(slot).starts_with(prefix)
         });
-        let keys = entries.map(|entry| ListedKey { key: entry.key.to_vec(), len: entry.len() });
+        let keys =
+            slots.map(|slot| ListedKey { key: table.key(slot).into(), len: table[slot].len() });
         let next_cursor = (end < state.table.end()).then_some(end.into());
         Ok(KvResponse::Listed { keys: keys.collect(), next_cursor })
     }

@@ -50,12 +50,17 @@ pub fn commit_bytes(value_bytes: usize) -> usize {
 }
 
 impl Kv {
-    /// Notes which tier is the larger, and returns what KV could have of the disk.
+    /// Notes which tier is the larger, and returns what values could have of the disk beside pins.
     pub(super) fn measure_disk(&self, disk: &Disk) -> usize {
-        let segments = to_usize(disk.mirrors.lendable_bytes() / SEGMENT_COST);
-        let sure_bytes = segments.saturating_sub(2) * SEGMENT_BYTES / 4 * 3;
-        self.state.lock().disk_is_larger = sure_bytes > self.memory.values.limit_bytes();
-        segments * SEGMENT_BYTES - reserve_bytes(segments)
+        let bytes = match disk.store.health.is_full() {
+            true => disk.mirrors.lent_bytes(),
+            false => disk.mirrors.lendable_bytes(),
+        };
+        let segments = to_usize(bytes / SEGMENT_COST);
+        let mut state = self.state.lock();
+        state.disk_holds_bytes = segments.saturating_sub(2) * SEGMENT_BYTES / 4 * 3;
+        let pinned_bytes = if state.disk_is_larger() { state.pins.bytes } else { 0 };
+        (segments * SEGMENT_BYTES - reserve_bytes(segments)).saturating_sub(pinned_bytes)
     }
 
     pub(super) async fn make_disk_room(
@@ -65,15 +70,18 @@ impl Kv {
         value_bytes: usize,
     ) -> io::Result<()> {
         let bytes = commit_bytes(value_bytes);
-        if bytes > self.measure_disk(disk) {
-            return Err(no_room());
-        }
         let mut has_sealed = false;
         while space.log.available_bytes() < bytes + reserve_bytes(space.held()) {
             if self.reclaim(disk, &mut space.log, Purpose::Tidy).await?
-                || self.grow(disk, space).await?
-                || self.reclaim(disk, &mut space.log, Purpose::Values).await?
+                || (bytes <= self.measure_disk(disk) && self.grow(disk, space).await?)
             {
+                continue;
+            }
+            // Measured again, since growing may have found the file system full.
+            if bytes > self.measure_disk(disk) {
+                return Err(no_room());
+            }
+            if self.reclaim(disk, &mut space.log, Purpose::Values).await? {
                 continue;
             }
             // On the smallest disks the open segment may be all that there is to reclaim.
@@ -115,8 +123,11 @@ impl Kv {
             }
         }
         let segment = space.log.free.pop().expect("a segment is free");
-        // If that fails the segment is lost to both, since the punch may still happen.
-        disk.store.remove_segment(segment).await?;
+        // If that hangs the segment is lost to both, since the punch may still happen.
+        if !disk.store.remove_segment(segment).await? {
+            space.log.free.push(segment);
+            return Ok(false);
+        }
         space.holes.insert(segment);
         disk.mirrors.repay(SEGMENT_COST);
         Ok(true)

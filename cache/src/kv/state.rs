@@ -24,6 +24,8 @@ pub struct Backlog {
     /// Of those that are queued or being written.
     pub bytes: usize,
     pub refused_values: usize,
+    /// The last serial that a refused value has been given for another try.
+    pub last_retry_serial: u64,
 }
 
 pub struct State {
@@ -36,22 +38,23 @@ pub struct State {
     pub backlog: Backlog,
     /// Reads from the disk of values that are still current.
     pub loads: HashMap<Slot, Load>,
+    pub last_load: u64,
     /// Held keys that the policy passes over, each with the second at which its hold is over.
     pub set_aside: VecDeque<(Slot, u32)>,
     /// The former records of values that have just been moved. They count until the new are synced.
     pub superseded: HashMap<Slot, RecordAt>,
     pub events: KvEvents,
     pub value_bytes: usize,
-    /// If so the disk holds every key and memory a part of them. If not, it is the other way round.
-    pub disk_is_larger: bool,
+    /// What the disk is sure to hold, with the room that reclaiming needs taken off.
+    pub disk_holds_bytes: usize,
     pub heap: Arc<Heap>,
     pub ledger: Option<Arc<Ledger>>,
 }
 
 impl State {
-    pub fn new(table: Table, heap: Arc<Heap>, ledger: Option<Arc<Ledger>>) -> Self {
+    pub fn new(heap: Arc<Heap>, ledger: Option<Arc<Ledger>>) -> Self {
         Self {
-            table,
+            table: Table::default(),
             policy: Policy::default(),
             residents: Residents::default(),
             segments: Segments::default(),
@@ -59,11 +62,12 @@ impl State {
             pins: Pins::default(),
             backlog: Backlog::default(),
             loads: HashMap::new(),
+            last_load: 0,
             set_aside: VecDeque::new(),
             superseded: HashMap::new(),
             events: KvEvents::default(),
             value_bytes: 0,
-            disk_is_larger: false,
+            disk_holds_bytes: 0,
             heap,
             ledger,
         }
@@ -72,6 +76,11 @@ impl State {
     /// What the keys are charged, which falls as they go, though their slots are kept for reuse.
     pub fn index_bytes(&self) -> usize {
         self.table.memory_bytes() + self.table.len() * Policy::BYTES_PER_ENTRY
+    }
+
+    /// If so the disk holds every key and memory a part of them. If not, it is the other way round.
+    pub fn disk_is_larger(&self) -> bool {
+        self.disk_holds_bytes > self.heap.limit_bytes()
     }
 
     pub fn namespace(&self, name: &str) -> Option<Group> {
@@ -90,7 +99,7 @@ impl State {
 
     /// Gives the key a value in memory, in place of any other.
     pub fn set_value(&mut self, slot: Slot, value: Draft, expires_at_ms: Option<u64>) {
-        // A flush that is waiting for the old value must get the new one.
+        // So that a key which is replaced again and again still reaches the disk.
         let keeps_turn = matches!(self.table[slot].placement, Placement::Queued { .. });
         if keeps_turn {
             self.backlog.bytes -= Heap::room_for(self.table[slot].len());
@@ -172,7 +181,6 @@ impl State {
 
     pub fn drop_from_memory(&mut self, slot: Slot) {
         self.residents.remove(&mut self.table, slot);
-        self.table[slot].set(Flag::Favoured, false);
         if let Some(stored) = self.table[slot].memory.take() {
             self.heap.free(stored);
         }

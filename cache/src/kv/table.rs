@@ -6,13 +6,14 @@ use hashbrown::HashTable;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::entry::Entry;
+use super::keys::Keys;
 use super::namespaces::Namespaces;
-use super::policy::{Group, Slot};
+use super::policy::{Group, RESERVED_SLOTS, Slot};
 
 /// A table rehashes all at once when it grows, so many small ones keep the pauses short.
 const SHARDS: usize = 256;
-/// The allocator's cost of a key, and the key's part of the hash tables and of its segment's list.
-const OVERHEAD_BYTES: usize = 32;
+/// A key's part of the hash tables and of its segment's list.
+const OVERHEAD_BYTES: usize = 24;
 
 /// Of a namespace's name. Fingerprints are on the disk, so neither hash may ever change.
 pub fn seed_of(namespace: &str) -> u64 {
@@ -27,27 +28,40 @@ pub struct Table {
     pub namespaces: Namespaces,
     entries: Vec<Entry>,
     free: Vec<Slot>,
-    shards: Vec<HashTable<Slot>>,
-    key_bytes: usize,
+    shards: Vec<HashTable<Bucket>>,
+    keys: Keys,
 }
 
-/// From bits that the tables themselves do not use.
-fn shard_of(fingerprint: u64) -> usize {
-    usize::from(fingerprint.to_le_bytes()[5])
+/// With bits of the fingerprint, so that a table can grow without visiting any key.
+#[derive(Clone, Copy)]
+struct Bucket {
+    tag: u32,
+    slot: Slot,
+}
+
+fn split(fingerprint: u64) -> (usize, u32) {
+    let [a, b, c, d, shard, ..] = fingerprint.to_le_bytes();
+    (shard.into(), u32::from_le_bytes([a, b, c, d]))
+}
+
+/// A table uses both ends of a hash.
+fn spread(tag: u32) -> u64 {
+    u64::from(tag) << 32 | u64::from(tag)
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self {
+            namespaces: Namespaces::default(),
+            entries: Vec::with_capacity(RESERVED_SLOTS),
+            free: Vec::new(),
+            shards: vec![HashTable::new(); SHARDS],
+            keys: Keys::default(),
+        }
+    }
 }
 
 impl Table {
-    pub fn with_capacity(keys: usize) -> Self {
-        let per_shard = keys / SHARDS;
-        Self {
-            namespaces: Namespaces::default(),
-            entries: Vec::new(),
-            free: Vec::new(),
-            shards: (0..SHARDS).map(|_| HashTable::with_capacity(per_shard)).collect(),
-            key_bytes: 0,
-        }
-    }
-
     pub fn len(&self) -> usize {
         self.entries.len() - self.free.len()
     }
@@ -58,51 +72,110 @@ impl Table {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.len() * (size_of::<Entry>() + OVERHEAD_BYTES) + self.key_bytes
+        self.len() * (size_of::<Entry>() + OVERHEAD_BYTES) + self.keys.bytes
+    }
+
+    pub fn key(&self, slot: Slot) -> &[u8] {
+        self.keys.get(self[slot].key)
     }
 
     pub fn fingerprint_of(&self, slot: Slot) -> u64 {
-        fingerprint(self.namespaces[self[slot].namespace].seed, &self[slot].key)
+        fingerprint(self.namespaces[self[slot].namespace].seed, self.key(slot))
     }
 
     pub fn find(&self, namespace: Group, key: &[u8]) -> Option<Slot> {
-        let hash = fingerprint(self.namespaces[namespace].seed, key);
-        let is_it = |&slot: &Slot| self[slot].namespace == namespace && *self[slot].key == *key;
-        self.shards[shard_of(hash)].find(hash, is_it).copied()
+        self.find_hashed(namespace, key, fingerprint(self.namespaces[namespace].seed, key))
+    }
+
+    /// Several times faster than a `find` for each. With nothing else between the probes, the
+    /// processor has many of their cache misses under way at once.
+    pub fn find_all<'a>(
+        &self,
+        namespace: Group,
+        keys: impl Iterator<Item = &'a [u8]>,
+    ) -> Vec<Option<Slot>> {
+        let seed = self.namespaces[namespace].seed;
+        let hashed: Vec<_> = keys.map(|key| (key, fingerprint(seed, key))).collect();
+        let guesses: Vec<_> = hashed.iter().map(|&(_, hash)| self.probe(hash, |_| true)).collect();
+        let confirm = |((key, hash), guess): (_, Option<Slot>)| match guess? {
+            slot if self.is_at(slot, namespace, key) => Some(slot),
+            _ => self.find_hashed(namespace, key, hash),
+        };
+        hashed.into_iter().zip(guesses).map(confirm).collect()
     }
 
     pub fn find_by_fingerprint(&self, hash: u64) -> Option<Slot> {
-        self.shards[shard_of(hash)].find(hash, |&slot| self.fingerprint_of(slot) == hash).copied()
+        self.probe(hash, |slot| self.fingerprint_of(slot) == hash)
+    }
+
+    fn find_hashed(&self, namespace: Group, key: &[u8], hash: u64) -> Option<Slot> {
+        self.probe(hash, |slot| self.is_at(slot, namespace, key))
+    }
+
+    fn is_at(&self, slot: Slot, namespace: Group, key: &[u8]) -> bool {
+        self[slot].namespace == namespace && self.key(slot) == key
+    }
+
+    fn probe(&self, hash: u64, is_it: impl Fn(Slot) -> bool) -> Option<Slot> {
+        let (shard, tag) = split(hash);
+        let found = self.shards[shard].find(spread(tag), |one| one.tag == tag && is_it(one.slot));
+        found.map(|bucket| bucket.slot)
     }
 
     /// The key must not be there. Returns its slot and its fingerprint.
     pub fn insert(&mut self, namespace: Group, key: &[u8]) -> (Slot, u64) {
+        let (slot, hash) = self.push(namespace, key);
+        let (shard, tag) = split(hash);
+        self.shards[shard].insert_unique(spread(tag), Bucket { tag, slot }, |one| spread(one.tag));
+        (slot, hash)
+    }
+
+    /// As [`Self::insert`], but the key cannot be found before [`Self::index_all`].
+    pub fn push(&mut self, namespace: Group, key: &[u8]) -> (Slot, u64) {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.entries.push(Entry::default());
             self.end() - 1
         });
-        self[slot] = Entry::new(namespace, key);
-        self.key_bytes += key.len();
+        self[slot] = Entry::new(namespace, self.keys.add(key));
         self.namespaces[namespace].keys += 1;
-        let Self { entries, namespaces, shards, .. } = self;
-        let hash_of = |&slot: &Slot| {
-            let entry: &Entry = &entries[slot as usize];
-            fingerprint(namespaces[entry.namespace].seed, &entry.key)
-        };
-        let hash = hash_of(&slot);
-        shards[shard_of(hash)].insert_unique(hash, slot, hash_of);
-        (slot, hash)
+        (slot, fingerprint(self.namespaces[namespace].seed, key))
+    }
+
+    /// `fingerprints` has one for each slot. A shard at a time stays within the processor's cache,
+    /// however many keys there are. Returns the slots whose key is in a later slot too.
+    pub fn index_all(&mut self, fingerprints: &[u64]) -> Vec<Slot> {
+        let mut by_shard = vec![Vec::new(); SHARDS];
+        for (slot, &hash) in (0..).zip(fingerprints) {
+            let (shard, tag) = split(hash);
+            by_shard[shard].push(Bucket { tag, slot });
+        }
+        let mut outdated = Vec::new();
+        for (shard, buckets) in by_shard.into_iter().enumerate() {
+            let mut table = HashTable::with_capacity(buckets.len());
+            for new @ Bucket { tag, slot } in buckets {
+                let is_same = |old: &Bucket| {
+                    old.tag == tag && self.is_at(old.slot, self[slot].namespace, self.key(slot))
+                };
+                match table.find_mut(spread(tag), is_same) {
+                    Some(old) => outdated.push(std::mem::replace(old, new).slot),
+                    None => _ = table.insert_unique(spread(tag), new, |one| spread(one.tag)),
+                }
+            }
+            self.shards[shard] = table;
+        }
+        outdated
     }
 
     /// Returns the key's fingerprint.
     pub fn remove(&mut self, slot: Slot) -> u64 {
         let hash = self.fingerprint_of(slot);
-        if let Ok(found) = self.shards[shard_of(hash)].find_entry(hash, |&other| other == slot) {
+        let (shard, tag) = split(hash);
+        if let Ok(found) = self.shards[shard].find_entry(spread(tag), |one| one.slot == slot) {
             found.remove();
         }
         let entry = std::mem::take(&mut self[slot]);
         self.free.push(slot);
-        self.key_bytes -= entry.key.len();
+        self.keys.remove(entry.key);
         self.namespaces[entry.namespace].keys -= 1;
         self.namespaces.drop_if_unused(entry.namespace);
         hash

@@ -53,7 +53,7 @@ impl State {
         let entry = &self.table[slot];
         Label {
             namespace: self.table.namespaces[entry.namespace].name.clone(),
-            key: entry.key.clone(),
+            key: self.table.key(slot).into(),
             expires_at_ms: entry.expires_at_ms(),
             parent: self.policy.parent(slot).map(|parent| self.table.fingerprint_of(parent)),
         }
@@ -87,6 +87,7 @@ impl State {
         (batch, bytes)
     }
 
+    /// The lease keeps any later value from the same place in memory.
     fn is_being_written(&self, Outgoing { slot, value, .. }: &Outgoing) -> bool {
         let entry = &self.table[*slot];
         matches!(entry.placement, Placement::Writing)
@@ -97,8 +98,10 @@ impl State {
         if self.backlog.refused_values > 0 {
             let is_refused =
                 |&slot: &Slot| matches!(self.table[slot].placement, Placement::Refused);
-            let refused: Vec<_> = self.residents.settled(&self.table).filter(is_refused).collect();
+            let refused: Vec<_> =
+                self.residents.settled.iter(&self.table).filter(is_refused).collect();
             refused.into_iter().for_each(|slot| self.queue(slot));
+            self.backlog.last_retry_serial = self.backlog.last_serial;
         }
     }
 }
@@ -211,16 +214,20 @@ impl Kv {
             state.queue_refused();
             state.backlog.last_serial
         };
-        loop {
+        let has_refused = loop {
             let settled = disk.settled.notified();
-            if self.state.lock().first_unsettled().is_none_or(|first| first > last_serial) {
-                break;
+            {
+                let state = self.state.lock();
+                // Someone else's retry may have moved one of our values to the end of the line.
+                let last_serial = last_serial.max(state.backlog.last_retry_serial);
+                if state.first_unsettled().is_none_or(|first| first > last_serial) {
+                    break state.backlog.refused_values > 0;
+                }
             }
             self.queued.notify_one();
             disk.hurry.notify_one();
             settled.await;
-        }
-        let has_refused = self.state.lock().backlog.refused_values > 0;
+        };
         let synced = disk.store.sync().await;
         if has_refused {
             return Err(failed(&*disk.last_refusal.lock()));

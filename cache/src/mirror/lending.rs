@@ -70,7 +70,10 @@ impl Mirrors {
                 (index.used_bytes + map_cost(object) + BLOCK_BYTES as u64, index.lent_bytes)
             };
             let is_short = lent_bytes > 0 && used_bytes + lent_bytes > self.capacity_bytes;
-            if !is_short || !borrower.give_back(lent_bytes > self.capacity_bytes / 2).await {
+            let (borrower, has_surplus) = (borrower.clone(), lent_bytes > self.capacity_bytes / 2);
+            // A task of its own, since it must not be dropped half way with the command that asked.
+            let asking = async move { borrower.give_back(has_surplus).await };
+            if !is_short || !tokio::spawn(asking).await.unwrap_or(false) {
                 return;
             }
         }

@@ -31,7 +31,7 @@ enum {
 
 /* The results of a put. */
 enum {
-    TIERIO_NO_ROOM = 0, /* Only pinned values, or the key's own chain, could have made room. */
+    TIERIO_NO_ROOM = 0, /* All that could make room is pinned, in use, or the key's own chain. */
     TIERIO_STORED = 1,
     TIERIO_PRESENT = 2 /* The put was TIERIO_IF_ABSENT, and the key had a value. */
 };
@@ -108,7 +108,7 @@ int tierio_kv_unpin(const tierio_kv *kv, const tierio_key *keys, size_t count, i
 /* Limits the bytes of the namespace's values. The node remembers it. */
 int tierio_kv_set_quota(const tierio_kv *kv, uint64_t bytes);
 
-/* Waits until every put and delete so far, in any namespace, would survive a power cut. */
+/* Waits until all that the node has taken so far is written to its disk and synced. */
 int tierio_kv_flush(const tierio_kv *kv);
 
 /* A queue runs calls on 1 to 256 threads of its own, starting them in order. Keys, options and
@@ -144,6 +144,7 @@ int tierio_submit_longest_prefix(const tierio_queue *queue, const tierio_kv *kv,
                                  uint64_t *ticket);
 int tierio_submit_delete(const tierio_queue *queue, const tierio_kv *kv, const tierio_key *keys,
                          size_t count, int64_t *results, uint64_t *ticket);
+/* It starts once all calls before it have finished, and so covers them. */
 int tierio_submit_flush(const tierio_queue *queue, const tierio_kv *kv, uint64_t *ticket);
 
 #ifdef __cplusplus

@@ -97,7 +97,7 @@ pub fn longest_prefix(
     found: Place<usize>,
 ) -> Outcome<Call> {
     let (kv, keys, found) = (kv.get("kv")?.clone(), keys.copy(count)?, found.require("found", 1)?);
-    Ok(Box::new(move || found.fill("found", || Ok(kv.longest_prefix(&keys)?))))
+    Ok(Box::new(move || Ok(kv.longest_prefix(&keys).map(|count| found.write_all([count]))?)))
 }
 
 pub fn flush(kv: Handle<Kv>) -> Outcome<Call> {

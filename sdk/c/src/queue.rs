@@ -147,5 +147,8 @@ extern "C" fn tierio_submit_flush(
     kv: Handle<Kv>,
     ticket: Place<Ticket>,
 ) -> c_int {
-    submit(queue, ticket, || calls::flush(kv))
+    report(|| {
+        let call = calls::flush(kv)?;
+        ticket.fill("ticket", || Ok(queue.get("queue")?.submit_after_all(|| guard(call))?))
+    })
 }

@@ -51,12 +51,13 @@ impl Queue {
     }
 
     fn submit(&self, mut call: Call) -> PyResult<Ticket> {
-        let kv = self.kv.clone();
+        let (kv, is_flush) = (self.kv.clone(), matches!(call, Call::Flush));
         let run = move || {
             let answer = call.run(&kv);
             (call, answer)
         };
-        self.calls()?.submit(run).map_err(exception)
+        let calls = self.calls()?;
+        if is_flush { calls.submit_after_all(run) } else { calls.submit(run) }.map_err(exception)
     }
 }
 

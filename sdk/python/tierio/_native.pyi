@@ -74,8 +74,8 @@ class KV:
         """Store a value for each key, atomically, to last at most `ttl` seconds.
 
         The keys continue a prefix chain in order, from the key `after`. With `chain=False` they
-        are unrelated. A key gives False if there was no room for it, or if `if_absent` is set and
-        it had a value.
+        are unrelated. A key gives False, and keeps any value that it had, if there was no room or
+        if `if_absent` found it present.
         """
 
     def get(self, key: _Key, offset: int = 0, length: int | None = None) -> bytes | None:
@@ -125,7 +125,7 @@ class KV:
         """Limit the bytes of the namespace's values. The node remembers it. None lifts it."""
 
     def flush(self) -> None:
-        """Wait until every put and delete so far, in any namespace, would survive a power cut."""
+        """Wait until all that the node has taken so far is written to its disk and synced."""
 
     def queue(self, threads: int = 4) -> Queue:
         """For calls that must not block. `threads` of them run at once."""
@@ -173,7 +173,7 @@ class Queue:
     def submit_longest_prefix(self, keys: Iterable[_Key]) -> int: ...
     def submit_delete(self, keys: Iterable[_Key]) -> int: ...
     def submit_flush(self) -> int:
-        """Covers the puts that have completed by the time it starts."""
+        """It starts once all calls before it have finished, and so covers them."""
 
     def poll(self, timeout: float | None = 0.0) -> list[Completion]:
         """Take all completions, waiting up to `timeout` seconds for the first. None is for ever."""

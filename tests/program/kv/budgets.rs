@@ -1,5 +1,7 @@
 //! Files and KV in one node.
 
+use std::process::Stdio;
+
 use super::*;
 
 #[test]
@@ -48,6 +50,31 @@ fn each_side_wins_back_half_of_the_disk_from_what_is_cold() {
     world.run(&["warm", "mnt/model"]);
     assert_eq!(hits(&kv, 350..400, MIB), 50);
     assert_within_budget();
+}
+
+#[test]
+fn a_warm_that_is_killed_while_kv_makes_room_loses_no_value_or_segment() {
+    let (world, bucket) = World::with_bucket();
+    let tiers = ["--memory", "32M", "--disk", "200M"];
+    world.mount("s3://b", &tiers);
+    let kv = open(&world);
+    fill(&kv, 0..640, 256 * KIB);
+    kv.flush().unwrap();
+    let every_other: Vec<_> = keys(0..640).into_iter().step_by(2).collect();
+    kv.delete_many(&every_other).unwrap();
+    assert_eq!(hits(&kv, 0..640, 256 * KIB), 320);
+    bucket.put("model", 80 * MIB);
+    for pause_ms in (0..200).step_by(10) {
+        let _killed = Process::start(world.tierio(&["warm", "mnt/model"]).stdout(Stdio::null()));
+        std::thread::sleep(std::time::Duration::from_millis(pause_ms));
+    }
+    world.run(&["warm", "mnt/model"]);
+    assert!(world.stat("/kv/rewritten_bytes") > 0);
+    kv.flush().unwrap();
+    let disk_bytes = world.stat("/kv/disk_bytes");
+    world.restart(Signal::KILL, &tiers);
+    assert_eq!(hits(&kv, 0..640, 256 * KIB), 320);
+    assert!(disk_bytes <= world.stat("/kv/disk_bytes") + 17 * MIB);
 }
 
 #[test]

@@ -114,7 +114,10 @@ fn memory_that_stalled_clients_hold_refuses_a_put_without_evicting_or_hanging() 
     fill(&kv, 0..4, MIB);
     let mut stalled = Stepper::connect(&world);
     stalled.begin_put("never", 20 * MIB);
-    assert_eq!(kv.put("large", vec![0; 5 * MIB]).unwrap(), Put::NoRoom);
+    // More keys than the client's timeout would allow if each had its own wait.
+    let unrelated = options(|o| o.chain = false);
+    let puts = kv.put_many(&keys(10..30), &[&vec![0; 5 * MIB]; 20], &unrelated).unwrap();
+    assert_eq!(puts, [Put::NoRoom; 20]);
     assert_eq!(hits(&kv, 0..4, MIB), 4);
 }
 

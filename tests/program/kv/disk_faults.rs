@@ -142,6 +142,17 @@ fn on_a_full_file_system_new_values_take_the_place_of_old() {
 }
 
 #[test]
+fn a_full_file_system_does_not_shrink_what_memory_holds() {
+    let mut world = World::new();
+    let _disk = Disk::for_cache(&mut world, 40 * MIB);
+    world.serve(&["--memory", "256M", "--disk", "10G"]);
+    let kv = open(&world);
+    fill(&kv, 0..150, MIB);
+    kv.flush().unwrap();
+    assert_eq!(hits(&kv, 0..150, MIB), 150);
+}
+
+#[test]
 fn a_disk_too_small_for_a_value_says_so_on_flush() {
     for (budget, len) in [("2M", 100), ("20M", 17 * MIB)] {
         let (_world, kv) = served(&["--memory", "64M", "--disk", budget]);

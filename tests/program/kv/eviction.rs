@@ -116,8 +116,8 @@ fn pins_count_and_keep_a_key_until_its_client_is_gone() {
 }
 
 #[test]
-fn a_cache_full_of_pins_refuses_a_put_and_loses_nothing() {
-    for tiers in [TIERS[0], TIERS[2]] {
+fn a_cache_full_of_pins_refuses_more_and_loses_nothing() {
+    for tiers in TIERS {
         let (_world, kv) = served(tiers);
         let mut pinned = 0;
         while kv.put(format!("key-{pinned}"), value(pinned, LEN)).unwrap() == Put::Stored

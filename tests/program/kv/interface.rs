@@ -155,9 +155,17 @@ fn past_a_limit_the_error_names_it_and_nothing_changes() {
     }
     assert_eq!(buffers.concat(), [7; 5]);
     assert_eq!((kv.get(&longest).unwrap().unwrap(), world.stat("/kv/keys")), (b"old".into(), 1));
+}
 
-    fill(&kv, 0..1, 24 * MIB);
-    assert_eq!(hits(&kv, 0..1, 24 * MIB), 1);
+#[test]
+fn a_value_as_large_as_memory_can_be_stored_and_replaced() {
+    for disk in ["0", "1G"] {
+        let (_world, kv) = served(&["--memory", "32M", "--disk", disk]);
+        for len in [24 * MIB, 20 * MIB] {
+            fill(&kv, 0..1, len);
+            assert_eq!(hits(&kv, 0..1, len), 1);
+        }
+    }
 }
 
 #[test]
@@ -201,4 +209,14 @@ fn a_queue_signals_its_eventfd_while_completions_wait() {
     }
     assert!(!is_readable(0));
     assert_eq!(kv.get("k").unwrap().unwrap(), b"2");
+}
+
+#[test]
+fn a_call_submitted_after_all_waits_for_those_before_it() {
+    let (queue, (go, waiting)) = (Queue::new(2).unwrap(), std::sync::mpsc::channel());
+    queue.submit(move || waiting.recv().unwrap()).unwrap();
+    queue.submit_after_all(|| "second").unwrap();
+    assert_eq!(queue.poll(2, Some(Duration::from_millis(100))).unwrap(), []);
+    go.send("first").unwrap();
+    assert_eq!([(); 2].map(|()| queue.poll(1, None).unwrap()[0].1), ["first", "second"]);
 }

@@ -3,10 +3,10 @@
 //! A value above [`MAX_SMALL_BYTES`] takes whole pages, wherever they are free, so scattered free
 //! space is as good as any. The arena gets back whole slabs, and so is never fragmented by values.
 
-use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 

@@ -90,7 +90,7 @@ impl Draft {
         self.0
     }
 
-    pub(crate) fn pages(&self, range: Range<usize>) -> Vec<Part> {
-        self.0.pages(range)
+    pub(crate) fn pages(&self) -> Vec<Part> {
+        self.0.pages(0..self.0.len)
     }
 }

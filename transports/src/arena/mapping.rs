@@ -36,8 +36,9 @@ impl Mapping {
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: it replaces only part of the reservation above.
         unsafe { rustix::mm::mmap(base.cast(), len, access, flags, memfd, 0)? };
-        for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
-            // SAFETY: neither hint changes the mapping's contents. A kernel may lack either.
+        // A child that inherited it would keep all of it alive after the node has gone.
+        for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump, Advice::LinuxDontFork] {
+            // SAFETY: no hint changes the mapping's contents, and a forked child makes its own.
             let _ = unsafe { rustix::mm::madvise(base.cast(), len, hint) };
         }
         Ok(mapping)

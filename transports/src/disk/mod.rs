@@ -58,23 +58,25 @@ impl DiskIo {
         Ok(Arc::into_inner(buffer).expect("a finished operation has let go"))
     }
 
-    /// Fills `draft` from these places in the file, in order. All but the last are whole pages.
-    pub async fn read_draft(
+    /// Fills the drafts' pages, end to end, from these places in the file, which are whole pages.
+    pub async fn read_drafts(
         &self,
         file: Arc<File>,
-        places: impl Iterator<Item = (u64, usize)>,
-        draft: Draft,
-    ) -> io::Result<Draft> {
-        let draft = Arc::new(draft);
-        let mut filled_bytes = 0;
-        let reads = places.map(|(offset, len)| {
-            let range = filled_bytes..filled_bytes + len;
-            filled_bytes = range.end;
-            let pages = Pages { parts: draft.pages(range), owners: vec![draft.clone()] };
-            self.run(file.clone(), offset, pages, Direction::Read { needed_bytes: len })
-        });
-        futures::future::try_join_all(reads.collect::<Vec<_>>()).await?;
-        Ok(Arc::into_inner(draft).expect("finished operations have let go"))
+        places: &[(u64, usize)],
+        drafts: Vec<Draft>,
+    ) -> io::Result<Vec<Draft>> {
+        let drafts = Arc::new(drafts);
+        let reads: Vec<_> = {
+            let parts = drafts.iter().flat_map(Draft::pages).collect();
+            let mut rest = Pages { parts, owners: vec![drafts.clone()] };
+            let read = |&(offset, needed_bytes)| {
+                let pages = rest.split_off_front(needed_bytes);
+                self.run(file.clone(), offset, pages, Direction::Read { needed_bytes })
+            };
+            places.iter().map(read).collect()
+        };
+        futures::future::try_join_all(reads).await?;
+        Ok(Arc::into_inner(drafts).expect("finished operations have let go"))
     }
 
     pub async fn write(&self, file: Arc<File>, offset: u64, pages: Pages) -> io::Result<()> {

@@ -94,7 +94,7 @@ impl Operation {
             Ok(count) => {
                 self.missing_bytes -= count;
                 self.offset += count as u64;
-                self.pages.skip(count);
+                self.pages.split_off_front(count);
                 return Some(self);
             }
         };

@@ -48,12 +48,15 @@ impl Pages {
         self.parts.iter().map(|part| part.len).sum()
     }
 
-    pub(super) fn skip(&mut self, mut bytes: usize) {
+    pub(super) fn split_off_front(&mut self, mut bytes: usize) -> Self {
+        let mut parts = Vec::new();
         self.parts.retain_mut(|part| {
-            let skipped = part.len.min(bytes);
-            bytes -= skipped;
-            *part = Part { start: part.start.wrapping_add(skipped), len: part.len - skipped };
+            let len = part.len.min(bytes);
+            parts.extend((len > 0).then_some(Part { start: part.start, len }));
+            bytes -= len;
+            *part = Part { start: part.start.wrapping_add(len), len: part.len - len };
             part.len > 0
         });
+        Self { parts, owners: self.owners.clone() }
     }
 }

@@ -30,6 +30,9 @@ use queues::Queues;
 pub type Slot = u32;
 /// A namespace's dense index, at most 4096.
 pub type Group = u16;
+/// An array by slot starts this large. Untouched it costs nothing, and it is then beyond the size
+/// up to which the allocator would grow it by copying and keep the old copies.
+pub const RESERVED_SLOTS: usize = 1 << 20;
 /// Time, counted in inserts: only they use up room.
 type Tick = u64;
 
@@ -127,7 +130,7 @@ impl Policy {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.entries.capacity() * size_of::<Entry>()
+        self.entries.len() * size_of::<Entry>()
             + self.groups.capacity() * size_of::<Population>()
             + self.queues.iter().map(Queues::memory_bytes).sum::<usize>()
             + self.history.memory_bytes()
@@ -137,8 +140,7 @@ impl Policy {
     fn grow_to_hold(&mut self, slot: Slot, group: Group) {
         let slots = slot as usize + 1;
         if slots > self.entries.capacity() {
-            // Doubling would leave up to half of a very large allocation unused.
-            self.entries.reserve_exact(slots + slots / 8 - self.entries.len());
+            self.entries.reserve(slots.max(RESERVED_SLOTS) - self.entries.len());
         }
         if slots > self.entries.len() {
             self.entries.resize(slots, Entry::VACANT);
