@@ -31,7 +31,7 @@ bench-load: tools
 	$(AS_ROOT) python benches/load.py $(BENCH)
 
 bench-kv: package
-	$(VENV)/bin/python -m benches.kv $(BENCH)
+	$(VENV)/bin/python -m benches.kv $(if $(TRACE),--trace $(TRACE)) $(BENCH)
 
 # Installed as users do it, beside the tools' PyTorch.
 package: tools

@@ -128,6 +128,28 @@ fn a_delete_that_the_disk_missed_holds_after_a_restart() {
 }
 
 #[test]
+fn a_power_cut_keeps_puts_and_deletes_as_of_the_last_flush() {
+    let mut world = World::new();
+    let mut disks = vec![Disk::for_cache(&mut world, 128 * MIB)];
+    for round in 0..3 {
+        world.serve(&SMALL_MEMORY);
+        let kv = open(&world);
+        assert_eq!(hits(&kv, 0..100, 300 * KIB), round * 19);
+        fill(&kv, round * 20..round * 20 + 20, 300 * KIB);
+        kv.flush().unwrap();
+        kv.delete(format!("key-{round}")).unwrap();
+        kv.flush().unwrap();
+        fill(&kv, 1000..1020, 300 * KIB);
+        world.signal_node(Signal::KILL);
+        disks.push(disks[round].after_power_cut(&mut world));
+    }
+    world.serve(&SMALL_MEMORY);
+    let kv = open(&world);
+    assert_eq!((hits(&kv, 0..3, 300 * KIB), hits(&kv, 3..60, 300 * KIB)), (0, 57));
+    assert!(hits(&kv, 1000..1020, 300 * KIB) >= world.stat("/kv/keys") - 57);
+}
+
+#[test]
 fn on_a_full_file_system_new_values_take_the_place_of_old() {
     let mut world = World::new();
     let _disk = Disk::for_cache(&mut world, 80 * MIB);

@@ -17,8 +17,20 @@ impl Disk {
     pub fn for_cache(world: &mut World, bytes: usize) -> Self {
         let (path, image) = (world.root.join("disk"), world.root.join("disk.img"));
         File::create(&image).unwrap().set_len(bytes as u64).unwrap();
-        std::fs::create_dir(&path).unwrap();
         succeed(Command::new("mkfs.ext4").args(["-q", "-m0", "-b4096"]).arg(&image));
+        Self::mount(world, path, image)
+    }
+
+    /// Moves the cache directory to a copy that has only what has reached the device by now.
+    pub fn after_power_cut(&self, world: &mut World) -> Self {
+        let (path, image) =
+            (self.path.with_added_extension("1"), self.image.with_added_extension("1"));
+        std::fs::copy(&self.image, &image).unwrap();
+        Self::mount(world, path, image)
+    }
+
+    fn mount(world: &mut World, path: PathBuf, image: PathBuf) -> Self {
+        std::fs::create_dir(&path).unwrap();
         succeed(Command::new("mount").args(["-o", "loop,errors=continue"]).arg(&image).arg(&path));
         world.cache = path.join("cache");
         Self { path, image }
