@@ -15,10 +15,12 @@ pub enum ErrorKind {
     TooLarge,
     /// A value does not fit its buffer.
     BufferTooSmall,
-    /// No node answers. A later call tries again.
+    /// No node answers. A put or delete may or may not have been made. A later call tries again.
     Unavailable,
     /// The node's disk did not take what had to be written.
     Disk,
+    /// [`crate::Options::should_stop`] said so. A put or delete may or may not have been made.
+    Interrupted,
 }
 
 /// A kind, and one line that names the cause.

@@ -132,13 +132,8 @@ impl Kv {
 
     /// Waits until all that the node has taken so far is written to its disk and synced.
     pub fn flush(&self) -> Result<()> {
-        self.flush_while(|| true).map(drop)
-    }
-
-    /// As [`Self::flush`], asking `keep_waiting` a few times a second. Returns whether it finished.
-    pub fn flush_while(&self, mut keep_waiting: impl FnMut() -> bool) -> Result<bool> {
-        let (mut has_begun, mut gave_up) = (false, false);
-        let result = self.node.call(|session| {
+        let mut has_begun = false;
+        self.node.call(|session| {
             if has_begun {
                 let message = "the node ended during the flush, so recent puts may be lost";
                 return Err(Failure::Refused(Error::unavailable(message)));
@@ -146,13 +141,11 @@ impl Kv {
             session.send(&KvRequest::Flush)?;
             while let KvResponse::Waiting = session.receive()? {
                 has_begun = true;
-                if !keep_waiting() {
-                    gave_up = true;
-                    return Err(Failure::Broken(std::io::ErrorKind::Interrupted.into()));
+                if self.node.should_stop() {
+                    return Err(Failure::Broken(std::io::ErrorKind::ConnectionAborted.into()));
                 }
             }
-            Ok(true)
-        });
-        if gave_up { Ok(false) } else { result }
+            Ok(())
+        })
     }
 }

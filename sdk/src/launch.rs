@@ -10,6 +10,10 @@ use tierio_transports::location;
 use crate::{Error, ErrorKind, Options, Result};
 
 pub fn cache_dir(options: &Options) -> Result<PathBuf> {
+    if let Some((path, Err(error))) = options.config.as_ref().map(|path| (path, path.metadata())) {
+        let message = format!("cannot use {}: {error}", path.display());
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
     let directory = match location::given(options.cache_dir.clone()) {
         Some(given) => given,
         None if options.config.is_some()

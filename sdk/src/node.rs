@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use tierio_transports::arena::SharedArena;
-use tierio_transports::local::{Client, is_absent};
+use tierio_transports::local::{Client, Waiting, is_absent};
 use tierio_transports::wire::kv::check_namespace;
 use tierio_transports::wire::{Request, Response};
 
@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Kv, Result, launch};
 
 /// Calls wait this long for a node that has gone to come back. After that they fail at once.
 const RESTART_WITHIN: Duration = Duration::from_secs(3);
+/// Once a node has been silent for the timeout, later calls give it only this long to wake.
+const WAKE_WITHIN: Duration = Duration::from_millis(100);
 const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
 /// An idle connection to the last node, then a node that ends in the middle of the call.
 const MAX_RETRIES: usize = 2;
@@ -35,12 +37,22 @@ pub struct Options {
     pub program: Option<PathBuf>,
     /// How long a silent node is waited for. 60 s by default.
     pub timeout: Duration,
+    /// Asked, on the calling thread, when a signal interrupts a wait and while a flush goes on.
+    /// `true` ends the call with [`ErrorKind::Interrupted`].
+    pub should_stop: Option<fn() -> bool>,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let timeout = Duration::from_secs(60);
-        Self { cache_dir: None, config: None, start: true, program: None, timeout }
+        Self {
+            cache_dir: None,
+            config: None,
+            start: true,
+            program: None,
+            timeout,
+            should_stop: None,
+        }
     }
 }
 
@@ -50,6 +62,7 @@ struct Pool {
     /// By the node's instance.
     arena: (u64, Weak<SharedArena>),
     absent_since: Option<Instant>,
+    is_silent: bool,
 }
 
 #[derive(Default)]
@@ -75,6 +88,10 @@ struct Shared {
     cache_dir: PathBuf,
     was_supervised: AtomicBool,
     connections: PerProcess<Connections>,
+}
+
+fn is_timeout(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
 }
 
 /// A client of one node. Clones share its connections: one for each call in progress.
@@ -106,6 +123,10 @@ impl Node {
     /// The directory that names the node.
     pub fn cache_dir(&self) -> &Path {
         &self.0.cache_dir
+    }
+
+    pub(crate) fn should_stop(&self) -> bool {
+        self.0.options.should_stop.is_some_and(|ask| ask())
     }
 
     /// Runs `call` on an idle connection, and again on a new one if the node has gone.
@@ -142,7 +163,14 @@ impl Node {
                     retries += 1;
                     continue;
                 }
-                Err(Failure::Broken(error)) => return Err(self.unusable(&error)),
+                Err(Failure::Broken(error)) => {
+                    if is_timeout(&error) {
+                        let mut pool = lock(&connections.pool);
+                        pool.is_silent = true;
+                        pool.idle.clear();
+                    }
+                    return Err(self.unusable(&error));
+                }
             };
             *place = Some(session);
             return result;
@@ -155,8 +183,12 @@ impl Node {
         loop {
             match self.try_open(pool) {
                 Ok(Some(session)) => return Ok(session),
-                Err(error) if !is_absent(&error) => return Err(self.unusable(&error)),
-                _ => {}
+                Err(error) if !is_absent(&error) => {
+                    lock(pool).is_silent = is_timeout(&error);
+                    return Err(self.unusable(&error));
+                }
+                // The next node may take long to read its disk.
+                _ => lock(pool).is_silent = false,
             }
             let was_supervised = was_supervised.load(Ordering::Relaxed);
             let starts_it = options.start && !was_supervised;
@@ -184,8 +216,13 @@ impl Node {
     }
 
     fn try_open(&self, pool: &Mutex<Pool>) -> io::Result<Option<Session>> {
-        let timeout = Some(self.0.options.timeout);
-        let Some(mut client) = Client::connect(self.cache_dir(), timeout)? else { return Ok(None) };
+        let Options { timeout, should_stop, .. } = self.0.options;
+        let waiting = |timeout| Waiting { timeout: Some(timeout), should_stop };
+        let at_first = waiting(if lock(pool).is_silent { WAKE_WITHIN } else { timeout });
+        let Some(mut client) = Client::connect(self.cache_dir(), at_first)? else {
+            return Ok(None);
+        };
+        client.set_waiting(waiting(timeout))?;
         client.send(&Request::KvSession)?;
         let instance = match client.receive()? {
             Response::KvSession { instance, is_supervised } => {
@@ -203,14 +240,17 @@ impl Node {
             None => Arc::new(SharedArena::map(memfd)?),
         };
         pool.arena = (instance, Arc::downgrade(&arena));
-        pool.absent_since = None;
+        (pool.absent_since, pool.is_silent) = (None, false);
         Ok(Some(Session::new(client, arena)))
     }
 
     fn unusable(&self, error: &io::Error) -> Error {
         let directory = self.cache_dir().display();
         Error::unavailable(match error.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+            io::ErrorKind::ConnectionAborted => {
+                return Error::new(ErrorKind::Interrupted, "the call was interrupted");
+            }
+            _ if is_timeout(error) => {
                 let timeout = self.0.options.timeout;
                 format!("the node in {directory} has not answered for {timeout:?}")
             }

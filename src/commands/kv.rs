@@ -23,7 +23,7 @@ pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> R
     let is_success = match command {
         KvCommand::Put { key, ttl, if_absent } => {
             let mut how = PutOptions::default();
-            how.ttl = ttl.map(|ttl| parse("--ttl", &ttl, values::period)).transpose()?;
+            how.ttl = ttl.map(|ttl| parse("--ttl", &ttl, values::time)).transpose()?;
             how.if_absent = if_absent;
             let bytes = bytes_of(&key)?;
             put(&read_value()?, &open(&key.namespace)?, &bytes, &how)?

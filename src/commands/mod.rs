@@ -12,7 +12,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
-use tierio_transports::local::{Client, is_absent};
+use tierio_transports::local::{Client, Waiting, is_absent};
 use tierio_transports::wire::{Action, Request, Response};
 
 use crate::cli::{Cli, Command, NodeArgs};
@@ -64,7 +64,7 @@ fn serve(settings: NodeSettings) -> Result<()> {
 }
 
 fn try_connect(cache_dir: &Path) -> Result<Option<Client>> {
-    Client::connect(cache_dir, None).map_err(|error| match error.raw_os_error() {
+    Client::connect(cache_dir, Waiting::default()).map_err(|error| match error.raw_os_error() {
         Some(_) => anyhow!("cannot use {}: {error}; check --cache-dir", cache_dir.display()),
         None => anyhow!("cannot use the node in {}: {error}", cache_dir.display()),
     })

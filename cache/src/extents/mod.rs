@@ -13,6 +13,7 @@ mod stale;
 
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -220,6 +221,11 @@ impl Store {
             Ok(())
         })
         .await
+    }
+
+    /// It still works, but no later node will find it.
+    pub fn is_deleted(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
     pub async fn sync_data(self: &Arc<Self>) -> io::Result<()> {

@@ -96,6 +96,7 @@ pub enum Flag {
     SetAside = 4,
     ReadSinceWritten = 8,
     Pinned = 16,
+    Orphan = 32,
 }
 
 #[derive(Default)]

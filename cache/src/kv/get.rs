@@ -38,12 +38,13 @@ pub struct Getting {
 impl Getting {
     pub fn begin(kv: Arc<Kv>, batch: Batch, capacities: Vec<usize>) -> Result<Self, Refusal> {
         batch.check()?;
-        if !capacities.is_empty() {
-            batch.check_one_each(capacities.len(), "buffers")?;
-        }
         let (ahead, lent, patience) = Default::default();
         let getting =
             Self { kv, batch, capacities, done: 0, ahead, ahead_bytes: 0, lent, patience };
+        if getting.capacities.is_empty() {
+            return Ok(getting);
+        }
+        getting.batch.check_one_each(getting.capacities.len(), "buffers")?;
         // All sizes are checked first, so that a refusal leaves every buffer as it was.
         getting.kv.for_each_key(&getting.batch, |state, index, slot, _| {
             slot.map_or(Ok(()), |slot| getting.check_size(index, state.table[slot].len()))
@@ -52,14 +53,10 @@ impl Getting {
     }
 
     fn check_size(&self, index: usize, len: usize) -> Result<(), Refusal> {
-        let limit_bytes = self.kv.memory.values.limit_bytes();
         match self.capacities.get(index) {
             Some(&capacity) if capacity < len => {
                 Err(Refusal::buffer_too_small(index, len, capacity))
             }
-            _ if len > limit_bytes => Err(Refusal::TooLarge(format!(
-                "the value of key {index} has {len} bytes, and KV can have only {limit_bytes} of the node's --memory"
-            ))),
             _ => Ok(()),
         }
     }

@@ -7,6 +7,7 @@ mod keys;
 mod load;
 mod moving;
 mod namespaces;
+mod orphans;
 mod pins;
 mod policy;
 mod put;

@@ -4,10 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use tierio_transports::wire::kv::Refusal;
+
 use super::policy::Group;
 use super::table::seed_of;
 
-pub const MAX_NAMESPACES: usize = 4096;
+const MAX_NAMESPACES: usize = 4096;
+
+pub fn too_many_namespaces() -> Refusal {
+    Refusal::TooLarge(format!(
+        "the node has {MAX_NAMESPACES} namespaces in use, which is the limit"
+    ))
+}
 
 #[derive(Default)]
 pub struct Namespace {

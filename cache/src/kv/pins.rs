@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::entry::Flag;
+use super::entry::{Flag, Now};
 use super::policy::Slot;
+use super::retention::Need;
 use super::state::State;
 
 /// Tells the pinning of one key from that of a later key in the same slot.
@@ -58,6 +59,7 @@ impl State {
         *clients += 1;
         own.0.insert(slot, (*id, 1));
         if *clients == 1 {
+            self.set_orphan(slot, false);
             self.set_pinned(slot, true);
         }
         true
@@ -90,6 +92,9 @@ impl State {
         if *clients == 0 {
             self.pins.forget(slot);
             self.set_pinned(slot, false);
+            // Its quota may have been lowered meanwhile.
+            let name = self.table.namespaces[self.table[slot].namespace].name.clone();
+            self.fit_quota(&name, None, 0, Need::plain(Now::read()));
         }
     }
 

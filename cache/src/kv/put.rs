@@ -6,7 +6,8 @@ use tierio_transports::arena::{Draft, Heap, Runs};
 use tierio_transports::wire::kv::{KvResponse, PutOutcome, PutRequest, Refusal};
 
 use super::entry::{Flag, Now};
-use super::namespaces::MAX_NAMESPACES;
+use super::namespaces::too_many_namespaces;
+use super::orphans::Parent;
 use super::policy::Slot;
 use super::retention::Need;
 use super::room::{Lack, Patience};
@@ -100,7 +101,7 @@ impl Putting {
         let (kv, request, now) = (&self.kv, &self.request, Now::read());
         let may_pass = has_turn || kv.puts_in_line.try_lock().is_ok();
         let mut state = kv.state.lock();
-        let (mut parent, mut planned_bytes) = (self.parent(&state, now), 0);
+        let (mut parent, mut planned_bytes) = (self.parent(&state, now).slot(), 0);
         state.end_holds_up_to(parent);
         for index in (self.done..request.lengths.len()).take(KEYS_PER_STEP) {
             let namespace = state.namespace(&request.batch.namespace);
@@ -110,7 +111,8 @@ impl Putting {
                 self.planned.push(Plan::Skip(PutOutcome::NoRoom));
             } else if let Some(slot) = existing.filter(|_| request.if_absent) {
                 state.note_put(slot);
-                parent = existing.filter(|_| request.chain);
+                parent =
+                    existing.filter(|&slot| request.chain && !state.table[slot].is(Flag::Orphan));
                 self.planned.push(Plan::Skip(PutOutcome::Present));
             } else if planned_bytes > 0 && planned_bytes + room_bytes > kv.window_bytes() {
                 break;
@@ -138,10 +140,14 @@ impl Putting {
     }
 
     /// The key that the next to be published follows.
-    fn parent(&self, state: &State, now: Now) -> Option<Slot> {
+    fn parent(&self, state: &State, now: Now) -> Parent {
         let PutRequest { batch, after, chain, .. } = &self.request;
         let key = self.done.checked_sub(1).map(|index| batch.key(index)).or(after.as_deref());
-        state.find(state.namespace(&batch.namespace), key.filter(|_| *chain)?, now)
+        match key.filter(|_| *chain).map(|key| state.parent_named(&batch.namespace, key, now)) {
+            // This very batch has put it.
+            Some(Parent::None) if self.done > 0 => Parent::Lost,
+            parent => parent.unwrap_or(Parent::None),
+        }
     }
 
     fn publish(&mut self, outcomes: &mut Vec<PutOutcome>) {
@@ -157,8 +163,15 @@ impl Putting {
                 Plan::Copy(draft) => self.publish_one(&mut state, draft, now),
             };
             state.events.puts += u64::from(outcome == PutOutcome::Stored);
-            state.events.refused_puts += u64::from(outcome == PutOutcome::NoRoom);
-            self.is_broken |= self.request.chain && outcome == PutOutcome::NoRoom;
+            if outcome == PutOutcome::NoRoom {
+                let batch = &self.request.batch;
+                state.events.refused_puts += 1;
+                self.is_broken |= self.request.chain;
+                // The next put of the chain can only follow this one's last key.
+                if self.done + 1 == batch.count() {
+                    state.note_refused(&batch.namespace, batch.key(self.done));
+                }
+            }
             self.done += 1;
             outcomes.push(outcome);
         }
@@ -183,7 +196,7 @@ impl Putting {
         }
         let parent = self.parent(state, now);
         let chained_keys = if *chain { self.done } else { 0 };
-        let need = Need { now, spared: [existing, parent], chained_keys };
+        let need = Need { now, spared: [existing, parent.slot()], chained_keys };
         if !state.fit_quota(&batch.namespace, existing, value.bytes(), need) {
             return PutOutcome::NoRoom;
         }
@@ -194,7 +207,8 @@ impl Putting {
             && let Some(namespace) = state.table.namespaces.find_or_add(&batch.namespace)
         {
             let (slot, fingerprint) = state.table.insert(namespace, key);
-            state.policy.insert(slot, namespace, fingerprint, parent);
+            state.policy.insert(slot, namespace, fingerprint, parent.slot());
+            state.set_orphan(slot, parent == Parent::Lost);
             slot
         } else {
             return PutOutcome::NoRoom;
@@ -203,12 +217,6 @@ impl Putting {
         state.set_value(slot, value, ttl.map(|ttl| now.epoch_ms_after(ttl)));
         PutOutcome::Stored
     }
-}
-
-pub fn too_many_namespaces() -> Refusal {
-    Refusal::TooLarge(format!(
-        "the node has {MAX_NAMESPACES} namespaces in use, which is the limit"
-    ))
 }
 
 impl State {
@@ -223,42 +231,5 @@ impl State {
     /// If not, the old value has to go before the new one can be copied in.
     fn fits_beside(&self, old: Slot, room_bytes: usize) -> bool {
         Heap::room_for(self.table[old].len()) + room_bytes <= self.heap.limit_bytes()
-    }
-
-    /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.
-    pub fn fit_quota(
-        &mut self,
-        name: &str,
-        replaced: Option<Slot>,
-        len: usize,
-        need: Need,
-    ) -> bool {
-        let Some(id) = self.namespace(name) else { return true };
-        let Some(quota_bytes) = self.table.namespaces[id].quota_bytes else { return true };
-        let replaced = replaced.map(|slot| &self.table[slot]);
-        let freed_bytes = replaced.map_or(0, |entry| entry.len());
-        let unpinned_bytes =
-            replaced.filter(|entry| entry.is(Flag::Pinned)).map_or(0, |_| freed_bytes);
-        if len > 0 && self.table.namespaces[id].pinned_bytes - unpinned_bytes + len > quota_bytes {
-            return false;
-        }
-        while self.table.namespaces[id].value_bytes - freed_bytes + len > quota_bytes {
-            if !self.evict_one(Some(id), need) {
-                return false;
-            }
-        }
-        true
-    }
-
-    /// The index is outside the arena, so it has a limit of its own.
-    pub fn fit_index(&mut self, need: Need) -> bool {
-        const LIMITS: (usize, usize) = (512 << 20, 256 << 30);
-        let limit_bytes = (self.heap.arena().capacity_bytes() / 2).clamp(LIMITS.0, LIMITS.1);
-        while self.index_bytes() > limit_bytes {
-            if !self.evict_one(None, need) {
-                return false;
-            }
-        }
-        true
     }
 }

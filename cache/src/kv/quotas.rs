@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use tierio_transports::wire::kv::{Refusal, check_namespace};
 
 use super::Kv;
-use super::entry::Now;
-use super::put::too_many_namespaces;
+use super::entry::{Flag, Now};
+use super::namespaces::too_many_namespaces;
+use super::policy::Slot;
 use super::retention::Need;
 use super::state::State;
 use crate::health::{Health, OVERDUE_AFTER};
@@ -53,6 +54,31 @@ fn write(folder: &Path, bytes: BTreeMap<String, usize>) -> io::Result<()> {
 }
 
 impl State {
+    /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.
+    pub fn fit_quota(
+        &mut self,
+        name: &str,
+        replaced: Option<Slot>,
+        len: usize,
+        need: Need,
+    ) -> bool {
+        let Some(id) = self.namespace(name) else { return true };
+        let Some(quota_bytes) = self.table.namespaces[id].quota_bytes else { return true };
+        let replaced = replaced.map(|slot| &self.table[slot]);
+        let freed_bytes = replaced.map_or(0, |entry| entry.len());
+        let unpinned_bytes =
+            replaced.filter(|entry| entry.is(Flag::Pinned)).map_or(0, |_| freed_bytes);
+        if len > 0 && self.table.namespaces[id].pinned_bytes - unpinned_bytes + len > quota_bytes {
+            return false;
+        }
+        while self.table.namespaces[id].value_bytes - freed_bytes + len > quota_bytes {
+            if !self.evict_one(Some(id), need) {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Returns whether the node has room for the namespace.
     pub fn apply_quota(&mut self, name: &str, quota_bytes: Option<usize>) -> bool {
         let Some(id) = self.table.namespaces.find_or_add(name) else { return false };

@@ -137,7 +137,9 @@ impl State {
         let is_sound = (1..=MAX_KEY_BYTES).contains(&record.key.len())
             && !record.extents.is_empty()
             && len <= MAX_VALUE_BYTES;
-        if !is_sound || record.expires_at_ms.is_some_and(|at_ms| at_ms <= now.epoch_ms) {
+        // With less memory than before, a value may be too large ever to load.
+        let fits = len <= self.heap.limit_bytes();
+        if !is_sound || !fits || record.expires_at_ms.is_some_and(|at_ms| at_ms <= now.epoch_ms) {
             return None;
         }
         let namespace = self.table.namespaces.find_or_add(record.namespace?)?;

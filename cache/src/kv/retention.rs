@@ -53,6 +53,7 @@ impl State {
             false => self.policy.reuse(slot),
         }
         self.table[slot].note_read(now);
+        self.set_orphan(slot, false);
     }
 
     fn end_hold(&mut self, slot: Slot) {
@@ -73,6 +74,9 @@ impl State {
     }
 
     pub fn next_victim(&mut self, namespace: Option<Group>, need: Need) -> Option<Slot> {
+        if let Some(orphan) = self.any_orphan(namespace, need) {
+            return Some(orphan);
+        }
         while let Some(&(slot, until)) = self.set_aside.front()
             && (until < need.now.seconds || !self.table[slot].is(Flag::SetAside))
         {

@@ -17,6 +17,8 @@ use super::{KEYS_PER_STEP, Kv};
 const WAIT_FOR_CLIENTS: Duration = Duration::from_secs(5);
 /// Not everything that frees memory says so.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+/// The index is outside the arena, and may take half as much again within these bounds.
+const INDEX_BYTES: (usize, usize) = (512 << 20, 256 << 30);
 /// Smaller values gain nothing from huge pages, and a few of them should cost little memory.
 const MIN_BACKED_BYTES: usize = 16 << 10;
 
@@ -56,6 +58,17 @@ impl State {
         }
     }
 
+    pub fn fit_index(&mut self, need: Need) -> bool {
+        let limit_bytes =
+            (self.heap.arena().capacity_bytes() / 2).clamp(INDEX_BYTES.0, INDEX_BYTES.1);
+        while self.index_bytes() > limit_bytes {
+            if !self.evict_one(None, need) {
+                return false;
+            }
+        }
+        true
+    }
+
     fn free_some_memory(&mut self, need: Need) -> bool {
         if !self.disk_is_larger() && self.evict_one(None, need) {
             return true;
@@ -67,7 +80,9 @@ impl State {
         for _ in 0..self.residents.settled.len() {
             let Some(slot) = self.residents.settled.oldest() else { break };
             let entry = &self.table[slot];
-            if entry.placement.record().is_some() {
+            // A smaller disk would soon lose it, though it may be the head of what is being put.
+            let is_safe = self.disk_is_larger() || entry.is(Flag::Pinned);
+            if entry.placement.record().is_some() && is_safe {
                 self.drop_from_memory(slot);
                 return true;
             }

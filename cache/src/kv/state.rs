@@ -1,6 +1,6 @@
 //! Every key, and where its value is. One lock covers it, and no I/O happens under that.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use tierio_transports::arena::{Draft, Heap, Lease};
@@ -35,6 +35,7 @@ pub struct State {
     pub segments: Segments,
     pub expiry: Expiry,
     pub pins: Pins,
+    pub orphans: BTreeSet<(Group, Slot)>,
     pub backlog: Backlog,
     /// Reads from the disk of values that are still current.
     pub loads: HashMap<Slot, Load>,
@@ -60,6 +61,7 @@ impl State {
             segments: Segments::default(),
             expiry: Expiry::default(),
             pins: Pins::default(),
+            orphans: BTreeSet::new(),
             backlog: Backlog::default(),
             loads: HashMap::new(),
             last_load: 0,
@@ -197,6 +199,7 @@ impl State {
         self.drop_value(slot);
         self.describe(slot, 0, None);
         self.pins.forget(slot);
+        self.set_orphan(slot, false);
         self.table.remove(slot)
     }
 

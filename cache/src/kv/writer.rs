@@ -208,6 +208,9 @@ impl Kv {
         let Some(disk) = &self.disk else {
             return self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(failed(cause)));
         };
+        if disk.store.is_deleted() {
+            return Err(failed(&"the store has been deleted; restart the node"));
+        }
         let _counted = disk.flushes.subscribe();
         let last_serial = {
             let mut state = self.state.lock();

@@ -45,6 +45,12 @@ impl Drop for Part {
     }
 }
 
+/// NumPy would lend the pointers of such an array as if they were its data.
+fn holds_objects(array: &Any<'_>) -> PyResult<bool> {
+    let Some(dtype) = array.getattr_opt(intern!(array.py(), "dtype"))? else { return Ok(false) };
+    dtype.getattr_opt(intern!(array.py(), "hasobject"))?.map_or(Ok(false), |has| has.is_truthy())
+}
+
 impl Part {
     fn of(object: &Any<'_>, access: Access) -> PyResult<Self> {
         // SAFETY: the object is alive, and the GIL is held.
@@ -65,11 +71,12 @@ impl Part {
                 if access == Access::Write { "writable and contiguous" } else { "contiguous" };
             return Err(InvalidArgument::new_err(format!("a buffer must be {kind}: {cause}")));
         }
-        Ok(Self {
-            start: view.buf.cast(),
-            len: view.len.cast_unsigned(),
-            owner: Owner::Export(view),
-        })
+        let (start, len, item_bytes) = (view.buf.cast(), view.len, view.itemsize);
+        let part = Self { start, len: len.cast_unsigned(), owner: Owner::Export(view) };
+        if item_bytes.cast_unsigned() >= size_of::<usize>() && holds_objects(object)? {
+            return Err(InvalidArgument::new_err("an array must hold numbers, not objects"));
+        }
+        Ok(part)
     }
 
     /// By its methods, so that torch is never imported.
@@ -77,7 +84,7 @@ impl Part {
         let py = tensor.py();
         let Some(is_cpu) = tensor.getattr_opt(intern!(py, "is_cpu"))? else {
             return Err(PyTypeError::new_err(format!(
-                "a buffer is bytes-like, a CPU tensor or a list of those, not {}",
+                "a buffer is bytes-like, a CPU tensor or a flat list of those, not {}",
                 type_name(tensor)
             )));
         };

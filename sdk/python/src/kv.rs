@@ -148,13 +148,7 @@ impl Kv {
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        let mut signals = Ok(());
-        let keep_waiting = || {
-            signals = Python::attach(|py| py.check_signals());
-            signals.is_ok()
-        };
-        detached(py, || self.0.flush_while(keep_waiting))?;
-        signals
+        self.run(py, Call::Flush).map(drop)
     }
 
     #[pyo3(signature = (threads=4))]

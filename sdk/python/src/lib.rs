@@ -6,6 +6,7 @@ mod calls;
 mod kv;
 mod queue;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
@@ -32,12 +33,24 @@ fn exception(error: tierio_sdk::Error) -> PyErr {
     }
 }
 
+thread_local! {
+    /// Not on a queue's threads, which must never wait for the GIL.
+    static IS_CALLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs Python's signal handlers. What one raises is left for [`detached`] to find.
+fn has_raised() -> bool {
+    let run_handlers = |py: Python<'_>| py.check_signals().map_err(|error| error.restore(py));
+    IS_CALLER.get() && Python::try_attach(run_handlers).is_some_and(|outcome| outcome.is_err())
+}
+
 /// Runs `call` without the GIL.
 fn detached<T: Send>(
     py: Python<'_>,
     call: impl FnOnce() -> tierio_sdk::Result<T> + Send,
 ) -> PyResult<T> {
-    py.detach(call).map_err(exception)
+    IS_CALLER.set(true);
+    py.detach(call).map_err(|error| PyErr::take(py).unwrap_or_else(|| exception(error)))
 }
 
 #[pyclass(frozen, module = "tierio")]
@@ -71,6 +84,7 @@ fn connect(
     let mut options = Options::default();
     (options.cache_dir, options.config, options.program) = (cache_dir, config, program);
     (options.start, options.timeout) = (start, arguments::seconds("timeout", timeout)?);
+    options.should_stop = Some(has_raised);
     detached(py, || tierio_sdk::Node::connect(options)).map(Node)
 }
 

@@ -95,6 +95,8 @@ def test_bad_arguments_name_their_cause_and_change_nothing(kv):
         (lambda: kv.put("k", torch.zeros(4, 4).T), tierio.InvalidArgument, "contiguous"),
         (lambda: kv.put("k", torch.zeros(4, device="meta")), ValueError, "on the CPU"),
         (lambda: kv.put("k", torch.tensor([1j]).conj()), ValueError, "conjugate"),
+        (lambda: kv.get_into("k", numpy.array([None])), ValueError, "not objects"),
+        (lambda: tierio.connect(config="missing.toml"), ValueError, "missing.toml"),
         (lambda: kv.put("k", b"", ttl=-1), ValueError, "ttl"),
         (lambda: kv.put_many(["k"], [b""], after="a", chain=False), ValueError, "needs `chain`"),
         (lambda: kv.put_many(["k", "l"], [b""]), ValueError, "2 keys but 1"),

@@ -21,6 +21,22 @@ def test_a_call_that_waits_lets_other_threads_run(server, kv):
     assert kv.get("k") == b"v"
 
 
+def test_a_signal_handler_that_raises_ends_a_call_that_waits(server, kv):
+    kv.put("k", b"v")
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)
+    try:
+        for call in (lambda: kv.get("k"), kv.flush, server.kv):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
+                call()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+        server.process.send_signal(signal.SIGCONT)
+    assert kv.get("k") == b"v"
+
+
 def test_children_forked_while_threads_are_in_calls_use_the_same_client(kv):
     def churn(name, until):
         value = name.encode() * 5000

@@ -22,7 +22,7 @@ struct Stepper {
 
 impl Stepper {
     fn connect(world: &World) -> Self {
-        let mut client = Client::connect(&world.cache, None).unwrap().unwrap();
+        let mut client = Client::connect(&world.cache, Default::default()).unwrap().unwrap();
         client.send(&Request::KvSession).unwrap();
         assert!(matches!(client.receive().unwrap(), Response::KvSession { .. }));
         let arena = SharedArena::map(client.receive_arena().unwrap()).unwrap();
@@ -190,7 +190,9 @@ fn a_node_that_is_frozen_is_an_error_after_the_timeout() {
     eventually("it has stopped", || std::fs::read_to_string(&status).unwrap().contains("stopped"));
     let error = kv.put("k", b"v").unwrap_err();
     assert!(error.to_string().contains("has not answered for 2s"), "{error}");
+    assert!((0..20).all(|_| kv.exists("k").is_err()));
     world.send_node(Signal::CONT);
+    eventually("the node answers", || kv.exists("k").is_ok());
     assert_eq!(kv.get("k").unwrap(), None);
     eventually("the put is given up", || world.stat("/kv/lent_bytes") == 0);
 }

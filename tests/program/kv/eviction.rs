@@ -46,10 +46,40 @@ fn a_chain_goes_from_its_end_even_if_it_grew_slowly_or_the_node_restarted() {
 }
 
 #[test]
-fn a_chain_longer_than_the_cache_keeps_its_head() {
+fn a_chain_longer_than_the_cache_keeps_its_head_however_it_is_put() {
+    for tiers in TIERS {
+        for step in [600, 20, 1] {
+            let (_world, kv) = served(tiers);
+            for start in (0..600).step_by(step) {
+                put_chain(&kv, start..start + step, start.checked_sub(1));
+            }
+            kv.flush().unwrap();
+            let head = kv.longest_prefix(&keys(0..600)).unwrap();
+            assert!(head >= 80, "{tiers:?} in steps of {step}: {head}");
+        }
+    }
+}
+
+#[test]
+fn a_key_that_follows_an_evicted_one_stays_if_it_is_read() {
     let (_world, kv) = served(TIERS[0]);
-    assert_eq!(put_chain(&kv, 0..200, None), 96);
-    assert_eq!(kv.longest_prefix(&keys(0..200)).unwrap(), 96);
+    fill(&kv, 0..100, LEN);
+    put_chain(&kv, 200..202, Some(0));
+    assert_eq!(hits(&kv, 201..202, LEN), 1);
+    put_chain(&kv, 300..301, Some(1));
+    fill(&kv, 100..110, LEN);
+    assert_eq!((hits(&kv, 201..202, LEN), hits(&kv, 300..301, LEN)), (1, 0));
+}
+
+#[test]
+fn a_quota_that_pins_exceeded_is_met_once_they_end() {
+    let (world, kv) = served(&[]);
+    fill(&kv, 0..10, LEN);
+    kv.pin_many(&keys(0..10)).unwrap();
+    kv.set_quota(Some(2 * LEN as u64)).unwrap();
+    assert_eq!(world.stat("/kv/keys"), 10);
+    kv.unpin_many(&keys(0..10)).unwrap();
+    assert_eq!(world.stat("/kv/keys"), 2);
 }
 
 #[test]

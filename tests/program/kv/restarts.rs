@@ -95,6 +95,23 @@ fn a_lower_budget_is_met_at_start_and_the_newest_values_stay() {
 }
 
 #[test]
+fn a_value_too_large_for_a_lower_memory_is_a_miss_alone() {
+    let (world, kv) = served(&["--memory", "64M"]);
+    fill(&kv, 0..1, 100);
+    fill(&kv, 1..2, 32 * MIB);
+    world.restart(Signal::TERM, &["--memory", "32M"]);
+    assert_eq!(kv.lengths(&keys(0..2)).unwrap(), [Some(100), None]);
+}
+
+#[test]
+fn a_flush_fails_once_the_cache_directory_is_deleted() {
+    let (world, kv) = served(&[]);
+    std::fs::remove_dir_all(&world.cache).unwrap();
+    fill(&kv, 0..1, 100);
+    assert!(kv.flush().unwrap_err().to_string().contains("has been deleted"));
+}
+
+#[test]
 fn a_store_of_a_newer_format_is_refused_by_name_and_left_alone() {
     let (world, kv) = served(&[]);
     kv.set_quota(Some(1 << 30)).unwrap();

@@ -7,7 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::net::SendFlags;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::PidfdFlags;
 
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid, is_absent};
@@ -15,25 +16,73 @@ use super::{require_same_user, version_in};
 use crate::anchor::Anchor;
 use crate::wire::{Message, PROTOCOL_VERSION};
 
+/// How a client waits. The default is for ever.
+#[derive(Clone, Copy, Default)]
+pub struct Waiting {
+    /// After this long without a byte, a call gives `WouldBlock`.
+    pub timeout: Option<Duration>,
+    /// Asked after each signal. If so, the call gives `ConnectionAborted`.
+    pub should_stop: Option<fn() -> bool>,
+}
+
+struct Socket {
+    stream: UnixStream,
+    waiting: Waiting,
+}
+
+impl Socket {
+    fn call<T>(&self, mut call: impl FnMut(&UnixStream) -> rustix::io::Result<T>) -> io::Result<T> {
+        loop {
+            match call(&self.stream) {
+                Err(Errno::INTR) if self.waiting.should_stop.is_some_and(|ask| ask()) => {
+                    return Err(io::ErrorKind::ConnectionAborted.into());
+                }
+                Err(Errno::INTR) => {}
+                other => return Ok(other?),
+            }
+        }
+    }
+
+    fn set_waiting(&mut self, waiting: Waiting) -> io::Result<()> {
+        self.waiting = waiting;
+        self.stream.set_read_timeout(waiting.timeout)?;
+        self.stream.set_write_timeout(waiting.timeout)
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.call(|stream| rustix::io::read(stream, &mut *buffer))
+    }
+}
+
 pub struct Client {
-    socket: BufReader<UnixStream>,
+    socket: BufReader<Socket>,
 }
 
 impl Client {
-    /// Gives `None` if no node is there, or it ended before it answered. After `timeout` without
-    /// a byte, this and every later call gives `WouldBlock`.
-    pub fn connect(cache_dir: &Path, timeout: Option<Duration>) -> io::Result<Option<Self>> {
-        match Self::greet(cache_dir, timeout) {
+    /// Gives `None` if no node is there, or it ended before it answered.
+    pub fn connect(cache_dir: &Path, waiting: Waiting) -> io::Result<Option<Self>> {
+        match Self::greet(cache_dir, waiting) {
             Err(error) if is_absent(&error) => Ok(None),
             other => other.map(Some),
         }
     }
 
-    fn greet(cache_dir: &Path, timeout: Option<Duration>) -> io::Result<Self> {
-        let socket = UnixStream::connect(address(&Anchor::open(cache_dir)?))?;
-        require_same_user(&socket)?;
-        socket.set_read_timeout(timeout)?;
-        socket.set_write_timeout(timeout)?;
+    pub fn set_waiting(&mut self, waiting: Waiting) -> io::Result<()> {
+        self.socket.get_mut().set_waiting(waiting)
+    }
+
+    fn greet(cache_dir: &Path, waiting: Waiting) -> io::Result<Self> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let stream = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?.into();
+        let mut socket = Socket { stream, waiting };
+        // First, since connecting to a node that has stopped accepting can wait too.
+        socket.set_waiting(waiting)?;
+        let directory = Anchor::open(cache_dir)?;
+        let address = SocketAddrUnix::new(address(&directory))?;
+        socket.call(|stream| rustix::net::connect(stream, &address))?;
+        require_same_user(&socket.stream)?;
         let mut client = Self { socket: BufReader::new(socket) };
         client.write_all(&greeting())?;
         let mut answer = [0; 8];
@@ -62,21 +111,21 @@ impl Client {
     /// child may keep the socket open.
     pub fn receive_arena(&mut self) -> io::Result<OwnedFd> {
         let process = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
-        descriptors::send(self.socket.get_ref(), process.as_ref().ok().map(AsFd::as_fd))?;
-        descriptors::receive(self.socket.get_ref())?
+        descriptors::send(&self.socket.get_ref().stream, process.as_ref().ok().map(AsFd::as_fd))?;
+        descriptors::receive(&self.socket.get_ref().stream)?
             .ok_or_else(|| io::Error::other("its memory did not arrive; are too many files open?"))
     }
 
     /// Ends the connection even if a forked child has a copy of it.
     pub fn hang_up(&self) {
-        let _ = self.socket.get_ref().shutdown(Shutdown::Both);
+        let _ = self.socket.get_ref().stream.shutdown(Shutdown::Both);
     }
 
     /// Without `SIGPIPE`, which would end a C program whose node has gone.
     fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            let send = || rustix::net::send(self.socket.get_ref(), bytes, SendFlags::NOSIGNAL);
-            bytes = &bytes[rustix::io::retry_on_intr(send)?..];
+            let send = |stream: &UnixStream| rustix::net::send(stream, bytes, SendFlags::NOSIGNAL);
+            bytes = &bytes[self.socket.get_ref().call(send)?..];
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use crate::anchor::Anchor;
 use crate::wire::PROTOCOL_VERSION;
-pub use client::Client;
+pub use client::{Client, Waiting};
 pub use server::{Connection, Listener, Peer};
 
 const SOCKET_NAME: &str = "node.sock";

@@ -45,11 +45,11 @@ impl History {
         self.cells.capacity() * size_of::<Cell>()
     }
 
-    /// Starts afresh once the cache has doubled or lost a fifth: tags are too short to rehash, and
+    /// Starts afresh once the cache has doubled or halved: tags are too short to rehash, and
     /// rehashing would stall.
     pub fn release_unless_fit_for(&mut self, live: usize) {
         let wanted = cells_for(live);
-        if !self.cells.is_empty() && !(wanted / 2..=wanted + wanted / 4).contains(&self.cells()) {
+        if !self.cells.is_empty() && !(wanted / 2..=wanted * 2).contains(&self.cells()) {
             *self = Self::default();
         }
     }
@@ -77,6 +77,11 @@ impl History {
         self.decode(cell, now)
     }
 
+    pub fn has(&self, fingerprint: u64) -> bool {
+        let bucket = self.cells.get(self.bucket_range(fingerprint)).unwrap_or_default();
+        bucket.iter().any(|cell| cell >> TAG_SHIFT == tag(fingerprint))
+    }
+
     pub fn peek(&self, index: usize, now: Tick) -> Option<Evicted> {
         self.decode(*self.cells.get(index)?, now)
     }
@@ -95,8 +100,13 @@ impl History {
     }
 
     fn bucket(&mut self, fingerprint: u64) -> &mut [Cell] {
+        let range = self.bucket_range(fingerprint);
+        &mut self.cells[range]
+    }
+
+    fn bucket_range(&self, fingerprint: u64) -> std::ops::Range<usize> {
         let start = scale(fingerprint, self.cells() / WAYS) * WAYS;
-        &mut self.cells[start..start + WAYS]
+        start..start + WAYS
     }
 
     fn decode(&self, cell: Cell, now: Tick) -> Option<Evicted> {

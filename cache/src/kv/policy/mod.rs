@@ -105,6 +105,19 @@ impl Policy {
         self.history.remember(fingerprint, evicted, self.now, self.everyone.len());
     }
 
+    /// Remembers a key that was never let in.
+    pub fn turn_away(&mut self, fingerprint: u64) {
+        if !self.remembers(fingerprint) {
+            let refused = Evicted { class: 0, age: 0 };
+            self.history.remember(fingerprint, refused, self.now, self.everyone.len());
+        }
+    }
+
+    /// Whether the key was evicted or turned away lately. It errs for one key in thousands.
+    pub fn remembers(&self, fingerprint: u64) -> bool {
+        self.history.has(fingerprint)
+    }
+
     /// Drops an entry that was deleted or has expired. Its children become heads.
     pub fn remove(&mut self, slot: Slot) {
         self.parked_since_removal = 0;

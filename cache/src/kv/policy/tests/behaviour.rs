@@ -118,7 +118,7 @@ fn the_history_exists_only_after_evictions_and_shrinks_with_the_cache() {
     assert!(policy.memory_bytes() < 37 * 10_000);
     for slot in 0..10_000 {
         policy.evict(slot, scramble(slot.into()));
-        let allowed = (20 * policy.everyone.len() + 64).max(512);
+        let allowed = (32 * policy.everyone.len() + 64).max(512);
         assert!((1..=allowed).contains(&policy.history.memory_bytes()));
     }
 }
