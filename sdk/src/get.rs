@@ -4,6 +4,7 @@ use std::io::IoSliceMut;
 use std::ops::Range;
 
 use tierio_transports::arena::{Run, SharedArena, slice_runs};
+use tierio_transports::copy::Copier;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse};
 
 use crate::session::misfit;
@@ -76,6 +77,8 @@ impl Value<'_> {
 
     /// Copies from `offset` until the value or the sink ends, and returns how many bytes that was.
     pub fn copy_to(&self, offset: usize, sink: &mut (impl Sink + ?Sized)) -> usize {
+        let capacity: usize = sink.parts_mut().map(|part| part.len()).sum();
+        let mut copier = Copier::for_value(capacity.min(self.len.saturating_sub(offset)));
         let (mut parts, mut part) = (sink.parts_mut(), &mut [][..]);
         let mut copied_bytes = 0;
         for mut run in slice_runs(self.runs, offset..self.len) {
@@ -86,7 +89,7 @@ impl Value<'_> {
                 }
                 let len = run.len.min(part.len());
                 let (into, rest) = std::mem::take(&mut part).split_at_mut(len);
-                into.copy_from_slice(self.arena.read(Run { offset: run.offset, len }));
+                copier.copy(into, self.arena.read(Run { offset: run.offset, len }));
                 run = Run { offset: run.offset + len, len: run.len - len };
                 part = rest;
                 copied_bytes += len;

@@ -4,6 +4,7 @@ use std::io::IoSlice;
 use std::time::Duration;
 
 use tierio_transports::arena::{Run, SharedArena};
+use tierio_transports::copy::Copier;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, PutOutcome, PutRequest};
 
 use crate::session::{Attempt, Session, misfit};
@@ -142,13 +143,14 @@ fn put(
 
 fn gather(arena: &SharedArena, runs: &[Run], value: &impl Source) {
     let (mut parts, mut part) = (value.parts(), &[][..]);
+    let mut copier = Copier::for_value(runs.iter().map(|run| run.len).sum());
     for mut run in runs.iter().copied() {
         while run.len > 0 {
             if part.is_empty() {
                 part = parts.next().expect("a source keeps its length");
             }
             let (bytes, rest) = part.split_at(run.len.min(part.len()));
-            arena.write(Run { offset: run.offset, len: bytes.len() }, bytes);
+            arena.write(Run { offset: run.offset, len: bytes.len() }, bytes, &mut copier);
             run = Run { offset: run.offset + bytes.len(), len: run.len - bytes.len() };
             part = rest;
         }

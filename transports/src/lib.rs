@@ -5,6 +5,7 @@ compile_error!("tierio runs on 64-bit Linux only");
 
 pub mod anchor;
 pub mod arena;
+pub mod copy;
 pub mod disk;
 pub mod local;
 pub mod location;

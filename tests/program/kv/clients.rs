@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tierio_sdk::ErrorKind;
 use tierio_transports::arena::{Runs, SharedArena};
+use tierio_transports::copy::Copier;
 use tierio_transports::local::Client;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, PutRequest};
 use tierio_transports::wire::{Request, Response};
@@ -42,7 +43,8 @@ impl Stepper {
     }
 
     fn scribble(&self, runs: &Runs, byte: u8) {
-        runs.iter().for_each(|&run| self.arena.write(run, &vec![byte; run.len]));
+        let copier = &mut Copier::for_value(0);
+        runs.iter().for_each(|&run| self.arena.write(run, &vec![byte; run.len], copier));
     }
 }
 

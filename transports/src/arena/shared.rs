@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use super::Run;
 use super::mapping::Mapping;
 use super::regions::Regions;
+use crate::copy::Copier;
 use crate::to_usize;
 
 /// The node lends each run to one writer or to any number of readers, until they give it back or
@@ -38,8 +39,8 @@ impl SharedArena {
     }
 
     /// `run` must have been lent for writing.
-    pub fn write(&self, run: Run, bytes: &[u8]) {
+    pub fn write<'a>(&'a self, run: Run, bytes: &[u8], copier: &mut Copier<'a>) {
         // SAFETY: the range is mapped, and a run is lent for writing to one caller alone.
-        unsafe { &mut *self.pointer(run) }.copy_from_slice(bytes);
+        copier.copy(unsafe { &mut *self.pointer(run) }, bytes);
     }
 }
