@@ -1,8 +1,6 @@
 """What a key costs among millions: memory, time, and time to restart."""
 
 import random
-import shutil
-import statistics
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -11,18 +9,18 @@ from pathlib import Path
 from . import common
 from .common import KEY_BYTES
 
-CHAIN_KEYS, LOOKUPS = 128, 2000
+CHAIN_KEYS, LOOKUPS, TIMED_PUTS = 128, 2000, 102_400
 OPTIONS = ("--memory", "8G", "--disk", "16G")
 
 
-def fill(node: common.Served, count: int) -> float:
-    """Returns the seconds spent in puts."""
+def put(node: common.Served, first: int, count: int) -> float:
+    """Returns the seconds that a key took."""
     kv, seconds = node.node.kv("bench"), 0.0
-    for start in range(0, count, CHAIN_KEYS):
-        keys = common.make_keys(start, min(CHAIN_KEYS, count - start))
+    for start in range(first, first + count, CHAIN_KEYS):
+        keys = common.make_keys(start, min(CHAIN_KEYS, first + count - start))
         seconds += common.timed(partial(kv.put_many, keys, [key[-16:] for key in keys]))
     kv.flush()
-    return seconds
+    return seconds / count
 
 
 def look_up(node: common.Served, count: int) -> float:
@@ -36,30 +34,32 @@ def look_up(node: common.Served, count: int) -> float:
     return seconds / LOOKUPS / CHAIN_KEYS
 
 
+def restart(folder: Path, count: int) -> dict[str, float]:
+    began = time.perf_counter()
+    with common.served(folder, *OPTIONS) as node:
+        figures = {"ready": time.perf_counter() - began, "lookup": look_up(node, count)}
+        figures |= {"resident": node.resident_bytes(), "put": put(node, count, TIMED_PUTS)}
+        node.node.kv("bench").delete_many(common.make_keys(count, TIMED_PUTS))
+    return figures
+
+
 def run(folder: Path, counts: Sequence[int], rounds: int) -> None:
+    filled_bytes = {}
+    for count in counts:
+        with common.served(folder / str(count), *OPTIONS) as node:
+            empty_bytes = node.resident_bytes()
+            put(node, 0, count)
+            filled_bytes[count] = node.resident_bytes()
+    turns = {str(count): partial(restart, folder / str(count), count) for count in counts}
+    medians = common.take_turns(turns, rounds)
     titles = ("Memory a key, filled", "Restarted", "Put", "Lookup", "Ready after `kill -9`")
     common.print_head("Keys", *titles)
     for count in counts:
-        with common.served(folder, *OPTIONS) as node:
-            empty_bytes = node.resident_bytes()
-            put_seconds = fill(node, count)
-            filled_bytes = node.resident_bytes()
-        restarts, lookups = [], []
-        for _ in range(rounds):
-            began = time.perf_counter()
-            with common.served(folder, *OPTIONS) as node:
-                restarts.append(time.perf_counter() - began)
-                lookups.append(look_up(node, count))
-                restarted_bytes = node.resident_bytes()
-        shutil.rmtree(node.cache_dir)
-        ready = statistics.median(restarts)
+        figures = medians[str(count)]
+        resident = (filled_bytes[count], figures["resident"])
         common.print_row(
             f"{count:,}",
-            *(
-                f"{(b - empty_bytes) / count - KEY_BYTES:.0f} B"
-                for b in (filled_bytes, restarted_bytes)
-            ),
-            f"{put_seconds / count * 1e6:.2f} µs",
-            f"{statistics.median(lookups) * 1e6:.2f} µs",
-            f"{ready:.2f} s",
+            *(f"{(total - empty_bytes) / count - KEY_BYTES:.0f} B" for total in resident),
+            *(f"{figures[name] * 1e6:.2f} µs" for name in ("put", "lookup")),
+            f"{figures['ready']:.2f} s",
         )
