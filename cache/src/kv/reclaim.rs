@@ -19,6 +19,8 @@ use crate::extents::{Log, SEGMENT_BYTES, SegmentId};
 const CHEAP_MOVE_BYTES: usize = SEGMENT_BYTES / 5;
 /// Moving more would gain next to nothing.
 const MAX_MOVE_BYTES: usize = SEGMENT_BYTES / 8 * 7;
+/// Bounds the time under the lock when every value has been read.
+const MAX_SPARED_SEGMENTS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -93,9 +95,10 @@ impl State {
         purpose: Purpose,
         now: Now,
     ) -> Choice {
-        for round in 0..2 * self.segments.len() {
+        let first_round = self.segments.len().min(MAX_SPARED_SEGMENTS);
+        for round in 0..first_round + self.segments.len() {
             let Some(segment) = self.segments.oldest(open) else { break };
-            let is_first_round = round < self.segments.len();
+            let is_first_round = round < first_round;
             let (kept, others): (Vec<_>, _) =
                 self.members(segment).into_iter().partition(|&(slot, _)| {
                     let entry = &self.table[slot];

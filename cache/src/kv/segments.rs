@@ -60,6 +60,7 @@ impl Usage {
 pub struct Segments {
     usage: BTreeMap<SegmentId, Usage>,
     by_fill: BTreeSet<(usize, u64, SegmentId)>,
+    by_rank: BTreeMap<u64, SegmentId>,
     last_rank: u64,
     pub live_bytes: usize,
 }
@@ -74,6 +75,7 @@ impl Segments {
             self.last_rank += 1;
             let usage = Usage { live_bytes: 0, rank: self.last_rank, members: Vec::new() };
             self.by_fill.insert(usage.fill(segment));
+            self.by_rank.insert(usage.rank, segment);
             self.usage.insert(segment, usage);
         }
     }
@@ -82,6 +84,7 @@ impl Segments {
         let usage = self.usage.remove(&segment).expect("the segment is in use");
         assert_eq!(usage.live_bytes, 0, "a segment is erased only once it is empty");
         self.by_fill.remove(&usage.fill(segment));
+        self.by_rank.remove(&usage.rank);
     }
 
     fn change(&mut self, segment: SegmentId, change: impl FnOnce(&mut Usage)) {
@@ -118,6 +121,8 @@ impl Segments {
     pub fn make_newest(&mut self, segment: SegmentId) {
         self.last_rank += 1;
         let rank = self.last_rank;
+        self.by_rank.remove(&self.usage[&segment].rank);
+        self.by_rank.insert(rank, segment);
         self.change(segment, |usage| usage.rank = rank);
     }
 
@@ -133,7 +138,6 @@ impl Segments {
     }
 
     pub fn oldest(&self, besides: Option<SegmentId>) -> Option<SegmentId> {
-        let others = self.usage.iter().filter(|(segment, _)| Some(**segment) != besides);
-        others.min_by_key(|(_, usage)| usage.rank).map(|(&segment, _)| segment)
+        self.by_rank.values().copied().find(|&segment| Some(segment) != besides)
     }
 }

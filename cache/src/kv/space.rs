@@ -136,14 +136,17 @@ impl Kv {
 
 #[async_trait]
 impl Borrower for Kv {
-    async fn give_back(&self, has_surplus: bool) -> bool {
+    async fn give_back(&self, needed_bytes: u64) -> bool {
         let Some(disk) = &self.disk else { return false };
         let mut space = disk.space.lock().await;
-        if space.refused_files_at.is_some_and(|at| at.elapsed() < ASK_AGAIN_AFTER) {
+        if !disk.mirrors.is_short_of(needed_bytes)
+            || space.refused_files_at.is_some_and(|at| at.elapsed() < ASK_AGAIN_AFTER)
+        {
             return false;
         }
         self.measure_disk(disk);
-        let purpose = if has_surplus { Purpose::Files } else { Purpose::Tidy };
+        let purpose =
+            if disk.mirrors.has_lent_over_half() { Purpose::Files } else { Purpose::Tidy };
         let has_given = self.shrink(disk, &mut space, purpose).await.unwrap_or(false);
         space.refused_files_at = (!has_given).then(Instant::now);
         has_given

@@ -12,8 +12,9 @@ use crate::object::{BLOCK_BYTES, Object};
 
 #[async_trait]
 pub trait Borrower: Send + Sync {
-    /// Repays some of its loan if it can. Only if `has_surplus` may it lose data for that.
-    async fn give_back(&self, has_surplus: bool) -> bool;
+    /// Repays some of its loan if the mirrors are still short of `needed_bytes` when its turn has
+    /// come. Returns whether asking again may help.
+    async fn give_back(&self, needed_bytes: u64) -> bool;
 }
 
 /// The most that KV can have while the mirrors hold what they do.
@@ -61,19 +62,27 @@ impl Mirrors {
         (self.capacity_bytes - index.lent_bytes).min(while_full.unwrap_or(u64::MAX))
     }
 
-    /// Asks KV for room, if a block of `object` would otherwise evict a file.
+    /// Whether that much more would evict a file, though KV has some of the budget.
+    pub fn is_short_of(&self, needed_bytes: u64) -> bool {
+        let index = self.index.lock();
+        index.lent_bytes > 0
+            && index.used_bytes + needed_bytes + index.lent_bytes > self.capacity_bytes
+    }
+
+    /// Only then does KV lose values to files.
+    pub fn has_lent_over_half(&self) -> bool {
+        self.lent_bytes() > self.capacity_bytes / 2
+    }
+
+    /// Asks KV for the room of a block of `object`.
     pub(super) async fn call_in_loans(&self, object: &Object) {
-        let Some(borrower) = self.borrower.get().and_then(Weak::upgrade) else { return };
-        loop {
-            let (used_bytes, lent_bytes) = {
-                let index = self.index.lock();
-                (index.used_bytes + map_cost(object) + BLOCK_BYTES as u64, index.lent_bytes)
-            };
-            let is_short = lent_bytes > 0 && used_bytes + lent_bytes > self.capacity_bytes;
-            let (borrower, has_surplus) = (borrower.clone(), lent_bytes > self.capacity_bytes / 2);
+        let needed_bytes = map_cost(object) + BLOCK_BYTES as u64;
+        while self.is_short_of(needed_bytes)
+            && let Some(borrower) = self.borrower.get().and_then(Weak::upgrade)
+        {
             // A task of its own, since it must not be dropped half way with the command that asked.
-            let asking = async move { borrower.give_back(has_surplus).await };
-            if !is_short || !tokio::spawn(asking).await.unwrap_or(false) {
+            let asking = tokio::spawn(async move { borrower.give_back(needed_bytes).await });
+            if !asking.await.unwrap_or(false) {
                 return;
             }
         }

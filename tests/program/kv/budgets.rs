@@ -48,6 +48,7 @@ fn each_side_wins_back_half_of_the_disk_from_what_is_cold() {
     assert!(world.stat("/kv/disk_bytes") > 190 * MIB);
     bucket.put("model", 90 * MIB);
     world.run(&["warm", "mnt/model"]);
+    assert!(world.stat("/kv/disk_bytes") > 96 * MIB, "files took more than they needed");
     assert_eq!(hits(&kv, 350..400, MIB), 50);
     assert_within_budget();
 }
