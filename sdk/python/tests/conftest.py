@@ -15,6 +15,8 @@ import tierio
 PROGRAM = Path(sysconfig.get_path("scripts")) / "tierio"
 # Tells a hang from a slow machine. No test measures speed.
 HANG_SECONDS = 90
+# Or PyTorch's OpenMP leaves a file in /dev/shm for every forked client.
+os.environ["KMP_INIT_AT_FORK"] = "FALSE"
 
 
 def eventually(condition):
