@@ -4,6 +4,7 @@
 //! what its names mean. A view's [`Reader`]s take blocks from the cache. Beside the blocks,
 //! and under the same budgets, the cache has its [`Kv`].
 
+mod calendar;
 mod catalog;
 mod checksum;
 mod counter;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tierio_sdk::{KeyInfo, Kv, MAX_VALUE_BYTES, Node, Options, Put, PutOptions};
 
@@ -23,7 +23,7 @@ pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> R
     let is_success = match command {
         KvCommand::Put { key, ttl, if_absent } => {
             let mut how = PutOptions::default();
-            how.ttl = ttl.map(|ttl| parse("--ttl", &ttl, values::time)).transpose()?;
+            how.ttl = ttl.map(|ttl| values::read("--ttl", &ttl, values::time)).transpose()?;
             how.if_absent = if_absent;
             let bytes = bytes_of(&key)?;
             put(&read_value()?, &open(&key.namespace)?, &bytes, &how)?
@@ -46,17 +46,13 @@ pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> R
             list(&open(&namespace)?.list("")?, hex, format.json).map(|()| true)?
         }
         KvCommand::Quota { namespace, size } => {
-            let quota_bytes = parse("the quota", &size, values::quota)?;
+            let quota_bytes = values::read("the quota", &size, values::quota)?;
             open(&namespace)?.set_quota(quota_bytes).map(|()| true)?
         }
         // A flush covers every namespace.
         KvCommand::Flush => open("any")?.flush().map(|()| true)?,
     };
     Ok(if is_success { ExitCode::SUCCESS } else { ExitCode::from(1) })
-}
-
-fn parse<T>(what: &str, text: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
-    parse(text.trim()).map_err(|problem| anyhow!("{what}: {text:?} {problem}"))
 }
 
 fn bytes_of(KeyArgs { key, hex, .. }: &KeyArgs) -> Result<Vec<u8>> {

@@ -93,7 +93,7 @@ impl Sources {
         } else {
             return Ok(None);
         };
-        parse(text.trim()).map(Some).map_err(|problem| anyhow!("{source}: {text:?} {problem}"))
+        values::read(&source, &text, parse).map(Some)
     }
 
     fn in_file(&self, key: &str) -> Option<(&PathBuf, &String)> {

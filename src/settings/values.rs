@@ -12,6 +12,11 @@ const MAX_SIZE_BYTES: u64 = 1 << 60;
 const MAX_TIME: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 const MAX_CONNECTIONS: usize = 1024;
 
+/// `source` says where `text` was given, to begin the error with.
+pub fn read<T>(source: &str, text: &str, parse: fn(&str) -> Result<T>) -> Result<T> {
+    parse(text.trim()).map_err(|problem| anyhow!("{source}: {text:?} {problem}"))
+}
+
 /// A bare letter is a power of 1024, as it is for `dd`, Docker and systemd. `GB` is one of 1000.
 fn size(text: &str) -> Result<u64> {
     let is_bare = text.ends_with(|c| "KMGTPkmgtp".contains(c));
@@ -45,11 +50,11 @@ pub fn disk(text: &str) -> Result<u64> {
     }
 }
 
-/// A bare number is seconds.
 pub fn quota(text: &str) -> Result<Option<u64>> {
     if text.eq_ignore_ascii_case("none") { Ok(None) } else { size(text).map(Some) }
 }
 
+/// A bare number is seconds.
 pub fn time(text: &str) -> Result<Duration> {
     let unit = if text.ends_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok() {
         "s"

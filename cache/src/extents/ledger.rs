@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -43,7 +43,7 @@ pub struct Ledger {
     book: Mutex<Book>,
     /// Written since the last sync. If that fails, the page cache forgets that it owes them.
     unsynced: Mutex<BTreeSet<SectorId>>,
-    wanted: Arc<Notify>,
+    wanted: Notify,
     progress: watch::Sender<Progress>,
     note: StaleNote,
     note_is: Mutex<Note>,
@@ -56,7 +56,7 @@ impl Ledger {
         let book = Mutex::new(book);
         let ledger =
             Arc::new(Self { file, book, unsynced, wanted, progress, note, note_is, health });
-        tokio::spawn(keep_writing(Arc::downgrade(&ledger), ledger.wanted.clone()));
+        tokio::spawn(ledger.clone().keep_writing());
         ledger
     }
 
@@ -179,18 +179,17 @@ impl Ledger {
         });
         outcome
     }
-}
 
-async fn keep_writing(ledger: Weak<Ledger>, wanted: Arc<Notify>) {
-    loop {
-        wanted.notified().await;
-        let Some(ledger) = ledger.upgrade() else { return };
-        let health = ledger.health.clone();
-        let writing = tokio::task::spawn_blocking(move || ledger.write_dirty());
-        if let Ok(Err(error)) = health.outwait(writing).await {
-            health.write_failed(&error);
-            tokio::time::sleep(RETRY_AFTER).await;
-            wanted.notify_one();
+    async fn keep_writing(self: Arc<Self>) {
+        loop {
+            self.wanted.notified().await;
+            let this = self.clone();
+            let writing = tokio::task::spawn_blocking(move || this.write_dirty());
+            if let Ok(Err(error)) = self.health.outwait(writing).await {
+                self.health.write_failed(&error);
+                tokio::time::sleep(RETRY_AFTER).await;
+                self.write_soon();
+            }
         }
     }
 }

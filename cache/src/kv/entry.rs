@@ -1,12 +1,13 @@
 //! What is known of one key. There are millions, so every byte of it counts.
 
 use std::sync::LazyLock;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use tierio_transports::arena::Stored;
 
 use super::keys::KeyAt;
 use super::policy::{Group, Slot};
+use crate::calendar::now_ms;
 use crate::extents::{Extent, Extents, RecordAt, SegmentId};
 
 /// A lookup holds a key for at least this many seconds, and less than one more.
@@ -27,9 +28,8 @@ pub struct Now {
 impl Now {
     pub fn read() -> Self {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {
-            epoch_ms: since_epoch.as_millis().try_into().unwrap_or(NEVER_MS),
+            epoch_ms: now_ms(),
             seconds: START.elapsed().as_secs().try_into().unwrap_or(u32::MAX),
         }
     }

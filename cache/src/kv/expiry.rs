@@ -10,7 +10,6 @@ const SLOTS_PER_STRETCH: u32 = 4096;
 pub struct Expiry {
     /// For each stretch of slots, a time before which nothing in it expires.
     earliest_ms: Vec<Option<u64>>,
-    next_ms: Option<u64>,
 }
 
 fn earlier(known: Option<u64>, at_ms: u64) -> Option<u64> {
@@ -22,11 +21,10 @@ impl Expiry {
         let stretch = (slot / SLOTS_PER_STRETCH) as usize;
         self.earliest_ms.resize(self.earliest_ms.len().max(stretch + 1), None);
         self.earliest_ms[stretch] = earlier(self.earliest_ms[stretch], at_ms);
-        self.next_ms = earlier(self.next_ms, at_ms);
     }
 
     pub fn next_ms(&self) -> Option<u64> {
-        self.next_ms
+        self.earliest_ms.iter().flatten().copied().min()
     }
 
     /// The caller notes again the slots in each stretch that have yet to expire.
@@ -35,8 +33,6 @@ impl Expiry {
         let due = self.earliest_ms.iter_mut().zip(starts).filter_map(|(earliest, start)| {
             earliest.take_if(|at_ms| *at_ms <= now_ms).map(|_| start..start + SLOTS_PER_STRETCH)
         });
-        let due = due.collect();
-        self.next_ms = self.earliest_ms.iter().flatten().copied().min();
-        due
+        due.collect()
     }
 }

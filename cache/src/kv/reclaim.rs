@@ -61,14 +61,16 @@ impl State {
     ) -> Choice {
         let now = Now::read();
         for _ in 0..KEYS_PER_STEP {
-            let Some((segment, live_bytes)) = self.segments.emptiest(open) else { break };
+            let Some((segment, live_bytes)) = self.segments.emptiest(open) else {
+                return Choice::None;
+            };
             let can_move = purpose != Purpose::Tidy && commit_bytes(live_bytes) <= movable_bytes;
             let is_worth_it = live_bytes <= CHEAP_MOVE_BYTES || !self.is_crowded();
             if live_bytes == 0 || (can_move && is_worth_it) {
                 return Choice::Segment(segment);
             }
             if purpose == Purpose::Tidy {
-                break;
+                return Choice::None;
             }
             let is_expendable = |slot: &Slot, state: &Self| {
                 purpose == Purpose::Values || !state.table[*slot].is_hot(now)
@@ -83,8 +85,7 @@ impl State {
                 None => return Choice::None,
             }
         }
-        let has_more = purpose != Purpose::Tidy && self.segments.emptiest(open).is_some();
-        if has_more { Choice::NotYet } else { Choice::None }
+        Choice::NotYet
     }
 
     /// A value that was read since it was written gets one more round on the disk.

@@ -87,7 +87,7 @@ impl Table {
         self.find_hashed(namespace, key, fingerprint(self.namespaces[namespace].seed, key))
     }
 
-    /// Several times faster than a `find` for each. With nothing else between the probes, the
+    /// Faster than a `find` for each. With nothing else between the probes, the
     /// processor has many of their cache misses under way at once.
     pub fn find_all<'a>(
         &self,

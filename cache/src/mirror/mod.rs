@@ -13,7 +13,6 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use tierio_transports::anchor::Anchor;
@@ -22,6 +21,7 @@ use tierio_transports::report::{CachedFile, DiskStats};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
+use crate::calendar::now_ms;
 use crate::counter::Counter;
 use crate::health::{self, Health};
 use crate::memory::Memory;
@@ -37,11 +37,6 @@ const WRITES_AT_ONCE: usize = 8;
 const VERIFICATIONS_AT_ONCE: usize = 4;
 /// Uses closer together than this are not worth a write each.
 const USE_RESOLUTION_MS: u64 = 1000;
-
-fn now_ms() -> u64 {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX)
-}
 
 pub struct Mirrors {
     pub capacity_bytes: u64,
