@@ -15,6 +15,12 @@ pub fn checksum_of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
     digest.finalize().max(1)
 }
 
+/// Tells whole contents apart, given the checksum of each of their blocks.
+pub fn digest(size: u64, block_sums: &[u64]) -> u64 {
+    let numbers: Vec<_> = [size].iter().chain(block_sums).map(|n| n.to_le_bytes()).collect();
+    checksum(&[numbers.as_flattened()])
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

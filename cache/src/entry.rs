@@ -20,6 +20,16 @@ pub struct Entry {
     pub modified: Option<DateTime<Utc>>,
     /// Absent where the origin has no owners.
     pub access: Option<Access>,
+    /// Only from a directory origin, and not remembered for outages.
+    #[serde(skip)]
+    pub details: Option<Details>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Details {
+    pub links: u32,
+    pub accessed: DateTime<Utc>,
+    pub changed: DateTime<Utc>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,6 +37,11 @@ pub enum Kind {
     Directory,
     File(Version),
     Symlink(OsString),
+    /// A pipe, socket or device, which only a writable mount shows. `format` is the mode's type bits.
+    Special {
+        format: u32,
+        device: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -45,7 +60,7 @@ pub struct Access {
 
 impl Entry {
     pub fn directory() -> Self {
-        Self { kind: Kind::Directory, size: 0, modified: None, access: None }
+        Self { kind: Kind::Directory, size: 0, modified: None, access: None, details: None }
     }
 
     /// `place` tells the file from all others, at every endpoint.
@@ -56,7 +71,7 @@ impl Entry {
         modified: Option<DateTime<Utc>>,
     ) -> Self {
         let object = ObjectId::of(&[place, &[tag.as_bytes(), &size.to_le_bytes()]].concat());
-        Self { kind: Kind::File(Version { object, tag }), size, modified, access: None }
+        Self { kind: Kind::File(Version { object, tag }), size, modified, ..Self::directory() }
     }
 }
 

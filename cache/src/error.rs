@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::io::Errno;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -22,11 +24,18 @@ pub enum Error {
     /// A setting, a request or an answer that no retry will mend.
     #[error("{0}")]
     Invalid(String),
+    /// A change that cannot be made, with the number that a file system gives for that.
+    #[error("{cause}")]
+    Refused { errno: Errno, cause: String },
 }
 
 impl Error {
     pub(crate) fn unavailable(cause: impl Into<String>) -> Self {
         Self::Unavailable { cause: cause.into(), retry_after: None }
+    }
+
+    pub(crate) fn refused(errno: Errno, cause: impl Into<String>) -> Self {
+        Self::Refused { errno, cause: cause.into() }
     }
 
     pub(crate) fn is_outage(&self) -> bool {
@@ -39,5 +48,17 @@ impl Error {
             Self::Denied(cause) => Self::Denied(explain(cause)),
             other => other,
         }
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::refused(errno, errno.to_string())
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::refused(Errno::from_io_error(&error).unwrap_or(Errno::IO), error.to_string())
     }
 }

@@ -4,6 +4,7 @@
 //! what its names mean. A view's [`Reader`]s take blocks from the cache. Beside the blocks,
 //! and under the same budgets, the cache has its [`Kv`].
 
+mod attributes;
 mod calendar;
 mod catalog;
 mod checksum;
@@ -26,6 +27,7 @@ mod reader;
 mod tiers;
 mod view;
 
+pub use attributes::{Attributes, Change};
 pub use catalog::Known;
 pub use counter::Counter;
 pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, Version};

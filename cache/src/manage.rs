@@ -139,7 +139,7 @@ impl Selection {
             self.warm_file(&source).await.map_err(naming(&source))?;
             self.warming.lock().remove(&source.object.id);
             self.finished_bytes.add(tierio_transports::to_usize(source.object.size));
-            Ok(())
+            Result::Ok(())
         };
         let files = futures::stream::iter(self.sources.clone()).map(Ok);
         files.try_for_each_concurrent(FILES_AT_ONCE, warm).await?;

@@ -50,10 +50,11 @@ impl View {
         environment: &Environment,
         settings: ViewSettings,
     ) -> Result<Self> {
+        let usage = origin::Use { private: settings.private, writable: false };
         let connect = async |actual: &Address| {
-            let origin = origin::open(actual, environment, settings.private).await?;
+            let origin = origin::open(actual, environment, usage).await?;
             let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
-            Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
+            Result::Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
         };
         let (mut link, root_path) = (connect(address).await?, Path::new(""));
         let folder = Folder::of(&cache.names_dir(), &link.origin.identity());

@@ -8,6 +8,7 @@ pub fn errno(error: &Error) -> Errno {
         Error::NotFound(_) => Errno::ENOENT,
         Error::Denied(_) => Errno::EACCES,
         Error::Changed => Errno::ESTALE,
+        Error::Refused { errno, .. } => Errno::from_i32(errno.raw_os_error()),
         Error::TooLarge => Errno::EFBIG,
         Error::Unavailable { .. } | Error::Stalled(_) | Error::Invalid(_) => Errno::EIO,
     }

@@ -54,6 +54,12 @@ pub fn file_type(kind: &Kind) -> FileType {
         Kind::Directory => FileType::Directory,
         Kind::File(_) => FileType::RegularFile,
         Kind::Symlink(_) => FileType::Symlink,
+        Kind::Special { format, .. } => match rustix::fs::FileType::from_raw_mode(*format) {
+            rustix::fs::FileType::Fifo => FileType::NamedPipe,
+            rustix::fs::FileType::CharacterDevice => FileType::CharDevice,
+            rustix::fs::FileType::BlockDevice => FileType::BlockDevice,
+            _ => FileType::Socket,
+        },
     }
 }
 

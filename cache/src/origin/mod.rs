@@ -71,11 +71,17 @@ pub enum Bookmark {
     Names { done: usize, all: Arc<[OsString]> },
 }
 
-/// `private` says that only the node's own user can see the mount.
+#[derive(Clone, Copy)]
+pub struct Use {
+    /// Only the node's own user can see the mount.
+    pub private: bool,
+    pub writable: bool,
+}
+
 pub async fn open(
     address: &Address,
     environment: &Environment,
-    private: bool,
+    Use { private, writable: _ }: Use,
 ) -> Result<Box<dyn Origin>> {
     Ok(match address {
         Address::Directory(root) => Box::new(directory::Directory::open(root, private).await),
