@@ -30,7 +30,7 @@ pub struct Cli {
 pub enum Command {
     /// Show an origin as a directory, starting a node if none is running
     Mount(MountArgs),
-    /// End a mount, and the node if that was its last
+    /// End a mount, wait for what its origin is owed, and end the node if that was its last
     #[command(alias = "umount")]
     Unmount {
         /// Where it is mounted
@@ -120,7 +120,7 @@ pub struct KeyArgs {
 
 #[derive(Args)]
 pub struct MountArgs {
-    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, or hf://OWNER/NAME[@REVISION]
+    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, hf://OWNER/NAME[@REVISION], or kv://NAMESPACE
     pub origin: OsString,
 
     /// An empty directory. It is made if it is missing
@@ -138,9 +138,17 @@ pub struct MountArgs {
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub timeout: Option<String>,
 
-    /// How many requests fetch ahead at once [default: 24]
+    /// How many requests fetch ahead at once, and how many upload [default: 24]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     pub connections: Option<String>,
+
+    /// Take writes: `through` returns once the origin has a file, `back` once the local disk has [default: off]
+    #[arg(long, value_name = "HOW")]
+    pub write: Option<String>,
+
+    /// For kv://, evict no file, and give writers ENOSPC instead
+    #[arg(long)]
+    pub no_evict: bool,
 
     /// Let other users in, as far as the files' modes allow
     #[arg(long)]

@@ -8,11 +8,28 @@ pub fn checksum(parts: &[&[u8]]) -> u64 {
 }
 
 pub fn checksum_of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
-    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
-    for part in parts {
-        digest.update(part);
+    let mut running = Running::default();
+    parts.into_iter().for_each(|part| running.add(part));
+    running.sum()
+}
+
+/// For parts that come one at a time.
+pub struct Running(Digest);
+
+impl Default for Running {
+    fn default() -> Self {
+        Self(Digest::new(CrcAlgorithm::Crc64Nvme))
     }
-    digest.finalize().max(1)
+}
+
+impl Running {
+    pub fn add(&mut self, part: &[u8]) {
+        self.0.update(part);
+    }
+
+    pub fn sum(&self) -> u64 {
+        self.0.finalize().max(1)
+    }
 }
 
 /// Tells whole contents apart, given the checksum of each of their blocks.

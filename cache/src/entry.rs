@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::sync::LazyLock;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
+use crate::attributes::Attributes;
 use crate::object::ObjectId;
 
 pub const MAX_NAME_BYTES: usize = 255;
@@ -58,7 +60,23 @@ pub struct Access {
     pub gid: u32,
 }
 
+impl Access {
+    /// Of the node's user.
+    pub(crate) fn own(mode: u16) -> Self {
+        static OWNER: LazyLock<(u32, u32)> = LazyLock::new(|| {
+            (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())
+        });
+        Self { mode, uid: OWNER.0, gid: OWNER.1 }
+    }
+}
+
 impl Entry {
+    /// All three times are the origin's one, or `otherwise`.
+    pub fn attributes(&self, otherwise: DateTime<Utc>) -> Attributes {
+        let mode = if self.kind == Kind::Directory { 0o755 } else { 0o644 };
+        Attributes::at(self.modified.unwrap_or(otherwise), self.access.unwrap_or(Access::own(mode)))
+    }
+
     pub fn directory() -> Self {
         Self { kind: Kind::Directory, size: 0, modified: None, access: None, details: None }
     }

@@ -2,7 +2,8 @@
 //!
 //! A node has one [`Cache`] of blocks. Each mount brings a [`View`]: an origin, its credentials and
 //! what its names mean. A view's [`Reader`]s take blocks from the cache. Beside the blocks,
-//! and under the same budgets, the cache has its [`Kv`].
+//! and under the same budgets, the cache has its [`Kv`]. A writable mount keeps its files in a
+//! [`Store`]: a namespace of that, or a view's origin.
 
 mod attributes;
 mod calendar;
@@ -22,21 +23,29 @@ mod memory;
 mod mirror;
 mod object;
 mod origin;
+mod path_locks;
 mod prefetch;
 mod reader;
+mod staging;
+mod store;
 mod tiers;
 mod view;
+mod writing;
 
 pub use attributes::{Attributes, Change};
 pub use catalog::Known;
 pub use counter::Counter;
 pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, Version};
 pub use error::{Error, Result};
-pub use kv::{Kv, KvSession};
+pub use kv::{Kv, KvFiles, KvSession};
 pub use manage::{Selection, Tally};
 pub use mirror::{Backing, Stamp};
 pub use object::ObjectId;
 pub use origin::{Address, Environment};
+pub use path_locks::{PathGuard, PathLocks, Reach};
 pub use reader::{Piece, Reader};
+pub use staging::Stage;
+pub use store::{Content, Cursor, Names, Opened, Publication, Rejected, Shape, Space, Stat, Store};
 pub use tiers::{Cache, CacheSettings, MIN_MEMORY_BYTES};
 pub use view::{View, ViewSettings};
+pub use writing::OriginFiles;

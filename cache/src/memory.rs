@@ -81,6 +81,12 @@ impl Blocks {
         Some(block)
     }
 
+    fn take_object(&mut self, id: ObjectId) -> Vec<(usize, Resident)> {
+        let keys: Vec<_> =
+            self.resident.range((id, 0)..=(id, usize::MAX)).map(|(k, _)| *k).collect();
+        keys.into_iter().filter_map(|key| Some((key.1, self.take(key)?))).collect()
+    }
+
     fn change(&mut self, key: BlockKey, change: impl FnOnce(&mut Resident)) {
         if let Some(mut block) = self.take(key) {
             change(&mut block);
@@ -146,10 +152,15 @@ impl Memory {
 
     /// Returns the bytes dropped.
     pub fn remove_object(&self, id: ObjectId) -> usize {
+        self.blocks.lock().take_object(id).iter().map(|(_, block)| block.data.len()).sum()
+    }
+
+    /// For a file whose bytes are the same under another id.
+    pub fn rename_object(&self, old: ObjectId, new: ObjectId) {
         let mut blocks = self.blocks.lock();
-        let keys: Vec<_> =
-            blocks.resident.range((id, 0)..=(id, usize::MAX)).map(|(k, _)| *k).collect();
-        keys.into_iter().filter_map(|key| blocks.take(key)).map(|block| block.data.len()).sum()
+        for (index, block) in blocks.take_object(old) {
+            blocks.put((new, index), Resident { on_disk: OnDisk::No, awaited: false, ..block });
+        }
     }
 
     /// For a block that someone is waiting on. Any cached block gives way if it must.

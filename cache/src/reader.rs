@@ -3,7 +3,9 @@
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::future::try_join_all;
+use tierio_transports::arena::Lease;
 use tierio_transports::to_usize;
 
 use crate::catalog::Catalog;
@@ -16,7 +18,9 @@ use crate::tiers::Cache;
 /// Part of the answer to a read.
 pub enum Piece {
     InBlock(Block, Range<usize>),
-    Copied(Vec<u8>),
+    /// The range lies in one run.
+    InValue(Arc<Lease>, Range<usize>),
+    Copied(Bytes),
 }
 
 impl Deref for Piece {
@@ -25,6 +29,7 @@ impl Deref for Piece {
     fn deref(&self) -> &[u8] {
         match self {
             Self::InBlock(block, range) => &block[range.clone()],
+            Self::InValue(value, run) => value.chunks(run.clone()).next().unwrap_or_default(),
             Self::Copied(bytes) => bytes,
         }
     }
@@ -42,6 +47,10 @@ impl Reader {
             disk.add_reader(member.source.object.id, member.source.load.id);
         }
         Self { cache, catalog, member }
+    }
+
+    pub(crate) fn path(&self) -> &std::path::Path {
+        &self.member.source.path
     }
 
     /// The whole file on the local disk, if the kernel may read that unchecked.
@@ -77,7 +86,8 @@ impl Reader {
                 pieces.extend(blocks.clone().zip(all).map(|(i, b)| Piece::InBlock(b, part_of(i))));
             } else {
                 for index in blocks.clone() {
-                    pieces.push(Piece::Copied(self.block(index).await?[part_of(index)].into()));
+                    let part = Bytes::copy_from_slice(&self.block(index).await?[part_of(index)]);
+                    pieces.push(Piece::Copied(part));
                 }
             }
             pieces

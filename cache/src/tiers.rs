@@ -8,7 +8,7 @@ use std::time::Duration;
 use tierio_transports::anchor::Anchor;
 use tierio_transports::arena::Arena;
 use tierio_transports::disk::DiskIo;
-use tierio_transports::report::{CachedFile, DiskStats, MemoryStats};
+use tierio_transports::report::{CachedFile, DiskStats, MemoryStats, OwedStats};
 use tierio_transports::to_usize;
 
 use crate::error::Result;
@@ -19,13 +19,15 @@ use crate::kv::{self, Kv};
 use crate::memory::{Memory, OnDisk};
 use crate::mirror::Mirrors;
 use crate::object::{Block, BlockKey};
+use crate::staging::Staging;
+use crate::writing::Journal;
 
 pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
 /// A clean stop waits for the disk for as long as it gets something done in this time.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct CacheSettings {
-    /// Holds the folders `mirrors`, `names` and `kv`.
+    /// Holds the folders `mirrors`, `names`, `kv` and `writes`.
     pub directory: PathBuf,
     pub memory_bytes: u64,
     /// `None` is half of the space that the cache has or could have.
@@ -42,6 +44,8 @@ pub struct Cache {
     pub(crate) memory: Arc<Memory>,
     pub(crate) disk: Option<Arc<Mirrors>>,
     pub(crate) loads: crate::prefetch::Loads,
+    pub(crate) staging: Arc<Staging>,
+    pub(crate) journal: Journal,
     flights: Flights,
     names: Option<Anchor>,
 }
@@ -69,9 +73,11 @@ impl Cache {
             opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
         });
         let kv = found.start(memory.clone(), disk.clone());
+        let staging = Staging::new(&settings.directory.join("writes"), kv.clone(), disk.clone());
+        let journal = Journal::recover(staging.clone())?;
         let (loads, flights) = Default::default();
         let names = Anchor::open(&settings.directory.join("names")).ok();
-        Ok(Arc::new(Self { kv, settings, memory, disk, loads, flights, names }))
+        Ok(Arc::new(Self { kv, settings, memory, disk, loads, staging, journal, flights, names }))
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.
@@ -100,6 +106,10 @@ impl Cache {
     pub fn disk_stats(&self) -> DiskStats {
         let none = || DiskStats { engine: "none".into(), ..DiskStats::default() };
         self.disk.as_ref().map_or_else(none, |disk| disk.stats())
+    }
+
+    pub fn owed_stats(&self) -> OwedStats {
+        self.journal.stats()
     }
 
     pub fn files(&self) -> Vec<CachedFile> {

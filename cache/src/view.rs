@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use tierio_transports::report::OriginStats;
+use tierio_transports::report::{OriginStats, OwedTo};
 
 use crate::catalog::{Catalog, Folder, Known, Remembered};
 use crate::entry::{Entry, Listing};
@@ -29,6 +29,7 @@ pub struct ViewSettings {
     pub connections: usize,
     /// Only the node's own user can see the mount.
     pub private: bool,
+    pub writable: bool,
 }
 
 pub struct View {
@@ -50,13 +51,18 @@ impl View {
         environment: &Environment,
         settings: ViewSettings,
     ) -> Result<Self> {
-        let usage = origin::Use { private: settings.private, writable: false };
+        let usage = origin::Use { private: settings.private, writable: settings.writable };
         let connect = async |actual: &Address| {
             let origin = origin::open(actual, environment, usage).await?;
             let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
             Result::Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
         };
         let (mut link, root_path) = (connect(address).await?, Path::new(""));
+        if settings.writable && !link.is_writable() {
+            let cause =
+                "only directories, s3://, gs:// and az:// can be written; leave --write out";
+            return Err(Error::Invalid(cause.into()));
+        }
         let folder = Folder::of(&cache.names_dir(), &link.origin.identity());
         let checked = link.ask(root_path, CHECK_TIMEOUT, || link.origin.check()).await;
         let is_unmounted =
@@ -163,6 +169,15 @@ impl View {
 
     pub fn cache(&self) -> &Cache {
         &self.cache
+    }
+
+    pub fn has_same_origin(&self, other: &Self) -> bool {
+        self.link.origin.home() == other.link.origin.home()
+    }
+
+    /// What the node owes this origin.
+    pub fn owed(&self) -> OwedTo {
+        self.cache.journal.account(&self.link.origin.home(), &self.stats().name).stats()
     }
 
     pub fn stats(&self) -> OriginStats {

@@ -35,7 +35,8 @@ const HARMLESS: [Signal; 8] = [
 #[derive(Clone, Copy)]
 pub struct Caller {
     request: RequestId,
-    thread: u32,
+    /// Zero in a PID namespace that the node cannot see.
+    pub thread: u32,
 }
 
 impl Caller {
@@ -60,37 +61,70 @@ impl Callers {
         caller: Caller,
         work: impl Future<Output = T>,
     ) -> Result<T, Errno> {
+        self.unless(caller, work, |waited| {
+            match std::fs::read(format!("/proc/{}/status", caller.thread)) {
+                Ok(status) => should_stop(&String::from_utf8_lossy(&status), waited),
+                Err(_) => waited > ANY_SIGNAL_AFTER && self.is_interrupted(caller),
+            }
+        })
+        .await
+    }
+
+    /// For a wait that any signal ends, as that for a lock does.
+    pub async fn unless_interrupted<T>(
+        &self,
+        caller: Caller,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Errno> {
+        self.unless(caller, work, |_| self.is_interrupted(caller)).await
+    }
+
+    /// For a change that must not be left half made. It goes on when its caller has been freed.
+    pub async fn to_the_end<T>(
+        &self,
+        caller: Caller,
+        work: impl Future<Output = Result<T, Errno>>,
+        answer: impl FnOnce(Result<T, Errno>),
+    ) {
+        let mut work = std::pin::pin!(work);
+        match self.unless_stopped(caller, &mut work).await {
+            Ok(outcome) => answer(outcome),
+            Err(errno) => {
+                answer(Err(errno));
+                let _ = work.await;
+            }
+        }
+    }
+
+    fn is_interrupted(&self, caller: Caller) -> bool {
+        self.interrupted.lock().get(&caller.request) == Some(&true)
+    }
+
+    /// `should_end` is told how long the caller has waited.
+    async fn unless<T>(
+        &self,
+        caller: Caller,
+        work: impl Future<Output = T>,
+        should_end: impl Fn(Duration) -> bool,
+    ) -> Result<T, Errno> {
         let mut waited = false;
         let outcome = tokio::select! {
             biased;
             result = work => Ok(result),
             () = async {
                 waited = true;
-                self.until_stopped(caller).await;
+                self.interrupted.lock().entry(caller.request).or_default();
+                let began = Instant::now();
+                sleep(CHECK_EVERY).await;
+                while !should_end(began.elapsed()) {
+                    sleep(CHECK_EVERY).await;
+                }
             } => Err(Errno::EINTR),
         };
         if waited {
             self.interrupted.lock().remove(&caller.request);
         }
         outcome
-    }
-
-    async fn until_stopped(&self, caller: Caller) {
-        self.interrupted.lock().insert(caller.request, false);
-        let began = Instant::now();
-        loop {
-            sleep(CHECK_EVERY).await;
-            let stopped = match std::fs::read(format!("/proc/{}/status", caller.thread)) {
-                Ok(status) => should_stop(&String::from_utf8_lossy(&status), began.elapsed()),
-                Err(_) => {
-                    began.elapsed() > ANY_SIGNAL_AFTER
-                        && self.interrupted.lock().get(&caller.request) == Some(&true)
-                }
-            };
-            if stopped {
-                return;
-            }
-        }
     }
 }
 

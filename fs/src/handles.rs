@@ -29,6 +29,10 @@ impl<T> Handles<T> {
         self.open.lock().get(&handle.0).cloned().ok_or(Errno::EBADF)
     }
 
+    pub fn numbers(&self) -> Vec<FileHandle> {
+        self.open.lock().keys().copied().map(FileHandle).collect()
+    }
+
     pub fn remove(&self, handle: FileHandle) -> Option<Arc<T>> {
         self.open.lock().remove(&handle.0)
     }

@@ -1,14 +1,16 @@
-//! Speaks FUSE: inodes, handles and errno, over a view of the cache.
+//! Speaks FUSE: inodes, handles and errno, over a view of the cache or a store that takes writes.
 
+mod attributes;
 mod callers;
-mod directories;
 mod errno;
-mod files;
-mod filesystem;
 mod handles;
-mod inodes;
 pub mod mountpoint;
+mod passthrough;
+mod read_only;
+mod serving;
 mod session;
 pub mod signal_masks;
+mod tally;
+mod writable;
 
-pub use session::Mount;
+pub use session::{Files, Mount};

@@ -4,66 +4,153 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fuser::{Config, MountOption, Session, SessionACL};
-use tierio_cache::{ObjectId, View};
-use tierio_transports::report::MountStats;
+use fuser::{Config, Filesystem, MountOption, Notifier, Session, SessionACL};
+use tierio_cache::{KvFiles, ObjectId, OriginFiles, Store, View};
+use tierio_transports::report::{MountStats, OriginStats};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use crate::filesystem::{Filesystem, Shared};
-use crate::mountpoint;
+use crate::{mountpoint, read_only, writable};
 
 const MAX_THREADS: usize = 8;
 /// Mapped reads are twice as fast as at the default of 128. More gains nothing, and costs those
 /// who map a file only for its header.
 const READ_AHEAD_KIB: usize = 4096;
 
+/// What a mount shows.
+pub enum Files {
+    ReadOnly(Arc<View>),
+    Origin(Arc<OriginFiles>),
+    Kv(Arc<KvFiles>),
+}
+
+impl Files {
+    pub fn view(&self) -> Option<&Arc<View>> {
+        match self {
+            Self::ReadOnly(view) => Some(view),
+            Self::Origin(files) => Some(files.view()),
+            Self::Kv(_) => None,
+        }
+    }
+
+    pub fn stats(&self) -> OriginStats {
+        match self {
+            Self::ReadOnly(view) => view.stats(),
+            Self::Origin(files) => files.view().stats(),
+            Self::Kv(files) => OriginStats { name: files.address(), ..OriginStats::default() },
+        }
+    }
+
+    /// Ends all requests to the origin. What is still owed to it waits for its next mount.
+    pub async fn close(&self) {
+        if let Some(view) = self.view() {
+            view.close().await;
+        }
+        if let Self::Origin(files) = self {
+            files.close();
+        }
+    }
+}
+
+enum Served {
+    ReadOnly(Arc<read_only::Shared>),
+    Writable(Arc<writable::Shared>),
+}
+
 pub struct Mount {
     pub mountpoint: PathBuf,
+    pub files: Arc<Files>,
     /// Tells this mount from a later one at the same place.
     device: Option<String>,
-    shared: Arc<Shared>,
+    served: Served,
     ended: CancellationToken,
+}
+
+/// The token fires when the session has ended.
+fn run(
+    filesystem: impl Filesystem,
+    mountpoint: &Path,
+    config: &Config,
+) -> io::Result<(Notifier, CancellationToken)> {
+    let session = Session::new(filesystem, mountpoint, config).map_err(explain)?;
+    let (notifier, ended) = (session.notifier(), CancellationToken::new());
+    let on_exit = ended.clone().drop_guard();
+    std::thread::Builder::new().name("mount".into()).spawn(move || {
+        let _on_exit = on_exit;
+        if let Err(error) = session.run() {
+            tracing::warn!("the mount ended with an error: {error}");
+        }
+    })?;
+    Ok((notifier, ended))
 }
 
 impl Mount {
     /// Blocks until the kernel has greeted the file system.
     pub fn start(
-        view: View,
+        files: Arc<Files>,
         mountpoint: &Path,
         allow_other: bool,
         runtime: Handle,
     ) -> io::Result<Self> {
+        let threads =
+            std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_THREADS);
+        let over = |store: Arc<dyn Store>| {
+            let root = runtime.block_on(store.stat(Path::new(""))).map_err(io::Error::other)?;
+            let root = root.ok_or_else(|| io::Error::other("the origin has just been removed"))?;
+            io::Result::Ok(Served::Writable(writable::Shared::new(store, root, threads).into()))
+        };
+        let served = match &*files {
+            Files::ReadOnly(view) => Served::ReadOnly(read_only::Shared::new(view.clone()).into()),
+            Files::Origin(files) => over(files.clone())?,
+            Files::Kv(files) => over(files.clone())?,
+        };
         let mut config = Config::default();
         config.mount_options = vec![
-            MountOption::FSName(view.stats().name),
+            MountOption::FSName(files.stats().name),
             // fuser passes its own `Subtype` to fusermount only, so root's mounts would lack it.
             MountOption::CUSTOM(format!("subtype={}", mountpoint::SUBTYPE)),
-            MountOption::RO,
+            if let Served::ReadOnly(_) = served { MountOption::RO } else { MountOption::RW },
             MountOption::NoAtime,
             MountOption::DefaultPermissions,
         ];
         config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        config.n_threads = Some(cores.clamp(2, MAX_THREADS));
+        config.n_threads = Some(threads);
 
-        let shared = Arc::new(Shared::new(view));
-        let filesystem = Filesystem { shared: shared.clone(), runtime };
-        let session = Session::new(filesystem, mountpoint, &config).map_err(explain)?;
+        let (notifier, ended) = match &served {
+            Served::ReadOnly(shared) => {
+                run(read_only::Filesystem { shared: shared.clone(), runtime }, mountpoint, &config)?
+            }
+            Served::Writable(shared) => {
+                run(writable::Filesystem { shared: shared.clone(), runtime }, mountpoint, &config)?
+            }
+        };
         let device = mountpoint::find(mountpoint).map(|mounted| mounted.device);
         if device.as_deref().is_some_and(widen_read_ahead) {
-            shared.view.note_kernel_read_ahead(READ_AHEAD_KIB << 10);
+            files.view().iter().for_each(|view| view.note_kernel_read_ahead(READ_AHEAD_KIB << 10));
         }
+        if let Served::Writable(shared) = &served {
+            let numbers = device.as_deref().and_then(|device| device.split_once(':'));
+            let device =
+                numbers.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+            let _ = shared.kernel.set(writable::Kernel { notifier, device });
+        }
+        Ok(Self { mountpoint: mountpoint.into(), files, device, served, ended })
+    }
 
-        let ended = CancellationToken::new();
-        let on_exit = ended.clone().drop_guard();
-        std::thread::Builder::new().name("mount".into()).spawn(move || {
-            let _on_exit = on_exit;
-            if let Err(error) = session.run() {
-                tracing::warn!("the mount ended with an error: {error}");
-            }
-        })?;
-        Ok(Self { mountpoint: mountpoint.into(), device, shared, ended })
+    /// For a mount that has ended: publishes what was still on its way.
+    pub async fn release_files(&self) {
+        if let Served::Writable(shared) = &self.served {
+            shared.close().await;
+        }
+    }
+
+    pub fn is_in_tree(&self) -> bool {
+        let is_this = |mounted: mountpoint::Mounted| Some(mounted.device) == self.device;
+        mountpoint::find(&self.mountpoint).is_some_and(is_this)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_cancelled()
     }
 
     /// Returns once the kernel has let go of the mount, whoever unmounted it.
@@ -73,31 +160,40 @@ impl Mount {
 
     /// Takes the mount out of the tree. Returns whether it was still there. Blocks.
     pub fn detach(&self) -> bool {
-        let is_this = |mounted: mountpoint::Mounted| Some(mounted.device) == self.device;
         let warn = |error: &io::Error| tracing::warn!(mountpoint = ?self.mountpoint, "cannot unmount: {error}");
-        mountpoint::find(&self.mountpoint).is_some_and(is_this)
+        self.is_in_tree()
             && mountpoint::unmount(&self.mountpoint, mountpoint::IfBusy::Detach)
                 .inspect_err(warn)
                 .is_ok()
     }
 
-    pub fn view(&self) -> &View {
-        &self.shared.view
-    }
-
     /// Keeps later opens of these objects from what the kernel has cached of them.
     pub fn forget_objects(&self, is_evicted: impl Fn(ObjectId) -> bool) {
-        self.shared.inodes.retire_objects(is_evicted);
+        match &self.served {
+            Served::ReadOnly(shared) => shared.inodes.retire_objects(is_evicted),
+            Served::Writable(shared) => shared.forget_pages(),
+        }
     }
 
     pub fn stats(&self) -> MountStats {
+        let tally = match &self.served {
+            Served::ReadOnly(shared) => &shared.tally,
+            Served::Writable(shared) => &shared.tally,
+        };
         MountStats {
             mountpoint: self.mountpoint.display().to_string(),
-            origin: self.view().stats(),
-            opens: self.shared.opens.get(),
-            passthrough_opens: self.shared.passthrough_opens.get(),
-            served_bytes: self.shared.served_bytes.get(),
-            failed_reads: self.shared.failed_reads.get(),
+            origin: self.files.stats(),
+            opens: tally.opens.get(),
+            passthrough_opens: tally.passthrough_opens.get(),
+            served_bytes: tally.served_bytes.get(),
+            failed_reads: tally.failed_reads.get(),
+            written_bytes: tally.written_bytes.get(),
+            discarded_files: tally.discarded_files.get(),
+            uploads: if let Files::Origin(files) = &*self.files {
+                Some(files.stats())
+            } else {
+                None
+            },
         }
     }
 }

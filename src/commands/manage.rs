@@ -4,35 +4,30 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tierio_transports::wire::{Action, Request, Response};
 
+use super::progress::Progress;
 use super::{connect, connect_or_stand_in, paths, receive, unexpected};
 use crate::text;
 
-const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
-
 pub fn run(cache_dir: &Path, action: Action, given: &[PathBuf]) -> Result<()> {
     let paths = given.iter().map(|path| for_the_node(path)).collect::<Result<_>>()?;
-    let (mut client, bar) = match action {
-        Action::Warm | Action::Pin => (connect(cache_dir)?, ProgressBar::no_length()),
-        Action::Unpin | Action::Evict => (connect_or_stand_in(cache_dir)?, ProgressBar::hidden()),
+    let (mut client, mut progress) = match action {
+        Action::Warm | Action::Pin => (connect(cache_dir)?, Some(Progress::new())),
+        Action::Unpin | Action::Evict => (connect_or_stand_in(cache_dir)?, None),
     };
     client.send(&Request::Manage { action, paths })?;
 
-    let bar =
-        bar.with_style(ProgressStyle::with_template(BAR)?).with_finish(ProgressFinish::AndClear);
     let (files, bytes) = loop {
         match receive(&mut client)? {
             Response::Progress { done_bytes, total_bytes } => {
-                bar.set_length(total_bytes);
-                bar.set_position(done_bytes);
+                progress.iter_mut().for_each(|progress| progress.show(done_bytes, total_bytes));
             }
             Response::Managed { files, bytes } => break (files, bytes),
             other => return Err(unexpected(&other)),
         }
     };
-    drop(bar);
+    drop(progress);
     let verb = match action {
         Action::Warm => "warmed",
         Action::Pin => "pinned",

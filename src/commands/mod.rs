@@ -5,7 +5,9 @@ mod launch;
 mod manage;
 mod mount;
 mod paths;
+mod progress;
 mod report;
+mod unmount;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -28,7 +30,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
     let cache_dir = sources.cache_dir(cli.cache_dir)?;
     match cli.command {
         Command::Mount(args) => mount::mount(&sources, cache_dir, &args),
-        Command::Unmount { mountpoint } => mount::unmount(&cache_dir, &mountpoint),
+        Command::Unmount { mountpoint } => unmount::run(&cache_dir, &mountpoint),
         Command::Serve(args) => serve(sources.node(cache_dir, &args)?),
         Command::Stats(format) => report::stats(&cache_dir, format.json),
         Command::Ls(format) => report::list(&cache_dir, format.json),

@@ -1,6 +1,6 @@
-//! `mount` and `unmount`.
+//! `mount`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_transports::local::{Client, is_absent};
 use tierio_transports::wire::{MountRequest, Request, Response};
 
-use super::{await_end, launch, paths, receive, try_connect, unexpected};
+use super::{await_end, launch, paths, try_connect, unexpected, unmount};
 use crate::cli::MountArgs;
 use crate::node::{self, Lifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
@@ -24,8 +24,13 @@ pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<
     let settings = sources.node(cache_dir, &args.node)?;
     let mut request = sources.mount(args, &settings)?;
     let foreground = sources.switch("foreground", args.foreground)?;
-    let directory = match Address::parse(&args.origin)? {
-        Address::Directory(path) => {
+    let is_kv = Address::namespace_in(&args.origin).is_some();
+    ensure!(
+        is_kv || !args.no_evict,
+        "--no-evict is for kv://; `tierio pin` keeps an origin's files"
+    );
+    let directory = match (!is_kv).then(|| Address::parse(&args.origin)).transpose()? {
+        Some(Address::Directory(path)) => {
             Some(std::path::absolute(path).context("cannot use the origin")?)
         }
         _ => None,
@@ -110,37 +115,14 @@ fn stay_until_unmounted(mut client: Client, mountpoint: PathBuf) -> Result<()> {
         let mut signals = StopSignals::listen()?;
         tokio::select! {
             ended = tokio::task::spawn_blocking(move || client.receive::<Response>()) => {
-                ended?.map(drop).ok().context("the node has died; mount again, or `tierio unmount` it")
+                match ended?.ok().context("the node has died; mount again, or `tierio unmount` it")? {
+                    Response::Unmounted { warnings, unpaid, .. } => unmount::report(&warnings, unpaid),
+                    other => Err(unexpected(&other)),
+                }
             }
             _ = signals.received() => Ok(mountpoint::unmount(&mountpoint, IfBusy::Detach)?),
         }
     });
     runtime.shutdown_background();
     outcome
-}
-
-pub fn unmount(cache_dir: &Path, path: &Path) -> Result<()> {
-    let path = paths::resolve(path)?;
-    let Some(mounted) = mountpoint::find(&path).filter(|mounted| mounted.is_tierio()) else {
-        bail!("{} is not a tierio mountpoint; `findmnt -t fuse.tierio` lists them", path.display());
-    };
-    if let Ok(Some(mut client)) = try_connect(cache_dir) {
-        client.send(&Request::Unmount { mountpoint: path.clone().into() })?;
-        match receive(&mut client)? {
-            Response::Unmounted { node_is_ending } => {
-                if node_is_ending {
-                    await_end(&mut client);
-                }
-                return Ok(());
-            }
-            Response::NotMounted => {}
-            other => return Err(unexpected(&other)),
-        }
-    }
-    // It is dead, or belongs to another node, which will notice.
-    match mounted.is_dead() {
-        true => mountpoint::unmount(&path, IfBusy::Detach)
-            .with_context(|| format!("cannot unmount {}", path.display())),
-        false => node::unmount_unless_busy(&path),
-    }
 }

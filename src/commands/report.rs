@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tierio_transports::report::{CachedFile, KvEvents, KvStats, Stats};
-use tierio_transports::wire::{Request, Response};
+use tierio_transports::report::{CachedFile, KvEvents, KvStats, MountStats, OwedStats, Stats};
+use tierio_transports::wire::{Request, Response, WriteMode};
 
 use super::{connect, connect_or_stand_in, receive, unexpected};
 use crate::text::{count, print, printable, size};
@@ -23,7 +23,7 @@ pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
     }
 }
 
-fn describe(Stats { node, memory, disk, kv, mounts }: &Stats) -> String {
+fn describe(Stats { node, memory, disk, kv, owed, mounts }: &Stats) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
     let of = |used, capacity| format!("{} of {}", size(used), size(capacity));
     let mut rows = vec![
@@ -66,39 +66,52 @@ fn describe(Stats { node, memory, disk, kv, mounts }: &Stats) -> String {
         ));
     }
     rows.extend(describe_kv(kv));
-    for mount in mounts {
-        let origin = &mount.origin;
-        rows.extend([
-            ("mount", format!("{} from {}", mount.mountpoint, origin.name)),
-            (
-                "",
-                format!(
-                    "{} ({} by passthrough), {} served, {}",
-                    count(mount.opens, "open"),
-                    mount.passthrough_opens,
-                    size(mount.served_bytes),
-                    count(mount.failed_reads, "failed read")
-                ),
-            ),
-            (
-                "",
-                format!(
-                    "{} fetched ({} ahead) in {}, {} retried",
-                    size(origin.fetched_bytes),
-                    size(origin.prefetched_bytes),
-                    count(origin.requests, "request"),
-                    origin.retries
-                ),
-            ),
-        ]);
-        if origin.remembered_answers > 0 {
-            let answers = count(origin.remembered_answers, "name");
-            rows.push(("", format!("{answers} answered from the cache while the origin was down")));
-        }
-    }
+    rows.extend(describe_owed(owed));
+    rows.extend(mounts.iter().flat_map(describe_mount));
     let lines: Vec<_> =
         rows.iter().map(|(label, text)| format!("{label:8}{}", printable(text))).collect();
     lines.join("\n")
+}
+
+fn describe_mount(mount: &MountStats) -> Vec<(&'static str, String)> {
+    let origin = &mount.origin;
+    let (opens, failed) = (count(mount.opens, "open"), count(mount.failed_reads, "failed read"));
+    let (served, direct) = (size(mount.served_bytes), mount.passthrough_opens);
+    let mut lines = vec![format!("{opens} ({direct} by passthrough), {served} served, {failed}")];
+    if origin.requests > 0 {
+        let [fetched, ahead] = [origin.fetched_bytes, origin.prefetched_bytes].map(size);
+        let requests = count(origin.requests, "request");
+        lines.push(format!(
+            "{fetched} fetched ({ahead} ahead) in {requests}, {} retried",
+            origin.retries
+        ));
+    }
+    if origin.remembered_answers > 0 {
+        let answers = count(origin.remembered_answers, "name");
+        lines.push(format!("{answers} answered from the cache while the origin was down"));
+    }
+    if mount.written_bytes + mount.discarded_files > 0 {
+        let discarded = count(mount.discarded_files, "unfinished file");
+        lines.push(format!("{} written, {discarded} discarded", size(mount.written_bytes)));
+    }
+    if let Some(uploads) = &mount.uploads {
+        let mode = if uploads.mode == WriteMode::Back { "back" } else { "through" };
+        let (files, sent) = (count(uploads.files, "file"), size(uploads.sent_bytes));
+        lines.push(format!("writes {mode}: {files} uploaded, {sent} sent"));
+        lines.extend(uploads.conflicts.iter().map(|conflict| format!("CONFLICT: {conflict}")));
+    }
+    let heading = ("mount", format!("{} from {}", mount.mountpoint, origin.name));
+    [heading].into_iter().chain(lines.into_iter().map(|line| ("", line))).collect()
+}
+
+fn describe_owed(owed: &OwedStats) -> Vec<(&'static str, String)> {
+    let rows = owed.origins.iter().flat_map(|origin| {
+        let state = if origin.uploading { "" } else { ", until it is mounted with --write" };
+        let (files, bytes) = (count(origin.files, "file"), size(origin.bytes));
+        let error = origin.error.iter().map(|error| ("", format!("FAILING: {error}")));
+        [("owed", format!("{bytes} in {files} to {}{state}", origin.name))].into_iter().chain(error)
+    });
+    rows.collect()
 }
 
 /// Nothing for a node whose KV is unused.

@@ -3,6 +3,7 @@
 pub mod directory;
 mod lifetime;
 pub mod log;
+mod mounting;
 mod mounts;
 mod requests;
 mod sessions;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use tierio_cache::{Address, Environment, View, ViewSettings};
-use tierio_fs::Mount;
+use tierio_cache::{Address, Environment, KvFiles, OriginFiles, View, ViewSettings};
 use tierio_fs::mountpoint::{self, IfBusy};
+use tierio_fs::{Files, Mount};
 use tierio_transports::wire::MountRequest;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -32,10 +32,23 @@ impl Mounts {
 }
 
 #[derive(Clone)]
-struct Active {
-    mount: Arc<Mount>,
+pub struct Active {
+    pub mount: Arc<Mount>,
+    /// Ends its uploads, for a new mount of its origin to go on with.
+    hand_over: CancellationToken,
     /// Fires once the node has finished with the mount.
-    removed: CancellationToken,
+    pub removed: CancellationToken,
+}
+
+impl Active {
+    /// For one that has been unmounted: returns once its origin has all that it is going to get.
+    pub async fn settled(&self) {
+        if tokio::time::timeout(SESSION_ENDS_WITHIN, self.mount.ended()).await.is_ok() {
+            self.removed.cancelled().await;
+        } else if let Files::Origin(files) = &*self.mount.files {
+            files.drain().await;
+        }
+    }
 }
 
 /// A mount that is being made. It keeps the node from ending, and others from its mountpoint.
@@ -69,43 +82,72 @@ impl Node {
         Ok(Some(Starting { node: self.clone(), mountpoint: mountpoint.into() }))
     }
 
-    pub async fn open_view(&self, request: &MountRequest) -> Result<View> {
+    pub async fn open_files(&self, request: &MountRequest) -> Result<Files> {
         self.refuse_conflicts(&request.node_options)?;
+        if let Some(namespace) = Address::namespace_in(&request.origin) {
+            let files = KvFiles::open(&self.cache, namespace, request.no_evict).await;
+            return Ok(Files::Kv(
+                files.with_context(|| format!("cannot mount kv://{namespace}"))?.into(),
+            ));
+        }
         let address = Address::parse(&request.origin)?;
         let settings = ViewSettings {
             ttl: request.ttl,
             timeout: request.timeout,
             connections: request.connections,
             private: !request.allow_other,
+            writable: request.write.is_some(),
         };
         let environment = Environment(request.environment.clone());
-        let view = View::open(self.cache.clone(), &address, &environment, settings).await;
-        view.with_context(|| format!("cannot mount {address}"))
+        let opening = async {
+            let view = View::open(self.cache.clone(), &address, &environment, settings).await?;
+            let Some(mode) = request.write else { return Ok(Files::ReadOnly(view.into())) };
+            self.take_over_uploads(&view).await;
+            OriginFiles::open(view.into(), mode).map(Files::Origin)
+        };
+        opening.await.with_context(|| format!("cannot mount {address}"))
+    }
+
+    async fn take_over_uploads(&self, view: &View) {
+        let all = self.users.lock().mounts.active.clone();
+        for Active { mount, hand_over, removed } in all {
+            if mount.has_ended() && mount.files.view().is_some_and(|old| old.has_same_origin(view))
+            {
+                hand_over.cancel();
+                removed.cancelled().await;
+            }
+        }
     }
 
     pub async fn mount(
         self: &Arc<Self>,
         starting: &Starting,
-        view: View,
+        files: Arc<Files>,
         allow_other: bool,
     ) -> Result<()> {
         let (path, runtime) = (starting.mountpoint.clone(), tokio::runtime::Handle::current());
         if mountpoint::find(&path).is_some_and(|mounted| mounted.is_fuse()) {
             bail!("{} has just been mounted; choose another mountpoint", path.display());
         }
-        let mount = spawn_blocking(move || Mount::start(view, &path, allow_other, runtime)).await?;
+        let mount =
+            spawn_blocking(move || Mount::start(files, &path, allow_other, runtime)).await?;
         let mount =
             mount.with_context(|| format!("cannot mount on {}", starting.mountpoint.display()))?;
-        let (origin, options) = (mount.view().stats().name, self.settings.given());
+        let (origin, options) = (mount.files.stats().name, self.settings.given());
         tracing::info!(?origin, mountpoint = ?mount.mountpoint, ?options, "mounted");
 
-        let active = Active { mount: Arc::new(mount), removed: CancellationToken::new() };
+        let (hand_over, removed) = Default::default();
+        let active = Active { mount: Arc::new(mount), hand_over, removed };
         self.users.lock().mounts.active.push(active.clone());
         let node = self.clone();
         tokio::spawn(async move {
-            let Active { mount, removed } = active;
+            let Active { mount, hand_over, removed } = active;
             mount.ended().await;
-            mount.view().close().await;
+            mount.release_files().await;
+            if let Files::Origin(files) = &*mount.files {
+                hand_over.run_until_cancelled(files.drain()).await;
+            }
+            mount.files.close().await;
             tracing::info!(mountpoint = ?mount.mountpoint, "unmounted");
             node.users.lock().mounts.active.retain(|other| !Arc::ptr_eq(&other.mount, &mount));
             node.note_user_left();
@@ -128,7 +170,7 @@ impl Node {
         Ok(())
     }
 
-    fn active_at(&self, path: &Path) -> Option<Active> {
+    pub fn active_at(&self, path: &Path) -> Option<Active> {
         self.users
             .lock()
             .mounts
@@ -138,21 +180,14 @@ impl Node {
             .cloned()
     }
 
-    /// Returns whether the mount was this node's.
-    pub async fn unmount(&self, path: &Path) -> Result<bool> {
-        let Some(active) = self.active_at(path) else { return Ok(false) };
-        let owned = path.to_owned();
-        spawn_blocking(move || unmount_unless_busy(&owned)).await??;
-        if tokio::time::timeout(SESSION_ENDS_WITHIN, active.mount.ended()).await.is_ok() {
-            active.removed.cancelled().await;
+    /// Gives the mount, if it is this node's.
+    pub async fn unmount(&self, path: &Path) -> Result<Option<Active>> {
+        let Some(active) = self.active_at(path) else { return Ok(None) };
+        let (owned, is_in_tree) = (path.to_owned(), active.mount.is_in_tree());
+        if is_in_tree {
+            spawn_blocking(move || unmount_unless_busy(&owned)).await??;
         }
-        Ok(true)
-    }
-
-    pub async fn await_unmount(&self, path: &Path) {
-        if let Some(active) = self.active_at(path) {
-            active.removed.cancelled().await;
-        }
+        Ok((is_in_tree || mountpoint::find(path).is_none()).then_some(active))
     }
 
     /// Returns whether the mount at `path` was there, and others are left to serve.
@@ -170,7 +205,7 @@ impl Node {
             if spawn_blocking(move || detaching.detach()).await.unwrap_or(false) {
                 tracing::info!(mountpoint = ?mount.mountpoint, "detached, since the node is ending");
             }
-            mount.view().close().await;
+            mount.files.close().await;
         }
     }
 }

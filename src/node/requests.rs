@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tierio_cache::{Error, Selection, Tally};
+use tierio_fs::Files;
 use tierio_transports::local::Connection;
 use tierio_transports::report::{NodeStats, Stats};
-use tierio_transports::wire::{Action, MountRequest, Request, Response};
+use tierio_transports::wire::{Action, Request, Response};
 
-use super::{Node, sessions};
+use super::{Node, mounting, sessions};
 
 const FILES_PER_MESSAGE: usize = 1024;
-const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     if let Err(error) = connection.greet().await {
@@ -46,16 +47,13 @@ async fn answer(
     request: Request,
     connection: &mut Connection,
 ) -> Result<Response> {
-    let unmounted = || Response::Unmounted { node_is_ending: node.ending.is_cancelled() };
     match request {
-        Request::Mount(request) => mount(node, &request, connection).await,
-        Request::Unmount { mountpoint } => match node.unmount(mountpoint.as_ref()).await? {
-            true => Ok(unmounted()),
-            false => Ok(Response::NotMounted),
-        },
+        Request::Mount(request) => mounting::mount(node, &request, connection).await,
+        Request::Unmount { mountpoint } => {
+            mounting::unmount(node, mountpoint.as_ref(), connection).await
+        }
         Request::AwaitUnmount { mountpoint } => {
-            while_connected(connection, node.await_unmount(mountpoint.as_ref())).await?;
-            Ok(unmounted())
+            while_connected(connection, mounting::await_unmount(node, mountpoint.as_ref())).await
         }
         Request::KvSession => unreachable!("a session has taken over the connection"),
         Request::Retire => Ok(if node.retire() { Response::Ending } else { Response::Done }),
@@ -76,7 +74,7 @@ async fn answer(
 }
 
 /// Work ends with the command that asked for it.
-async fn while_connected<T>(
+pub async fn while_connected<T>(
     connection: &mut Connection,
     work: impl Future<Output = T>,
 ) -> Result<T> {
@@ -84,36 +82,6 @@ async fn while_connected<T>(
         result = work => Ok(result),
         () = connection.hung_up() => bail!("the client left"),
     }
-}
-
-async fn mount(
-    node: &Arc<Node>,
-    request: &MountRequest,
-    connection: &mut Connection,
-) -> Result<Response> {
-    if node.refuse_conflicts(&request.node_options).is_err() {
-        node.retire();
-    }
-    let Some(starting) = node.begin_mount(request.mountpoint.as_ref())? else {
-        return Ok(Response::Ending);
-    };
-    let mounting = async {
-        let view = while_connected(connection, node.open_view(request)).await??;
-        let warning = view.outage_at_start.as_ref().map(|error| {
-            format!("{error}; until the origin is back, only cached files can be read")
-        });
-        node.mount(&starting, view, request.allow_other).await?;
-        anyhow::Ok(warning)
-    };
-    let outcome = mounting.await;
-    drop(starting);
-    Ok(match outcome {
-        Ok(warning) => Response::Mounted { warning },
-        Err(error) => Response::MountFailed {
-            cause: format!("{error:#}"),
-            node_is_ending: node.ending.is_cancelled(),
-        },
-    })
 }
 
 fn stats(node: &Node) -> Stats {
@@ -127,6 +95,7 @@ fn stats(node: &Node) -> Stats {
         memory: node.cache.memory_stats(),
         disk: node.cache.disk_stats(),
         kv: node.cache.kv.stats(),
+        owed: node.cache.owed_stats(),
         mounts: node.mounts().iter().map(|mount| mount.stats()).collect(),
     }
 }
@@ -177,14 +146,23 @@ async fn manage(
 
 async fn select(node: &Node, selection: &mut Selection, path: &Path, action: Action) -> Result<()> {
     let mounts = node.mounts();
+    let mounts = mounts.iter().filter(|mount| !mount.has_ended());
     let inside =
-        mounts.iter().filter_map(|mount| Some((mount, path.strip_prefix(&mount.mountpoint).ok()?)));
-    let inside = inside.min_by_key(|(_, relative)| relative.as_os_str().len());
+        mounts.filter_map(|mount| Some((mount, path.strip_prefix(&mount.mountpoint).ok()?)));
+    let inside = match inside.min_by_key(|(_, relative)| relative.as_os_str().len()) {
+        Some((mount, relative)) => {
+            if let Files::Origin(files) = &*mount.files {
+                files.until_uploaded(relative).await?;
+            }
+            let cure = "it is a KV file; delete it, or keep such files with `mount --no-evict`";
+            Some((mount.files.view().context(cure)?, relative))
+        }
+        None => None,
+    };
     let takes_cached_names = matches!(action, Action::Unpin | Action::Evict);
-    let name =
-        inside.map_or(path.display().to_string(), |(mount, path)| mount.view().name_of(path));
+    let name = inside.map_or(path.display().to_string(), |(view, path)| view.name_of(path));
     let is_cached = takes_cached_names && selection.add_cached(&name);
-    let Some((mount, relative)) = inside else {
+    let Some((view, relative)) = inside else {
         if is_cached {
             return Ok(());
         }
@@ -197,7 +175,7 @@ async fn select(node: &Node, selection: &mut Selection, path: &Path, action: Act
             node.settings.cache_dir().display()
         );
     };
-    match selection.add_tree(mount.view(), relative).await {
+    match selection.add_tree(view, relative).await {
         Err(Error::NotFound(_) | Error::Denied(_)) if is_cached => Ok(()),
         other => Ok(other?),
     }

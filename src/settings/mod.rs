@@ -15,17 +15,19 @@ use tierio_transports::wire::MountRequest;
 
 use crate::cli::{MountArgs, NodeArgs};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 12] = [
     "allow-other",
     "cache-dir",
     "connections",
     "disk",
     "foreground",
     "memory",
+    "no-evict",
     "scrub",
     "timeout",
     "ttl",
     "verify",
+    "write",
 ];
 
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
@@ -137,6 +139,8 @@ impl Sources {
                 .unwrap_or(DEFAULT_TIMEOUT),
             connections: connections.unwrap_or(DEFAULT_CONNECTIONS),
             allow_other: self.switch("allow-other", args.allow_other)?,
+            write: self.get("write", args.write.as_deref(), values::write)?.flatten(),
+            no_evict: self.switch("no-evict", args.no_evict)?,
             environment: Environment::of_this_process().0,
             node_options: node.given(),
         })

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use tierio_cache::MIN_MEMORY_BYTES;
+use tierio_transports::wire::WriteMode;
 
 use crate::text;
 
@@ -85,6 +86,15 @@ pub fn verify(text: &str) -> Result<bool> {
         "always" => Ok(true),
         "auto" => Ok(false),
         _ => bail!("is neither always nor auto"),
+    }
+}
+
+pub fn write(text: &str) -> Result<Option<WriteMode>> {
+    match text.to_lowercase().as_str() {
+        "through" => Ok(Some(WriteMode::Through)),
+        "back" => Ok(Some(WriteMode::Back)),
+        "off" => Ok(None),
+        _ => bail!("is not through, back or off"),
     }
 }
 

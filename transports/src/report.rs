@@ -2,12 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::wire::WriteMode;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stats {
     pub node: NodeStats,
     pub memory: MemoryStats,
     pub disk: DiskStats,
     pub kv: KvStats,
+    pub owed: OwedStats,
     pub mounts: Vec<MountStats>,
 }
 
@@ -92,9 +95,55 @@ pub struct MountStats {
     pub passthrough_opens: u64,
     pub served_bytes: u64,
     pub failed_reads: u64,
+    pub written_bytes: u64,
+    /// Their writers were killed, or could not publish them.
+    pub discarded_files: u64,
+    pub uploads: Option<UploadStats>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub struct UploadStats {
+    pub mode: WriteMode,
+    pub files: u64,
+    pub sent_bytes: u64,
+    pub conflicts: Vec<Conflict>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Conflict {
+    pub name: String,
+    pub kept_as: String,
+}
+
+impl std::fmt::Display for Conflict {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} changed while ours was written, so ours is kept as {}",
+            self.name, self.kept_as
+        )
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OwedStats {
+    pub files: u64,
+    pub bytes: u64,
+    pub origins: Vec<OwedTo>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OwedTo {
+    pub name: String,
+    pub files: u64,
+    pub bytes: u64,
+    /// A mount is paying it.
+    pub uploading: bool,
+    /// Why the last attempt at a file that is still owed failed.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct OriginStats {
     pub name: String,
     pub requests: u64,

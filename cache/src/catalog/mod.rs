@@ -1,5 +1,6 @@
 //! What a mount's names mean: asked of the origin, cached for the TTL, remembered for outages.
 
+mod changes;
 mod remembered;
 
 use std::collections::btree_map;
@@ -15,6 +16,7 @@ use crate::counter::Counter;
 use crate::entry::{Entry, Kind, Listing};
 use crate::error::{Error, Result};
 use crate::link::Link;
+use changes::{About, Changes, Moment};
 pub use remembered::{Folder, Remembered};
 
 const CACHED_ENTRIES: u64 = 32_768;
@@ -32,6 +34,7 @@ const REMEMBERED_TTL: Duration = Duration::from_secs(1);
 pub struct Known<T> {
     pub value: T,
     pub valid_until: Instant,
+    asked: Moment,
 }
 
 impl<T> Known<T> {
@@ -48,9 +51,29 @@ impl<T> Expiry<PathBuf, Known<T>> for UntilInvalid {
     }
 }
 
+/// Shares one question among all who have it, unless that was put before `since`.
+async fn ask<T, F>(
+    answers: &Cache<PathBuf, Known<T>>,
+    path: &Path,
+    since: Moment,
+    question: impl Fn() -> F,
+) -> std::result::Result<Known<T>, Arc<Error>>
+where
+    T: Clone + Send + Sync + 'static,
+    F: Future<Output = Result<Known<T>>>,
+{
+    loop {
+        match answers.try_get_with_by_ref(path, question()).await {
+            Ok(known) if known.asked < since => answers.invalidate(path).await,
+            answer => return answer,
+        }
+    }
+}
+
 pub struct Catalog {
     link: Arc<Link>,
-    ttl: Duration,
+    pub ttl: Duration,
+    changes: Changes,
     entries: Cache<PathBuf, Known<Option<Entry>>>,
     listings: Cache<PathBuf, Known<Arc<Listing>>>,
     pub remembered: Arc<Remembered>,
@@ -68,6 +91,7 @@ impl Catalog {
         Arc::new(Self {
             link,
             ttl,
+            changes: Changes::default(),
             entries: Cache::builder()
                 .max_capacity(CACHED_ENTRIES)
                 .eviction_policy(lru())
@@ -89,8 +113,8 @@ impl Catalog {
             return Ok(known);
         }
         let (this, owned) = (self.clone(), path.to_owned());
-        let asking =
-            async move { this.entries.try_get_with_by_ref(&owned, this.stat(&owned)).await };
+        let since = self.changes.last(About::Entry, path);
+        let asking = async move { ask(&this.entries, &owned, since, || this.stat(&owned)).await };
         self.or_remembered(path, asking, || async {
             let entry = self.remembered.entry(path).await?;
             Some((if entry.is_some() { OUTAGE_AFTER } else { ABSENT_AFTER }, entry))
@@ -99,12 +123,13 @@ impl Catalog {
     }
 
     pub async fn list(self: &Arc<Self>, path: &Path) -> Result<Known<Arc<Listing>>> {
-        if let Some(known) = self.listings.get(path).await {
+        let since = self.changes.last(About::Listing, path);
+        if let Some(known) = self.listings.get(path).await.filter(|known| known.asked >= since) {
             return Ok(known);
         }
         let (this, owned) = (self.clone(), path.to_owned());
         let asking =
-            async move { this.listings.try_get_with_by_ref(&owned, this.read_pages(&owned)).await };
+            async move { ask(&this.listings, &owned, since, || this.read_pages(&owned)).await };
         self.or_remembered(path, asking, || async {
             Some((OUTAGE_AFTER, Arc::new(self.remembered.listing(path).await?)))
         })
@@ -143,15 +168,56 @@ impl Catalog {
         self.listings.invalidate(path.parent().unwrap_or(path)).await;
     }
 
+    /// For an answer that the origin gave no longer than `age` ago.
+    pub async fn lookup_within(
+        self: &Arc<Self>,
+        path: &Path,
+        age: Duration,
+    ) -> Result<Known<Option<Entry>>> {
+        if self.cached(path).await.is_some_and(|known| known.time_left() + age < self.ttl) {
+            self.changes.note(About::Entry, path);
+        }
+        self.lookup(path).await
+    }
+
+    /// Without asking the origin.
+    pub async fn known(&self, path: &Path) -> Option<Entry> {
+        self.cached(path).await?.value
+    }
+
+    /// The mount itself has changed `path`, and does not know what it is now.
+    pub fn outdate(&self, path: &Path) {
+        self.changes.note(About::Entry, path);
+        self.changes.note(About::Listing, path.parent().unwrap_or(path));
+    }
+
+    pub fn outdate_all(&self) {
+        self.changes.note_all();
+    }
+
+    /// The mount itself has made `path` so.
+    pub async fn note(&self, path: &Path, entry: Option<Entry>) {
+        self.outdate(path);
+        self.changes.note(About::Listing, path);
+        self.remembered.note_entry(path, entry.clone());
+        let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
+        // A replaced value would keep the old one's expiry.
+        self.entries.invalidate(path).await;
+        self.entries.insert(path.into(), Known { value: entry, valid_until, asked }).await;
+    }
+
     /// The newer of what a lookup and a listing have said.
     async fn cached(&self, path: &Path) -> Option<Known<Option<Entry>>> {
-        let looked_up = self.entries.get(path).await;
+        let since = self.changes.last(About::Entry, path);
+        let looked_up = self.entries.get(path).await.filter(|known| known.asked >= since);
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return looked_up;
         };
-        let listed = self.listings.get(parent).await.map(|listing| Known {
+        let listed = self.listings.get(parent).await.filter(|listing| listing.asked >= since);
+        let listed = listed.map(|listing| Known {
             value: listing.value.get(name).cloned(),
             valid_until: listing.valid_until,
+            asked: listing.asked,
         });
         looked_up.into_iter().chain(listed).max_by_key(|known| known.valid_until)
     }
@@ -191,7 +257,7 @@ impl Catalog {
             Some(value) = after_silence => value,
         };
         self.link.counters.remembered_answers.add(1);
-        Ok(Known { value, valid_until: Instant::now() + self.ttl.min(REMEMBERED_TTL) })
+        Ok(Known { value, valid_until: Instant::now() + self.ttl.min(REMEMBERED_TTL), asked: 0 })
     }
 
     async fn silence_of(&self, path: &Path, length: Duration) {
@@ -201,18 +267,18 @@ impl Catalog {
     }
 
     async fn stat(&self, path: &Path) -> Result<Known<Option<Entry>>> {
-        let valid_until = Instant::now() + self.ttl;
+        let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
         let answer = self.link.ask(path, self.link.timeout, || self.link.origin.stat(path)).await;
         match &answer {
             Ok(entry) => self.remembered.note_entry(path, entry.clone()),
             Err(Error::Denied(_)) => self.remembered.forget(path.parent().unwrap_or(path)),
             Err(_) => {}
         }
-        Ok(Known { value: answer?, valid_until })
+        Ok(Known { value: answer?, valid_until, asked })
     }
 
     async fn read_pages(&self, path: &Path) -> Result<Known<Arc<Listing>>> {
-        let valid_until = Instant::now() + self.ttl;
+        let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
         let mut listing = Listing::new();
         let mut bookmark = None;
         loop {
@@ -236,7 +302,7 @@ impl Catalog {
             if bookmark.is_none() {
                 let listing = Arc::new(listing);
                 self.remembered.note_listing(path, listing.clone());
-                return Ok(Known { value: listing, valid_until });
+                return Ok(Known { value: listing, valid_until, asked });
             }
         }
     }

@@ -68,6 +68,11 @@ impl Book {
             .filter(|&index| bits[usize::from(index / 8)] & (1 << (index % 8)) != 0)
     }
 
+    pub fn is_live(&self, RecordAt { segment, index }: RecordAt) -> bool {
+        let byte = self.accounts.get(&segment).map(|account| account.bits[usize::from(index / 8)]);
+        byte.is_some_and(|byte| byte & (1 << (index % 8)) != 0)
+    }
+
     pub fn set_head(&mut self, segment: SegmentId, head: Head) {
         let account = self.accounts.entry(segment).or_insert(Account { head, bits: Vec::new() });
         account.head = head;

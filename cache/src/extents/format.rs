@@ -101,6 +101,17 @@ pub struct Record<'a> {
     /// The fingerprint of the key before it in its chain.
     pub parent: Option<[u8; 8]>,
     pub extents: Extents,
+    /// For a value that was written or changed while its namespace was mounted.
+    pub file: Option<FileFields>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileFields {
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+    /// Seconds since 1970, and nanoseconds.
+    pub modified: (i64, u32),
 }
 
 pub fn frame_bytes(record_bytes: usize) -> usize {
@@ -169,12 +180,13 @@ mod tests {
 
     fn record(key: &[u8]) -> Record<'_> {
         let extents = [Extent { segment: 3, offset: 4096, len: 5, checksum: 9 }].into();
-        Record { namespace: Some("n"), key, expires_at_ms: Some(7), parent: None, extents }
+        let file = Some(FileFields { mode: 0o44, uid: 1, gid: 2, modified: (3, 4) });
+        Record { namespace: Some("n"), key, expires_at_ms: Some(7), parent: None, extents, file }
     }
 
     #[test]
     fn a_record_keeps_its_bytes() {
-        let expected = b"\x01\x01n\x01k\x01\x07\x00\x01\x03\x80\x20\x05\x09\0\0\0\0\0\0\0";
+        let expected = b"\x01\x01n\x01k\x01\x07\x00\x01\x03\x80\x20\x05\x09\0\0\0\0\0\0\0\x01\x24\x01\x02\x06\x04";
         assert_eq!(postcard::to_stdvec(&record(b"k")).unwrap(), expected);
     }
 

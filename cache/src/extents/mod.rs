@@ -31,7 +31,7 @@ use crate::counter::Counter;
 use crate::health::{Health, OVERDUE_AFTER};
 use book::Book;
 pub use commit::{Commit, Full, Log, MIN_RECORD_BYTES, Payload};
-pub use format::{Extent, Extents, Record, RecordAt, SEGMENT_BYTES, SegmentId};
+pub use format::{Extent, Extents, FileFields, Record, RecordAt, SEGMENT_BYTES, SegmentId};
 pub use ledger::Ledger;
 pub use reads::{Neighbours, ReadError};
 use stale::StaleNote;

@@ -109,7 +109,9 @@ impl Store {
         if values.are_small() {
             let reads = self.read_extents(&values.extents).await.into_iter().zip(values.drafts);
             return reads
-                .map(|(read, mut draft)| read.map(|bytes| draft.fill(&bytes)).map(|()| draft))
+                .map(|(read, mut draft)| {
+                    read.map(|bytes| draft.write_at(0, &bytes)).map(|()| draft)
+                })
                 .collect();
         }
         let (this, places, Neighbours { extents, drafts }) =

@@ -102,6 +102,12 @@ impl Getting {
         Ok(KvResponse::Values(values))
     }
 
+    /// For a batch of one key.
+    pub async fn value(mut self) -> Option<Arc<Lease>> {
+        self.step().await.ok()?;
+        self.lent.pop()
+    }
+
     /// Also says whether it came from the disk.
     async fn next_value(&mut self) -> (Option<Arc<Lease>>, bool) {
         let mut fetched = self.ahead.pop_front().map(|(fetch, len)| {

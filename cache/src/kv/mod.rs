@@ -2,6 +2,8 @@
 
 mod entry;
 mod expiry;
+mod files;
+mod formers;
 mod get;
 mod keys;
 mod load;
@@ -14,6 +16,7 @@ mod put;
 mod quotas;
 mod reclaim;
 mod recovery;
+mod relabel;
 mod residents;
 mod retention;
 mod room;
@@ -40,6 +43,7 @@ use crate::extents::{self, Store};
 use crate::memory::Memory;
 use crate::mirror::Mirrors;
 use entry::Now;
+pub use files::KvFiles;
 use policy::Slot;
 pub use recovery::Found;
 pub use session::KvSession;
@@ -212,7 +216,9 @@ impl Kv {
             pinned_keys: state.pins.len() as u64,
             memory_bytes: heap.used_bytes() as u64,
             lent_bytes: heap.lent_bytes() as u64,
-            index_bytes: (state.table.memory_bytes() + state.policy.memory_bytes()) as u64,
+            index_bytes: (state.table.memory_bytes()
+                + state.policy.memory_bytes()
+                + state.files.memory_bytes()) as u64,
             unwritten_bytes: state.backlog.bytes as u64,
             disk_bytes: of_disk(|disk| disk.mirrors.lent_bytes()),
             read_bytes: of_disk(|disk| disk.store.read_bytes.get()),

@@ -66,7 +66,8 @@ impl Kv {
                     _ if state.table[*slot].placement.record() != Some(*old) => {}
                     Some((record, extents)) => {
                         state.replace_placement(*slot, Placement::on_disk(record, &extents));
-                        state.set_live(record, true);
+                        // That of a value which has just been renamed may count no more.
+                        state.set_live(record, state.is_live(*old));
                         state.superseded.insert(*slot, *old);
                         disk.rewritten_bytes.add(moving.iter().map(|(_, bytes)| bytes.len()).sum());
                     }

@@ -1,4 +1,4 @@
-//! The namespaces that have keys or a quota.
+//! The namespaces that have keys, a quota or a mount.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
@@ -25,6 +25,7 @@ pub struct Namespace {
     pub value_bytes: usize,
     pub pinned_bytes: usize,
     pub quota_bytes: Option<usize>,
+    pub mounts: usize,
 }
 
 #[derive(Default)]
@@ -43,7 +44,7 @@ impl Namespaces {
         self.ids.len() < MAX_NAMESPACES || self.ids.contains_key(name)
     }
 
-    /// The caller gives a new namespace a key or a quota at once.
+    /// The caller gives a new namespace a key, a quota or a mount at once.
     pub fn find_or_add(&mut self, name: &str) -> Option<Group> {
         if let Some(id) = self.find(name) {
             return Some(id);
@@ -62,7 +63,7 @@ impl Namespaces {
     }
 
     pub fn drop_if_unused(&mut self, id: Group) {
-        if self[id].keys == 0 && self[id].quota_bytes.is_none() {
+        if self[id].keys + self[id].mounts == 0 && self[id].quota_bytes.is_none() {
             let name = std::mem::take(&mut self[id].name);
             self.ids.remove(&name);
             self.free.push(id);

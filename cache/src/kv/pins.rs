@@ -40,19 +40,28 @@ impl Pins {
 }
 
 impl State {
-    /// Pins may take what the larger tier holds. With more, values that only memory has could
-    /// leave it no room to load the others.
+    /// What the larger tier holds.
+    pub fn capacity_bytes(&self) -> usize {
+        self.disk_holds_bytes.max(self.heap.limit_bytes())
+    }
+
+    /// With more pins than the capacity, values that only memory has could leave it no room to
+    /// load the others.
     pub fn pin(&mut self, slot: Slot, own: &mut OwnPins) -> bool {
-        let (entry, limit_bytes) =
-            (&self.table[slot], self.disk_holds_bytes.max(self.heap.limit_bytes()));
-        if !entry.is(Flag::Pinned) && self.pins.bytes + entry.len() > limit_bytes {
-            return false;
+        let entry = &self.table[slot];
+        let fits = entry.is(Flag::Pinned) || self.pins.bytes + entry.len() <= self.capacity_bytes();
+        if fits {
+            self.pin_regardless(slot, own);
         }
+        fits
+    }
+
+    pub fn pin_regardless(&mut self, slot: Slot, own: &mut OwnPins) {
         if let Some((_, count)) =
             own.0.get_mut(&slot).filter(|own| self.pins.is_current(slot, own.0))
         {
             *count += 1;
-            return true;
+            return;
         }
         self.pins.last_id += 1;
         let (id, clients) = self.pins.by_slot.entry(slot).or_insert((self.pins.last_id, 0));
@@ -62,7 +71,6 @@ impl State {
             self.set_orphan(slot, false);
             self.set_pinned(slot, true);
         }
-        true
     }
 
     /// Returns whether the client had a pin there.

@@ -185,11 +185,7 @@ impl Putting {
     fn publish_one(&self, state: &mut State, mut value: Draft, now: Now) -> PutOutcome {
         let PutRequest { batch, chain, ttl, if_absent, .. } = &self.request;
         let key = batch.key(self.done);
-        let mut existing =
-            state.namespace(&batch.namespace).and_then(|id| state.table.find(id, key));
-        if let Some(slot) = existing.take_if(|slot| state.table[*slot].has_expired(now)) {
-            state.expire(slot);
-        }
+        let existing = state.find_to_replace(&batch.namespace, key, now);
         if let Some(slot) = existing.filter(|_| *if_absent) {
             state.note_put(slot);
             return PutOutcome::Present;
@@ -197,20 +193,7 @@ impl Putting {
         let parent = self.parent(state, now);
         let chained_keys = if *chain { self.done } else { 0 };
         let need = Need { now, spared: [existing, parent.slot()], chained_keys };
-        if !state.fit_quota(&batch.namespace, existing, value.bytes(), need) {
-            return PutOutcome::NoRoom;
-        }
-        let slot = if let Some(slot) = existing {
-            state.note_put(slot);
-            slot
-        } else if state.fit_index(need)
-            && let Some(namespace) = state.table.namespaces.find_or_add(&batch.namespace)
-        {
-            let (slot, fingerprint) = state.table.insert(namespace, key);
-            state.policy.insert(slot, namespace, fingerprint, parent.slot());
-            state.set_orphan(slot, parent == Parent::Lost);
-            slot
-        } else {
+        let Some(slot) = state.admit(&batch.namespace, key, value.bytes(), parent, need) else {
             return PutOutcome::NoRoom;
         };
         value.clear_padding();
@@ -220,8 +203,40 @@ impl Putting {
 }
 
 impl State {
+    /// As [`Self::find`], but clears away a key whose time is up.
+    pub fn find_to_replace(&mut self, namespace: &str, key: &[u8], now: Now) -> Option<Slot> {
+        let mut existing = self.namespace(namespace).and_then(|id| self.table.find(id, key));
+        if let Some(slot) = existing.take_if(|slot| self.table[*slot].has_expired(now)) {
+            self.expire(slot);
+        }
+        existing
+    }
+
+    /// The slot for a value of `len`, which the caller sets at once.
+    pub fn admit(
+        &mut self,
+        name: &str,
+        key: &[u8],
+        len: usize,
+        parent: Parent,
+        need: Need,
+    ) -> Option<Slot> {
+        let [existing, _] = need.spared;
+        self.fit_quota(name, existing, len, need).then_some(())?;
+        if let Some(slot) = existing {
+            self.note_put(slot);
+            return existing;
+        }
+        self.fit_index(need).then_some(())?;
+        let namespace = self.table.namespaces.find_or_add(name)?;
+        let (slot, fingerprint) = self.table.insert(namespace, key);
+        self.policy.insert(slot, namespace, fingerprint, parent.slot());
+        self.set_orphan(slot, parent == Parent::Lost);
+        Some(slot)
+    }
+
     /// A quarter of memory is left to values that are being read, however slow the disk.
-    fn is_behind(&self, more_bytes: usize) -> bool {
+    pub fn is_behind(&self, more_bytes: usize) -> bool {
         let limit_bytes = self.heap.limit_bytes() / 4 * 3;
         self.disk_is_larger()
             && self.backlog.bytes > 0

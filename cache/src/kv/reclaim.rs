@@ -148,7 +148,11 @@ impl Kv {
             }
         };
         self.move_out(disk, log, segment).await?;
-        self.state.lock().segments.remove(segment);
+        {
+            let mut state = self.state.lock();
+            state.release_formers_in(segment);
+            state.segments.remove(segment);
+        }
         disk.store.ledger.book().erase(segment);
         log.free.push(segment);
         // Or after a crash its old summary would speak of bytes that have been overwritten.

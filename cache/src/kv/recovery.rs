@@ -147,6 +147,7 @@ impl State {
         self.describe(slot, len, record.expires_at_ms);
         self.table[slot].placement = Placement::on_disk(at, &record.extents);
         self.segments.charge(slot, &self.table[slot]);
+        record.file.iter().for_each(|&fields| self.files.restore(slot, fields));
         Some(fingerprint)
     }
 

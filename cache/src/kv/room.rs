@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::{Draft, HUGE_PAGE_BYTES, Heap, MAX_BUFFER_BYTES, Run, Shortage};
 
-use super::entry::Flag;
+use super::entry::{Flag, Now};
 use super::policy::Slot;
 use super::residents::List;
 use super::retention::Need;
@@ -124,6 +124,32 @@ pub struct Patience {
 }
 
 impl Kv {
+    /// For a file that is being written. It waits as a put does.
+    pub(crate) async fn allocate(self: &Arc<Self>, len: usize) -> Option<Draft> {
+        let mut patience = Patience::default();
+        loop {
+            let allocated = {
+                let mut state = self.state.lock();
+                match state.is_behind(len) {
+                    true => Err(Lack::Disk),
+                    false => state.try_allocate(len, Need::plain(Now::read())),
+                }
+            };
+            match allocated {
+                Ok(draft) => {
+                    self.back(draft.runs().into_iter()).await;
+                    return Some(draft);
+                }
+                Err(lack) if self.wait_for_room(lack, &mut patience).await => {}
+                Err(_) => return None,
+            }
+        }
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory.values.limit_bytes()
+    }
+
     /// Returns whether another try is worth making.
     pub(super) async fn wait_for_room(&self, lack: Lack, patience: &mut Patience) -> bool {
         let heap = &self.memory.values;

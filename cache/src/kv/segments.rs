@@ -26,9 +26,11 @@ fn record_bytes(key_len: usize, len: usize) -> usize {
     (key_len + 40 + len / 32768).max(MIN_RECORD_BYTES.saturating_sub(len))
 }
 
+pub type Shares = SmallVec<[(SegmentId, usize); 2]>;
+
 /// What an entry takes of each segment that it is in.
-pub fn shares(entry: &Entry) -> SmallVec<[(SegmentId, usize); 2]> {
-    let mut shares = SmallVec::<[(SegmentId, usize); 2]>::new();
+pub fn shares(entry: &Entry) -> Shares {
+    let mut shares = Shares::new();
     let Some(record) = entry.placement.record() else { return shares };
     let (extents, len) = (entry.extents(), entry.len());
     let data = extents.iter().map(|extent| (extent.segment, data_bytes(extent.len as usize, len)));
@@ -111,8 +113,16 @@ impl Segments {
         }
     }
 
-    pub fn refund(&mut self, entry: &Entry) {
-        for (segment, bytes) in shares(entry) {
+    /// For what belongs to no key, and is not moved.
+    pub fn reserve(&mut self, shares: &Shares) {
+        for &(segment, bytes) in shares {
+            self.live_bytes += bytes;
+            self.change(segment, |usage| usage.live_bytes += bytes);
+        }
+    }
+
+    pub fn refund(&mut self, shares: &Shares) {
+        for &(segment, bytes) in shares {
             self.live_bytes -= bytes;
             self.change(segment, |usage| usage.live_bytes -= bytes);
         }

@@ -12,7 +12,7 @@ use super::reclaim::Purpose;
 use super::writer::no_room;
 use super::{Disk, Kv};
 use crate::extents::{Log, SEGMENT_BYTES, SEGMENT_COST, SegmentId};
-use crate::mirror::Borrower;
+use crate::mirror::{Borrower, Claim};
 
 /// With fewer segments than this, none is kept free for moving values into.
 const MIN_SEGMENTS_FOR_RESERVE: usize = 4;
@@ -136,17 +136,19 @@ impl Kv {
 
 #[async_trait]
 impl Borrower for Kv {
-    async fn give_back(&self, needed_bytes: u64) -> bool {
+    async fn give_back(&self, needed_bytes: u64, claim: Claim) -> bool {
         let Some(disk) = &self.disk else { return false };
         let mut space = disk.space.lock().await;
-        if !disk.mirrors.is_short_of(needed_bytes)
-            || space.refused_files_at.is_some_and(|at| at.elapsed() < ASK_AGAIN_AFTER)
-        {
+        let has_refused = space.refused_files_at.is_some_and(|at| at.elapsed() < ASK_AGAIN_AFTER);
+        if !disk.mirrors.is_short_of(needed_bytes) || (has_refused && claim == Claim::Caching) {
             return false;
         }
         self.measure_disk(disk);
-        let purpose =
-            if disk.mirrors.has_lent_over_half() { Purpose::Files } else { Purpose::Tidy };
+        let purpose = match claim {
+            _ if !disk.mirrors.has_lent_over_half() => Purpose::Tidy,
+            Claim::Caching => Purpose::Files,
+            Claim::Writing => Purpose::Values,
+        };
         let has_given = self.shrink(disk, &mut space, purpose).await.unwrap_or(false);
         space.refused_files_at = (!has_given).then(Instant::now);
         has_given

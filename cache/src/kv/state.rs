@@ -1,6 +1,6 @@
 //! Every key, and where its value is. One lock covers it, and no I/O happens under that.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use tierio_transports::arena::{Draft, Heap, Lease};
@@ -8,11 +8,13 @@ use tierio_transports::report::KvEvents;
 
 use super::entry::{Flag, Now, Placement};
 use super::expiry::Expiry;
+use super::files::FileIndex;
+use super::formers::Former;
 use super::load::Load;
 use super::pins::Pins;
 use super::policy::{Group, Policy, Slot};
 use super::residents::Residents;
-use super::segments::Segments;
+use super::segments::{Segments, shares};
 use super::table::Table;
 use crate::extents::{Ledger, RecordAt};
 
@@ -26,6 +28,10 @@ pub struct Backlog {
     pub refused_values: usize,
     /// The last serial that a refused value has been given for another try.
     pub last_retry_serial: u64,
+    /// Keys whose record, written or on its way, has an old name or old attributes. With a serial.
+    pub relabels: BTreeMap<Slot, u64>,
+    /// How many flushes have begun.
+    pub flushes: u64,
 }
 
 pub struct State {
@@ -44,6 +50,8 @@ pub struct State {
     pub set_aside: VecDeque<(Slot, u32)>,
     /// The former records of values that have just been moved. They count until the new are synced.
     pub superseded: HashMap<Slot, RecordAt>,
+    pub formers: HashMap<Slot, Vec<Former>>,
+    pub files: FileIndex,
     pub events: KvEvents,
     pub value_bytes: usize,
     /// What the disk is sure to hold, with the room that reclaiming needs taken off.
@@ -67,6 +75,8 @@ impl State {
             last_load: 0,
             set_aside: VecDeque::new(),
             superseded: HashMap::new(),
+            formers: HashMap::new(),
+            files: FileIndex::default(),
             events: KvEvents::default(),
             value_bytes: 0,
             disk_holds_bytes: 0,
@@ -77,7 +87,9 @@ impl State {
 
     /// What the keys are charged, which falls as they go, though their slots are kept for reuse.
     pub fn index_bytes(&self) -> usize {
-        self.table.memory_bytes() + self.table.len() * Policy::BYTES_PER_ENTRY
+        self.table.memory_bytes()
+            + self.table.len() * Policy::BYTES_PER_ENTRY
+            + self.files.memory_bytes()
     }
 
     /// If so the disk holds every key and memory a part of them. If not, it is the other way round.
@@ -104,6 +116,7 @@ impl State {
         // So that a key which is replaced again and again still reaches the disk.
         let keeps_turn = matches!(self.table[slot].placement, Placement::Queued { .. });
         if keeps_turn {
+            self.release_formers(slot);
             self.backlog.bytes -= Heap::room_for(self.table[slot].len());
             self.backlog.bytes += Heap::room_for(value.bytes());
             self.heap.free(self.table[slot].memory.take().expect("a queued value is in memory"));
@@ -116,6 +129,7 @@ impl State {
             self.residents.add(&mut self.table, slot);
             self.queue(slot);
         }
+        self.note_new_value(slot);
     }
 
     pub fn describe(&mut self, slot: Slot, len: usize, expires_at_ms: Option<u64>) {
@@ -147,6 +161,10 @@ impl State {
 
     /// The record that the value had stops counting.
     pub fn place(&mut self, slot: Slot, placement: Placement) {
+        if matches!(placement, Placement::Nowhere | Placement::Refused) {
+            self.backlog.relabels.remove(&slot);
+            self.release_formers(slot);
+        }
         let old = self.replace_placement(slot, placement).record();
         let superseded = old.and_then(|_| self.superseded.remove(&slot));
         old.into_iter().chain(superseded).for_each(|record| self.set_live(record, false));
@@ -156,7 +174,7 @@ impl State {
     pub fn replace_placement(&mut self, slot: Slot, placement: Placement) -> Placement {
         self.residents.remove(&mut self.table, slot);
         let entry = &mut self.table[slot];
-        self.segments.refund(entry);
+        self.segments.refund(&shares(entry));
         let old = std::mem::replace(&mut entry.placement, placement);
         self.segments.charge(slot, entry);
         let room_bytes = Heap::room_for(entry.len());
@@ -171,6 +189,10 @@ impl State {
 
     pub fn set_live(&self, record: RecordAt, is_live: bool) {
         self.ledger.iter().for_each(|ledger| ledger.book().set(record, is_live));
+    }
+
+    pub fn is_live(&self, record: RecordAt) -> bool {
+        self.ledger.as_ref().is_some_and(|ledger| ledger.book().is_live(record))
     }
 
     /// For a value that has come off the disk.
@@ -200,6 +222,7 @@ impl State {
         self.describe(slot, 0, None);
         self.pins.forget(slot);
         self.set_orphan(slot, false);
+        self.note_key_gone(slot);
         self.table.remove(slot)
     }
 

@@ -125,9 +125,32 @@ impl Table {
     /// The key must not be there. Returns its slot and its fingerprint.
     pub fn insert(&mut self, namespace: Group, key: &[u8]) -> (Slot, u64) {
         let (slot, hash) = self.push(namespace, key);
+        self.add_bucket(slot, hash);
+        (slot, hash)
+    }
+
+    /// The new key must not be there.
+    pub fn rename(&mut self, slot: Slot, key: &[u8]) {
+        self.remove_bucket(slot);
+        let new = self.keys.add(key);
+        let old = std::mem::replace(&mut self[slot].key, new);
+        self.keys.remove(old);
+        self.add_bucket(slot, self.fingerprint_of(slot));
+    }
+
+    fn add_bucket(&mut self, slot: Slot, hash: u64) {
         let (shard, tag) = split(hash);
         self.shards[shard].insert_unique(spread(tag), Bucket { tag, slot }, |one| spread(one.tag));
-        (slot, hash)
+    }
+
+    /// Returns the key's fingerprint.
+    fn remove_bucket(&mut self, slot: Slot) -> u64 {
+        let hash = self.fingerprint_of(slot);
+        let (shard, tag) = split(hash);
+        if let Ok(found) = self.shards[shard].find_entry(spread(tag), |one| one.slot == slot) {
+            found.remove();
+        }
+        hash
     }
 
     /// As [`Self::insert`], but the key cannot be found before [`Self::index_all`].
@@ -168,11 +191,7 @@ impl Table {
 
     /// Returns the key's fingerprint.
     pub fn remove(&mut self, slot: Slot) -> u64 {
-        let hash = self.fingerprint_of(slot);
-        let (shard, tag) = split(hash);
-        if let Ok(found) = self.shards[shard].find_entry(spread(tag), |one| one.slot == slot) {
-            found.remove();
-        }
+        let hash = self.remove_bucket(slot);
         let entry = std::mem::take(&mut self[slot]);
         self.free.push(slot);
         self.keys.remove(entry.key);

@@ -12,7 +12,7 @@ use super::policy::Slot;
 use super::segments::disk_bytes;
 use super::state::State;
 use super::{Disk, Kv};
-use crate::extents::{Commit, Extents, Full, Log, Record, RecordAt, SEGMENT_BYTES};
+use crate::extents::{Commit, Extents, FileFields, Full, Log, Record, RecordAt, SEGMENT_BYTES};
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
 const MAX_COMMIT_VALUES: usize = 8192;
@@ -26,6 +26,7 @@ pub struct Label {
     key: Box<[u8]>,
     expires_at_ms: Option<u64>,
     parent: Option<u64>,
+    file: Option<FileFields>,
 }
 
 impl Label {
@@ -36,6 +37,7 @@ impl Label {
             expires_at_ms: self.expires_at_ms,
             parent: self.parent.map(u64::to_le_bytes),
             extents: extents.clone(),
+            file: self.file,
         }
     }
 }
@@ -56,16 +58,19 @@ impl State {
             key: self.table.key(slot).into(),
             expires_at_ms: entry.expires_at_ms(),
             parent: self.policy.parent(slot).map(|parent| self.table.fingerprint_of(parent)),
+            file: self.files.fields(slot),
         }
     }
 
     /// The serial of the first value that the disk has neither taken nor refused.
     fn first_unsettled(&self) -> Option<u64> {
         let oldest = self.residents.queued.oldest().map(|slot| &self.table[slot].placement);
-        self.backlog.writing_from.or(match oldest {
+        let queued = match oldest {
             Some(&Placement::Queued { serial }) => Some(serial),
             _ => None,
-        })
+        };
+        let relabels = self.backlog.relabels.values().copied();
+        relabels.chain(queued).chain(self.backlog.writing_from).min()
     }
 
     /// Takes one value or more, and says what they need of the disk.
@@ -82,6 +87,7 @@ impl State {
             bytes += needed_bytes;
             let value = self.lend(slot).expect("a queued value is in memory").into();
             batch.push(Outgoing { slot, label: self.label(slot), value });
+            self.backlog.relabels.remove(&slot);
             self.place(slot, Placement::Writing);
         }
         (batch, bytes)
@@ -92,6 +98,26 @@ impl State {
         let entry = &self.table[*slot];
         matches!(entry.placement, Placement::Writing)
             && entry.memory.as_ref().is_some_and(|stored| value.is_of(stored))
+    }
+
+    /// Gives the record, if that counts now.
+    fn settle(
+        &mut self,
+        outgoing: &Outgoing,
+        placed: Option<&(RecordAt, Extents)>,
+    ) -> Option<(Slot, RecordAt)> {
+        let slot = self.is_being_written(outgoing).then_some(outgoing.slot)?;
+        let Some((record, extents)) = placed else {
+            self.place(slot, Placement::Refused);
+            return None;
+        };
+        self.place(slot, Placement::on_disk(*record, extents));
+        self.table[slot].set(Flag::ReadSinceWritten, false);
+        // It may have a name that the value has given up.
+        (!self.backlog.relabels.contains_key(&slot)).then(|| {
+            self.set_live(*record, true);
+            (slot, *record)
+        })
     }
 
     fn queue_refused(&mut self) {
@@ -113,7 +139,8 @@ impl Kv {
         loop {
             let (is_idle, bytes) = {
                 let state = self.state.lock();
-                (state.residents.queued.oldest().is_none(), state.backlog.bytes)
+                let is_idle = state.residents.queued.len() + state.backlog.relabels.len() == 0;
+                (is_idle, state.backlog.bytes)
             };
             if is_idle {
                 disk.settled.notify_waiters();
@@ -141,42 +168,47 @@ impl Kv {
         // A small disk would have to be emptied for a large commit.
         let limit_bytes = MAX_COMMIT_BYTES.min(self.measure_disk(disk) / 16);
         let (mut batch, bytes) = self.state.lock().take_queued(limit_bytes);
+        let (slots, label_bytes) = self.state.lock().due_relabels();
         // Together, small values share pages, and records the name of their namespace.
         batch.sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));
-        let placed = async {
+        let room = async {
             disk.store.health.require_writes()?;
-            self.make_disk_room(disk, &mut space, bytes).await?;
-            self.commit(disk, &mut space.log, |commit| {
-                let add = |Outgoing { label, value, .. }: &Outgoing| {
-                    let extents = commit.add_value(value)?;
-                    Ok((commit.add_record(label.record(&extents))?, extents))
-                };
-                batch.iter().map(add).collect()
-            })
-            .await
-        }
-        .await;
+            self.make_disk_room(disk, &mut space, bytes + label_bytes).await
+        };
+        let room = room.await;
+        // Only now, since making room moves values.
+        let relabels = self.state.lock().take_relabels(&slots);
+        let fill = |commit: &mut Commit<'_>| {
+            let add = |Outgoing { label, value, .. }: &Outgoing| {
+                let extents = commit.add_value(value)?;
+                Ok((commit.add_record(label.record(&extents))?, extents))
+            };
+            let mut placed: Vec<Placed> = batch.iter().map(add).collect();
+            placed.extend(relabels.iter().map(|relabel| relabel.add_to(commit)));
+            placed
+        };
+        let placed = match room {
+            Ok(()) => self.commit(disk, &mut space.log, fill).await,
+            Err(error) => Err(error),
+        };
 
-        let mut state = self.state.lock();
-        let mut is_whole = true;
-        for (index, outgoing) in batch.iter().enumerate() {
-            match placed.as_ref().map(|placed| &placed[index]) {
-                _ if !state.is_being_written(outgoing) => {}
-                Ok(Ok((record, extents))) => {
-                    state.place(outgoing.slot, Placement::on_disk(*record, extents));
-                    state.set_live(*record, true);
-                    state.table[outgoing.slot].set(Flag::ReadSinceWritten, false);
-                }
-                _ => {
-                    state.place(outgoing.slot, Placement::Refused);
-                    is_whole = false;
-                }
+        let place_of = |index: usize| placed.as_ref().ok()?[index].as_ref().ok();
+        let mut landed = Vec::new();
+        {
+            let mut state = self.state.lock();
+            for (index, outgoing) in batch.iter().enumerate() {
+                landed.extend(state.settle(outgoing, place_of(index)));
             }
+            for (index, relabel) in (batch.len()..).zip(&relabels) {
+                landed.extend(state.settle_relabel(relabel, place_of(index)));
+            }
+            landed.retain(|(slot, _)| state.formers.contains_key(slot));
         }
-        state.backlog.writing_from = None;
-        drop(state);
         disk.store.ledger.write_soon();
-        placed.and_then(|_| is_whole.then_some(()).ok_or_else(no_room))
+        drop(batch);
+        self.retire_formers(disk, &landed).await;
+        self.state.lock().backlog.writing_from = None;
+        placed.and_then(|all| all.iter().all(Result::is_ok).then_some(()).ok_or_else(no_room))
     }
 
     /// Writes what `fill` adds. The records count only once the caller has made them live.
@@ -215,6 +247,7 @@ impl Kv {
         let last_serial = {
             let mut state = self.state.lock();
             state.queue_refused();
+            state.backlog.flushes += 1;
             state.backlog.last_serial
         };
         let has_refused = loop {

@@ -1,7 +1,16 @@
 //! A mount's way to its origin: timeouts, retries, and how many requests may be under way.
 
+mod changes;
+mod commit;
+mod effort;
+mod parcel;
 mod questions;
+mod read_back;
+mod rename;
+mod send;
 mod slots;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +25,10 @@ use tokio_util::sync::CancellationToken;
 use crate::counter::Counter;
 use crate::error::{Error, Result};
 use crate::origin::Origin;
+pub use commit::{Expected, Landed};
+pub use parcel::Parcel;
 use questions::Questions;
+pub use send::Sent;
 pub use slots::{Slot, Slots};
 
 /// Doubles each time it runs out, so that an origin which is slow to start is still served.
@@ -39,6 +51,8 @@ pub struct Link {
     pub counters: Counters,
     pub timeout: Duration,
     metadata_requests: Semaphore,
+    /// Apart from the slots, so that no read or lookup queues behind an upload.
+    upload_requests: Semaphore,
     pub questions: Questions,
     /// How long one request takes for a block, as a moving average.
     block_time: Mutex<Duration>,
@@ -59,6 +73,7 @@ impl Link {
             id: fastrand::u64(..),
             name,
             origin,
+            upload_requests: Semaphore::new(slots.connections),
             slots: Arc::new(slots),
             stop: CancellationToken::new(),
             counters: Counters::default(),
@@ -122,6 +137,10 @@ impl Link {
     }
 }
 
+fn ended() -> Error {
+    Error::Invalid("the mount has ended".into())
+}
+
 /// The attempts at one request.
 pub struct Retry<'a> {
     link: &'a Link,
@@ -156,7 +175,7 @@ impl<'a> Retry<'a> {
                 self.patience *= 2;
                 Err(Error::Stalled(patience))
             }
-            None => Err(Error::Invalid("the mount has ended".into())),
+            None => Err(ended()),
         }
     }
 

@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use tierio_transports::arena::Buffer;
 
 use super::files::{Mirror, OpenMirror};
-use super::index::Reservation;
-use super::{Mirrors, format};
+use super::index::{Reservation, map_cost};
+use super::{Claim, Mirrors, format};
 use crate::memory::OnDisk;
-use crate::object::{Block, BlockKey, Object};
+use crate::object::{BLOCK_BYTES, Block, BlockKey, Object};
 use crate::prefetch::Load;
 
 impl Mirrors {
@@ -127,7 +127,7 @@ impl Mirrors {
         let mut evicted = Vec::new();
         let mut reservation = Reservation::BeingWritten;
         while let Reservation::BeingWritten = reservation {
-            self.call_in_loans(object).await;
+            self.call_in_loans(map_cost(object) + BLOCK_BYTES as u64, Claim::Caching).await;
             reservation = match self.health.takes_writes() {
                 true => {
                     let mut records = self.index.lock();

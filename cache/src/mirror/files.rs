@@ -111,6 +111,26 @@ impl Files {
             .write_all_at(&format::header(&mirror.object, now_ms()), 0)
     }
 
+    /// Moves the file at `data` here, as a new mirror with these checksums.
+    pub fn adopt(&self, object: Object, data: &Path, sums: &[u64]) -> io::Result<Arc<Mirror>> {
+        let mirror = Mirror::new(object, fastrand::u64(..), Life::Created);
+        let place = self.path(&mirror, DATA);
+        place.parent().map(std::fs::create_dir_all).transpose()?;
+        std::fs::rename(data, place)?;
+        let map = format::whole_map(&mirror.object, now_ms(), sums);
+        std::fs::write(self.path(&mirror, MAP), map).inspect_err(|_| self.unlink(&mirror))?;
+        Ok(mirror)
+    }
+
+    /// As [`Self::adopt`], from a mirror that ends with this.
+    pub fn hand_over(&self, old: &Mirror, object: Object, sums: &[u64]) -> io::Result<Arc<Mirror>> {
+        *old.life.lock() = Life::Removed;
+        let _ = std::fs::remove_file(self.path(old, MAP));
+        let adopted = self.adopt(object, &self.path(old, DATA), sums);
+        self.remove(old);
+        adopted
+    }
+
     /// The data file as the kernel should have it, if it is as it was when stamped.
     pub fn open_unchanged(&self, mirror: &Mirror, stamp: Stamp) -> io::Result<Option<File>> {
         let file = File::open(self.path(mirror, DATA))?;

@@ -64,7 +64,19 @@ fn numbers_in(bytes: &[u8]) -> impl Iterator<Item = u64> {
 
 /// Covers the block's place too, so that right bytes in a wrong place are found.
 pub fn block_sum(id: ObjectId, index: usize, data: &[u8]) -> u64 {
-    checksum(&[&id.0, &(index as u64).to_le_bytes(), data])
+    with_place(id, index, checksum(&[data])).max(1)
+}
+
+/// Puts a place into the checksum of a block's bytes, or takes it out again. So a file can change
+/// its id without being read.
+pub fn with_place(id: ObjectId, index: usize, sum: u64) -> u64 {
+    sum ^ checksum(&[&id.0, &(index as u64).to_le_bytes()])
+}
+
+pub fn whole_map(object: &Object, used_at_ms: u64, sums: &[u64]) -> Vec<u8> {
+    let mut bytes = header(object, used_at_ms);
+    bytes.resize(to_usize(sum_at(object, 0)), 0);
+    [bytes, bytes_of(sums)].concat()
 }
 
 pub fn sum_at(object: &Object, index: usize) -> u64 {
@@ -134,10 +146,8 @@ mod tests {
             Object { id: ObjectId([7; 16]), size: (2 << 20) + 1, name: "s3://b/模型".into() };
         let (sums, stamp) = (vec![11, 12, 13], Stamp([1, 2, 3]));
         let sealed = Seal { stamp, verified_at_ms: 4 };
-        let mut bytes = header(&object, 5);
+        let mut bytes = whole_map(&object, 5, &sums);
         bytes.splice(to_usize(SEAL_AT)..OBJECT_AT, seal(sealed, &sums));
-        bytes.resize(to_usize(sum_at(&object, 0)), 0);
-        bytes.extend(bytes_of(&sums));
         let map = Map {
             object,
             pinned: false,

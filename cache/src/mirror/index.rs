@@ -67,6 +67,8 @@ pub struct Index {
     pub pinned_bytes: u64,
     /// The part of the budget that KV has.
     pub lent_bytes: u64,
+    /// The part that files have while they are written and until their origin has them.
+    pub staged_bytes: u64,
     /// What the mirrors can hold while the file system is full.
     pub limit_while_full: Option<u64>,
 }
@@ -146,6 +148,10 @@ impl Index {
 
     pub fn add_reader(&mut self, id: ObjectId) {
         *self.readers.entry(id).or_default() += 1;
+    }
+
+    pub fn has_readers(&self, id: ObjectId) -> bool {
+        self.readers.contains_key(&id)
     }
 
     pub fn remove_reader(&mut self, id: ObjectId) {

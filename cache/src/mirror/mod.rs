@@ -2,6 +2,7 @@
 //!
 //! Whatever goes wrong here is a miss, never an error for a reader.
 
+mod adoption;
 mod blocks;
 mod files;
 mod format;
@@ -31,7 +32,7 @@ use files::{Files, Found, Mirror};
 pub use format::Stamp;
 use index::Index;
 pub use index::cost;
-pub use lending::Borrower;
+pub use lending::{Borrower, Claim};
 
 const WRITES_AT_ONCE: usize = 8;
 const VERIFICATIONS_AT_ONCE: usize = 4;
@@ -198,6 +199,12 @@ impl Mirrors {
         record.cached_bytes
     }
 
+    pub async fn evict_if_unused(self: &Arc<Self>, id: ObjectId) {
+        if !self.is_pinned(id) && !self.index.lock().has_readers(id) {
+            self.evict(id).await;
+        }
+    }
+
     pub fn objects(&self, wanted: impl Fn(&Object) -> bool) -> Vec<Object> {
         let index = self.index.lock();
         index.records().map(|record| &record.mirror.object).filter(|o| wanted(o)).cloned().collect()
@@ -218,7 +225,7 @@ impl Mirrors {
         let index = self.index.lock();
         DiskStats {
             capacity_bytes: self.capacity_bytes,
-            used_bytes: index.used_bytes + index.lent_bytes,
+            used_bytes: index.used_bytes + index.lent_bytes + index.staged_bytes,
             pinned_bytes: index.pinned_bytes,
             files: index.records().len() as u64,
             read_bytes: self.read_bytes.get(),

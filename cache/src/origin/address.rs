@@ -80,6 +80,16 @@ impl Address {
         }
     }
 
+    /// For `kv://NAMESPACE`, which is mounted like an origin but is the cache itself.
+    pub fn namespace_in(text: &OsStr) -> Option<&str> {
+        let (scheme, rest) = split_scheme(text.to_str()?)?;
+        Some(
+            rest.strip_prefix('/')
+                .filter(|_| scheme.eq_ignore_ascii_case("kv"))?
+                .trim_end_matches('/'),
+        )
+    }
+
     /// Errors do not repeat `text`, which may hold a password or a signature.
     pub fn parse(text: &OsStr) -> Result<Self> {
         if text.is_empty() {
@@ -100,7 +110,7 @@ impl Address {
             "hf" => repository(rest).map(Self::Hub),
             "http" | "https" => file_url(&format!("{scheme}://{rest}")).map(Self::Http),
             _ => Err(Error::Invalid(format!(
-                "{scheme}:// is no kind of origin; use a directory, s3://, gs://, az://, https:// or hf://"
+                "{scheme}:// is no kind of origin; use a directory, s3://, gs://, az://, https://, hf:// or kv://"
             ))),
         }
     }

@@ -6,6 +6,7 @@ mod directory;
 mod environment;
 mod http_file;
 mod hub;
+pub mod sink;
 mod web;
 
 use std::ffi::OsString;
@@ -21,6 +22,7 @@ use crate::entry::{Entry, Version};
 use crate::error::Result;
 pub use address::Address;
 pub use environment::Environment;
+use sink::Sink;
 
 pub type Body = BoxStream<'static, Result<Bytes>>;
 
@@ -32,6 +34,16 @@ pub trait Origin: Send + Sync {
 
     /// Tells this origin and its user from every other. Only its hash is ever kept.
     fn identity(&self) -> String;
+
+    /// Tells this origin's root from every other, whoever uses it and however.
+    fn home(&self) -> String {
+        self.name_of(Path::new(""))
+    }
+
+    /// `None` for an origin that cannot be written to.
+    fn sink(&self) -> Option<&dyn Sink> {
+        None
+    }
 
     /// Proves that the origin is there and readable, or says what to mend.
     async fn check(&self) -> Result<()>;
@@ -81,12 +93,12 @@ pub struct Use {
 pub async fn open(
     address: &Address,
     environment: &Environment,
-    Use { private, writable: _ }: Use,
+    usage: Use,
 ) -> Result<Box<dyn Origin>> {
     Ok(match address {
-        Address::Directory(root) => Box::new(directory::Directory::open(root, private).await),
+        Address::Directory(root) => Box::new(directory::Directory::open(root, usage).await),
         Address::Bucket { cloud, bucket, prefix } => {
-            Box::new(bucket::Bucket::open(*cloud, bucket, prefix, environment).await?)
+            Box::new(bucket::Bucket::open(*cloud, bucket, prefix, environment, usage).await?)
         }
         Address::Http(url) => Box::new(http_file::HttpFile::open(url)?),
         Address::Hub(repository) => Box::new(hub::Hub::open(repository, environment)?),

@@ -91,46 +91,58 @@ pub fn root_cause<'a>(
 }
 
 pub fn transport_error(error: reqwest::Error) -> Error {
+    failure_to("read from", error)
+}
+
+pub fn failure_to(action: &str, error: reqwest::Error) -> Error {
     let server = error.url().map_or("the origin".into(), |url| url.origin().ascii_serialization());
     let is_permanent = error.is_builder() || error.is_redirect();
-    let cause = format!("cannot read from {server}: {}", root_cause(&error.without_url()));
+    let cause = format!("cannot {action} {server}: {}", root_cause(&error.without_url()));
     if is_permanent { Error::Invalid(cause) } else { Error::unavailable(cause) }
 }
 
 /// Passes a successful response on, and turns any other into its error.
 pub async fn success(response: Response) -> Result<Response> {
+    if response.status().is_success() { Ok(response) } else { Err(failure(response).await.0) }
+}
+
+/// What a response that is no success means, and the origin's code for it.
+pub async fn failure(response: Response) -> (Error, Option<String>) {
     let status = response.status();
-    if status.is_success() {
-        return Ok(response);
-    }
     let retry_after = retry_after(&response);
     let code = error_code(response).await;
     let cause = match &code {
         Some(code) => format!("the origin answered {status} ({code})"),
         None => format!("the origin answered {status}"),
     };
-    let bad_token = code.is_some_and(|code| code.contains("Token") || code.contains("Authoriz"));
-    Err(match status.as_u16() {
+    let bad_token =
+        code.as_ref().is_some_and(|code| code.contains("Token") || code.contains("Authoriz"));
+    let error = match status.as_u16() {
         401 | 403 => Error::Denied(cause),
         400 if bad_token => Error::Denied(cause),
         404 | 410 => Error::NotFound(cause),
         412 | 416 => Error::Changed,
         408 | 429 | 500 | 502.. => Error::Unavailable { cause, retry_after },
         _ => Error::Invalid(cause),
-    })
+    };
+    (error, code)
 }
 
 /// Only the code: the rest of an error's body can repeat a key or a signature.
 async fn error_code(mut response: Response) -> Option<String> {
     let named = header(&response, "x-error-code").or(header(&response, "x-ms-error-code"));
-    let code = match named {
-        Some(code) => code.to_owned(),
-        None => {
-            let start = response.chunk().await.ok()??;
-            String::from_utf8_lossy(&start).split_once("<Code>")?.1.split_once('<')?.0.to_owned()
-        }
-    };
-    (code.len() <= 64 && code.chars().all(|c| c.is_ascii_alphanumeric())).then_some(code)
+    match named {
+        Some(code) => plain_code(code),
+        None => code_in(&String::from_utf8_lossy(&response.chunk().await.ok()??)),
+    }
+}
+
+pub fn code_in(xml: &str) -> Option<String> {
+    plain_code(xml.split_once("<Code>")?.1.split_once('<')?.0)
+}
+
+fn plain_code(code: &str) -> Option<String> {
+    (code.len() <= 64 && code.chars().all(|c| c.is_ascii_alphanumeric())).then(|| code.into())
 }
 
 fn retry_after(response: &Response) -> Option<Duration> {

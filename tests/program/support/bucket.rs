@@ -2,36 +2,57 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::random_bytes;
-use super::server::{Request, Response, Server};
+use super::server::{Request, Response, Server, decode};
+
+const PART_TIME: Duration = Duration::from_millis(20);
 
 pub type Bytes = Arc<Vec<u8>>;
 type Objects = BTreeMap<String, (Bytes, u64)>;
 
 pub struct Bucket {
     pub server: Server,
-    objects: Arc<Mutex<Objects>>,
-    versions: Mutex<u64>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    released: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    objects: Objects,
+    /// The parts of each unfinished upload, by number.
+    uploads: BTreeMap<String, BTreeMap<u32, Bytes>>,
+    last_version: u64,
+    last_upload: u64,
+    refusal: Option<u16>,
+    is_holding: bool,
+    held_writes: usize,
+    loses_next_answer: bool,
+    parts_at_once: usize,
+    most_parts_at_once: usize,
 }
 
 impl Bucket {
     pub fn start() -> Self {
-        let objects: Arc<Mutex<Objects>> = Arc::default();
-        let served = objects.clone();
-        let server = Server::start(move |request| answer(&served.lock(), request));
-        Self { server, objects, versions: Mutex::new(0) }
+        let shared = Arc::<Shared>::default();
+        let served = shared.clone();
+        Self { server: Server::start(move |request| served.answer(request)), shared }
     }
 
     /// Stores `len` bytes unlike any others, and returns them.
     pub fn put(&self, key: &str, len: usize) -> Bytes {
-        let mut version = self.versions.lock();
-        *version += 1;
-        let bytes = Arc::new(random_bytes(*version, len));
-        self.objects.lock().insert(key.into(), (bytes.clone(), *version));
+        let mut state = self.shared.state.lock();
+        let bytes = Arc::new(random_bytes(state.last_version + 1, len));
+        state.store(key, bytes.clone());
         bytes
     }
 
@@ -41,21 +62,169 @@ impl Bucket {
     }
 
     pub fn delete(&self, key: &str) {
-        self.objects.lock().remove(key);
+        self.shared.state.lock().objects.remove(key);
+    }
+
+    pub fn get(&self, key: &str) -> Option<Bytes> {
+        self.shared.state.lock().objects.get(key).map(|(bytes, _)| bytes.clone())
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.shared.state.lock().objects.keys().cloned().collect()
+    }
+
+    pub fn unfinished_uploads(&self) -> usize {
+        self.shared.state.lock().uploads.len()
+    }
+
+    /// Until `accept_writes`.
+    pub fn refuse_writes(&self, status: u16) {
+        self.shared.state.lock().refusal = Some(status);
+    }
+
+    pub fn accept_writes(&self) {
+        self.shared.state.lock().refusal = None;
+    }
+
+    /// They wait for `release_writes`, and then happen even if their client has gone.
+    pub fn hold_writes(&self) {
+        self.shared.state.lock().is_holding = true;
+    }
+
+    pub fn release_writes(&self) {
+        self.shared.state.lock().is_holding = false;
+        self.shared.released.notify_all();
+    }
+
+    pub fn held_writes(&self) -> usize {
+        self.shared.state.lock().held_writes
+    }
+
+    /// The next write that makes an object does so, but its connection closes with no answer.
+    pub fn lose_next_answer(&self) {
+        self.shared.state.lock().loses_next_answer = true;
+    }
+
+    pub fn most_parts_at_once(&self) -> usize {
+        self.shared.state.lock().most_parts_at_once
     }
 }
 
-fn answer(objects: &Objects, request: &Request) -> Response {
-    if request.path == "/b" {
-        return list(objects, request);
+impl Drop for Bucket {
+    fn drop(&mut self) {
+        self.release_writes();
     }
-    let Some(key) = request.path.strip_prefix("/b/") else {
-        return Response::new(404, "<Error><Code>NoSuchBucket</Code></Error>");
-    };
+}
+
+fn failure(status: u16, code: &str) -> Response {
+    Response::new(status, format!("<Error><Code>{code}</Code></Error>"))
+}
+
+fn etag(version: u64) -> String {
+    format!("\"{version}\"")
+}
+
+impl Shared {
+    fn answer(&self, request: &Request) -> Response {
+        let mut state = self.state.lock();
+        if request.path == "/b" {
+            return list(&state.objects, request);
+        }
+        let Some(key) = request.path.strip_prefix("/b/") else {
+            return failure(404, "NoSuchBucket");
+        };
+        if !request.is_write() {
+            return read(&state.objects, key, request);
+        }
+        let parts = usize::from(request.query.contains_key("partNumber"));
+        state.parts_at_once += parts;
+        state.most_parts_at_once = state.most_parts_at_once.max(state.parts_at_once);
+        // A part takes a moment, so that parts sent together are seen together.
+        self.released.wait_for(&mut state, PART_TIME * parts.try_into().unwrap());
+        state.held_writes += 1;
+        self.released.wait_while(&mut state, |state| state.is_holding);
+        state.held_writes -= 1;
+        state.parts_at_once -= parts;
+        match state.refusal {
+            Some(status) => Response::new(status, ""),
+            None => state.write(key, request).unwrap_or_else(|failure| failure),
+        }
+    }
+}
+
+impl State {
+    fn store(&mut self, key: &str, bytes: Bytes) -> u64 {
+        self.last_version += 1;
+        self.objects.insert(key.into(), (bytes, self.last_version));
+        self.last_version
+    }
+
+    fn write(&mut self, key: &str, request: &Request) -> Result<Response, Response> {
+        if request.query.contains_key("uploads") {
+            self.last_upload += 1;
+            let id = format!("upload+{}", self.last_upload);
+            self.uploads.insert(id.clone(), BTreeMap::new());
+            return Ok(Response::new(200, format!("<R><UploadId>{id}</UploadId></R>")));
+        }
+        self.check_conditions(key, request)?;
+        let bytes = self.copy_source(request)?.unwrap_or(request.body.clone());
+        let Some(id) = request.query.get("uploadId") else {
+            if request.method == "DELETE" {
+                self.objects.remove(key);
+                return Ok(Response::new(204, ""));
+            }
+            return Ok(self.commit(key, bytes));
+        };
+        let parts = self.uploads.get_mut(id).ok_or_else(|| failure(404, "NoSuchUpload"))?;
+        if let Some(number) = request.query.get("partNumber") {
+            parts.insert(number.parse().unwrap(), bytes);
+            return Ok(Response::new(200, "").with("ETag", format!("\"part-{number}\"")));
+        }
+        let parts = self.uploads.remove(id).unwrap();
+        if request.method == "DELETE" {
+            return Ok(Response::new(204, ""));
+        }
+        let list = String::from_utf8_lossy(&bytes);
+        let numbers = list.split("<PartNumber>").skip(1).map(|row| row.split_once('<').unwrap().0);
+        let listed: Vec<_> = numbers.map(|number| &parts[&number.parse().unwrap()][..]).collect();
+        Ok(self.commit(key, listed.concat().into()))
+    }
+
+    fn commit(&mut self, key: &str, bytes: Bytes) -> Response {
+        let etag = etag(self.store(key, bytes));
+        let response = Response::new(200, format!("<R><ETag>{etag}</ETag></R>")).with("ETag", etag);
+        if std::mem::take(&mut self.loses_next_answer) { response.lost() } else { response }
+    }
+
+    fn check_conditions(&self, key: &str, request: &Request) -> Result<(), Response> {
+        let version = self.objects.get(key).map_or(0, |(_, version)| *version);
+        let allows = |name, value: String| ["", &value].contains(&request.header(name));
+        let holds = allows("if-match", etag(version))
+            && allows("x-goog-if-generation-match", version.to_string())
+            && (version == 0 || request.header("if-none-match") != "*");
+        if holds { Ok(()) } else { Err(failure(412, "PreconditionFailed")) }
+    }
+
+    fn copy_source(&self, request: &Request) -> Result<Option<Bytes>, Response> {
+        let header = |name| {
+            ["amz", "goog"].map(|cloud| request.header(&format!("x-{cloud}-{name}"))).concat()
+        };
+        let source = decode(&header("copy-source"));
+        let Some(key) = source.trim_start_matches('/').strip_prefix("b/") else { return Ok(None) };
+        let (bytes, version) = self.objects.get(key).ok_or_else(|| failure(404, "NoSuchKey"))?;
+        if ![String::new(), etag(*version)].contains(&header("copy-source-if-match")) {
+            return Err(failure(412, "PreconditionFailed"));
+        }
+        Ok(Some(bytes.clone()))
+    }
+}
+
+fn read(objects: &Objects, key: &str, request: &Request) -> Response {
     let Some((bytes, version)) = objects.get(key) else { return Response::new(404, "") };
     // `If-Match` is ignored, as by some servers, so the client's own check is what is tested.
     Response::part_of(bytes, request)
-        .with("ETag", format!("\"{version}\""))
+        .with("ETag", etag(*version))
+        .with("x-goog-generation", version)
         .with("Last-Modified", "Tue, 01 Sep 2026 12:00:00 GMT")
 }
 

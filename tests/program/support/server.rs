@@ -19,6 +19,8 @@ pub struct Request {
     pub path: String,
     pub query: HashMap<String, String>,
     pub headers: HashMap<String, String>,
+    /// Left out of `Server::requests`.
+    pub body: Arc<Vec<u8>>,
 }
 
 impl Request {
@@ -29,6 +31,10 @@ impl Request {
     pub fn is_read(&self) -> bool {
         self.headers.contains_key("range")
     }
+
+    pub fn is_write(&self) -> bool {
+        !matches!(self.method.as_str(), "GET" | "HEAD")
+    }
 }
 
 pub struct Response {
@@ -36,12 +42,18 @@ pub struct Response {
     pub headers: Vec<(&'static str, String)>,
     body: Arc<Vec<u8>>,
     range: Range<usize>,
+    is_lost: bool,
 }
 
 impl Response {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
         let body = Arc::new(body.into());
-        Self { status, headers: Vec::new(), range: 0..body.len(), body }
+        Self { status, headers: Vec::new(), range: 0..body.len(), body, is_lost: false }
+    }
+
+    /// The connection is closed instead.
+    pub fn lost(self) -> Self {
+        Self { is_lost: true, ..self }
     }
 
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -51,8 +63,7 @@ impl Response {
 
     /// The range of `file` that the request asks for.
     pub fn part_of(file: &Arc<Vec<u8>>, request: &Request) -> Self {
-        let whole =
-            Self { status: 200, headers: Vec::new(), body: file.clone(), range: 0..file.len() };
+        let whole = Self { body: file.clone(), range: 0..file.len(), ..Self::new(200, "") };
         let Some((first, last)) =
             request.header("range").trim_start_matches("bytes=").split_once('-')
         else {
@@ -163,25 +174,30 @@ impl Drop for Server {
     }
 }
 
-fn decode(text: &str) -> String {
+pub fn decode(text: &str) -> String {
     percent_encoding::percent_decode_str(text).decode_utf8().unwrap().into()
 }
 
 fn receive(socket: &TcpStream) -> Option<Request> {
-    let mut lines =
-        BufReader::new(socket).lines().map_while(Result::ok).take_while(|l| !l.is_empty());
+    let mut reader = BufReader::new(socket);
+    let mut lines = reader.by_ref().lines().map_while(Result::ok).take_while(|l| !l.is_empty());
     let first = lines.next()?;
     let (method, target) = first.rsplit_once(' ')?.0.split_once(' ')?;
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    let query = query.split('&').filter_map(|pair| pair.split_once('='));
+    let query = query.split('&').filter(|pair| !pair.is_empty());
+    let query = query.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
     let header =
         |line: String| line.split_once(": ").map(|(k, v)| (k.to_lowercase(), v.to_owned()));
+    let headers: HashMap<_, _> = lines.filter_map(header).collect();
+    let mut body = vec![0; headers.get("content-length").map_or(Ok(0), |len| len.parse()).ok()?];
+    reader.read_exact(&mut body).ok()?;
     Some(Request {
         method: method.into(),
         target: target.into(),
         path: decode(path),
         query: query.map(|(name, value)| (name.into(), decode(value))).collect(),
-        headers: lines.filter_map(header).collect(),
+        headers,
+        body: body.into(),
     })
 }
 
@@ -189,7 +205,7 @@ impl State {
     fn exchange(&self, socket: &TcpStream) -> io::Result<()> {
         socket.set_nodelay(true)?;
         let request = receive(socket).ok_or(io::ErrorKind::UnexpectedEof)?;
-        self.requests.lock().push(request.clone());
+        self.requests.lock().push(Request { body: Arc::default(), ..request.clone() });
         let reads = usize::from(request.is_read());
         self.most_reads_at_once
             .fetch_max(self.reads_at_once.fetch_add(reads, SeqCst) + reads, SeqCst);
@@ -210,6 +226,9 @@ impl State {
             }
             _ => (self.handler)(request),
         };
+        if response.is_lost {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
         let mut body = &response.body[response.range];
         let mut head =
             format!("HTTP/1.1 {} X\r\nContent-Length: {}\r\n", response.status, body.len());

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::buddy::{Buddy, MIN_BLOCK_BYTES};
-use super::{Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES, PAGE_BYTES, Run, Runs};
+use super::{Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES, PAGE_BYTES, Run, Runs, slice_runs};
 use crate::to_usize;
 
 /// Values up to this size share pages.
@@ -73,6 +73,13 @@ fn total_bytes(room: &[Run]) -> usize {
     room.iter().map(|run| run.len).sum()
 }
 
+fn add_run(room: &mut Runs, run: Run) {
+    match room.last_mut() {
+        Some(last) if last.range().end == run.offset => last.len += run.len,
+        _ => room.push(run),
+    }
+}
+
 impl Space {
     fn add_slab(&mut self, slab: Buffer) {
         self.free.give(slab.offset..slab.offset + SLAB_BYTES);
@@ -89,15 +96,17 @@ impl Space {
             let len = block_bytes.min(missing_bytes);
             self.free.give(offset + len..offset + block_bytes);
             missing_bytes -= len;
-            match room.last_mut() {
-                Some(last) if last.range().end == offset => last.len += len,
-                _ => room.push(Run { offset, len }),
-            }
+            add_run(&mut room, Run { offset, len });
         }
-        if room.len() > 1 {
-            self.scattered.insert(room[0].offset, room.clone());
-        }
+        self.note_runs(&room);
         room
+    }
+
+    fn note_runs(&mut self, room: &Runs) {
+        match room.len() {
+            1 => self.scattered.remove(&room[0].offset),
+            _ => self.scattered.insert(room[0].offset, room.clone()),
+        };
     }
 
     fn room_of(&self, stored: &Stored) -> Runs {
@@ -191,6 +200,28 @@ impl Heap {
         Stored::new(room[0].offset, total_bytes(room))
     }
 
+    /// Makes one draft's room of two. Both are whole pages.
+    pub(super) fn join(&self, room: &mut Runs, more: Runs) {
+        let mut space = self.space.lock();
+        space.loans.remove(&more[0].offset);
+        space.scattered.remove(&more[0].offset);
+        more.into_iter().for_each(|run| add_run(room, run));
+        space.note_runs(room);
+    }
+
+    /// Frees what a draft's room has beyond that for `len`, which is not small.
+    pub(super) fn trim(&self, room: &mut Runs, len: usize) {
+        let kept_bytes = Self::room_for(len);
+        let cut: Runs = slice_runs(room, kept_bytes..usize::MAX).collect();
+        if !cut.is_empty() {
+            *room = slice_runs(room, 0..kept_bytes).collect();
+            let mut space = self.space.lock();
+            space.note_runs(room);
+            space.lent_bytes -= total_bytes(&cut);
+            space.give_back(&cut);
+        }
+    }
+
     pub(super) fn end_loan(&self, room: &[Run]) {
         let mut space = self.space.lock();
         let loan = space.loans.get_mut(&room[0].offset).expect("a lease is lent");
@@ -267,7 +298,7 @@ mod tests {
                         prop_assert!(holds(&lease, byte));
                     }
                     _ => if let Ok(mut draft) = heap.try_allocate(len) {
-                        draft.fill(&vec![byte; len]);
+                        draft.write_at(0, &vec![byte; len]);
                         draft.clear_padding();
                         kept.push((draft.keep().0, len, byte));
                     },
@@ -281,6 +312,23 @@ mod tests {
             }
             prop_assert_eq!((heap.used_bytes(), heap.lent_bytes(), arena.used_bytes()), (0, 0, 0));
         }
+    }
+
+    #[test]
+    fn a_draft_keeps_its_bytes_as_it_grows_and_shrinks() {
+        let arena = Arena::new(2 * SLAB_BYTES).unwrap();
+        let heap = Heap::new(arena.clone(), 2 * SLAB_BYTES);
+        let mut draft = heap.try_allocate(PAGE_BYTES).unwrap();
+        let between = heap.try_allocate(PAGE_BYTES).unwrap();
+        draft.append(heap.try_allocate(SLAB_BYTES).unwrap());
+        draft.write_at(0, &vec![7; PAGE_BYTES + SLAB_BYTES]);
+        draft.truncate(5000);
+        assert_eq!(heap.used_bytes(), 3 * PAGE_BYTES);
+        let (stored, _) = draft.keep();
+        assert!(holds(&heap.lend(&stored, 5000), 7));
+        heap.free(stored);
+        drop(between);
+        assert_eq!((heap.used_bytes(), heap.lent_bytes(), arena.used_bytes()), (0, 0, 0));
     }
 
     #[test]

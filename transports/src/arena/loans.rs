@@ -4,7 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Heap, PAGE_BYTES, Runs, Stored, slice_runs};
+use super::{Heap, MAX_SMALL_BYTES, PAGE_BYTES, Runs, Stored, slice_runs};
+use crate::copy::Copier;
 use crate::disk::Part;
 
 /// Keeps a value's room from being reused, even after the value has been freed.
@@ -44,7 +45,10 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.heap.end_loan(&self.room);
+        // It is empty if another draft has taken it over.
+        if !self.room.is_empty() {
+            self.heap.end_loan(&self.room);
+        }
     }
 }
 
@@ -64,20 +68,39 @@ impl Draft {
         self.0.chunks(range)
     }
 
-    pub fn fill(&mut self, mut bytes: &[u8]) {
-        for chunk in self.0.pointers(0..bytes.len()) {
+    pub fn chunks_mut(&mut self, range: Range<usize>) -> impl Iterator<Item = &mut [u8]> {
+        // SAFETY: a draft is the only way to its room, and is borrowed exclusively.
+        self.0.pointers(range).map(|chunk| unsafe { &mut *chunk })
+    }
+
+    pub fn write_at(&mut self, offset: usize, mut bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.bytes());
+        let mut copier = Copier::for_value(bytes.len());
+        for chunk in self.chunks_mut(offset..offset + bytes.len()) {
             let part = bytes.split_off(..chunk.len()).expect("the chunks add up to the bytes");
-            // SAFETY: a draft is the only way to its room, and is borrowed exclusively.
-            unsafe { &mut *chunk }.copy_from_slice(part);
+            copier.copy(chunk, part);
         }
     }
 
     /// Keeps the bytes of the room's last user from reaching a disk as padding.
     pub fn clear_padding(&mut self) {
-        for chunk in self.0.pointers(self.0.len..usize::MAX) {
-            // SAFETY: as in `fill`.
-            unsafe { &mut *chunk }.fill(0);
-        }
+        self.chunks_mut(self.bytes()..usize::MAX).for_each(|chunk| chunk.fill(0));
+    }
+
+    /// Both drafts are one or more whole pages.
+    pub fn append(&mut self, mut more: Self) {
+        let is_pages = |len: usize| len > 0 && len.is_multiple_of(PAGE_BYTES);
+        assert!(is_pages(self.bytes()) && is_pages(more.bytes()));
+        assert!(Arc::ptr_eq(&self.0.heap, &more.0.heap));
+        self.0.heap.join(&mut self.0.room, std::mem::take(&mut more.0.room));
+        self.0.len += more.bytes();
+    }
+
+    /// `len` is above [`MAX_SMALL_BYTES`].
+    pub fn truncate(&mut self, len: usize) {
+        assert!(MAX_SMALL_BYTES < len && len <= self.bytes());
+        self.0.heap.trim(&mut self.0.room, len);
+        self.0.len = len;
     }
 
     /// The value stays until [`Heap::free`].

@@ -55,10 +55,19 @@ pub struct MountRequest {
     pub timeout: Duration,
     pub connections: usize,
     pub allow_other: bool,
+    pub write: Option<WriteMode>,
+    pub no_evict: bool,
     /// The caller's variables that configure the origin.
     pub environment: BTreeMap<String, String>,
     /// The node options that the caller gave, by name. The node refuses those unlike its own.
     pub node_options: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WriteMode {
+    Through,
+    Back,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,6 +108,9 @@ pub enum Response {
     Stats(String),
     Unmounted {
         node_is_ending: bool,
+        warnings: Vec<String>,
+        /// Why files are still owed, if any are.
+        unpaid: Option<String>,
     },
     /// The arena follows. `instance` differs from one start of a node to the next.
     KvSession {

@@ -5,13 +5,18 @@
 
 mod aws_profile;
 mod azure;
+mod copy;
 mod credentials;
 mod google;
 mod listing;
+mod multipart;
 mod s3;
+mod sink;
+mod writes;
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
@@ -21,12 +26,16 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, Response};
 
 use super::address::Cloud;
-use super::{Body, Bookmark, Environment, FileAt, Origin, Page, web};
+use super::sink::{Found, Sink};
+use super::{Body, Bookmark, Environment, FileAt, Origin, Page, Use, web};
 use crate::entry::{Entry, is_file_name};
 use crate::error::{Error, Result};
 use listing::{Dialect, Keys};
+use writes::Unconditional;
 
 const KEYS_PER_PAGE: usize = 1000;
+
+type Header = (header::HeaderName, String);
 
 /// What differs between the clouds.
 #[async_trait]
@@ -57,17 +66,30 @@ trait Service: Send + Sync {
     fn credential_variables(&self) -> &'static str;
 }
 
+#[derive(Clone)]
 pub struct Bucket {
     client: Client,
-    service: Box<dyn Service>,
+    cloud: Cloud,
+    service: Arc<dyn Service>,
     /// `SCHEME://BUCKET`.
     name: String,
     prefix: String,
+    writable: bool,
+    unconditional: Arc<Unconditional>,
 }
 
 /// Listings quote ETags in some services and not in others.
 fn unquoted(etag: &str) -> &str {
     etag.trim_matches('"')
+}
+
+/// What follows the bucket in the URL of `key`.
+fn target(key: &str) -> String {
+    format!("/{}", web::encode_path(key))
+}
+
+fn directory() -> Found {
+    Found { entry: Entry::directory(), generation: None }
 }
 
 impl Bucket {
@@ -76,26 +98,35 @@ impl Bucket {
         bucket: &str,
         prefix: &str,
         environment: &Environment,
+        Use { writable, .. }: Use,
     ) -> Result<Self> {
-        let service: Box<dyn Service> = match cloud {
-            Cloud::S3 => Box::new(s3::S3::open(bucket, environment).await?),
-            Cloud::Google => Box::new(google::Google::open(bucket, environment).await?),
-            Cloud::Azure => Box::new(azure::Azure::open(bucket, environment).await?),
+        let service: Arc<dyn Service> = match cloud {
+            Cloud::S3 => Arc::new(s3::S3::open(bucket, environment).await?),
+            Cloud::Google => Arc::new(google::Google::open(bucket, environment).await?),
+            Cloud::Azure => Arc::new(azure::Azure::open(bucket, environment).await?),
         };
         let name = format!("{}://{bucket}", cloud.scheme());
-        Ok(Self { client: web::client(Policy::none())?, service, name, prefix: prefix.into() })
+        Ok(Self {
+            client: web::client(Policy::none())?,
+            cloud,
+            service,
+            name,
+            prefix: prefix.into(),
+            writable,
+            unconditional: Arc::default(),
+        })
     }
 
     fn key_of(&self, path: &Path) -> Option<String> {
         Some(format!("{}{}", self.prefix, path.to_str()?))
     }
 
-    async fn send(
+    async fn signed(
         &self,
         method: Method,
         after_bucket: &str,
-        headers: &[(header::HeaderName, String)],
-    ) -> Result<Response> {
+        headers: &[Header],
+    ) -> Result<HttpRequest> {
         let url = format!("{}{after_bucket}", self.service.url());
         let mut request = http::Request::builder().method(method).uri(url);
         for (name, value) in headers {
@@ -104,9 +135,33 @@ impl Bucket {
         let unfit = |error| Error::Invalid(format!("cannot make a request: {error}"));
         let mut request = request.body(HttpRequestBody::empty()).map_err(unfit)?;
         self.service.sign(&mut request).await?;
-        let (parts, _) = request.into_parts();
-        let request = self.client.request(parts.method, parts.uri.to_string());
-        let response = request.headers(parts.headers).send().await.map_err(web::transport_error)?;
+        Ok(request)
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        after_bucket: &str,
+        headers: &[Header],
+    ) -> Result<Response> {
+        self.send_with(method, after_bucket, headers, None).await
+    }
+
+    async fn send_with(
+        &self,
+        method: Method,
+        after_bucket: &str,
+        headers: &[Header],
+        body: Option<reqwest::Body>,
+    ) -> Result<Response> {
+        let action = if method.is_safe() { "read from" } else { "write to" };
+        let (parts, _) = self.signed(method, after_bucket, headers).await?.into_parts();
+        let mut request = self.client.request(parts.method, parts.uri.to_string());
+        if let Some(body) = body {
+            request = request.body(body);
+        }
+        let response = request.headers(parts.headers).send().await;
+        let response = response.map_err(|error| web::failure_to(action, error))?;
         if !response.status().is_success() && self.service.learns_from(&response) {
             return Err(Error::unavailable("the bucket is in another region"));
         }
@@ -123,20 +178,36 @@ impl Bucket {
         Ok(!self.keys(prefix, 1, None).await?.is_empty())
     }
 
-    async fn head(&self, key: &str) -> Result<Option<Entry>> {
-        let response = self.send(Method::HEAD, &format!("/{}", web::encode_path(key)), &[]).await?;
+    async fn head(&self, key: &str) -> Result<Option<Found>> {
+        let response = self.send(Method::HEAD, &target(key), &[]).await?;
         let response = match web::success(response).await {
             Err(Error::NotFound(_)) => return Ok(None),
             other => other?,
         };
         if web::header(&response, "x-ms-resource-type") == Some("directory") {
-            return Ok(Some(Entry::directory()));
+            return Ok(Some(directory()));
         }
         match (web::header(&response, header::ETAG), web::content_length(&response)) {
             (Some(etag), Some(size)) => {
-                Ok(Some(self.file(key, etag, size, web::last_modified(&response))))
+                let entry = self.file(key, etag, size, web::last_modified(&response));
+                let generation = web::header(&response, "x-goog-generation").map(String::from);
+                Ok(Some(Found { entry, generation }))
             }
             _ => Err(Error::Invalid("the origin gives no ETag or no size for its objects".into())),
+        }
+    }
+
+    async fn find(&self, path: &Path) -> Result<Option<Found>> {
+        let Some(key) = self.key_of(path) else { return Ok(None) };
+        if key == self.prefix {
+            return Ok(Some(directory()));
+        }
+        let as_directory = format!("{key}/");
+        match tokio::join!(self.has_keys_under(&as_directory), self.head(&key)) {
+            (Ok(true), _) => Ok(Some(directory())),
+            (Ok(false) | Err(Error::NotFound(_)), file) => file,
+            (Err(Error::Denied(_)), Ok(Some(file))) => Ok(Some(file)),
+            (Err(error), _) => Err(error),
         }
     }
 
@@ -158,10 +229,18 @@ impl Origin for Bucket {
         format!("{} {principal} {}", self.service.place(), self.prefix)
     }
 
+    fn home(&self) -> String {
+        format!("{}/{}", self.service.place(), self.prefix)
+    }
+
+    fn sink(&self) -> Option<&dyn Sink> {
+        Some(self)
+    }
+
     async fn check(&self) -> Result<()> {
         let variables = self.service.credential_variables();
         match self.has_keys_under(&self.prefix).await {
-            Ok(found) if found || self.prefix.is_empty() => Ok(()),
+            Ok(found) if found || self.writable || self.prefix.is_empty() => Ok(()),
             Ok(_) => Err(Error::NotFound(format!(
                 "no key starts with {:?}; name a directory of the bucket",
                 self.prefix
@@ -177,17 +256,7 @@ impl Origin for Bucket {
     }
 
     async fn stat(&self, path: &Path) -> Result<Option<Entry>> {
-        let Some(key) = self.key_of(path) else { return Ok(None) };
-        if key == self.prefix {
-            return Ok(Some(Entry::directory()));
-        }
-        let as_directory = format!("{key}/");
-        match tokio::join!(self.has_keys_under(&as_directory), self.head(&key)) {
-            (Ok(true), _) => Ok(Some(Entry::directory())),
-            (Ok(false) | Err(Error::NotFound(_)), file) => file,
-            (Err(Error::Denied(_)), Ok(Some(file))) => Ok(Some(file)),
-            (Err(error), _) => Err(error),
-        }
+        Ok(self.find(path).await?.map(|found| found.entry))
     }
 
     async fn list(&self, directory: &Path, from: Option<Bookmark>) -> Result<Page> {
@@ -219,8 +288,8 @@ impl Origin for Bucket {
                 add(key, Entry::directory(), "/");
             } else if let Some(etag) = &object.etag {
                 add(key, self.file(key, etag, object.size, object.modified), "");
-            } else if let Some(entry) = self.head(key).await? {
-                add(key, entry, "");
+            } else if let Some(found) = self.head(key).await? {
+                add(key, found.entry, "");
             }
         }
         Ok(page)
@@ -232,8 +301,7 @@ impl Origin for Bucket {
             (header::RANGE, web::range_header(&range)),
             (header::IF_MATCH, format!("\"{}\"", file.version.tag)),
         ];
-        let response =
-            self.send(Method::GET, &format!("/{}", web::encode_path(&key)), &headers).await?;
+        let response = self.send(Method::GET, &target(&key), &headers).await?;
         let response = web::success_of_read(response).await?;
         // Not every server that speaks S3 honours `If-Match`.
         if web::header(&response, header::ETAG).is_some_and(|e| unquoted(e) != file.version.tag) {

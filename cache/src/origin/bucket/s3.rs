@@ -127,7 +127,10 @@ impl Service for S3 {
         // The signer panics on what cannot be a header.
         web::secret_header("the access key", &credential.key_id)?;
         web::secret_header("the session token", credential.token.as_deref().unwrap_or_default())?;
+        // A body is streamed, so its hash is not known when the headers leave.
+        let has_body = request.headers().contains_key(http::header::CONTENT_LENGTH);
         AwsAuthorizer::new(&credential, "s3", &self.region.lock())
+            .with_sign_payload(!has_body)
             .with_request_payer(self.requester_pays)
             .try_authorize(request, None)
             .map_err(unusable(VARIABLES))

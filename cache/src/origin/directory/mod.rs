@@ -1,5 +1,8 @@
 //! A directory, usually on a network file system, where any call may hang for ever.
 
+mod changes;
+mod draft;
+mod sink;
 mod tree;
 
 use std::collections::HashMap;
@@ -14,7 +17,8 @@ use parking_lot::Mutex;
 use tierio_transports::to_usize;
 use tokio::sync::Semaphore;
 
-use super::{Body, Bookmark, FileAt, Origin, Page};
+use super::sink::Sink;
+use super::{Body, Bookmark, FileAt, Origin, Page, Use};
 use crate::entry::Entry;
 use crate::error::{Error, Result};
 use tree::{Tree, classify, read_chunk};
@@ -62,7 +66,7 @@ impl Threads {
 }
 
 impl Directory {
-    pub async fn open(root: &Path, private: bool) -> Self {
+    pub async fn open(root: &Path, Use { private, writable }: Use) -> Self {
         let threads = Threads { all: Arc::new(Semaphore::new(THREADS)), by_path: Mutex::default() };
         let given = root.to_owned();
         let resolving = threads.run(root, || std::fs::canonicalize(given));
@@ -70,7 +74,8 @@ impl Directory {
             Ok(Ok(Ok(canonical))) => canonical,
             _ => root.to_owned(),
         };
-        let tree = Tree { root: canonical, follows_links_out: private };
+        let tree =
+            Tree { root: canonical, follows_links_out: private && !writable, verbatim: writable };
         Self { as_given: root.into(), tree: Arc::new(tree), threads: Arc::new(threads) }
     }
 
@@ -91,7 +96,16 @@ impl Origin for Directory {
     }
 
     fn identity(&self) -> String {
-        format!("{:?} {}", self.as_given, self.tree.follows_links_out)
+        let usage = if self.tree.verbatim { " writable" } else { "" };
+        format!("{:?} {}{usage}", self.as_given, self.tree.follows_links_out)
+    }
+
+    fn home(&self) -> String {
+        format!("{:?}", self.tree.root)
+    }
+
+    fn sink(&self) -> Option<&dyn Sink> {
+        Some(self)
     }
 
     async fn check(&self) -> Result<()> {

@@ -13,13 +13,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use tierio_transports::anchor::path_of;
 use tierio_transports::to_usize;
 
-use crate::entry::{Access, Entry, Kind};
+use crate::entry::{Access, Details, Entry, Kind};
 use crate::error::{Error, Result};
+use crate::origin::sink::is_temporary;
 use crate::origin::{Bookmark, Page};
 
 const NAMES_PER_PAGE: usize = 256;
@@ -36,9 +37,52 @@ pub fn classify(error: io::Error) -> Error {
     }
 }
 
-fn version_tag(file: &Metadata) -> String {
+pub fn version_tag(file: &Metadata) -> String {
     let (mtime, ctime) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
     format!("{} {} {}.{} {}.{}", file.ino(), file.size(), mtime.0, mtime.1, ctime.0, ctime.1)
+}
+
+/// A new name, link, mode or owner changes only the ctime, which comes last in a tag.
+pub fn same_content(old_tag: &str, new_tag: &str) -> bool {
+    let [old, new] = [old_tag, new_tag].map(|tag| tag.rsplit_once(' ').map_or(tag, |cut| cut.0));
+    old == new
+}
+
+/// Takes the 64 bits of a `dev_t` to the 32 that the kernel uses, which are the low ones.
+fn short_device(device: u64) -> u32 {
+    device.try_into().unwrap_or_default()
+}
+
+pub fn entry_of(place: &Path, metadata: &Metadata, link: Option<PathBuf>) -> Entry {
+    let mut entry = match link {
+        Some(target) => Entry {
+            size: target.as_os_str().len() as u64,
+            kind: Kind::Symlink(target.into()),
+            ..Entry::directory()
+        },
+        None if metadata.is_dir() => Entry::directory(),
+        None if metadata.is_file() => {
+            let place = [b"directory", place.as_os_str().as_bytes()];
+            Entry::file(&place, version_tag(metadata), metadata.size(), None)
+        }
+        None => {
+            let format = FileType::from_raw_mode(metadata.mode()).as_raw_mode();
+            let kind = Kind::Special { format, device: short_device(metadata.rdev()) };
+            Entry { kind, ..Entry::directory() }
+        }
+    };
+    entry.modified = time(metadata.mtime(), metadata.mtime_nsec());
+    entry.access = Some(access_of(metadata));
+    entry.details = Some(Details {
+        links: metadata.nlink().try_into().unwrap_or(u32::MAX),
+        accessed: time(metadata.atime(), metadata.atime_nsec()).unwrap_or_default(),
+        changed: time(metadata.ctime(), metadata.ctime_nsec()).unwrap_or_default(),
+    });
+    entry
+}
+
+pub fn access_of(metadata: &Metadata) -> Access {
+    Access { mode: (metadata.mode() & 0o7777) as u16, uid: metadata.uid(), gid: metadata.gid() }
 }
 
 fn time(seconds: i64, nanoseconds: i64) -> Option<DateTime<Utc>> {
@@ -50,6 +94,8 @@ pub struct Tree {
     /// Following a link skips the permissions of the directories on its way, so a mount that
     /// others can see does not.
     pub follows_links_out: bool,
+    /// Links and special files show as they are, since a writer must find what it made.
+    pub verbatim: bool,
 }
 
 impl Tree {
@@ -62,7 +108,7 @@ impl Tree {
 
     /// A path to `directory` that holds while the descriptor does. The kernel has checked the
     /// caller's right to each level, so none of them may have been swapped for a link since.
-    fn way_to(&self, directory: &Path) -> io::Result<(OwnedFd, PathBuf)> {
+    pub fn way_to(&self, directory: &Path) -> io::Result<(OwnedFd, PathBuf)> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let mut level = match rustix::fs::open(&self.root, flags, Mode::empty()) {
             // Its file system has been unmounted, most likely, which says nothing of its files.
@@ -79,6 +125,9 @@ impl Tree {
     }
 
     fn describe(&self, path: &Path) -> io::Result<Option<Entry>> {
+        if path.file_name().is_some_and(is_temporary) {
+            return Ok(None);
+        }
         let (_parent, way) = self.way_to(path.parent().unwrap_or(path))?;
         let way = way.join(path.file_name().unwrap_or_default());
         let mut place = self.root.join(path);
@@ -86,7 +135,8 @@ impl Tree {
         let mut link = None;
         if metadata.is_symlink() {
             let target = way.read_link()?;
-            link = self.link_within(path, &target);
+            link =
+                if self.verbatim { Some(target.clone()) } else { self.link_within(path, &target) };
             if link.is_none() {
                 match self.file_behind(&place) {
                     Some(file) => (place, metadata) = file,
@@ -94,23 +144,8 @@ impl Tree {
                 }
             }
         }
-        let mut entry = match link {
-            Some(target) => Entry {
-                size: target.as_os_str().len() as u64,
-                kind: Kind::Symlink(target.into()),
-                ..Entry::directory()
-            },
-            None if metadata.is_dir() => Entry::directory(),
-            None if metadata.is_file() => {
-                let place = [b"directory", place.as_os_str().as_bytes()];
-                Entry::file(&place, version_tag(&metadata), metadata.size(), None)
-            }
-            None => return Ok(None),
-        };
-        entry.modified = time(metadata.mtime(), metadata.mtime_nsec());
-        let mode = (metadata.mode() & 0o7777) as u16;
-        entry.access = Some(Access { mode, uid: metadata.uid(), gid: metadata.gid() });
-        Ok(Some(entry))
+        let entry = entry_of(&place, &metadata, link);
+        Ok(Some(entry).filter(|entry| self.verbatim || !matches!(entry.kind, Kind::Special { .. })))
     }
 
     /// A model's snapshot is all links to files outside it, and those are worth caching.

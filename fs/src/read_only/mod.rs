@@ -1,73 +1,51 @@
-//! Takes the kernel's requests. One that needs no waiting is answered on the thread that read it.
+//! A mount that only reads. This file takes the kernel's requests.
+
+mod directories;
+mod files;
+mod inodes;
 
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Waker};
 
 use fuser::{
     Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
     OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
     ReplyStatfs, Request, RequestId,
 };
-use tierio_cache::{Counter, Error, Kind, MAX_NAME_BYTES, View};
+use tierio_cache::{Error, Kind, Space, View};
 use tokio::runtime::Handle;
 
 use crate::callers::{Caller, Callers};
-use crate::directories::OpenDirectory;
-use crate::errno::errno;
-use crate::files::OpenFile;
 use crate::handles::Handles;
-use crate::inodes::Inodes;
-
-/// Also bounds the size of a read.
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
-/// Read-ahead that waits on a stalled file counts here, and must not hold up that of others.
-const BACKGROUND_REQUESTS: u16 = 4096;
-const STATFS_BLOCK_BYTES: u32 = 4096;
-const ALWAYS_LOGGED_FAILURES: u64 = 100;
+use crate::passthrough::Passthrough;
+use crate::serving;
+use crate::tally::Tally;
+use directories::OpenDirectory;
+use files::OpenFile;
+use inodes::Inodes;
 
 pub struct Shared {
-    pub view: View,
+    view: Arc<View>,
     pub inodes: Inodes,
-    pub files: Handles<OpenFile>,
-    pub directories: Handles<OpenDirectory>,
-    pub callers: Callers,
-    pub passthrough: AtomicBool,
-    pub opens: Counter,
-    pub passthrough_opens: Counter,
-    pub served_bytes: Counter,
-    pub failed_reads: Counter,
-    failures: Counter,
+    files: Handles<OpenFile>,
+    directories: Handles<OpenDirectory>,
+    callers: Callers,
+    passthrough: Passthrough,
+    pub tally: Tally,
 }
 
 impl Shared {
-    pub fn new(view: View) -> Self {
-        Self {
-            inodes: Inodes::new(view.root.clone()),
-            view,
-            files: Handles::default(),
-            directories: Handles::default(),
-            callers: Callers::default(),
-            passthrough: AtomicBool::new(false),
-            opens: Counter::default(),
-            passthrough_opens: Counter::default(),
-            served_bytes: Counter::default(),
-            failed_reads: Counter::default(),
-            failures: Counter::default(),
-        }
+    pub fn new(view: Arc<View>) -> Self {
+        let (files, directories, callers, passthrough, tally) = Default::default();
+        let inodes = Inodes::new(view.root.clone());
+        Self { view, inodes, files, directories, callers, passthrough, tally }
     }
 
-    /// A number cannot say why, so the log does.
-    pub fn failed(&self, path: &Path, error: &Error) -> Errno {
-        let failures = self.failures.add(1) + 1;
-        if failures <= ALWAYS_LOGGED_FAILURES || failures.is_power_of_two() {
-            tracing::warn!(file = ?self.view.name_of(path), failures, "{error}");
-        }
-        errno(error)
+    fn failed(&self, path: &Path, error: &Error) -> Errno {
+        self.tally.failed(|| self.view.name_of(path), error)
     }
 }
 
@@ -81,29 +59,14 @@ impl Filesystem {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let _runtime = self.runtime.enter();
-        let mut work = Box::pin(work(self.shared.clone(), Caller::of(request)));
-        if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-            self.runtime.spawn(work);
-        }
+        serving::serve(&self.runtime, work(self.shared.clone(), Caller::of(request)));
     }
 }
 
 impl fuser::Filesystem for Filesystem {
     fn init(&mut self, _request: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        config
-            .add_capabilities(InitFlags::FUSE_DO_READDIRPLUS)
-            .map_err(|_| io::Error::other("the kernel's FUSE has no readdirplus"))?;
-        // All that follows is for speed, and older kernels do without.
-        for capability in [InitFlags::FUSE_PARALLEL_DIROPS, InitFlags::FUSE_ASYNC_DIO] {
-            let _ = config.add_capabilities(capability);
-        }
-        let _ = config.set_max_write(MAX_REQUEST_BYTES);
-        let _ = config.set_max_background(BACKGROUND_REQUESTS);
-        // Two levels let the cache be on an overlay, as it is in a container.
-        let passthrough = config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
-            && config.set_max_stack_depth(2).is_ok();
-        self.shared.passthrough.store(passthrough, Ordering::Relaxed);
+        serving::require(config, InitFlags::FUSE_DO_READDIRPLUS)?;
+        self.shared.passthrough.set(serving::tune(config));
         Ok(())
     }
 
@@ -164,7 +127,7 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyData,
     ) {
         self.serve(request, |shared, caller| async move {
-            shared.read(caller, handle, offset, len, reply).await;
+            shared.tally.answer_read(shared.read(caller, handle, offset, len).await, reply);
         });
     }
 
@@ -225,10 +188,7 @@ impl fuser::Filesystem for Filesystem {
             0 => (memory.capacity_bytes, memory.used_bytes),
             capacity => (capacity, disk.used_bytes),
         };
-        let block = STATFS_BLOCK_BYTES;
-        let (blocks, free) =
-            (capacity / u64::from(block), capacity.saturating_sub(used) / u64::from(block));
-        let name_limit = u32::try_from(MAX_NAME_BYTES).unwrap_or(u32::MAX);
-        reply.statfs(blocks, free, free, 0, 0, block, name_limit, block);
+        let space = Space { capacity_bytes: capacity, free_bytes: capacity.saturating_sub(used) };
+        serving::answer_statfs(&space, reply);
     }
 }

@@ -10,9 +10,9 @@ use fuser::{Errno, FileAttr, FileHandle, Generation, INodeNo, ReplyDirectoryPlus
 use parking_lot::Mutex;
 use tierio_cache::{Entry, Kind, Known, Listing, MAX_NAME_BYTES};
 
+use super::Shared;
+use super::inodes::{Inode, natural_number};
 use crate::callers::Caller;
-use crate::filesystem::Shared;
-use crate::inodes::{Inode, natural_number};
 
 /// `.` and `..` come first.
 const DOTS: u64 = 2;

@@ -2,20 +2,17 @@
 //! never mix two.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
 
-use fuser::{Errno, FileAttr, FileType, INodeNo};
+use chrono::{DateTime, Utc};
+use fuser::{Errno, FileAttr, INodeNo};
 use parking_lot::Mutex;
-use tierio_cache::{Access, Entry, Kind, ObjectId};
+use tierio_cache::{Entry, Kind, ObjectId, Stat};
 
-use crate::files::Openers;
-
-/// Programs size their reads by it.
-const PREFERRED_READ_BYTES: u32 = 128 << 10;
+use crate::attributes::{for_kernel, number_for};
+use crate::passthrough::Openers;
 
 pub struct Inode {
     pub number: INodeNo,
@@ -45,37 +42,16 @@ struct Counted {
 
 pub struct Inodes {
     table: Mutex<HashMap<INodeNo, Counted>>,
-    mounted_at: SystemTime,
-    owner: (u32, u32),
+    mounted_at: DateTime<Utc>,
 }
 
-pub fn file_type(kind: &Kind) -> FileType {
-    match kind {
-        Kind::Directory => FileType::Directory,
-        Kind::File(_) => FileType::RegularFile,
-        Kind::Symlink(_) => FileType::Symlink,
-        Kind::Special { format, .. } => match rustix::fs::FileType::from_raw_mode(*format) {
-            rustix::fs::FileType::Fifo => FileType::NamedPipe,
-            rustix::fs::FileType::CharacterDevice => FileType::CharDevice,
-            rustix::fs::FileType::BlockDevice => FileType::BlockDevice,
-            _ => FileType::Socket,
-        },
-    }
-}
-
-/// A hash, so that a file keeps its number when the kernel forgets it and across mounts.
 pub fn natural_number(path: &std::path::Path, kind: &Kind) -> INodeNo {
-    if path.as_os_str().is_empty() {
-        return INodeNo::ROOT;
-    }
-    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((path, kind));
-    INodeNo((hash >> 2) + 2)
+    if path.as_os_str().is_empty() { INodeNo::ROOT } else { number_for((path, kind)) }
 }
 
 impl Inodes {
     pub fn new(root: Entry) -> Self {
-        let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let inodes = Self { table: Mutex::default(), mounted_at: SystemTime::now(), owner };
+        let inodes = Self { table: Mutex::default(), mounted_at: Utc::now() };
         inodes.remember(PathBuf::new(), &root);
         inodes
     }
@@ -121,27 +97,7 @@ impl Inodes {
     }
 
     pub fn attributes(&self, number: INodeNo, entry: &Entry) -> FileAttr {
-        let mode = if entry.kind == Kind::Directory { 0o755 } else { 0o644 };
-        let access = entry.access.unwrap_or(Access { mode, uid: self.owner.0, gid: self.owner.1 });
-        let modified = entry.modified.map_or(self.mounted_at, SystemTime::from);
-        FileAttr {
-            ino: number,
-            size: entry.size,
-            // Fewer would make `cp` and `tar` look for holes.
-            blocks: entry.size.div_ceil(512),
-            atime: modified,
-            mtime: modified,
-            ctime: modified,
-            crtime: modified,
-            kind: file_type(&entry.kind),
-            perm: access.mode,
-            // For a directory this tells `find` that the count of subdirectories is not known.
-            nlink: 1,
-            uid: access.uid,
-            gid: access.gid,
-            rdev: 0,
-            blksize: PREFERRED_READ_BYTES,
-            flags: 0,
-        }
+        let attributes = entry.attributes(self.mounted_at);
+        for_kernel(number, &Stat::new((&entry.kind).into(), entry.size, attributes, 0))
     }
 }

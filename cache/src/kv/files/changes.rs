@@ -1,0 +1,173 @@
+//! Publishing, renaming and removing KV files.
+
+use std::sync::Arc;
+
+use chrono::{TimeDelta, Utc};
+use rustix::io::Errno;
+use tierio_transports::arena::{Draft, Lease};
+use tierio_transports::wire::kv::Refusal;
+
+use super::spelling::key_of;
+use super::value::{OpenValue, Pin};
+use super::{KvFiles, text_of};
+use crate::attributes::Attributes;
+use crate::error::{Error, Result};
+use crate::kv::entry::Now;
+use crate::kv::orphans::Parent;
+use crate::kv::pins::OwnPins;
+use crate::kv::policy::Slot;
+use crate::kv::retention::Need;
+use crate::kv::state::State;
+use crate::store::{Content, Opened, Publication, Rejected, Stat};
+
+/// A value this young that nobody has flushed is promised to no one, so its rename need not wait.
+const UNPROMISED_FOR: TimeDelta = TimeDelta::seconds(1);
+
+pub fn no_room() -> Error {
+    let cause = "no room for the file, and nothing may be evicted; delete files, or raise the quota, --disk or --memory";
+    Error::refused(Errno::NOSPC, cause)
+}
+
+pub fn disk_error(refusal: Refusal) -> Error {
+    let (Refusal::Disk(cause)
+    | Refusal::Invalid(cause)
+    | Refusal::TooLarge(cause)
+    | Refusal::BufferTooSmall(cause)) = refusal;
+    Error::refused(Errno::IO, cause)
+}
+
+impl State {
+    fn is_promised(&self, slot: Slot) -> bool {
+        let stamp = self.stamp(slot);
+        stamp.version == 0
+            || stamp.flushes != self.backlog.flushes
+            || Utc::now() - stamp.attributes.changed > UNPROMISED_FOR
+    }
+}
+
+impl KvFiles {
+    pub(super) async fn publish_file(
+        &self,
+        Publication { path, mut stage, attributes, must_last, .. }: Publication<'_>,
+    ) -> std::result::Result<Opened, Rejected> {
+        let taking = async {
+            let path = text_of(path)?;
+            self.check_value_size(stage.size())?;
+            Ok((path, stage.take_value().await?))
+        };
+        let (path, value) = match taking.await {
+            Ok(taken) => taken,
+            Err(error) => return Err(Rejected { error, content: Arc::new(stage) }),
+        };
+        drop(stage);
+        let (value, stored) = self.set_file(path, value, attributes, must_last);
+        self.kv.queued.notify_one();
+        let (stat, pin) = stored.unzip();
+        let outcome = match stat {
+            Some(stat) => self.make_last(must_last).await.map(|()| stat),
+            None => Err(no_room()),
+        };
+        let content = OpenValue::hold(&self.staging, value.into(), pin).await;
+        match outcome {
+            Ok(stat) => Ok(Opened { stat, content }),
+            Err(error) => Err(Rejected { error, content }),
+        }
+    }
+
+    fn set_file(
+        &self,
+        path: &str,
+        mut value: Draft,
+        attributes: Attributes,
+        must_last: bool,
+    ) -> (Lease, Option<(Stat, Pin)>) {
+        value.clear_padding();
+        let (key, now, len) = (key_of(path), Now::read(), value.bytes());
+        let mut state = self.kv.state.lock();
+        let existing = state.find_to_replace(&self.name, &key, now);
+        let need = Need { spared: [existing, None], ..Need::plain(now) };
+        let more_bytes = len.saturating_sub(existing.map_or(0, |slot| state.table[slot].len()));
+        let admitted = (self.has_room_for(&state, more_bytes as u64))
+            .then(|| state.admit(&self.name, &key, len, Parent::None, need));
+        let Some(slot) = admitted.flatten() else {
+            state.events.refused_puts += 1;
+            return (value.into_lease(), None);
+        };
+        let formers = if must_last { state.take_formers(slot) } else { Vec::new() };
+        state.set_value(slot, value, None);
+        state.keep_formers(slot, formers);
+        state.set_attributes(slot, |own| *own = Attributes { changed: own.changed, ..attributes });
+        state.mounted(self.namespace).folders.touch_parent_of(path);
+        state.events.puts += 1;
+        let mut pins = OwnPins::default();
+        state.pin(slot, &mut pins);
+        let value = state.lend(slot).expect("it has just been put in memory");
+        (value, Some((state.stat(slot), Pin(self.kv.clone(), pins))))
+    }
+
+    /// Old values never come back after this. With `must_last`, new ones do.
+    pub(super) async fn make_last(&self, must_last: bool) -> Result<()> {
+        if must_last {
+            self.kv.flush().await.map_err(disk_error)?;
+        }
+        self.kv.make_changes_last().await.map_err(disk_error)
+    }
+
+    pub(super) async fn rename_file(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {
+        let must_last = {
+            let (mut state, key) = (self.kv.state.lock(), key_of(to));
+            if state.mounted(self.namespace).folders.get(from).is_some() {
+                return Err(Errno::XDEV.into());
+            }
+            let slot = self.find(&state, from).ok_or(Errno::NOENT)?;
+            let target = state.find_to_replace(&self.name, &key, Now::read());
+            let must_last = state.is_promised(slot);
+            let mut formers = Vec::new();
+            match target {
+                Some(_) if !may_replace => return Err(Errno::EXIST.into()),
+                Some(target) if target == slot => return Ok(()),
+                Some(target) => {
+                    formers.extend(must_last.then(|| state.take_formers(target)));
+                    state.remove(target);
+                }
+                None => {}
+            }
+            let folders = &mut state.mounted(self.namespace).folders;
+            [from, to].into_iter().for_each(|path| folders.touch_parent_of(path));
+            state.unlist_key(slot);
+            state.rename(slot, &key, must_last);
+            state.list_key(slot);
+            state.keep_formers(slot, formers.into_iter().flatten().collect());
+            must_last
+        };
+        self.kv.queued.notify_one();
+        // The rename is made. A disk that refuses it costs the file at a restart, as it does a put.
+        if must_last {
+            let _ = self.kv.flush().await;
+        }
+        self.make_last(false).await
+    }
+
+    pub(super) async fn remove_file(&self, path: &str) -> Result<()> {
+        {
+            let mut state = self.kv.state.lock();
+            let slot = self.find(&state, path).ok_or(Errno::NOENT)?;
+            state.mounted(self.namespace).folders.touch_parent_of(path);
+            state.remove(slot);
+        }
+        self.make_last(false).await
+    }
+
+    pub(super) fn remove_directory(&self, path: &str) -> Result<()> {
+        let mut state = self.kv.state.lock();
+        let folders = &mut state.mounted(self.namespace).folders;
+        let folder = folders.get_mut(path).ok_or(Errno::NOENT)?;
+        if !folder.is_empty() {
+            return Err(Errno::NOTEMPTY.into());
+        }
+        folder.is_made = false;
+        folders.touch_parent_of(path);
+        folders.prune(path);
+        Ok(())
+    }
+}

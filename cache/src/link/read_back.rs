@@ -1,0 +1,55 @@
+//! Reads a file back from the origin, to learn whose bytes it holds.
+
+use std::ops::Range;
+
+use futures::TryStreamExt;
+use tierio_transports::to_usize;
+use tokio::time::Instant;
+
+use super::Link;
+use super::effort::Effort;
+use super::parcel::Pulse;
+use crate::checksum::{checksum, digest};
+use crate::error::{Error, Result};
+use crate::object::BLOCK_BYTES;
+use crate::origin::FileAt;
+
+const SPAN_BYTES: u64 = 16 * BLOCK_BYTES as u64;
+
+impl Link {
+    /// As `Parcel::digest`.
+    pub(super) async fn digest_of(&self, file: FileAt<'_>) -> Result<u64> {
+        let spans = self.each_part(file.size, SPAN_BYTES, |_, range| async move {
+            let mut effort = Effort::new(self);
+            let pulse = effort.pulse.clone();
+            effort.insist(self.patience(), || self.block_sums(file, range.clone(), &pulse)).await
+        });
+        Ok(digest(file.size, &spans.await?.concat()))
+    }
+
+    async fn block_sums(
+        &self,
+        file: FileAt<'_>,
+        range: Range<u64>,
+        pulse: &Pulse,
+    ) -> Result<Vec<u64>> {
+        let mut left = to_usize(range.end - range.start);
+        let mut body = self.origin.read(file, range).await?;
+        let (mut sums, mut block) = (Vec::new(), Vec::with_capacity(left.min(BLOCK_BYTES)));
+        while left > 0 {
+            let cut_short = || Error::unavailable("the origin's answer was cut short");
+            let mut bytes = body.try_next().await?.ok_or_else(cut_short)?;
+            *pulse.last_move.lock() = Some(Instant::now());
+            while !bytes.is_empty() && left > 0 {
+                let len = bytes.len().min(BLOCK_BYTES - block.len()).min(left);
+                block.extend_from_slice(&bytes.split_to(len));
+                left -= len;
+                if block.len() == BLOCK_BYTES || left == 0 {
+                    sums.push(checksum(&[&block]));
+                    block.clear();
+                }
+            }
+        }
+        Ok(sums)
+    }
+}

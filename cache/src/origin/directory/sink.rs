@@ -1,0 +1,185 @@
+//! Writes to a directory origin, each blocking call on a thread of its own.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use rustix::io::Errno;
+use tokio::runtime::Handle;
+
+use super::Directory;
+use super::changes::{furnish, sync};
+use super::draft::Unseen;
+use super::tree::{Tree, same_content};
+use crate::attributes::{Attributes, Change};
+use crate::entry::{Access, Entry, Kind};
+use crate::error::{Error, Result};
+use crate::object::MAX_OBJECT_BYTES;
+use crate::origin::sink::{
+    Condition, Draft, Found, Sink, Source, Store, is_temporary, temporary_name,
+};
+
+const PART_BYTES: u64 = 32 << 20;
+
+struct FileDraft {
+    directory: Directory,
+    /// Its calls take their threads under this path, and leave the file's own to its readers.
+    hidden_path: PathBuf,
+    /// Taken only by `drop`.
+    unseen: Option<Arc<Unseen>>,
+    size: u64,
+    trace: Option<String>,
+}
+
+#[async_trait]
+impl Sink for Directory {
+    fn store(&self) -> Option<&dyn Store> {
+        None
+    }
+
+    fn check_name(&self, _path: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    fn max_file_bytes(&self) -> u64 {
+        MAX_OBJECT_BYTES
+    }
+
+    fn part_bytes(&self, _size: u64) -> u64 {
+        PART_BYTES
+    }
+
+    fn same_content(&self, old_tag: &str, new_tag: &str) -> bool {
+        same_content(old_tag, new_tag)
+    }
+
+    async fn look(&self, path: &Path) -> Result<Option<Found>> {
+        Ok(self.run(path, Tree::stat).await?.map(|entry| Found { entry, generation: None }))
+    }
+
+    async fn begin(&self, path: &Path, size: u64, id: u64) -> Result<Option<Box<dyn Draft>>> {
+        let directory = self.clone();
+        let draft = self.run(path, move |tree, path| {
+            let unseen = Unseen::create(tree, path, size, id)?;
+            Ok(FileDraft {
+                directory,
+                hidden_path: path.with_file_name(temporary_name(id)),
+                trace: unseen.is_born_named.then(|| temporary_name(id)),
+                unseen: Some(Arc::new(unseen)),
+                size,
+            })
+        });
+        Ok(Some(Box::new(draft.await?)))
+    }
+
+    async fn abandon(&self, path: &Path, trace: &str) -> Result<()> {
+        if !is_temporary(trace.as_ref()) {
+            return Err(Errno::INVAL.into());
+        }
+        self.remove(&path.with_file_name(trace), false).await
+    }
+
+    async fn adopt(&self, path: &Path, found: &Found, attributes: &Attributes) -> Result<Entry> {
+        let tag = found.tag().ok_or(Error::Changed)?.to_owned();
+        let attributes = Change::from(*attributes);
+        let adopt = move |tree: &Tree, path: &Path| {
+            let file = tree.open_version(path, &tag)?;
+            furnish(&file, &attributes)?;
+            let entry = tree.describe_node(path, &file)?;
+            file.sync_all()?;
+            sync(tree.made_parent_of(path)?)?;
+            Ok(entry)
+        };
+        self.run(path, adopt).await
+    }
+
+    async fn make(&self, path: &Path, kind: &Kind, access: Access) -> Result<Entry> {
+        let kind = kind.clone();
+        self.run(path, move |tree, path| tree.make(path, &kind, access)).await
+    }
+
+    async fn remove(&self, path: &Path, is_directory: bool) -> Result<()> {
+        self.run(path, move |tree, path| tree.remove(path, is_directory)).await
+    }
+
+    async fn hard_link(&self, from: &Path, to: &Path) -> Result<Entry> {
+        let to = to.to_owned();
+        self.run(from, move |tree, from| tree.hard_link(from, &to)).await
+    }
+
+    async fn rename(&self, from: &Path, to: &Path, replace: bool) -> Result<Entry> {
+        let to = to.to_owned();
+        self.run(from, move |tree, from| tree.rename(from, &to, replace)).await
+    }
+
+    async fn change(&self, path: &Path, change: &Change) -> Result<Entry> {
+        let change = *change;
+        self.run(path, move |tree, path| tree.change(path, &change)).await
+    }
+
+    async fn sync_directory(&self, path: &Path) -> Result<()> {
+        self.run(path, |tree, path| sync(tree.enter(path)?)).await
+    }
+}
+
+impl FileDraft {
+    async fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Tree, &Unseen) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let unseen = self.unseen.clone().ok_or(Errno::BADF)?;
+        self.directory.run(&self.hidden_path, move |tree, _| call(tree, &unseen)).await
+    }
+}
+
+#[async_trait]
+impl Draft for FileDraft {
+    fn trace(&self) -> Option<String> {
+        self.trace.clone()
+    }
+
+    async fn write(&self, _part: usize, range: Range<u64>, source: Source<'_>) -> Result<String> {
+        let Source::Bytes(mut body) = source else { return Err(Errno::XDEV.into()) };
+        let mut offset = range.start;
+        while let Some(bytes) = body.try_next().await? {
+            let len = bytes.len() as u64;
+            self.run(move |_, unseen| unseen.write(&bytes, offset)).await?;
+            offset += len;
+        }
+        // One sync of a whole large file would be silent for long enough to look like a stall.
+        if self.size > PART_BYTES {
+            self.run(|_, unseen| unseen.sync_data()).await?;
+        }
+        Ok(String::new())
+    }
+
+    async fn commit(
+        &self,
+        path: &Path,
+        _receipts: &[String],
+        condition: Condition<'_>,
+        attributes: Option<&Attributes>,
+    ) -> Result<Entry> {
+        let replaced = match condition {
+            Condition::Holds(found) => found.tag().map(String::from),
+            Condition::Absent | Condition::Any => None,
+        };
+        let (path, change) = (path.to_owned(), attributes.copied().map(Change::from));
+        let change = change.unwrap_or_default();
+        self.run(move |tree, unseen| unseen.publish(tree, &path, replaced.as_deref(), &change))
+            .await
+    }
+}
+
+impl Drop for FileDraft {
+    /// Closing and unlinking can hang like any other call.
+    fn drop(&mut self) {
+        let (unseen, directory) = (self.unseen.take(), self.directory.clone());
+        let path = std::mem::take(&mut self.hidden_path);
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(async move { directory.threads.run(&path, || drop(unseen)).await });
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The write side of an origin. Like reading, it makes single attempts.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::path::Path;
+
+use async_trait::async_trait;
+use rustix::io::Errno;
+
+use super::{Body, FileAt};
+use crate::attributes::{Attributes, Change};
+use crate::entry::{Access, Entry, Kind, MAX_NAME_BYTES};
+use crate::error::{Error, Result};
+
+/// What a path holds at this moment.
+#[derive(Clone)]
+pub struct Found {
+    pub entry: Entry,
+    /// Google's conditions take this instead of the ETag.
+    pub generation: Option<String>,
+}
+
+/// What a path must hold for a write to happen. Otherwise the write fails with `Changed`.
+#[derive(Clone, Copy)]
+pub enum Condition<'a> {
+    Any,
+    Absent,
+    Holds(&'a Found),
+}
+
+pub enum Source<'a> {
+    Bytes(Body),
+    /// Copied within a store, which fails with `Changed` if it has another version.
+    Object(FileAt<'a>),
+}
+
+/// The defaults are those of an object store.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// `None` for a file system.
+    fn store(&self) -> Option<&dyn Store>;
+
+    fn check_name(&self, path: &Path) -> Result<()>;
+
+    /// How long the name of a file in `directory` can be.
+    fn name_room(&self, _directory: &Path) -> usize {
+        MAX_NAME_BYTES
+    }
+
+    fn max_file_bytes(&self) -> u64;
+
+    /// A whole number of blocks.
+    fn part_bytes(&self, size: u64) -> u64;
+
+    fn same_content(&self, old_tag: &str, new_tag: &str) -> bool {
+        old_tag == new_tag
+    }
+
+    async fn look(&self, path: &Path) -> Result<Option<Found>>;
+
+    /// `None` if a store takes no parts.
+    async fn begin(&self, path: &Path, size: u64, id: u64) -> Result<Option<Box<dyn Draft>>>;
+
+    /// Removes the draft that left this trace.
+    async fn abandon(&self, path: &Path, trace: &str) -> Result<()>;
+
+    /// Finishes a commit whose bytes turn out to be there already.
+    async fn adopt(&self, _path: &Path, found: &Found, _attributes: &Attributes) -> Result<Entry> {
+        Ok(found.entry.clone())
+    }
+
+    async fn make(&self, path: &Path, kind: &Kind, access: Access) -> Result<Entry>;
+
+    async fn remove(&self, path: &Path, is_directory: bool) -> Result<()>;
+
+    async fn hard_link(&self, _from: &Path, _to: &Path) -> Result<Entry> {
+        Err(Error::refused(Errno::PERM, "a bucket has no hard links"))
+    }
+
+    /// In one step. `EXDEV` makes `mv` and its like copy instead.
+    async fn rename(&self, _from: &Path, _to: &Path, _replace: bool) -> Result<Entry> {
+        Err(Error::refused(Errno::XDEV, "a bucket cannot rename a directory"))
+    }
+
+    async fn change(&self, _path: &Path, _change: &Change) -> Result<Entry> {
+        Err(Error::refused(Errno::PERM, "a bucket keeps no modes, owners or times"))
+    }
+
+    async fn sync_directory(&self, _path: &Path) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What only an object store does.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// A larger object is copied in parts.
+    fn max_copy_bytes(&self) -> u64;
+
+    /// Writes a whole object with one request.
+    async fn put(
+        &self,
+        path: &Path,
+        size: u64,
+        source: Source<'_>,
+        condition: Condition<'_>,
+    ) -> Result<Entry>;
+
+    /// An object that is absent counts as deleted.
+    async fn delete(&self, path: &Path, condition: Condition<'_>) -> Result<()>;
+}
+
+/// A file that nobody can see yet. Dropping it removes it, in the background.
+///
+/// `NotFound` from any call means that the origin has lost the draft.
+#[async_trait]
+pub trait Draft: Send + Sync {
+    /// What `Sink::abandon` needs, if a crash would leave something behind.
+    fn trace(&self) -> Option<String>;
+
+    /// Returns the part's receipt.
+    async fn write(&self, part: usize, range: Range<u64>, source: Source<'_>) -> Result<String>;
+
+    /// Only a file system can commit under another `path` than the draft was begun for.
+    async fn commit(
+        &self,
+        path: &Path,
+        receipts: &[String],
+        condition: Condition<'_>,
+        attributes: Option<&Attributes>,
+    ) -> Result<Entry>;
+}
+
+impl Found {
+    /// `None` for all but files.
+    pub fn file<'a>(&'a self, path: &'a Path) -> Option<FileAt<'a>> {
+        let Kind::File(version) = &self.entry.kind else { return None };
+        Some(FileAt { path, version, size: self.entry.size })
+    }
+
+    pub fn tag(&self) -> Option<&str> {
+        self.file(Path::new("")).map(|file| file.version.tag.as_str())
+    }
+}
+
+pub fn temporary_name(id: u64) -> String {
+    format!(".tierio-{id:016x}.part")
+}
+
+pub fn is_temporary(name: &OsStr) -> bool {
+    let id = name.to_str().and_then(|name| name.strip_prefix(".tierio-")?.strip_suffix(".part"));
+    id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}

@@ -1,0 +1,161 @@
+//! The disk that files take while they are written and until their origin has them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use tokio::sync::Notify;
+
+use crate::error::{Error, Result};
+use crate::mirror::Mirrors;
+
+/// A writer that has asked for nothing in this time keeps no other waiting.
+const TURN_LAPSES: Duration = Duration::from_millis(500);
+/// Not everything that frees room says so.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    /// Its writer has it open.
+    Growing,
+    /// It is on its way to the origin, so writers may wait for its room.
+    Leaving,
+    /// Nothing is known that would free it.
+    Staying,
+}
+
+#[derive(Default)]
+struct Totals {
+    /// By phase.
+    bytes: [u64; 3],
+    /// The charge that may grow while room is scarce, and when it last asked to.
+    turn: Option<(u64, Instant)>,
+}
+
+pub struct Budget {
+    pub disk: Arc<Mirrors>,
+    totals: Mutex<Totals>,
+    changed: Notify,
+}
+
+/// One file's part of the budget, until it is dropped.
+pub struct Charge {
+    budget: Arc<Budget>,
+    id: u64,
+    held: Mutex<(u64, Phase)>,
+}
+
+impl Budget {
+    pub fn new(disk: Arc<Mirrors>) -> Arc<Self> {
+        Arc::new(Self { disk, totals: Mutex::default(), changed: Notify::new() })
+    }
+
+    pub fn charge(self: &Arc<Self>) -> Charge {
+        Charge { budget: self.clone(), id: fastrand::u64(..), held: (0, Phase::Growing).into() }
+    }
+
+    /// For a file that an earlier node left.
+    pub fn charge_found(self: &Arc<Self>, bytes: u64) -> Charge {
+        let charge = self.charge();
+        self.disk.stage_regardless(bytes);
+        charge.set(|held| *held = (bytes, Phase::Staying));
+        charge
+    }
+
+    /// Writers that shared the last of the room evenly could each be left short of finishing. So
+    /// once open files have half of it, they grow one at a time.
+    fn take_turn(&self, id: u64) -> bool {
+        let is_scarce = |growing_bytes| growing_bytes > self.disk.staging_bytes().0 / 2;
+        let mut totals = self.totals.lock();
+        let is_taken =
+            totals.turn.is_some_and(|(other, at)| other != id && at.elapsed() < TURN_LAPSES);
+        if !is_taken {
+            totals.turn = Some((id, Instant::now()));
+        }
+        !is_taken || !is_scarce(totals.bytes[Phase::Growing as usize])
+    }
+
+    fn is_leaving(&self) -> bool {
+        self.totals.lock().bytes[Phase::Leaving as usize] > 0
+    }
+
+    async fn wait(&self) {
+        let _ = tokio::time::timeout(LOOK_AGAIN_AFTER, self.changed.notified()).await;
+    }
+
+    /// For a file system that is full before the budget is. Returns whether to try again.
+    pub async fn relieve(&self) -> bool {
+        let is_leaving = self.is_leaving();
+        if self.disk.evict_some().await {
+            return true;
+        }
+        if is_leaving {
+            self.wait().await;
+        }
+        is_leaving
+    }
+}
+
+impl Charge {
+    pub fn bytes(&self) -> u64 {
+        self.held.lock().0
+    }
+
+    /// Waits for as long as uploads may free the room.
+    pub async fn raise_to(&self, total_bytes: u64) -> Result<()> {
+        let (budget, bytes) = (&self.budget, total_bytes.saturating_sub(self.bytes()));
+        while bytes > 0 {
+            let limit_bytes = budget.disk.staging_bytes().0;
+            // Read first: an upload that ends after this has left its room for the tries below.
+            let is_leaving = budget.is_leaving();
+            if !budget.take_turn(self.id) {
+                budget.wait().await;
+            } else if budget.disk.try_stage(bytes) {
+                self.set(|held| held.0 += bytes);
+                break;
+            } else if budget.disk.clear_for_staging(bytes).await {
+                tokio::task::coop::consume_budget().await;
+            } else if is_leaving && total_bytes <= limit_bytes {
+                budget.wait().await;
+            } else {
+                let limit = bytesize::ByteSize(limit_bytes);
+                let cause = format!(
+                    "files that are open or owed fill the {limit} that they can have; raise --disk"
+                );
+                return Err(Error::refused(Errno::NOSPC, cause));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn lower_to(&self, total_bytes: u64) {
+        self.set(|held| {
+            self.budget.disk.unstage(held.0.saturating_sub(total_bytes));
+            held.0 = held.0.min(total_bytes);
+        });
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.set(|held| held.1 = phase);
+    }
+
+    fn set(&self, change: impl FnOnce(&mut (u64, Phase))) {
+        let mut held = self.held.lock();
+        let (old_bytes, old_phase) = *held;
+        change(&mut held);
+        let mut totals = self.budget.totals.lock();
+        totals.bytes[old_phase as usize] -= old_bytes;
+        totals.bytes[held.1 as usize] += held.0;
+        if held.0 < old_bytes || held.1 != old_phase {
+            totals.turn.take_if(|(id, _)| *id == self.id);
+            self.budget.changed.notify_waiters();
+        }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.lower_to(0);
+    }
+}

@@ -1,0 +1,85 @@
+//! Where files are while they are written: in memory, or in the cache directory's `writes`.
+
+mod budget;
+mod finished;
+mod in_memory;
+mod on_disk;
+mod stage;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tierio_transports::anchor::Anchor;
+use tierio_transports::to_usize;
+use tokio::runtime::Handle;
+
+use crate::kv::Kv;
+use crate::mirror::Mirrors;
+use crate::object::BLOCK_BYTES;
+use budget::Budget;
+pub use budget::Phase;
+pub use finished::{DataFile, Finished, OWED, STAGED};
+pub use in_memory::Held;
+pub use stage::Stage;
+
+pub struct Staging {
+    kv: Arc<Kv>,
+    folder: Option<Anchor>,
+    /// Absent without a disk.
+    pub budget: Option<Arc<Budget>>,
+    held_bytes: AtomicUsize,
+    runtime: Handle,
+}
+
+impl Staging {
+    pub fn new(folder: &Path, kv: Arc<Kv>, disk: Option<Arc<Mirrors>>) -> Arc<Self> {
+        let folder = Anchor::open(folder).ok();
+        let budget = disk.filter(|_| folder.is_some()).map(Budget::new);
+        Arc::new(Self { kv, folder, budget, held_bytes: 0.into(), runtime: Handle::current() })
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        // Nothing can be made under that.
+        self.folder.as_ref().map_or_else(|| "/dev/null".into(), Anchor::path)
+    }
+
+    pub fn path_of(&self, id: u64, extension: &str) -> PathBuf {
+        self.folder().join(format!("{id:016x}.{extension}"))
+    }
+
+    pub fn has_working_disk(&self) -> bool {
+        self.budget.as_ref().is_some_and(|budget| budget.disk.takes_writes())
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.kv.memory_bytes()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Open files leave half of KV's memory to the cache, if they have a disk to go to.
+    pub fn should_spill(&self, more_bytes: usize) -> bool {
+        self.held_bytes() + more_bytes > self.memory_bytes() / 2 && self.has_working_disk()
+    }
+}
+
+fn blocks_of(range: Range<u64>) -> Range<usize> {
+    let first = to_usize(range.start) / BLOCK_BYTES;
+    first..if range.is_empty() { first } else { to_usize(range.end).div_ceil(BLOCK_BYTES) }
+}
+
+fn block_range(index: usize, size: u64) -> Range<u64> {
+    let start = (index * BLOCK_BYTES) as u64;
+    start..size.min(start + BLOCK_BYTES as u64)
+}
+
+/// Runs a call that waits for a disk. It yields first, since a request starts out on one of the
+/// few threads that take the kernel's requests.
+pub async fn blocking<T>(call: impl FnOnce() -> T) -> T {
+    tokio::task::yield_now().await;
+    tokio::task::block_in_place(call)
+}

@@ -1,0 +1,247 @@
+//! Making, removing, renaming and changing. Only what is still owed is changed without the origin.
+
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::OriginFiles;
+use super::journal::Debt;
+use super::names::version_of;
+use crate::attributes::{Attributes, Change};
+use crate::entry::{Access, Entry, Kind};
+use crate::error::{Error, Result};
+use crate::link::Expected;
+use crate::path_locks::Reach;
+use crate::store::{Shape, Stat};
+
+/// What an upload into a directory needs of its owner's rights.
+const OWNER_MAY_WRITE: u16 = 0o300;
+
+impl Debt {
+    fn may_be_at_origin(&self) -> bool {
+        self.may_have_landed || self.expected != Expected::default()
+    }
+}
+
+impl OriginFiles {
+    pub(super) async fn make_node(
+        &self,
+        path: &Path,
+        shape: Shape,
+        access: Access,
+    ) -> Result<Stat> {
+        let kind = match shape {
+            Shape::Symlink(target) => Kind::Symlink(target),
+            Shape::Special { format, device } => Kind::Special { format, device },
+            Shape::Directory | Shape::File => Kind::Directory,
+        };
+        if kind == Kind::Directory && !self.view.link.is_file_system() {
+            self.touch_parent_of(path, false);
+            let attributes = Attributes::at(chrono::Utc::now(), access);
+            let mut directories = self.directories.lock();
+            let local = directories.keep(path, self.attributes_of(&Entry::directory()));
+            (local.attributes, local.is_made) = (attributes, true);
+            return Ok(Stat::new(Shape::Directory, 0, attributes, 0));
+        }
+        let made = self.view.link.make(path, &kind, access).await;
+        let entry = made.inspect_err(|_| self.view.catalog.outdate(path))?;
+        self.note_entry(path, Some(entry.clone())).await;
+        Ok(self.stat_of(&entry))
+    }
+
+    pub(super) async fn link_file(&self, from: &Path, to: &Path) -> Result<Stat> {
+        if self.view.link.is_file_system() {
+            self.until_paid(&[from.into()]).await?;
+        }
+        let _turn = self.at_origin.lock_all(&[from, to], Reach::Itself).await;
+        let old = self.entry(from).await?;
+        let entry = self.view.link.hard_link(from, to).await?;
+        self.view.catalog.outdate_all();
+        self.follow_if_same(old.as_ref(), from, self.entry(from).await?.as_ref()).await;
+        Ok(self.stat_of(&entry))
+    }
+
+    async fn follow_if_same(&self, old: Option<&Entry>, path: &Path, new: Option<&Entry>) {
+        if let (Some(old), Some(new)) = (old.and_then(version_of), new)
+            && version_of(new).is_some_and(|new| self.view.link.same_content(&old.tag, &new.tag))
+        {
+            self.follow(old, path, new).await;
+        }
+    }
+
+    /// Its other names have the same link count and times.
+    fn outdate_links_of(&self, entry: Option<&Entry>) {
+        let has_others = |entry: &&Entry| entry.details.is_some_and(|details| details.links > 1);
+        if entry.filter(has_others).is_some_and(|entry| entry.kind != Kind::Directory) {
+            self.view.catalog.outdate_all();
+        }
+    }
+
+    async fn remove_at_origin(&self, path: &Path, is_directory: bool) -> Result<()> {
+        let old = self.view.catalog.known(path).await;
+        match self.view.link.remove(path, is_directory).await {
+            Ok(()) | Err(Error::Refused { errno: Errno::NOENT, .. }) => {}
+            Err(error) => return Err(error),
+        }
+        self.note_entry(path, None).await;
+        self.outdate_links_of(old.as_ref());
+        Ok(())
+    }
+
+    pub(super) async fn remove_node(&self, path: &Path, is_directory: bool) -> Result<()> {
+        let _turn = self.at_origin.lock(path).await;
+        let _records = self.in_journal.lock(path).await;
+        let has_children = || {
+            !self.account.paths_under(path).is_empty()
+                || !self.directories.lock().names_in(path).is_empty()
+        };
+        if is_directory && has_children() {
+            return Err(Errno::NOTEMPTY.into());
+        }
+        if self.account.debt(path).is_none_or(|debt| debt.may_be_at_origin()) {
+            self.remove_at_origin(path, is_directory).await?;
+        }
+        self.forgive(path).await?;
+        self.directories.lock().0.remove(path);
+        self.touch_parent_of(path, true);
+        Ok(())
+    }
+
+    pub(super) async fn rename_node(
+        &self,
+        from: &Path,
+        to: &Path,
+        may_replace: bool,
+    ) -> Result<()> {
+        let _turn = self.at_origin.lock_all(&[from, to], Reach::Tree).await;
+        let _records = self.in_journal.lock_all(&[from, to], Reach::Tree).await;
+        if !may_replace && self.account.debt(to).is_some() {
+            return Err(Errno::EXIST.into());
+        }
+        match self.account.debt(from) {
+            Some(debt) => self.rename_owed(from, to, debt, may_replace).await?,
+            None => self.rename_at_origin(from, to, may_replace).await?,
+        }
+        self.touch_parent_of(from, true);
+        self.touch_parent_of(to, false);
+        Ok(())
+    }
+
+    async fn rename_owed(
+        &self,
+        from: &Path,
+        to: &Path,
+        debt: Debt,
+        may_replace: bool,
+    ) -> Result<()> {
+        let expected = match self.account.debt(to) {
+            Some(replaced) => replaced.expected_after(),
+            None => {
+                let tag = self
+                    .fresh_entry(to)
+                    .await?
+                    .as_ref()
+                    .and_then(version_of)
+                    .map(|v| v.tag.clone());
+                Expected { tag: tag.filter(|_| may_replace), ..Expected::default() }
+            }
+        };
+        let moved = Debt { expected, may_have_landed: false, failure: None, ..debt.clone() };
+        self.move_debt(from, to, moved).await?;
+        if debt.may_be_at_origin()
+            && let Err(error) = self.remove_at_origin(from, false).await
+        {
+            tracing::warn!(file = ?self.view.name_of(from), "a renamed file keeps its old name too: {error}");
+        }
+        Ok(())
+    }
+
+    async fn rename_at_origin(&self, from: &Path, to: &Path, may_replace: bool) -> Result<()> {
+        if self.directories.lock().0.contains_key(from) {
+            return Err(Errno::XDEV.into());
+        }
+        let old = self.fresh_entry(from).await?.ok_or(Errno::NOENT)?;
+        let is_directory = old.kind == Kind::Directory;
+        if is_directory && !self.account.paths_under(to).is_empty() {
+            return Err(Errno::NOTEMPTY.into());
+        }
+        let replaced = self.view.catalog.known(to).await;
+        let renamed = self.view.link.rename(from, &old, to, may_replace).await;
+        let new = renamed
+            .inspect_err(|_| [from, to].iter().for_each(|path| self.view.catalog.outdate(path)))?;
+        // A bucket's copy was conditional, though it may have another ETag.
+        match version_of(&old).filter(|_| !self.view.link.is_file_system()) {
+            Some(old) => self.follow(old, to, &new).await,
+            None => self.follow_if_same(Some(&old), to, Some(&new)).await,
+        }
+        self.note_entry(from, None).await;
+        self.note_entry(to, Some(new)).await;
+        [Some(&old), replaced.as_ref()].into_iter().for_each(|entry| self.outdate_links_of(entry));
+        self.forgive(to).await?;
+        if is_directory { self.follow_directory(from, to).await } else { Ok(()) }
+    }
+
+    async fn follow_directory(&self, from: &Path, to: &Path) -> Result<()> {
+        self.view.catalog.outdate_all();
+        [from, to].iter().for_each(|path| self.view.catalog.remembered.forget(path));
+        let moved = |path: &Path| to.join(path.strip_prefix(from).unwrap_or(path));
+        for path in self.account.paths_under(from) {
+            if let Some(debt) = self.account.debt(&path) {
+                self.move_debt(&path, &moved(&path), debt).await?;
+            }
+        }
+        let files = self.versions.lock().under(from);
+        for own in files {
+            let path = moved(&own.path);
+            if let Ok(Some(new)) = self.entry(&path).await
+                && version_of(&new).is_some_and(|new| new.tag == own.version.tag)
+            {
+                self.follow(&own.version, &path, &new).await;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn change_node(&self, path: &Path, change: &Change) -> Result<Stat> {
+        {
+            let _records = self.in_journal.lock(path).await;
+            if let Some(mut debt) = self.account.debt(path) {
+                debt.attributes.apply(change);
+                self.move_debt(path, path, debt.clone()).await?;
+                return Ok(debt.stat());
+            }
+        }
+        if !self.view.link.is_file_system() {
+            return self.change_in_memory(path, change).await;
+        }
+        if change.mode.is_some_and(|mode| mode & OWNER_MAY_WRITE != OWNER_MAY_WRITE) {
+            self.until_paid(&self.account.paths_under(path)).await?;
+        }
+        let _turn = self.at_origin.lock(path).await;
+        // Asked anew, because a new time would hide that someone else has changed the bytes.
+        self.view.catalog.outdate(path);
+        let old = self.entry(path).await?;
+        let new = self.view.link.change(path, change).await?;
+        if let Some(old) = old.as_ref().filter(|old| old.size == new.size).and_then(version_of) {
+            self.follow(old, path, &new).await;
+        }
+        self.view.catalog.note(path, Some(new.clone())).await;
+        self.outdate_links_of(Some(&new));
+        if let Some(modified) = change.modified.filter(|_| new.kind == Kind::Directory) {
+            self.keep_time_of_directory(path, modified);
+        }
+        Ok(self.stat_of(&new))
+    }
+
+    async fn change_in_memory(&self, path: &Path, change: &Change) -> Result<Stat> {
+        let mut stat = self.find(path, false).await?.ok_or(Errno::NOENT)?;
+        stat.attributes.apply(change);
+        if stat.shape == Shape::Directory {
+            let usual = self.attributes_of(&Entry::directory());
+            self.directories.lock().keep(path, usual).attributes = stat.attributes;
+        } else if let Some(entry) = self.entry(path).await? {
+            self.note_version(self.stat_of(&entry).version, path, &entry, Some(stat.attributes));
+        }
+        Ok(stat)
+    }
+}

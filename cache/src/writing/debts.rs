@@ -1,0 +1,91 @@
+//! Taking debts on, moving and ending them. The caller holds the path in `in_journal`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::OriginFiles;
+use super::journal::Debt;
+use super::record;
+use crate::error::{Error, Result};
+use crate::link::{Expected, Parcel};
+use crate::staging::{Phase, blocking};
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+
+impl Debt {
+    /// What a file that takes this one's place may find at the origin.
+    pub fn expected_after(&self) -> Expected {
+        let mut expected = self.expected.clone();
+        expected.earlier.extend(self.may_have_landed.then(|| (self.file.size, self.file.digest())));
+        expected
+    }
+}
+
+impl OriginFiles {
+    /// Puts `debt` at `to`, in place of what is owed there and at `from`.
+    pub(super) async fn move_debt(&self, from: &Path, to: &Path, debt: Debt) -> Result<()> {
+        let journal = &self.view.cache.journal;
+        blocking(|| journal.enter(&self.account, to, &debt)).await?;
+        debt.file.enter(Phase::Leaving);
+        let file = debt.file.clone();
+        let replaced = {
+            let mut debts = self.account.debts.lock();
+            if from != to {
+                debts.remove(from);
+                [from, to].into_iter().for_each(|path| self.couriers.recall(path));
+            }
+            debts.insert(to.into(), debt)
+        };
+        if let Some(replaced) = replaced.filter(|replaced| !Arc::ptr_eq(&replaced.file, &file)) {
+            blocking(|| journal.strike(&replaced.file)).await;
+        }
+        self.dispatch(to);
+        Ok(())
+    }
+
+    /// For a file that has been removed or replaced at the origin.
+    pub(super) async fn forgive(&self, path: &Path) -> Result<()> {
+        let Some(debt) = self.account.debts.lock().remove(path) else { return Ok(()) };
+        self.couriers.recall(path);
+        let cache = &self.view.cache;
+        let striking = blocking(|| {
+            cache.journal.strike(&debt.file);
+            record::sync_names(&cache.staging)
+        });
+        Ok(striking.await?)
+    }
+
+    /// Fails once an attempt at one of them has. The caller holds none of the paths.
+    pub(super) async fn until_paid(&self, paths: &[PathBuf]) -> Result<()> {
+        let began = Instant::now();
+        for path in paths {
+            while let Some(debt) = self.account.debt(path) {
+                if let Some((_, cause)) = debt.failure.filter(|(at, _)| *at > began) {
+                    return Err(Error::refused(Errno::IO, cause));
+                }
+                self.couriers.hurry.notify_waiters();
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// For commands that act on the cache, which has a file only once the origin has.
+    pub async fn until_uploaded(&self, tree: &Path) -> Result<()> {
+        self.until_paid(&self.account.paths_under(tree)).await
+    }
+
+    /// Returns when nothing is owed, or all that is has failed once more.
+    pub async fn drain(&self) {
+        let began = Instant::now();
+        let has_failed = |debt: &Debt| debt.failure.as_ref().is_some_and(|(at, _)| *at > began);
+        self.couriers.hurry_from_now_on();
+        while !self.account.debts.lock().values().all(has_failed) {
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+        self.mark_empty_directories().await;
+    }
+}

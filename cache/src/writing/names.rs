@@ -1,0 +1,130 @@
+//! What a name means in a writable mount: what is owed, or else what the origin has.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use super::OriginFiles;
+use super::journal::under;
+use crate::attributes::Attributes;
+use crate::entry::{Entry, Kind, Version};
+use crate::error::{Error, Result};
+use crate::store::{Names, Opened, Shape, Stat};
+
+/// An answer this young is as good as a new one. The lookup before an open has often just got it.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+pub fn version_of(entry: &Entry) -> Option<&Version> {
+    if let Kind::File(version) = &entry.kind { Some(version) } else { None }
+}
+
+impl OriginFiles {
+    pub(super) fn attributes_of(&self, entry: &Entry) -> Attributes {
+        let usual = entry.attributes(self.mounted_at);
+        entry.details.map_or(usual, |d| Attributes {
+            accessed: d.accessed,
+            changed: d.changed,
+            ..usual
+        })
+    }
+
+    pub(super) fn stat_of(&self, entry: &Entry) -> Stat {
+        let mut stat = Stat::new((&entry.kind).into(), entry.size, self.attributes_of(entry), 0);
+        stat.links = entry.details.map_or(1, |details| details.links);
+        if let Some(version) = version_of(entry) {
+            let mut versions = self.versions.lock();
+            stat.version = versions.number_of(version.object);
+            stat.tag = Some(version.tag.as_str().into());
+            let own = versions.get(stat.version).and_then(|own| own.attributes);
+            stat.attributes = own.unwrap_or(stat.attributes);
+        }
+        stat
+    }
+
+    fn stat_here(&self, path: &Path) -> Option<Stat> {
+        self.account.debt(path).map(|debt| debt.stat()).or_else(|| {
+            let attributes = self.directories.lock().0.get(path)?.attributes;
+            Some(Stat::new(Shape::Directory, 0, attributes, 0))
+        })
+    }
+
+    pub(super) async fn entry(&self, path: &Path) -> Result<Option<Entry>> {
+        Ok(self.view.lookup(path).await?.value)
+    }
+
+    pub(super) async fn fresh_entry(&self, path: &Path) -> Result<Option<Entry>> {
+        Ok(self.view.catalog.lookup_within(path, FRESH_FOR).await?.value)
+    }
+
+    pub(super) async fn find(&self, path: &Path, is_for_writer: bool) -> Result<Option<Stat>> {
+        if let Some(stat) = self.stat_here(path) {
+            return Ok(Some(stat));
+        }
+        let entry =
+            if is_for_writer { self.fresh_entry(path).await? } else { self.entry(path).await? };
+        Ok(self.stat_here(path).or_else(|| entry.map(|entry| self.stat_of(&entry))))
+    }
+
+    pub(super) async fn names_in(&self, directory: &Path) -> Result<Names> {
+        // Before the origin's, since a file that lands meanwhile moves from here to there.
+        let owed: Vec<_> = {
+            let debts = self.account.debts.lock();
+            let children =
+                under(&debts, directory).filter(|(path, _)| path.parent() == Some(directory));
+            children.filter_map(|(path, _)| Some((path.file_name()?.into(), Shape::File))).collect()
+        };
+        let listing = self.view.list(directory).await?.value;
+        let listed = listing.iter().map(|(name, entry)| (name.clone(), (&entry.kind).into()));
+        let local = self.directories.lock().names_in(directory);
+        let local = local.into_iter().map(|name| (name, Shape::Directory));
+        let names: BTreeMap<_, _> = listed.chain(local).chain(owed).collect();
+        Ok(Names { names: names.into_iter().collect(), next: None })
+    }
+
+    pub(super) async fn open_file(&self, path: &Path) -> Result<Option<Opened>> {
+        // Under the lock, so that the end of its upload finds it open.
+        if let Some(debt) = self.account.debts.lock().get(path) {
+            return Ok(Some(Opened { stat: debt.stat(), content: self.open_local(&debt.file) }));
+        }
+        let Some(entry) = self.entry(path).await?.filter(|entry| version_of(entry).is_some())
+        else {
+            return Ok(None);
+        };
+        let stat = self.stat_of(&entry);
+        Ok::<_, Error>(Some(Opened {
+            content: self.open_at_origin(stat.version, path, &entry)?,
+            stat,
+        }))
+    }
+
+    /// The mount itself has made `path` so at the origin.
+    pub(super) async fn note_entry(&self, path: &Path, entry: Option<Entry>) {
+        let replaced = self
+            .view
+            .catalog
+            .known(path)
+            .await
+            .filter(|old| Some(&old.kind) != entry.as_ref().map(|new| &new.kind));
+        self.view.catalog.note(path, entry).await;
+        // Nothing will ask for it again, and its room is better spent than on files that may be.
+        if let (Some(old), Some(disk)) =
+            (replaced.as_ref().and_then(version_of), &self.view.cache.disk)
+        {
+            disk.evict_if_unused(old.object).await;
+        }
+        if let Some(parent) = path.parent().filter(|_| self.view.link.is_file_system()) {
+            self.view.catalog.outdate(parent);
+        }
+    }
+
+    /// In a bucket, keeps the directory of `path` there whatever becomes of its keys.
+    pub(super) fn touch_parent_of(&self, path: &Path, may_be_empty: bool) {
+        if let Some(parent) = path.parent().filter(|_| !self.view.link.is_file_system()) {
+            let usual = self.attributes_of(&Entry::directory());
+            let mut directories = self.directories.lock();
+            let local = directories.keep(parent, usual);
+            local.may_be_empty = may_be_empty;
+            local.attributes.note_modified();
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The journal's files in `writes`, format 1. Every call here blocks.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `ID.data` | The bytes of a file that an origin is owed |
+//! | `ID.record` | Where they belong |
+//! | `ID.trace` | What an unfinished upload has left at the origin |
+//! | `ID.staged` | Anything unfinished, which a start removes |
+//!
+//! A record or trace is one line of JSON, so that a person can rescue the data, and then a line with
+//! the checksum of the first. A file is owed from the moment that its data has its name.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::attributes::Attributes;
+use crate::checksum::checksum;
+use crate::link::Expected;
+use crate::staging::{STAGED, Staging};
+
+const FORMAT: u32 = 1;
+pub const RECORD: &str = "record";
+pub const TRACE: &str = "trace";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Destination {
+    /// As `Origin::home` gives it.
+    pub home: String,
+    /// For people.
+    pub origin: String,
+    #[serde(with = "text_or_bytes")]
+    pub path: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    #[serde(flatten)]
+    pub destination: Destination,
+    /// Of two records for one path, the higher counts.
+    pub serial: u64,
+    pub size: u64,
+    pub attributes: Attributes,
+    pub expected: Expected,
+    pub sums: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Trace {
+    #[serde(flatten)]
+    pub destination: Destination,
+    pub trace: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    value: T,
+}
+
+mod text_or_bytes {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Spelt {
+        Text(String),
+        Bytes(Vec<u8>),
+    }
+
+    pub fn serialize<S: serde::Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+        let bytes = || Spelt::Bytes(path.as_os_str().as_bytes().into());
+        path.to_str().map_or_else(bytes, |text| Spelt::Text(text.into())).serialize(to)
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<PathBuf, D::Error> {
+        Ok(match Spelt::deserialize(from)? {
+            Spelt::Text(text) => text.into(),
+            Spelt::Bytes(bytes) => OsString::from_vec(bytes).into(),
+        })
+    }
+}
+
+fn encode(value: &impl Serialize) -> io::Result<String> {
+    let line = serde_json::to_string(&Versioned { format: FORMAT, value })?;
+    Ok(format!("{line}\n{:016x}\n", checksum(&[line.as_bytes()])))
+}
+
+/// A newer format gives `Unsupported`.
+fn decode<T: DeserializeOwned>(text: &str) -> io::Result<T> {
+    let is_whole = |(line, sum): &(&str, &str)| {
+        u64::from_str_radix(sum.trim_end(), 16) == Ok(checksum(&[line.as_bytes()]))
+    };
+    let whole = text.split_once('\n').filter(is_whole);
+    let (line, _) = whole.ok_or_else(|| io::Error::other("it fails its checksum"))?;
+    match serde_json::from_str::<Versioned<()>>(line)?.format {
+        ..=FORMAT => Ok(serde_json::from_str(line)?),
+        format => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!(
+                "its journal of writes has format {format} and this tierio knows {FORMAT}; upgrade"
+            ),
+        )),
+    }
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    decode(&std::fs::read_to_string(path)?)
+}
+
+/// The file is whole or absent after a power cut, and there for sure after [`sync_names`].
+pub fn write(
+    staging: &Staging,
+    id: u64,
+    extension: &str,
+    value: &impl Serialize,
+) -> io::Result<()> {
+    let staged = staging.path_of(fastrand::u64(..), STAGED);
+    let write = || {
+        let mut file = File::create_new(&staged)?;
+        file.write_all(encode(value)?.as_bytes())?;
+        file.sync_data()?;
+        std::fs::rename(&staged, staging.path_of(id, extension))
+    };
+    write().inspect_err(|_| drop(std::fs::remove_file(&staged)))
+}
+
+pub fn remove(staging: &Staging, id: u64, extension: &str) {
+    let _ = std::fs::remove_file(staging.path_of(id, extension));
+}
+
+pub fn sync_names(staging: &Staging) -> io::Result<()> {
+    File::open(staging.folder())?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn trace(path: &[u8]) -> Trace {
+        let path = OsString::from_vec(path.into()).into();
+        Trace {
+            destination: Destination { home: "h".into(), origin: "o".into(), path },
+            trace: "t".into(),
+        }
+    }
+
+    #[test]
+    fn any_path_reads_back_and_no_flip_goes_unseen() {
+        for path in [&b"a/b\n\"c"[..], b"\xff"] {
+            let text = encode(&trace(path)).unwrap();
+            assert_eq!(
+                decode::<Trace>(&text).unwrap().destination.path.as_os_str().as_bytes(),
+                path
+            );
+            assert!(decode::<Trace>(&text.replace("\"h\"", "\"i\"")).is_err());
+        }
+    }
+
+    #[test]
+    fn a_newer_journal_is_refused_by_name() {
+        let line = r#"{"format":2}"#;
+        let text = format!("{line}\n{:016x}\n", checksum(&[line.as_bytes()]));
+        let error = decode::<Trace>(&text).err().unwrap();
+        assert!(
+            error.kind() == io::ErrorKind::Unsupported && error.to_string().contains("format 2")
+        );
+    }
+}

@@ -1,0 +1,51 @@
+//! A file as `stat` shows it.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+
+use fuser::{FileAttr, FileType, INodeNo};
+use tierio_cache::{Attributes, Shape, Stat};
+
+/// Programs size their reads and writes by it.
+const PREFERRED_IO_BYTES: u32 = 128 << 10;
+
+/// A hash, so that a file keeps its number when the kernel forgets it and across mounts.
+pub fn number_for(identity: impl Hash) -> INodeNo {
+    INodeNo((BuildHasherDefault::<DefaultHasher>::default().hash_one(identity) >> 2) + 2)
+}
+
+pub fn file_type(shape: &Shape) -> FileType {
+    match shape {
+        Shape::Directory => FileType::Directory,
+        Shape::File => FileType::RegularFile,
+        Shape::Symlink(_) => FileType::Symlink,
+        Shape::Special { format, .. } => match rustix::fs::FileType::from_raw_mode(*format) {
+            rustix::fs::FileType::Fifo => FileType::NamedPipe,
+            rustix::fs::FileType::CharacterDevice => FileType::CharDevice,
+            rustix::fs::FileType::BlockDevice => FileType::BlockDevice,
+            _ => FileType::Socket,
+        },
+    }
+}
+
+pub fn for_kernel(number: INodeNo, stat: &Stat) -> FileAttr {
+    let Attributes { access, accessed, modified, changed } = stat.attributes;
+    FileAttr {
+        ino: number,
+        size: stat.size,
+        // Fewer would make `cp` and `tar` look for holes.
+        blocks: stat.size.div_ceil(512),
+        atime: accessed.into(),
+        mtime: modified.into(),
+        ctime: changed.into(),
+        crtime: modified.into(),
+        kind: file_type(&stat.shape),
+        perm: access.mode,
+        // For a directory, 1 tells `find` that the count of subdirectories is not known.
+        nlink: stat.links,
+        uid: access.uid,
+        gid: access.gid,
+        rdev: if let Shape::Special { device, .. } = stat.shape { device } else { 0 },
+        blksize: PREFERRED_IO_BYTES,
+        flags: 0,
+    }
+}

@@ -1,0 +1,47 @@
+//! What every kind of mount does with the kernel's requests.
+
+use std::io;
+use std::task::{Context, Waker};
+
+use fuser::{InitFlags, KernelConfig, ReplyStatfs};
+use tierio_cache::{MAX_NAME_BYTES, Space};
+use tokio::runtime::Handle;
+
+/// Also bounds the size of a read.
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
+/// Read-ahead that waits on a stalled file counts here, and must not hold up that of others.
+const BACKGROUND_REQUESTS: u16 = 4096;
+const STATFS_BLOCK_BYTES: u32 = 4096;
+
+/// A request that needs no waiting is answered on the thread that read it.
+pub fn serve(runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) {
+    let _runtime = runtime.enter();
+    let mut work = Box::pin(work);
+    if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+        runtime.spawn(work);
+    }
+}
+
+pub fn require(config: &mut KernelConfig, capabilities: InitFlags) -> io::Result<()> {
+    let lacks = |missing| io::Error::other(format!("the kernel's FUSE has no {missing:?}"));
+    config.add_capabilities(capabilities).map_err(lacks)
+}
+
+/// All this is for speed, and older kernels do without. Returns whether there is passthrough.
+pub fn tune(config: &mut KernelConfig) -> bool {
+    for capability in [InitFlags::FUSE_PARALLEL_DIROPS, InitFlags::FUSE_ASYNC_DIO] {
+        let _ = config.add_capabilities(capability);
+    }
+    let _ = config.set_max_write(MAX_REQUEST_BYTES);
+    let _ = config.set_max_background(BACKGROUND_REQUESTS);
+    // Two levels let the cache be on an overlay, as it is in a container.
+    config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
+        && config.set_max_stack_depth(2).is_ok()
+}
+
+pub fn answer_statfs(space: &Space, reply: ReplyStatfs) {
+    let block = STATFS_BLOCK_BYTES;
+    let [blocks, free] = [space.capacity_bytes, space.free_bytes].map(|n| n / u64::from(block));
+    let name_limit = u32::try_from(MAX_NAME_BYTES).unwrap_or(u32::MAX);
+    reply.statfs(blocks, free, free, 0, 0, block, name_limit, block);
+}

@@ -1,0 +1,47 @@
+//! What a mount has done, and what has gone wrong.
+
+use std::io::IoSlice;
+
+use fuser::{Errno, ReplyData};
+use tierio_cache::{Counter, Error, Piece};
+
+use crate::errno::errno;
+
+const ALWAYS_LOGGED_FAILURES: u64 = 100;
+
+#[derive(Default)]
+pub struct Tally {
+    pub opens: Counter,
+    pub passthrough_opens: Counter,
+    pub served_bytes: Counter,
+    pub failed_reads: Counter,
+    pub written_bytes: Counter,
+    pub discarded_files: Counter,
+    failures: Counter,
+}
+
+impl Tally {
+    /// A number cannot say why, so the log does.
+    pub fn failed(&self, name: impl FnOnce() -> String, error: &Error) -> Errno {
+        let errno = errno(error);
+        let is_routine =
+            [Errno::ENOENT, Errno::EEXIST, Errno::ENOTEMPTY, Errno::EXDEV].contains(&errno);
+        if !(is_routine && matches!(error, Error::Refused { .. })) {
+            let failures = self.failures.add(1) + 1;
+            if failures <= ALWAYS_LOGGED_FAILURES || failures.is_power_of_two() {
+                tracing::warn!(file = ?name(), failures, "{error}");
+            }
+        }
+        errno
+    }
+
+    pub fn answer_read(&self, outcome: Result<Vec<Piece>, Errno>, reply: ReplyData) {
+        let pieces = match outcome {
+            Ok(pieces) => pieces,
+            Err(errno) => return reply.error(errno),
+        };
+        let slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
+        self.served_bytes.add(slices.iter().map(|slice| slice.len()).sum());
+        reply.data_vectored(&slices);
+    }
+}

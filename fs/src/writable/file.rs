@@ -1,0 +1,106 @@
+//! An inode's content while it is open, and the handles on it.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
+
+use fuser::{Errno, INodeNo};
+use parking_lot::Mutex;
+use tierio_cache::{Content, Stage, Stat};
+use tokio::sync::RwLock;
+
+use super::locks::Locks;
+use super::processes;
+use crate::passthrough::Openers;
+
+pub enum Data {
+    /// For a reader of a file that its writer has yet to publish.
+    Absent,
+    Whole(Arc<dyn Content>),
+    Staged(Stage),
+}
+
+pub struct Status {
+    pub stat: Stat,
+    /// It differs from what the store has.
+    pub is_dirty: bool,
+    /// It will never be published.
+    pub is_abandoned: bool,
+    /// Where a write has failed, and how. The file is not whole until that is made good.
+    pub gap: Option<(u64, Errno)>,
+    /// Handles that may write, until they are released.
+    pub writers: usize,
+    /// Those that are not closed, and have made changes that are not published.
+    pub changers: Vec<u64>,
+    /// The threads that have opened it for writing.
+    pub threads: Vec<u32>,
+}
+
+impl Status {
+    pub fn is_draft(&self) -> bool {
+        self.writers > 0 && !self.is_abandoned
+    }
+
+    pub fn note_changer(&mut self, handle: &Handle) {
+        if !self.changers.contains(&handle.id) {
+            self.changers.push(handle.id);
+        }
+    }
+
+    pub fn note_change(&mut self, handle: &Handle, size: u64) {
+        self.note_changer(handle);
+        (self.is_dirty, self.stat.size) = (true, size);
+        self.stat.attributes.note_modified();
+    }
+}
+
+pub struct OpenFile {
+    /// Taken after the tree's lock.
+    pub status: Mutex<Status>,
+    /// Taken before a path's lock.
+    pub data: RwLock<Data>,
+    pub openers: Mutex<Openers>,
+    /// What the kernel has cached for the inode is of another content.
+    pub is_news_to_kernel: bool,
+}
+
+impl OpenFile {
+    pub fn new(stat: Stat, data: Data, is_news_to_kernel: bool) -> Arc<Self> {
+        let (is_dirty, is_abandoned, gap, writers, changers, threads) = Default::default();
+        let status =
+            Status { stat, is_dirty, is_abandoned, gap, writers, changers, threads }.into();
+        Arc::new(Self { status, data: data.into(), openers: Mutex::default(), is_news_to_kernel })
+    }
+}
+
+/// A process whose close counts: it has opened the handle, or written through it. Others that have
+/// only inherited it close it too, at any moment.
+#[derive(Clone, Copy)]
+pub struct Holder {
+    pub thread: u32,
+    pub process: u32,
+}
+
+pub struct Handle {
+    pub id: u64,
+    pub inode: INodeNo,
+    pub file: Arc<OpenFile>,
+    pub is_writer: bool,
+    pub holders: Mutex<Vec<Holder>>,
+    /// By `write`, as against through a mapping or not at all.
+    pub has_written: AtomicBool,
+    pub locks: OnceLock<Arc<Locks>>,
+}
+
+impl Handle {
+    pub fn process_of(&self, thread: u32) -> u32 {
+        let known = self.holders.lock().iter().find(|holder| holder.thread == thread).copied();
+        known.map_or_else(|| processes::process_of(thread), |holder| holder.process)
+    }
+
+    pub fn note_holder(&self, thread: u32) {
+        let process = self.process_of(thread);
+        let mut holders = self.holders.lock();
+        holders.retain(|holder| holder.process != process);
+        holders.push(Holder { thread, process });
+    }
+}

@@ -1,0 +1,126 @@
+//! A mount that takes writes, over any [`Store`].
+
+mod changes;
+mod close;
+mod file;
+mod io;
+mod listing;
+mod locks;
+mod lookup;
+mod names;
+mod open;
+mod processes;
+mod redirects;
+mod requests;
+mod tree;
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use fuser::{Errno, INodeNo, Notifier};
+use parking_lot::Mutex;
+use tierio_cache::{Counter, Error, PathLocks, Stat, Store};
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+use crate::callers::{Caller, Callers};
+use crate::handles::Handles;
+use crate::passthrough::Passthrough;
+use crate::tally::Tally;
+use file::Handle;
+use listing::OpenDirectory;
+use processes::FileId;
+pub use requests::Filesystem;
+use tree::Tree;
+
+/// What is known only once the mount is there.
+pub struct Kernel {
+    pub notifier: Notifier,
+    pub device: Option<(u32, u32)>,
+}
+
+pub struct Shared {
+    store: Arc<dyn Store>,
+    tree: Mutex<Tree>,
+    paths: PathLocks,
+    files: Handles<Handle>,
+    handle_ids: Counter,
+    directories: Handles<OpenDirectory>,
+    callers: Callers,
+    passthrough: Passthrough,
+    /// Before Linux 6.6, a file that bypasses the page cache cannot be mapped for sharing.
+    can_map_uncached: AtomicBool,
+    /// For the threads that take requests to write to the disk themselves. One is always left.
+    disk_turns: Semaphore,
+    releases: TaskTracker,
+    pub kernel: OnceLock<Kernel>,
+    pub tally: Tally,
+}
+
+impl Shared {
+    pub fn new(store: Arc<dyn Store>, root: Stat, threads: usize) -> Self {
+        Self {
+            store,
+            tree: Tree::new(root).into(),
+            paths: PathLocks::default(),
+            files: Handles::default(),
+            handle_ids: Counter::default(),
+            directories: Handles::default(),
+            callers: Callers::default(),
+            passthrough: Passthrough::default(),
+            can_map_uncached: AtomicBool::new(false),
+            disk_turns: Semaphore::new(threads - 1),
+            releases: TaskTracker::new(),
+            kernel: OnceLock::new(),
+            tally: Tally::default(),
+        }
+    }
+
+    /// For a mount that has ended. The kernel drops the releases that it had yet to send.
+    pub async fn close(&self) {
+        for handle in self.files.numbers() {
+            self.release(handle).await;
+        }
+        self.releases.close();
+        self.releases.wait().await;
+    }
+
+    pub fn forget_pages(&self) {
+        self.tree.lock().outdate_closed_files();
+    }
+
+    fn failed(&self, path: &Path, error: &Error) -> Errno {
+        self.tally.failed(|| self.store.name_of(path), error)
+    }
+
+    fn failed_at(&self, number: INodeNo, error: &Error) -> Errno {
+        let path = self.tree.lock().path(number);
+        self.failed(&path.unwrap_or_else(|_| "(deleted)".into()), error)
+    }
+
+    async fn ask<T>(
+        &self,
+        caller: Caller,
+        path: &Path,
+        question: impl Future<Output = tierio_cache::Result<T>>,
+    ) -> Result<T, Errno> {
+        self.callers
+            .unless_stopped(caller, question)
+            .await?
+            .map_err(|error| self.failed(path, &error))
+    }
+
+    fn can_map_uncached(&self) -> bool {
+        self.can_map_uncached.load(Ordering::Relaxed)
+    }
+
+    fn file_id(&self, number: INodeNo) -> Option<FileId> {
+        Some(FileId { device: self.kernel.get()?.device?, inode: number.0 })
+    }
+
+    /// It touches no pages, and so cannot wait for a request.
+    fn outdate_attributes(&self, number: INodeNo) {
+        let _ = self.kernel.get().map(|kernel| kernel.notifier.inval_inode(number, -1, 0));
+    }
+}

@@ -1,0 +1,294 @@
+//! Opening and creating files.
+//!
+//! A reader keeps the version that it opened. Writers share a draft, but one that truncates starts
+//! its own, so that two who write the same name at once each publish a whole file.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use chrono::Utc;
+use fuser::{Errno, FileHandle, FopenFlags, INodeNo, ReplyOpen};
+use tierio_cache::{Access, Attributes, Shape, Stat};
+
+use super::Shared;
+use super::file::{Data, Handle, OpenFile};
+use super::lookup::Found;
+use super::redirects::Want;
+use super::tree::{Tree, UNPUBLISHED};
+use crate::callers::Caller;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wish {
+    Read,
+    Write,
+    Truncate,
+}
+
+impl Wish {
+    fn want(self) -> Want {
+        if self == Self::Write { Want::Writers } else { Want::Own }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Opener {
+    number: INodeNo,
+    wish: Wish,
+    thread: u32,
+    /// The kernel will not try a third time.
+    is_last_try: bool,
+}
+
+enum Plan {
+    Join(Arc<OpenFile>),
+    Load(PathBuf),
+}
+
+impl Shared {
+    fn plan(&self, tree: &mut Tree, opener: Opener) -> Result<Plan, Errno> {
+        let Opener { number, wish, thread, is_last_try } = opener;
+        if tree.inode(number)?.file.is_none() {
+            tree.follow_name(number)?;
+        }
+        let inode = tree.inode(number)?;
+        let version = inode.stat().version;
+        let others_draft = tree.draft(inode.node, |s| s.is_dirty || s.stat.version == version);
+        let others_draft = others_draft.filter(|_| wish == Wish::Write);
+        let suits = match wish {
+            Wish::Read => {
+                inode.is(|s| !s.is_abandoned && (s.writers == 0 || self.may_see(s, thread)))
+            }
+            Wish::Write => inode.is(|status| status.is_draft()),
+            Wish::Truncate => false,
+        };
+        let file = match (&inode.file, others_draft) {
+            (None, None) => return Ok(Plan::Load(tree.path(number)?)),
+            // A last try that finds the same inode came by `/proc/self/fd`, and wants that one.
+            (Some(file), _) if suits || is_last_try => Some(file.clone()),
+            (None, Some(draft)) if is_last_try => tree.inode(draft)?.file.clone(),
+            _ => None,
+        };
+        let name = tree.node(inode.node).name.clone();
+        file.map(Plan::Join).ok_or_else(|| tree.redirects.add(thread, &name, wish.want()))
+    }
+
+    async fn load(&self, wish: Wish, path: &Path) -> tierio_cache::Result<Option<(Stat, Data)>> {
+        let found = match wish {
+            Wish::Read => None,
+            _ => self.store.stat_afresh(path).await?.filter(|stat| stat.shape == Shape::File),
+        };
+        Ok(match wish {
+            Wish::Truncate => found.map(|stat| (stat, Data::Absent)),
+            _ => self
+                .store
+                .open(path)
+                .await?
+                .map(|opened| (opened.stat, Data::Whole(opened.content))),
+        })
+    }
+
+    /// `loaded` is the store's answer, which may be newer than the lookup's.
+    fn bind(
+        &self,
+        tree: &mut Tree,
+        opener: Opener,
+        loaded: Option<(Stat, Data)>,
+    ) -> Result<Arc<OpenFile>, Errno> {
+        let inode = tree.inode(opener.number)?;
+        let (node, known) = (inode.node, inode.stat.clone());
+        if opener.wish != Wish::Read && tree.draft(node, |_| true).is_none() {
+            tree.node_mut(node).base = loaded.as_ref().map(|(stat, _)| stat.clone());
+        }
+        let (stat, data) = match loaded {
+            Some(loaded) => loaded,
+            None if opener.wish == Wish::Truncate => {
+                (Stat::new(Shape::File, 0, known.attributes, UNPUBLISHED), Data::Absent)
+            }
+            None => match tree.placeholder(node) {
+                Some(stat) => (stat, Data::Absent),
+                // The file went since its lookup. Another lookup says so, or leads to a create.
+                None if opener.wish == Wish::Write && !opener.is_last_try => {
+                    return Err(Errno::ESTALE);
+                }
+                None => return Err(Errno::ENOENT),
+            },
+        };
+        let is_news = stat.version != known.version;
+        Ok(OpenFile::new(stat, data, is_news))
+    }
+
+    fn attach(
+        &self,
+        tree: &mut Tree,
+        opener: Opener,
+        file: Arc<OpenFile>,
+    ) -> Result<Handle, Errno> {
+        let (number, is_writer) = (opener.number, opener.wish != Wish::Read);
+        let inode = tree.inode_mut(number)?;
+        (inode.file, inode.reserved) = (Some(file.clone()), None);
+        inode.handles += 1;
+        if is_writer {
+            tree.written.insert(number);
+            let mut status = file.status.lock();
+            status.writers += 1;
+            if !status.threads.contains(&opener.thread) {
+                status.threads.push(opener.thread);
+            }
+        }
+        let (holders, has_written, locks) = Default::default();
+        Ok(Handle {
+            id: self.handle_ids.add(1),
+            inode: number,
+            file,
+            is_writer,
+            holders,
+            has_written,
+            locks,
+        })
+    }
+
+    /// The caller ends it with [`Self::detach`].
+    pub async fn open_handle(
+        &self,
+        caller: Caller,
+        number: INodeNo,
+        wish: Wish,
+    ) -> Result<Handle, Errno> {
+        let is_last_try = {
+            let mut tree = self.tree.lock();
+            let name = tree.node(tree.inode(number)?.node).name.clone();
+            tree.redirects.end(caller.thread, &name)
+        };
+        let opener = Opener { number, wish, thread: caller.thread, is_last_try };
+        let mut loaded: Option<(PathBuf, _)> = None;
+        loop {
+            let path = {
+                let mut tree = self.tree.lock();
+                match (self.plan(&mut tree, opener)?, loaded.take()) {
+                    (Plan::Join(file), _) => return self.attach(&mut tree, opener, file),
+                    (Plan::Load(path), Some((at, loaded))) if at == path => {
+                        let file = self.bind(&mut tree, opener, loaded)?;
+                        return self.attach(&mut tree, opener, file);
+                    }
+                    (Plan::Load(path), _) => path,
+                }
+            };
+            let mut answer = self.ask(caller, &path, self.load(wish, &path)).await?;
+            if answer.is_none() {
+                // A rename or a publication may be half done.
+                let _turn = self.callers.unless_stopped(caller, self.paths.lock(&path)).await?;
+                answer = self.ask(caller, &path, self.load(wish, &path)).await?;
+            }
+            loaded = Some((path, answer));
+        }
+    }
+
+    pub async fn open(&self, caller: Caller, number: INodeNo, wish: Wish, reply: ReplyOpen) {
+        let handle = match self.open_handle(caller, number, wish).await {
+            Ok(handle) => handle,
+            Err(errno) => return reply.error(errno),
+        };
+        let file = handle.file.clone();
+        let is_version = file.status.lock().writers == 0;
+        let mut backing = None;
+        if is_version
+            && self.passthrough.is_on()
+            && let Data::Whole(content) = &*file.data.read().await
+        {
+            backing = content.backing().await;
+        }
+        if !file.openers.lock().admit(backing.as_ref()) {
+            self.detach(&handle);
+            let mut tree = self.tree.lock();
+            let name = tree.inode(number).map(|inode| tree.node(inode.node).name.clone());
+            return reply.error(tree.redirects.add(
+                caller.thread,
+                &name.unwrap_or_default(),
+                Want::Own,
+            ));
+        }
+        if wish == Wish::Truncate {
+            self.start_empty(&handle, &mut *file.data.write().await);
+        }
+        let mut flags = self.flags_for(is_version);
+        flags.set(FopenFlags::FOPEN_KEEP_CACHE, wish == Wish::Read && !file.is_news_to_kernel);
+        if file.is_news_to_kernel {
+            self.outdate_attributes(number);
+        }
+        let handle = self.enter(handle, caller);
+        let mut openers = file.openers.lock();
+        openers.add(backing, &self.passthrough, &reply);
+        openers.answer(handle, flags, &self.tally, reply);
+    }
+
+    /// The page cache is for an origin's versions. KV's are in memory already, and a draft would
+    /// be copied once more.
+    fn flags_for(&self, is_version: bool) -> FopenFlags {
+        let is_cached = (is_version && !self.store.hides_drafts()) || !self.can_map_uncached();
+        if is_cached { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
+    }
+
+    fn enter(&self, handle: Handle, caller: Caller) -> FileHandle {
+        if handle.is_writer {
+            handle.note_holder(caller.thread);
+        }
+        self.files.insert(handle)
+    }
+
+    fn start_empty(&self, handle: &Handle, data: &mut Data) {
+        *data = Data::Staged(self.store.stage());
+        let mut status = handle.file.status.lock();
+        status.gap = None;
+        status.note_change(handle, 0);
+    }
+
+    /// Gives `None` if the name is taken.
+    pub async fn create_handle(
+        &self,
+        caller: Caller,
+        parent: INodeNo,
+        name: &OsStr,
+        access: Access,
+    ) -> Result<Option<(Found, Handle)>, Errno> {
+        let (_turn, path) =
+            self.callers.unless_stopped(caller, self.lock_new_name(parent, name)).await??;
+        let exists = self.ask(caller, &path, self.store.stat_afresh(&path)).await?.is_some();
+        let mut tree = self.tree.lock();
+        tree.redirects.end(caller.thread, name);
+        if exists || tree.has_dirty_draft(parent, name) {
+            return Ok(None);
+        }
+        let attributes = Attributes::at(Utc::now(), tree.inherit(parent, access, &Shape::File)?);
+        let stat = Stat::new(Shape::File, 0, attributes, UNPUBLISHED);
+        let parent = tree.inode(parent)?.node;
+        let node = tree.find_or_add(parent, name, &Shape::File);
+        tree.node_mut(node).base = None;
+        let number = tree.add_inode(node, stat.clone(), None);
+        let opener =
+            Opener { number, wish: Wish::Truncate, thread: caller.thread, is_last_try: true };
+        let file = OpenFile::new(stat, Data::Staged(self.store.stage()), false);
+        let handle = self.attach(&mut tree, opener, file)?;
+        handle.file.status.lock().note_change(&handle, 0);
+        Ok(Some((tree.count_lookup(number), handle)))
+    }
+
+    /// `otherwise` is what to open if the name is taken after all.
+    pub async fn create(
+        &self,
+        caller: Caller,
+        (parent, name): (INodeNo, &OsStr),
+        access: Access,
+        otherwise: Option<Wish>,
+    ) -> Result<(Found, FileHandle, FopenFlags), Errno> {
+        let Some((found, handle)) = self.create_handle(caller, parent, name, access).await? else {
+            // By way of a lookup, so that the kernel checks the caller's rights.
+            let retry =
+                |wish: Wish| self.tree.lock().redirects.add(caller.thread, name, wish.want());
+            return Err(otherwise.map_or(Errno::EEXIST, retry));
+        };
+        handle.file.openers.lock().add_plain();
+        self.tally.opens.add(1);
+        Ok((found, self.enter(handle, caller), self.flags_for(false)))
+    }
+}

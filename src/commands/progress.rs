@@ -1,0 +1,45 @@
+//! How far a long command has got.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::text;
+
+const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
+const LINES_APART: Duration = Duration::from_secs(5);
+
+/// A bar, on a terminal only.
+pub struct Progress {
+    bar: ProgressBar,
+    /// What is being done, and when a line last said so.
+    lines: Option<(&'static str, Option<Instant>)>,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+        Self { bar, lines: None }
+    }
+
+    /// For a wait that would otherwise pass for a hang.
+    pub fn also_in_logs(doing: &'static str) -> Self {
+        Self { lines: Some((doing, None)), ..Self::new() }
+    }
+
+    pub fn show(&mut self, done_bytes: u64, total_bytes: u64) {
+        if let Some((doing, last)) = &mut self.lines
+            && last.is_none_or(|at| self.bar.is_hidden() && at.elapsed() > LINES_APART)
+        {
+            text::complain(&format!(
+                "{doing}, {} of {} done",
+                text::size(done_bytes),
+                text::size(total_bytes)
+            ));
+            *last = Some(Instant::now());
+        }
+        self.bar.set_length(total_bytes);
+        self.bar.set_position(done_bytes);
+    }
+}

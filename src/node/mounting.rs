@@ -1,0 +1,104 @@
+//! Answers requests to mount and to unmount.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tierio_fs::{Files, Mount};
+use tierio_transports::local::Connection;
+use tierio_transports::wire::{MountRequest, Response};
+
+use super::Node;
+use super::requests::{PROGRESS_EVERY, while_connected};
+use crate::text::{count, size};
+
+pub async fn mount(
+    node: &Arc<Node>,
+    request: &MountRequest,
+    connection: &mut Connection,
+) -> Result<Response> {
+    if node.refuse_conflicts(&request.node_options).is_err() {
+        node.retire();
+    }
+    let Some(starting) = node.begin_mount(request.mountpoint.as_ref())? else {
+        return Ok(Response::Ending);
+    };
+    let mounting = async {
+        let files = Arc::new(while_connected(connection, node.open_files(request)).await??);
+        let mounted = node.mount(&starting, files.clone(), request.allow_other).await;
+        if mounted.is_err() {
+            files.close().await;
+        }
+        mounted.map(|()| warning_at_start(&files))
+    };
+    let outcome = mounting.await;
+    drop(starting);
+    Ok(match outcome {
+        Ok(warning) => Response::Mounted { warning },
+        Err(error) => Response::MountFailed {
+            cause: format!("{error:#}"),
+            node_is_ending: node.ending.is_cancelled(),
+        },
+    })
+}
+
+fn warning_at_start(files: &Files) -> Option<String> {
+    let view = files.view()?;
+    let outage = view.outage_at_start.as_ref();
+    let outage = outage
+        .map(|error| format!("{error}; until the origin is back, only cached files can be read"));
+    let owed = Some(view.owed()).filter(|owed| owed.files > 0 && !owed.uploading).map(|owed| {
+        let files = count(owed.files, "file");
+        format!(
+            "the origin is still owed {files}, which only a mount with --write shows and uploads"
+        )
+    });
+    outage.into_iter().chain(owed).reduce(|first, second| format!("{first}; {second}"))
+}
+
+/// Uploads go on if the client leaves.
+pub async fn unmount(node: &Node, path: &Path, connection: &mut Connection) -> Result<Response> {
+    let Some(active) = node.unmount(path).await? else { return Ok(Response::NotMounted) };
+    tokio::select! {
+        () = active.settled() => Ok(unmounted(node, Some(&active.mount))),
+        failure = report_uploads(&active.mount, connection) => failure,
+    }
+}
+
+async fn report_uploads(mount: &Mount, connection: &mut Connection) -> Result<Response> {
+    let Files::Origin(files) = &*mount.files else { return std::future::pending().await };
+    let (mut total_bytes, sent_before) = (0, files.stats().sent_bytes);
+    loop {
+        let owed = files.owed();
+        total_bytes = owed.bytes.max(total_bytes);
+        if owed.files > 0 {
+            let sent_bytes = files.stats().sent_bytes - sent_before;
+            let done_bytes = sent_bytes.clamp(total_bytes - owed.bytes, total_bytes);
+            connection.send(&Response::Progress { done_bytes, total_bytes }).await?;
+        }
+        while_connected(connection, tokio::time::sleep(PROGRESS_EVERY)).await?;
+    }
+}
+
+pub async fn await_unmount(node: &Node, path: &Path) -> Response {
+    let Some(active) = node.active_at(path) else { return unmounted(node, None) };
+    active.removed.cancelled().await;
+    unmounted(node, Some(&active.mount))
+}
+
+fn unmounted(node: &Node, mount: Option<&Mount>) -> Response {
+    let (mut warnings, mut unpaid) = (Vec::new(), None);
+    if let Some(Files::Origin(files)) = mount.map(|mount| &*mount.files) {
+        warnings.extend(files.stats().conflicts.iter().map(ToString::to_string));
+        unpaid = Some(files.owed()).filter(|owed| owed.files > 0).map(|owed| {
+            let cause = owed.error.unwrap_or_else(|| "another mount has taken over".into());
+            format!(
+                "unmounted, but {} is still owed {} ({}): {cause}; that is safe in the cache directory, and the next mount with --write uploads it",
+                owed.name,
+                count(owed.files, "file"),
+                size(owed.bytes)
+            )
+        });
+    }
+    Response::Unmounted { node_is_ending: node.ending.is_cancelled(), warnings, unpaid }
+}
