@@ -8,7 +8,7 @@ AS_ROOT := sudo --preserve-env env "PATH=$(PATH)"
 RUNNER := --config 'target."cfg(unix)".runner = ["sudo", "--preserve-env", "env", "PATH=$(PATH)"]'
 endif
 
-.PHONY: test lint bench bench-load bench-kv package tools
+.PHONY: test lint bench bench-load bench-kv bench-writes package tools
 
 # The tests mostly wait, so more of them run at once than there are cores.
 test: lint package
@@ -24,14 +24,17 @@ lint: tools
 	mypy
 	shellcheck .ci/run tools/*.sh
 
-bench: bench-kv bench-load
+bench: bench-kv bench-writes bench-load
 
 bench-load: tools
 	cargo build --locked --release
-	$(AS_ROOT) python benches/load.py $(BENCH)
+	$(AS_ROOT) python -m benches.load $(BENCH)
 
 bench-kv: package
 	$(VENV)/bin/python -m benches.kv $(if $(TRACE),--trace $(TRACE)) $(BENCH)
+
+bench-writes: package
+	$(VENV)/bin/python -m benches.writes $(BENCH)
 
 # Installed as users do it, beside the tools' PyTorch.
 package: tools

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Time model loads through tierio, beside the local disk, rclone and s3fs, in one run.
 
 Contenders take turns within each round, and the figures are medians over the rounds.
@@ -6,7 +5,6 @@ Contenders take turns within each round, and the figures are medians over the ro
 
 import argparse
 import json
-import mmap
 import os
 import shutil
 import statistics
@@ -20,6 +18,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from .host import back_free_memory
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TIERIO = REPOSITORY / "target/release/tierio"
@@ -131,17 +131,6 @@ def drop_from_page_cache(folder: Path) -> None:
 def load(folder: Path, pattern: str) -> tuple[float, str]:
     result = json.loads(subprocess.check_output([sys.executable, WEIGHTS, "load", folder, pattern]))
     return result["seconds"], result["digest"]
-
-
-def back_free_memory(size: int) -> None:
-    """Touch and free memory, so that every load starts from the same state.
-
-    A virtual machine may hand free pages back to its host within seconds, and the first touch of
-    those can cost more than a whole load. Who pays would depend on who ran just before.
-    """
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-    if size:
-        mmap.mmap(-1, size, flags).close()
 
 
 def peak_resident_bytes(pid: int) -> int:

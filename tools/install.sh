@@ -12,6 +12,7 @@ need losetup mount
 need fsfreeze util-linux
 need curl curl
 need fio fio
+need rsync rsync
 need shellcheck shellcheck
 if ((${#missing[@]})); then
     if ! command -v apt-get >/dev/null; then
@@ -43,4 +44,5 @@ export PATH="$prefix/bin:$PATH"
 python -m pip install --quiet --root-user-action ignore \
     transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
+cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2
 cp "$0" "$stamp"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy
 
-from . import common
-from .common import BATCHES, GIB, MIB
+from .. import common
+from ..common import BATCHES, GIB, MIB
 
 TOTAL_BYTES = 2 * GIB
 STORE_DATA_AT = MIB

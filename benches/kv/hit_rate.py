@@ -9,7 +9,7 @@ import shutil
 from collections import OrderedDict
 from pathlib import Path
 
-from . import common
+from .. import common
 
 CAPACITIES = (2048, 4096, 8192, 16384, 32768)
 BLOCK = bytes(64)

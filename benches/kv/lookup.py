@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import common
+from .. import common
 from .valkey import command, valkey
 
 STORED_KEYS, CALLS = 262_144, 2000

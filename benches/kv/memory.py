@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy
 
-from . import common
-from .common import BATCHES, GIB, timed
+from .. import common
+from ..common import BATCHES, GIB, timed
 from .valkey import command, valkey
 
 TOTAL_BYTES = GIB

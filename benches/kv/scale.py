@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from . import common
-from .common import KEY_BYTES
+from .. import common
+from ..common import KEY_BYTES
 
 CHAIN_KEYS, LOOKUPS, TIMED_PUTS = 128, 2000, 102_400
 OPTIONS = ("--memory", "8G", "--disk", "16G")

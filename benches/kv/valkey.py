@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from .common import running
+from ..common import running
 
 
 def command(*words: bytes) -> bytes:

@@ -11,6 +11,7 @@ use crate::attributes::Attributes;
 use crate::object::ObjectId;
 
 pub const MAX_NAME_BYTES: usize = 255;
+pub const SET_GROUP_ID: u16 = 0o2000;
 
 pub type Listing = BTreeMap<OsString, Entry>;
 
@@ -29,6 +30,7 @@ pub struct Entry {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Details {
+    pub inode: u64,
     pub links: u32,
     pub accessed: DateTime<Utc>,
     pub changed: DateTime<Utc>,

@@ -35,7 +35,7 @@ mod writing;
 pub use attributes::{Attributes, Change};
 pub use catalog::Known;
 pub use counter::Counter;
-pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, Version};
+pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, SET_GROUP_ID, Version};
 pub use error::{Error, Result};
 pub use kv::{Kv, KvFiles, KvSession};
 pub use manage::{Selection, Tally};

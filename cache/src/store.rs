@@ -42,15 +42,19 @@ pub struct Stat {
     pub size: u64,
     pub attributes: Attributes,
     pub links: u32,
+    /// The same for all names of a file that has several.
+    pub identity: Option<u64>,
     /// Changes with a file's bytes, and not with the mount's own renames and changes of attributes.
     pub version: u64,
     /// What the origin called this version.
     pub(crate) tag: Option<Arc<str>>,
+    /// Of a file that is owed, and so has no tag yet.
+    pub(crate) digest: Option<u64>,
 }
 
 impl Stat {
     pub fn new(shape: Shape, size: u64, attributes: Attributes, version: u64) -> Self {
-        Self { shape, size, attributes, links: 1, version, tag: None }
+        Self { shape, size, attributes, links: 1, identity: None, version, tag: None, digest: None }
     }
 }
 

@@ -85,7 +85,7 @@ impl Node {
     pub async fn open_files(&self, request: &MountRequest) -> Result<Files> {
         self.refuse_conflicts(&request.node_options)?;
         if let Some(namespace) = Address::namespace_in(&request.origin) {
-            let files = KvFiles::open(&self.cache, namespace, request.no_evict).await;
+            let files = KvFiles::open(&self.cache, namespace, request.no_evict, request.ttl).await;
             return Ok(Files::Kv(
                 files.with_context(|| format!("cannot mount kv://{namespace}"))?.into(),
             ));

@@ -3,3 +3,4 @@
 mod kv;
 mod mount;
 mod support;
+mod writes;

@@ -1,7 +1,7 @@
 //! Records that go on counting until what replaces them is safe.
 //!
 //! A put gives up the old value at once. But a file that was synced must survive a crash in the
-//! `fsync` or the rename that replaces it. If both records are found at a start, the newer wins.
+//! close, `fsync` or rename that replaces it. If both records are found at a start, the newer wins.
 
 use super::entry::Placement;
 use super::policy::Slot;

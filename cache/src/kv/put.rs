@@ -176,7 +176,7 @@ impl Putting {
             outcomes.push(outcome);
         }
         drop(state);
-        kv.queued.notify_one();
+        kv.wake_writer();
         if self.request.ttl.is_some() {
             kv.expiry_changed.notify_one();
         }

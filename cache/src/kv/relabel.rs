@@ -88,8 +88,10 @@ impl State {
                 self.keep_formers(slot, formers);
                 return Some((slot, *record));
             }
-            None if self.table[slot].memory.is_some() => self.place(slot, Placement::Refused),
-            None => self.evict(slot),
+            None => {
+                self.backlog.refused_relabels.insert(slot);
+                self.release_formers(slot);
+            }
         }
         None
     }

@@ -155,7 +155,10 @@ impl Kv {
         let heap = &self.memory.values;
         match lack {
             Lack::Victims => return false,
-            Lack::Disk => patience.for_clients_since = None,
+            Lack::Disk => {
+                patience.for_clients_since = None;
+                self.disk.iter().for_each(|disk| disk.hurry.notify_one());
+            }
             Lack::Arena | Lack::Loans => {
                 let since = patience.for_clients_since.get_or_insert_with(Instant::now);
                 if since.elapsed() > WAIT_FOR_CLIENTS {

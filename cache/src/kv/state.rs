@@ -30,6 +30,8 @@ pub struct Backlog {
     pub last_retry_serial: u64,
     /// Keys whose record, written or on its way, has an old name or old attributes. With a serial.
     pub relabels: BTreeMap<Slot, u64>,
+    /// The disk did not take their new records. A flush tries again.
+    pub refused_relabels: BTreeSet<Slot>,
     /// How many flushes have begun.
     pub flushes: u64,
 }
@@ -163,6 +165,7 @@ impl State {
     pub fn place(&mut self, slot: Slot, placement: Placement) {
         if matches!(placement, Placement::Nowhere | Placement::Refused) {
             self.backlog.relabels.remove(&slot);
+            self.backlog.refused_relabels.remove(&slot);
             self.release_formers(slot);
         }
         let old = self.replace_placement(slot, placement).record();

@@ -16,8 +16,8 @@ use crate::extents::{Commit, Extents, FileFields, Full, Log, Record, RecordAt, S
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
 const MAX_COMMIT_VALUES: usize = 8192;
-/// Each commit pads its data and its summary to pages, so small ones wait for company.
-const SMALL_COMMIT_BYTES: usize = 256 << 10;
+/// Values wait this long for company. Each commit pads its data and its summary to pages, and a
+/// file that is renamed before its turn needs only one record.
 const LINGER: Duration = Duration::from_millis(50);
 
 /// What a record says of a key.
@@ -121,6 +121,10 @@ impl State {
     }
 
     fn queue_refused(&mut self) {
+        for slot in std::mem::take(&mut self.backlog.refused_relabels) {
+            self.relabel(slot);
+            self.backlog.last_retry_serial = self.backlog.last_serial;
+        }
         if self.backlog.refused_values > 0 {
             let is_refused =
                 |&slot: &Slot| matches!(self.table[slot].placement, Placement::Refused);
@@ -147,7 +151,7 @@ impl Kv {
                 self.queued.notified().await;
                 continue;
             }
-            if bytes < SMALL_COMMIT_BYTES && disk.flushes.receiver_count() == 0 {
+            if bytes < self.batch_bytes() && disk.flushes.receiver_count() == 0 {
                 let _ = tokio::time::timeout(LINGER, disk.hurry.notified()).await;
             }
             let outcome = self.write_some(disk).await;
@@ -160,6 +164,21 @@ impl Kv {
             was_failing = is_failing;
             disk.settled.notify_waiters();
             tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// More than a commit takes, so that the newest value is left for the next.
+    fn batch_bytes(&self) -> usize {
+        (2 * MAX_COMMIT_BYTES).min(self.window_bytes())
+    }
+
+    /// For after a change that the disk has to hear of.
+    pub(super) fn wake_writer(&self) {
+        self.queued.notify_one();
+        if let Some(disk) = &self.disk
+            && self.state.lock().backlog.bytes >= self.batch_bytes()
+        {
+            disk.hurry.notify_one();
         }
     }
 
@@ -257,7 +276,7 @@ impl Kv {
                 // Someone else's retry may have moved one of our values to the end of the line.
                 let last_serial = last_serial.max(state.backlog.last_retry_serial);
                 if state.first_unsettled().is_none_or(|first| first > last_serial) {
-                    break state.backlog.refused_values > 0;
+                    break state.backlog.refused_values + state.backlog.refused_relabels.len() > 0;
                 }
             }
             self.queued.notify_one();

@@ -22,7 +22,7 @@ impl Link {
 
     /// Whether the origin keeps attributes, real directories and links.
     pub fn is_file_system(&self) -> bool {
-        self.origin.sink().is_some_and(|sink| sink.store().is_none())
+        self.origin.sink().is_some_and(|sink| sink.object_store().is_none())
     }
 
     /// Whether the origin can hold something at `path`. Makes no request.

@@ -134,7 +134,7 @@ impl Sent {
             }
             _ => return Ok(Attempt::Unexpected(found)),
         };
-        match (&self.state, sink.store()) {
+        match (&self.state, sink.object_store()) {
             (State::Parts { draft, receipts }, _) => {
                 let commit = draft.commit(path, receipts, condition, Some(attributes));
                 match effort.watch(link.patience_with_work(size), commit).await {

@@ -9,7 +9,7 @@ use super::effort::Effort;
 use crate::entry::{Entry, Kind};
 use crate::error::{Error, Result};
 use crate::origin::FileAt;
-use crate::origin::sink::{Condition, Found, Source, Store};
+use crate::origin::sink::{Condition, Found, ObjectStore, Source};
 
 const COPY_PART_BYTES: u64 = 256 << 20;
 
@@ -24,7 +24,7 @@ impl Link {
     ) -> Result<Entry> {
         self.check_name(to)?;
         let sink = self.sink()?;
-        let (Some(store), Kind::File(version)) = (sink.store(), &entry.kind) else {
+        let (Some(store), Kind::File(version)) = (sink.object_store(), &entry.kind) else {
             return self.once(sink.rename(from, to, replace)).await;
         };
         let file = FileAt { path: from, version, size: entry.size };
@@ -85,7 +85,7 @@ impl Link {
 
     async fn copy(
         &self,
-        store: &dyn Store,
+        store: &dyn ObjectStore,
         file: FileAt<'_>,
         to: &Path,
         condition: Condition<'_>,

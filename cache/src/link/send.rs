@@ -118,7 +118,7 @@ impl Sent {
         let (link, size) = (&*self.link, self.cargo.parcel.size());
         let sink = link.sink()?;
         let part_bytes = sink.part_bytes(size);
-        if sink.store().is_some() && size <= part_bytes {
+        if sink.object_store().is_some() && size <= part_bytes {
             return Ok(Ok(State::Whole));
         }
         let begin = || sink.begin(&self.path, size, self.id);

@@ -38,7 +38,7 @@ pub enum Source<'a> {
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// `None` for a file system.
-    fn store(&self) -> Option<&dyn Store>;
+    fn object_store(&self) -> Option<&dyn ObjectStore>;
 
     fn check_name(&self, path: &Path) -> Result<()>;
 
@@ -93,7 +93,7 @@ pub trait Sink: Send + Sync {
 
 /// What only an object store does.
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait ObjectStore: Send + Sync {
     /// A larger object is copied in parts.
     fn max_copy_bytes(&self) -> u64;
 

@@ -71,6 +71,7 @@ pub struct Finished {
     pub id: u64,
     pub size: u64,
     pub sums: Vec<u64>,
+    pub digest: u64,
     place: RwLock<Place>,
     charge: Option<Charge>,
     /// Small reads would otherwise check a whole block each.
@@ -80,12 +81,20 @@ pub struct Finished {
 impl Finished {
     pub fn on_disk(name: DataFile, size: u64, sums: Vec<u64>, charge: Option<Charge>) -> Self {
         let (id, place) = (name.id, Place::Disk(name).into());
-        Self { id, size, sums, place, charge, last_read: None.into() }
+        Self { id, size, digest: digest(size, &sums), sums, place, charge, last_read: None.into() }
     }
 
     pub(super) fn in_memory(bytes: InMemory, size: u64, sums: Vec<u64>) -> Self {
         let (id, place) = (fastrand::u64(..), Place::Memory(bytes).into());
-        Self { id, size, sums, place, charge: None, last_read: None.into() }
+        Self {
+            id,
+            size,
+            digest: digest(size, &sums),
+            sums,
+            place,
+            charge: None,
+            last_read: None.into(),
+        }
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -162,7 +171,7 @@ impl Parcel for Finished {
     }
 
     fn digest(&self) -> u64 {
-        digest(self.size, &self.sums)
+        self.digest
     }
 
     async fn block(&self, index: usize) -> Result<Bytes> {

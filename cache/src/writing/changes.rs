@@ -136,17 +136,18 @@ impl OriginFiles {
     ) -> Result<()> {
         let expected = match self.account.debt(to) {
             Some(replaced) => replaced.expected_after(),
-            None => {
-                let tag = self
-                    .fresh_entry(to)
-                    .await?
-                    .as_ref()
-                    .and_then(version_of)
-                    .map(|v| v.tag.clone());
-                Expected { tag: tag.filter(|_| may_replace), ..Expected::default() }
-            }
+            None => match self.fresh_entry(to).await? {
+                None => Expected::default(),
+                Some(_) if !may_replace => return Err(Errno::EXIST.into()),
+                Some(Entry { kind: Kind::File(version), .. }) => {
+                    Expected { tag: Some(version.tag), ..Expected::default() }
+                }
+                // An upload replaces only a file.
+                Some(_) => self.remove_at_origin(to, false).await.map(|()| Expected::default())?,
+            },
         };
-        let moved = Debt { expected, may_have_landed: false, failure: None, ..debt.clone() };
+        let mut moved = Debt { expected, may_have_landed: false, failure: None, ..debt.clone() };
+        moved.attributes.apply(&Change::default());
         self.move_debt(from, to, moved).await?;
         if debt.may_be_at_origin()
             && let Err(error) = self.remove_at_origin(from, false).await
@@ -165,6 +166,7 @@ impl OriginFiles {
         if is_directory && !self.account.paths_under(to).is_empty() {
             return Err(Errno::NOTEMPTY.into());
         }
+        self.account.paths_under(from).iter().for_each(|path| self.couriers.recall(path));
         let replaced = self.view.catalog.known(to).await;
         let renamed = self.view.link.rename(from, &old, to, may_replace).await;
         let new = renamed

@@ -103,8 +103,15 @@ impl OriginFiles {
     }
 
     async fn pay(&self, path: &Path, debt: &Debt, attempt: &CancellationToken) -> Result<()> {
-        let Some(sent) = attempt.run_until_cancelled(self.send(path, &debt.file)).await else {
-            return Ok(());
+        let sending = async {
+            // It would make its directory again, if that is being renamed.
+            drop(self.at_origin.lock(path).await);
+            self.send(path, &debt.file).await
+        };
+        let sent = tokio::select! {
+            biased;
+            () = attempt.cancelled() => return Ok(()),
+            sent = sending => sent,
         };
         let (sent, _trace) = sent?;
         let _turn = self.at_origin.lock(path).await;
@@ -139,7 +146,8 @@ impl OriginFiles {
             let place = landed.aside.as_deref().unwrap_or(path);
             landed.entry = self.view.link.change(place, &now.attributes.into()).await?;
         }
-        blocking(|| self.view.cache.journal.strike(&debt.file)).await;
+        // A record that a power cut brought back would undo a later delete. The file is safe by now.
+        let _ = blocking(|| self.view.cache.journal.strike_for_good(&debt.file)).await;
         self.note_landed(path, &debt.file, now.attributes, &landed).await;
         self.restore_time_of_directory(path).await;
         self.account.debts.lock().remove(path);

@@ -8,9 +8,8 @@ use rustix::io::Errno;
 
 use super::OriginFiles;
 use super::journal::Debt;
-use super::record;
 use crate::error::{Error, Result};
-use crate::link::{Expected, Parcel};
+use crate::link::Expected;
 use crate::staging::{Phase, blocking};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -19,7 +18,7 @@ impl Debt {
     /// What a file that takes this one's place may find at the origin.
     pub fn expected_after(&self) -> Expected {
         let mut expected = self.expected.clone();
-        expected.earlier.extend(self.may_have_landed.then(|| (self.file.size, self.file.digest())));
+        expected.earlier.extend(self.may_have_landed.then(|| (self.file.size, self.file.digest)));
         expected
     }
 }
@@ -40,6 +39,7 @@ impl OriginFiles {
             debts.insert(to.into(), debt)
         };
         if let Some(replaced) = replaced.filter(|replaced| !Arc::ptr_eq(&replaced.file, &file)) {
+            replaced.file.enter(Phase::Staying);
             blocking(|| journal.strike(&replaced.file)).await;
         }
         self.dispatch(to);
@@ -50,12 +50,8 @@ impl OriginFiles {
     pub(super) async fn forgive(&self, path: &Path) -> Result<()> {
         let Some(debt) = self.account.debts.lock().remove(path) else { return Ok(()) };
         self.couriers.recall(path);
-        let cache = &self.view.cache;
-        let striking = blocking(|| {
-            cache.journal.strike(&debt.file);
-            record::sync_names(&cache.staging)
-        });
-        Ok(striking.await?)
+        debt.file.enter(Phase::Staying);
+        Ok(blocking(|| self.view.cache.journal.strike_for_good(&debt.file)).await?)
     }
 
     /// Fails once an attempt at one of them has. The caller holds none of the paths.

@@ -22,14 +22,15 @@ pub struct Debt {
     pub file: Arc<Finished>,
     pub attributes: Attributes,
     pub expected: Expected,
-    /// An upload has begun, so the origin may have it already.
+    /// Its upload has got as far as its last step, so the origin may have it already.
     pub may_have_landed: bool,
     pub failure: Option<(Instant, String)>,
 }
 
 impl Debt {
     pub fn stat(&self) -> Stat {
-        Stat::new(Shape::File, self.file.size, self.attributes, self.file.id)
+        let stat = Stat::new(Shape::File, self.file.size, self.attributes, self.file.id);
+        Stat { digest: Some(self.file.digest), ..stat }
     }
 }
 
@@ -182,6 +183,11 @@ impl Journal {
         if file.mark(STAGED).is_ok() {
             record::remove(&self.staging, file.id, RECORD);
         }
+    }
+
+    pub fn strike_for_good(&self, file: &Finished) -> io::Result<()> {
+        self.strike(file);
+        record::sync_names(&self.staging)
     }
 
     pub fn stats(&self) -> OwedStats {

@@ -31,12 +31,18 @@ impl OriginFiles {
     pub(super) fn stat_of(&self, entry: &Entry) -> Stat {
         let mut stat = Stat::new((&entry.kind).into(), entry.size, self.attributes_of(entry), 0);
         stat.links = entry.details.map_or(1, |details| details.links);
+        let has_names = stat.links > 1 && stat.shape != Shape::Directory;
+        stat.identity = entry.details.filter(|_| has_names).map(|details| details.inode);
         if let Some(version) = version_of(entry) {
             let mut versions = self.versions.lock();
             stat.version = versions.number_of(version.object);
             stat.tag = Some(version.tag.as_str().into());
             let own = versions.get(stat.version).and_then(|own| own.attributes);
-            stat.attributes = own.unwrap_or(stat.attributes);
+            match own {
+                // An upload is no change to the file.
+                Some(own) if entry.access.is_some() => stat.attributes.changed = own.changed,
+                own => stat.attributes = own.unwrap_or(stat.attributes),
+            }
         }
         stat
     }

@@ -57,12 +57,12 @@ impl OriginFiles {
     }
 
     fn expecting(&self, base: Option<Stat>) -> Expected {
-        let tag = base.map(|base| {
-            let own = self.versions.lock().get(base.version).map(|own| own.version.tag.clone());
-            // No version has the empty tag, so ours would be kept aside.
-            own.unwrap_or_else(|| base.tag.as_deref().unwrap_or_default().into())
-        });
-        Expected { tag, ..Expected::default() }
+        let Some(base) = base else { return Expected::default() };
+        let own = self.versions.lock().get(base.version).map(|own| own.version.tag.clone());
+        // No version has the empty tag, so the origin's file is then known by its bytes.
+        let tag = own.unwrap_or_else(|| base.tag.as_deref().unwrap_or_default().into());
+        let earlier = base.digest.filter(|_| tag.is_empty()).map(|digest| (base.size, digest));
+        Expected { tag: Some(tag), earlier: earlier.into_iter().collect() }
     }
 
     async fn write_back(
@@ -108,7 +108,7 @@ impl OriginFiles {
         expected.earlier.extend(unanswered);
         let landed = sent.commit(&expected, &attributes).await.inspect_err(|_| {
             self.view.catalog.outdate(path);
-            expected.earlier.push((file.size, crate::link::Parcel::digest(&**file)));
+            expected.earlier.push((file.size, file.digest));
             self.unanswered.lock().put(path.into(), expected.earlier.clone());
         })?;
         self.note_landed(path, file, attributes, &landed).await;

@@ -28,7 +28,7 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 pub struct Own {
     pub path: PathBuf,
     pub version: Version,
-    /// For an origin that cannot keep them.
+    /// As its writer left them. A bucket cannot keep them.
     pub attributes: Option<Attributes>,
 }
 
@@ -138,7 +138,6 @@ impl OriginFiles {
         attributes: Option<Attributes>,
     ) {
         let Kind::File(version) = entry.kind.clone() else { return };
-        let attributes = attributes.filter(|_| !self.view.link.is_file_system());
         let open = {
             let mut versions = self.versions.lock();
             versions.note(number, Own { path: path.into(), version, attributes });
@@ -165,7 +164,7 @@ impl OriginFiles {
         if let Some(disk) = &self.view.cache.disk {
             disk.rename(old.object, object).await;
         }
-        self.note_version(number, path, entry, attributes);
+        self.note_version(number, path, entry, attributes.filter(|_| entry.access.is_none()));
     }
 }
 

@@ -17,6 +17,7 @@ impl Tree {
         stored: Option<&Stat>,
     ) -> Result<Stat, Errno> {
         let node = self.inode(number)?.node;
+        self.node_mut(node).touched.take_if(|_| change.modified.is_some());
         for number in self.node(node).inodes.clone() {
             let inode = self.inode_mut(number)?;
             inode.stat.attributes.apply(change);

@@ -3,13 +3,11 @@
 //! The kernel reports every close of every descriptor, those of a killed process and of a child
 //! that only inherited one included. It reports the last as well, but too late to fail it.
 
-use std::sync::atomic::Ordering;
-
 use fuser::{Errno, FileHandle, INodeNo};
 use tierio_cache::{Publication, Rejected, Shape};
 
 use super::Shared;
-use super::file::{Data, Handle};
+use super::file::{Data, Handle, Holder};
 use super::processes::{self, Fate};
 use super::tree::OUTDATED;
 use crate::callers::Caller;
@@ -20,9 +18,8 @@ const MAX_DESCRIPTORS_SEARCHED: usize = 64;
 impl Shared {
     pub async fn flush(&self, caller: Caller, handle: &Handle) -> Result<(), Errno> {
         let process = handle.is_writer.then(|| handle.process_of(caller.thread));
-        if !handle.holders.lock().iter().any(|holder| Some(holder.process) == process) {
-            return Ok(());
-        }
+        let is_closer = |holder: &Holder| holder.is_open && Some(holder.process) == process;
+        let Some(place) = handle.holders.lock().iter().position(is_closer) else { return Ok(()) };
         let is_changer = handle.file.status.lock().changers.contains(&handle.id);
         let fate = if is_changer { processes::fate(caller.thread) } else { Fate::Exiting };
         if fate == Fate::Running && self.can_write_on(caller, handle) {
@@ -30,13 +27,19 @@ impl Shared {
         }
         let is_last = {
             let mut holders = handle.holders.lock();
-            holders.retain(|holder| Some(holder.process) != process);
-            holders.is_empty()
+            holders
+                .iter_mut()
+                .filter(|holder| is_closer(holder))
+                .for_each(|holder| holder.is_open = false);
+            !holders.iter().any(|holder| holder.is_open)
         };
-        if fate == Fate::Killed && self.give_up_for_killed(handle, is_last) {
+        if fate == Fate::Killed {
+            self.note_killed(handle, is_last);
             return Ok(());
         }
-        if is_last { self.finish(handle).await } else { Ok(()) }
+        // An origin's opener relies on its close, whatever its children go on to write.
+        let is_final = is_last || (place == 0 && !self.store.hides_drafts());
+        if is_final { self.finish(handle).await } else { Ok(()) }
     }
 
     /// A shell closes the descriptor that it has just duplicated, and NumPy its own duplicate.
@@ -46,35 +49,33 @@ impl Shared {
             (status.writers, status.stat.size)
         };
         let Some(file) = self.file_id(handle.inode).filter(|_| writers == 1) else { return false };
-        match handle.has_written.load(Ordering::Relaxed) {
-            true => processes::has_descriptor(caller.thread, file, MAX_DESCRIPTORS_SEARCHED),
-            false => {
-                processes::has_descriptor(caller.thread, file, usize::MAX)
-                    || (size > 0 && processes::has_mapping(caller.thread, file))
-            }
+        if handle.written_bytes.get() >= size.max(1) {
+            return processes::has_descriptor(caller.thread, file, MAX_DESCRIPTORS_SEARCHED);
         }
+        processes::has_descriptor(caller.thread, file, usize::MAX)
+            || (size > 0 && processes::has_mapping(caller.thread, file))
     }
 
-    /// A KV value is whole or nothing. An origin's file may be a log that others go on writing.
-    fn give_up_for_killed(&self, handle: &Handle, is_last_holder: bool) -> bool {
-        let is_alone = is_last_holder && handle.file.status.lock().changers == [handle.id];
-        let gives_up = is_alone || self.store.hides_drafts();
-        if gives_up {
+    /// A KV value is whole or nothing. An origin's file may be a log that others go on writing, and
+    /// is then theirs to publish.
+    fn note_killed(&self, handle: &Handle, is_last_holder: bool) {
+        let is_alone = is_last_holder && handle.file.status.lock().writers == 1;
+        if is_alone || self.store.hides_drafts() {
             self.abandon(handle, "its writer was killed");
+        } else if is_last_holder {
+            handle.file.status.lock().changers.retain(|id| *id != handle.id);
         }
-        gives_up
     }
 
     /// A mapping outlasts its descriptor, and its pages come here as its process dies.
     pub fn check_mapper(&self, handle: &Handle) {
         let holders = handle.holders.lock().clone();
         if holders.iter().any(|holder| processes::fate(holder.process) == Fate::Killed) {
-            handle.file.status.lock().note_changer(handle);
-            self.give_up_for_killed(handle, holders.len() == 1);
+            self.note_killed(handle, holders.len() == 1);
         }
     }
 
-    fn abandon(&self, handle: &Handle, reason: &str) {
+    pub fn abandon(&self, handle: &Handle, reason: &str) {
         if !std::mem::replace(&mut handle.file.status.lock().is_abandoned, true)
             && let Ok(path) = self.tree.lock().path(handle.inode)
         {
@@ -94,7 +95,7 @@ impl Shared {
             return Ok(());
         }
         let outcome = self.publish(handle, false).await;
-        if outcome.is_err() && was_changer && !has_others {
+        if outcome.is_err() && was_changer && handle.file.status.lock().writers == 1 {
             self.abandon(handle, "its close failed");
         }
         outcome.or_else(|errno| if was_changer { Err(errno) } else { Ok(()) })
@@ -106,7 +107,7 @@ impl Shared {
         let Ok((_turn, path)) = self.lock_inode(handle.inode).await else { return Ok(()) };
         let (is_dirty, attributes) = {
             let status = file.status.lock();
-            match status.gap {
+            match status.gaps.first().copied() {
                 _ if !handle.is_writer && status.is_abandoned => return Ok(()),
                 _ if status.is_abandoned => return Err(Errno::EIO),
                 Some((_, errno)) if handle.is_writer => return Err(errno),
@@ -154,6 +155,8 @@ impl Shared {
             drop(handle.file.data.write().await);
             if handle.file.status.lock().changers.contains(&handle.id) {
                 self.check_mapper(&handle);
+            }
+            if handle.file.status.lock().changers.contains(&handle.id) {
                 let _logged = self.finish(&handle).await;
             }
         }

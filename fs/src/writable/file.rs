@@ -1,11 +1,10 @@
 //! An inode's content while it is open, and the handles on it.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{Errno, INodeNo};
 use parking_lot::Mutex;
-use tierio_cache::{Content, Stage, Stat};
+use tierio_cache::{Content, Counter, Stage, Stat};
 use tokio::sync::RwLock;
 
 use super::locks::Locks;
@@ -25,8 +24,8 @@ pub struct Status {
     pub is_dirty: bool,
     /// It will never be published.
     pub is_abandoned: bool,
-    /// Where a write has failed, and how. The file is not whole until that is made good.
-    pub gap: Option<(u64, Errno)>,
+    /// Where writes have failed, and how. The file is not whole until they are made good.
+    pub gaps: Vec<(u64, Errno)>,
     /// Handles that may write, until they are released.
     pub writers: usize,
     /// Those that are not closed, and have made changes that are not published.
@@ -48,7 +47,7 @@ impl Status {
 
     pub fn note_change(&mut self, handle: &Handle, size: u64) {
         self.note_changer(handle);
-        (self.is_dirty, self.stat.size) = (true, size);
+        (self.is_dirty, self.stat.size, self.stat.identity) = (true, size, None);
         self.stat.attributes.note_modified();
     }
 }
@@ -65,9 +64,9 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn new(stat: Stat, data: Data, is_news_to_kernel: bool) -> Arc<Self> {
-        let (is_dirty, is_abandoned, gap, writers, changers, threads) = Default::default();
+        let (is_dirty, is_abandoned, gaps, writers, changers, threads) = Default::default();
         let status =
-            Status { stat, is_dirty, is_abandoned, gap, writers, changers, threads }.into();
+            Status { stat, is_dirty, is_abandoned, gaps, writers, changers, threads }.into();
         Arc::new(Self { status, data: data.into(), openers: Mutex::default(), is_news_to_kernel })
     }
 }
@@ -78,6 +77,7 @@ impl OpenFile {
 pub struct Holder {
     pub thread: u32,
     pub process: u32,
+    pub is_open: bool,
 }
 
 pub struct Handle {
@@ -85,9 +85,10 @@ pub struct Handle {
     pub inode: INodeNo,
     pub file: Arc<OpenFile>,
     pub is_writer: bool,
+    /// The opener comes first.
     pub holders: Mutex<Vec<Holder>>,
-    /// By `write`, as against through a mapping or not at all.
-    pub has_written: AtomicBool,
+    /// By `write`, as against through a mapping.
+    pub written_bytes: Counter,
     pub locks: OnceLock<Arc<Locks>>,
 }
 
@@ -100,7 +101,15 @@ impl Handle {
     pub fn note_holder(&self, thread: u32) {
         let process = self.process_of(thread);
         let mut holders = self.holders.lock();
-        holders.retain(|holder| holder.process != process);
-        holders.push(Holder { thread, process });
+        let new = Holder { thread, process, is_open: true };
+        match holders.iter_mut().find(|holder| holder.process == process) {
+            Some(known) => *known = new,
+            None => {
+                // A shell's log has a writer for each command.
+                let others = holders.len().min(1)..;
+                holders.extract_if(others, |holder| !holder.is_open).for_each(drop);
+                holders.push(new);
+            }
+        }
     }
 }

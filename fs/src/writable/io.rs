@@ -1,7 +1,6 @@
 //! Reading and changing an open file's bytes.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 
 use fuser::{Errno, FileHandle};
 use futures::FutureExt;
@@ -90,13 +89,8 @@ impl Shared {
     fn note_written(&self, handle: &Handle, range: Range<u64>, size: u64) {
         self.tally.written_bytes.add(tierio_transports::to_usize(range.end - range.start));
         let mut status = handle.file.status.lock();
-        status.gap.take_if(|(offset, _)| range.contains(offset));
+        status.gaps.retain(|(offset, _)| !range.contains(offset));
         status.note_change(handle, size);
-    }
-
-    pub fn note_writer(&self, handle: &Handle, caller: Caller) {
-        handle.has_written.store(true, Ordering::Relaxed);
-        handle.note_holder(caller.thread);
     }
 
     /// Spares a copy of the bytes, if nothing has to be waited for. Returns whether it is done.
@@ -140,7 +134,9 @@ impl Shared {
             let mut status = handle.file.status.lock();
             let offset = position.in_file_of(status.stat.size);
             let errno = if errno == Errno::EINTR { Errno::EIO } else { errno };
-            status.gap.get_or_insert((offset, errno));
+            if status.gaps.last() != Some(&(offset, errno)) {
+                status.gaps.push((offset, errno));
+            }
             status.note_changer(handle);
         })
     }
@@ -151,7 +147,7 @@ impl Shared {
             self.check_change(handle, size)?;
             self.stage(&mut data, size).await?.set_size(size).await?;
             let mut status = handle.file.status.lock();
-            status.gap.take_if(|(offset, _)| size <= *offset);
+            status.gaps.retain(|(offset, _)| *offset < size);
             status.note_change(handle, size);
             Ok(())
         };

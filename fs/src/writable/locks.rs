@@ -14,6 +14,8 @@ use super::file::Handle;
 
 /// A handle's release comes just after its close has returned, and may be overtaken.
 const RELEASED_WITHIN: Duration = Duration::from_millis(100);
+/// A reader's close is not reported at all, so any of its locks may be on its way out.
+const READER_RELEASED_WITHIN: Duration = Duration::from_millis(10);
 
 /// The node's locked files, by their stores' names for them.
 static BY_NAME: LazyLock<Mutex<HashMap<String, Weak<Locks>>>> = LazyLock::new(Mutex::default);
@@ -40,6 +42,7 @@ pub struct Lock {
 struct Held {
     lock: Lock,
     handle: u64,
+    is_of_reader: bool,
     closed_at: Option<Instant>,
 }
 
@@ -91,7 +94,7 @@ impl Locks {
     }
 
     /// Gives the lock that is in the way.
-    fn try_set(&self, lock: Lock, handle: u64) -> Result<(), Held> {
+    fn try_set(&self, lock: Lock, handle: &Handle) -> Result<(), Held> {
         let mut all = self.held.lock();
         let is_own = |held: &mut Held| held.lock.owner == lock.owner && held.lock.overlaps(&lock);
         // Converting a `flock` gives the old one up first, or two who both do would wait for ever.
@@ -109,13 +112,15 @@ impl Locks {
         }
         all.extend((lock.strength != Strength::Unlocked).then_some(Held {
             lock,
-            handle,
+            handle: handle.id,
+            is_of_reader: !handle.is_writer,
             closed_at: None,
         }));
         Ok(())
     }
 
-    pub async fn set(&self, lock: Lock, handle: u64, may_wait: bool) -> Result<(), Errno> {
+    pub async fn set(&self, lock: Lock, handle: &Handle, may_wait: bool) -> Result<(), Errno> {
+        let began = Instant::now();
         loop {
             let released = self.released.notified();
             let Err(other) = self.try_set(lock, handle) else { return Ok(()) };
@@ -123,12 +128,15 @@ impl Locks {
                 released.await;
                 continue;
             }
-            let left = other.closed_at.and_then(|at| RELEASED_WITHIN.checked_sub(at.elapsed()));
+            let left = match other.is_of_reader {
+                true => READER_RELEASED_WITHIN.checked_sub(began.elapsed()),
+                false => other.closed_at.and_then(|at| RELEASED_WITHIN.checked_sub(at.elapsed())),
+            };
             let _ = tokio::time::timeout(left.ok_or(Errno::EAGAIN)?, released).await;
         }
     }
 
-    /// Any close ends its process's `fcntl` locks on the file.
+    /// A writer's close ends its process's `fcntl` locks on the file.
     fn close(&self, handle: u64, owner: LockOwner) {
         let mut all = self.held.lock();
         all.retain(|held| held.lock.is_flock || held.lock.owner != owner);

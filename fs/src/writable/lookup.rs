@@ -87,6 +87,7 @@ impl Tree {
         may_see: impl Fn(&Status) -> bool,
     ) -> Result<Found, Errno> {
         let node = self.find_or_add(self.inode(parent)?.node, name, &stat.shape);
+        let stat = self.with_touch(node, stat);
         let want = want.filter(|_| stat.shape == Shape::File);
         let draft =
             self.draft(node, |s| may_see(s) && (s.is_dirty || s.stat.version == stat.version));
@@ -158,7 +159,9 @@ impl Shared {
             Ok(path) if stat.shape == Shape::Directory => {
                 let current = self.ask(caller, &path, self.store.stat(&path)).await?;
                 stat = current.filter(|current| current.shape == Shape::Directory).unwrap_or(stat);
-                self.tree.lock().inode_mut(number)?.update(&stat);
+                let mut tree = self.tree.lock();
+                stat = tree.with_touch(tree.inode(number)?.node, stat);
+                tree.inode_mut(number)?.update(&stat);
             }
             Ok(_) => {}
         }

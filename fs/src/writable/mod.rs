@@ -77,10 +77,15 @@ impl Shared {
         }
     }
 
-    /// For a mount that has ended. The kernel drops the releases that it had yet to send.
+    /// For a mount that has ended. If it was cut off, its writers were not done.
     pub async fn close(&self) {
-        for handle in self.files.numbers() {
-            self.release(handle).await;
+        for number in self.files.numbers() {
+            if let Ok(handle) = self.files.get(number)
+                && handle.file.status.lock().changers.contains(&handle.id)
+            {
+                self.abandon(&handle, "the mount ended under its writer");
+            }
+            self.release(number).await;
         }
         self.releases.close();
         self.releases.wait().await;

@@ -4,15 +4,13 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use fuser::{Errno, INodeNo};
-use tierio_cache::{Access, PathGuard, Reach, Shape};
+use tierio_cache::{Access, PathGuard, Reach, SET_GROUP_ID, Shape};
 
 use super::Shared;
 use super::locks::Locks;
 use super::lookup::Found;
 use super::tree::Tree;
 use crate::callers::Caller;
-
-const SET_GROUP_ID: u16 = 0o2000;
 
 pub type Name<'a> = (INodeNo, &'a OsStr);
 
@@ -143,6 +141,7 @@ impl Shared {
         Locks::forget_name(&self.store.name_of(&path));
         let mut tree = self.tree.lock();
         tree.child(parent, name).into_iter().for_each(|node| tree.unlink(node));
+        tree.touch(parent);
         Ok(())
     }
 
@@ -172,14 +171,18 @@ impl Shared {
         if self.is_in_store(from, &old).await? {
             self.store.rename(&old, &new, may_replace).await.map_err(failed)?;
         } else {
-            // What has the name stays until the draft is published.
+            // A file that has the name stays until the draft is published.
             let stat = self.store.stat_afresh(&new).await.map_err(failed)?;
             if stat.is_some() && !may_replace {
                 return Err(Errno::EEXIST);
             }
-            replaced = Some(stat);
+            if stat.as_ref().is_some_and(|stat| stat.shape != Shape::File) {
+                self.store.remove(&new, false).await.map_err(failed)?;
+            }
+            replaced = Some(stat.filter(|stat| stat.shape == Shape::File));
         }
         let mut tree = self.tree.lock();
+        [from.0, to.0].into_iter().for_each(|directory| tree.touch(directory));
         let mut locks = None;
         if let Some(node) = tree.child(from.0, from.1) {
             let parent = tree.inode(to.0)?.node;

@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use chrono::Utc;
 use fuser::{Errno, FileHandle, FopenFlags, INodeNo, ReplyOpen};
@@ -60,7 +60,11 @@ impl Shared {
                 inode.is(|s| !s.is_abandoned && (s.writers == 0 || self.may_see(s, thread)))
             }
             Wish::Write => inode.is(|status| status.is_draft()),
-            Wish::Truncate => false,
+            // One thread cannot race with itself, and outside KV expects a local file's behaviour.
+            Wish::Truncate => {
+                !self.store.hides_drafts()
+                    && inode.is(|s| s.is_draft() && s.threads == [thread] && thread != 0)
+            }
         };
         let file = match (&inode.file, others_draft) {
             (None, None) => return Ok(Plan::Load(tree.path(number)?)),
@@ -136,14 +140,14 @@ impl Shared {
                 status.threads.push(opener.thread);
             }
         }
-        let (holders, has_written, locks) = Default::default();
+        let (holders, written_bytes, locks) = Default::default();
         Ok(Handle {
             id: self.handle_ids.add(1),
             inode: number,
             file,
             is_writer,
             holders,
-            has_written,
+            written_bytes,
             locks,
         })
     }
@@ -158,7 +162,7 @@ impl Shared {
         let is_last_try = {
             let mut tree = self.tree.lock();
             let name = tree.node(tree.inode(number)?.node).name.clone();
-            tree.redirects.end(caller.thread, &name)
+            tree.redirects.end(caller.thread, &name) || tree.inode(number)?.reserved.is_some()
         };
         let opener = Opener { number, wish, thread: caller.thread, is_last_try };
         let mut loaded: Option<(PathBuf, _)> = None;
@@ -184,7 +188,14 @@ impl Shared {
         }
     }
 
-    pub async fn open(&self, caller: Caller, number: INodeNo, wish: Wish, reply: ReplyOpen) {
+    pub async fn open(
+        &self,
+        caller: Caller,
+        number: INodeNo,
+        wish: Wish,
+        is_direct: bool,
+        reply: ReplyOpen,
+    ) {
         let handle = match self.open_handle(caller, number, wish).await {
             Ok(handle) => handle,
             Err(errno) => return reply.error(errno),
@@ -211,7 +222,10 @@ impl Shared {
         if wish == Wish::Truncate {
             self.start_empty(&handle, &mut *file.data.write().await);
         }
-        let mut flags = self.flags_for(is_version);
+        // Left to itself, the kernel sends the parts of a large `O_DIRECT` read all at once.
+        let mut flags =
+            if is_direct && is_version { FopenFlags::empty() } else { self.flags_for(is_version) };
+        flags.set(FopenFlags::FOPEN_NOFLUSH, wish == Wish::Read);
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, wish == Wish::Read && !file.is_news_to_kernel);
         if file.is_news_to_kernel {
             self.outdate_attributes(number);
@@ -232,6 +246,10 @@ impl Shared {
     fn enter(&self, handle: Handle, caller: Caller) -> FileHandle {
         if handle.is_writer {
             handle.note_holder(caller.thread);
+            if caller.thread == 0 {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| tracing::warn!("a writer is in a PID namespace that the node cannot see, so half a file is published if it is killed"));
+            }
         }
         self.files.insert(handle)
     }
@@ -239,7 +257,7 @@ impl Shared {
     fn start_empty(&self, handle: &Handle, data: &mut Data) {
         *data = Data::Staged(self.store.stage());
         let mut status = handle.file.status.lock();
-        status.gap = None;
+        status.gaps.clear();
         status.note_change(handle, 0);
     }
 
@@ -261,6 +279,7 @@ impl Shared {
         }
         let attributes = Attributes::at(Utc::now(), tree.inherit(parent, access, &Shape::File)?);
         let stat = Stat::new(Shape::File, 0, attributes, UNPUBLISHED);
+        tree.touch(parent);
         let parent = tree.inode(parent)?.node;
         let node = tree.find_or_add(parent, name, &Shape::File);
         tree.node_mut(node).base = None;

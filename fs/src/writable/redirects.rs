@@ -11,6 +11,9 @@ use fuser::Errno;
 
 /// By then the second try has failed on its way.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+/// All threads that the node cannot see have the number 0. None of them can end another's redirect,
+/// so it lasts this long.
+const UNSEEN_LASTS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Want {
@@ -31,11 +34,12 @@ impl Redirects {
     }
 
     pub fn want(&self, thread: u32, name: &OsStr) -> Option<Want> {
-        (!self.0.is_empty()).then(|| self.0.get(&(thread, name.into())))?.map(|(want, _)| *want)
+        let (want, at) = (!self.0.is_empty()).then(|| self.0.get(&(thread, name.into())))??;
+        (thread != 0 || at.elapsed() < UNSEEN_LASTS).then_some(*want)
     }
 
     /// Returns whether there was one.
     pub fn end(&mut self, thread: u32, name: &OsStr) -> bool {
-        !self.0.is_empty() && self.0.remove(&(thread, name.into())).is_some()
+        thread != 0 && !self.0.is_empty() && self.0.remove(&(thread, name.into())).is_some()
     }
 }

@@ -25,7 +25,7 @@ use super::io::{Allocation, Position};
 use super::locks::{Lock, Strength};
 use super::lookup::Found;
 use super::open::Wish;
-use crate::attributes::for_kernel;
+use crate::attributes::{for_kernel, number_for};
 use crate::callers::Caller;
 use crate::serving;
 
@@ -79,6 +79,7 @@ impl Shared {
     fn ttls(&self, stat: &Stat) -> (Duration, Duration) {
         match stat.shape {
             Shape::Directory => (self.store.directory_ttl(), self.store.directory_ttl()),
+            _ if stat.identity.is_some() => (Duration::ZERO, Duration::ZERO),
             _ => (FILE_ATTRIBUTES_TTL, Duration::ZERO),
         }
     }
@@ -100,7 +101,11 @@ impl Shared {
 
     fn attr(&self, number: INodeNo, reply: ReplyAttr) -> impl FnOnce(Result<Stat, Errno>) {
         move |outcome| match outcome {
-            Ok(stat) => reply.attr(&self.ttls(&stat).0, &for_kernel(number, &stat)),
+            Ok(stat) => {
+                // Hard links share a number in `stat`. Only here can that differ from the inode's.
+                let shown = stat.identity.map_or(number, number_for);
+                reply.attr(&self.ttls(&stat).0, &for_kernel(shown, &stat));
+            }
             Err(errno) => reply.error(errno),
         }
     }
@@ -161,7 +166,7 @@ impl Filesystem {
                 let locks = shared.locks_of(&handle)?;
                 shared
                     .callers
-                    .unless_interrupted(caller, locks.set(lock?, handle.id, may_wait))
+                    .unless_interrupted(caller, locks.set(lock?, &handle, may_wait))
                     .await?
             };
             done(reply)(locking.await);
@@ -346,9 +351,10 @@ impl fuser::Filesystem for Filesystem {
         _: bool,
         reply: ReplyOpen,
     ) {
-        let wish = wish(open_flags(flags.0));
+        let flags = open_flags(flags.0);
+        let (wish, is_direct) = (wish(flags), flags.contains(OFlags::DIRECT));
         self.serve(request, |shared, caller| async move {
-            shared.open(caller, number, wish, reply).await
+            shared.open(caller, number, wish, is_direct, reply).await
         });
     }
 
@@ -413,7 +419,10 @@ impl fuser::Filesystem for Filesystem {
         let flags = if is_of_mapping { OFlags::empty() } else { open_flags(flags.0) };
         match is_of_mapping {
             true => self.shared.check_mapper(&handle),
-            false => self.shared.note_writer(&handle, Caller::of(request)),
+            false => {
+                handle.written_bytes.add(bytes.len());
+                handle.note_holder(request.pid());
+            }
         }
         let position =
             if flags.contains(OFlags::APPEND) { Position::End } else { Position::At(offset) };

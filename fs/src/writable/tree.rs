@@ -8,6 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use chrono::{DateTime, Utc};
 use fuser::{Errno, INodeNo};
 use tierio_cache::{Shape, Stat};
 
@@ -37,6 +38,8 @@ pub struct Node {
     /// What its writers found in the store, or last published there.
     pub base: Option<Stat>,
     pub locks: Weak<Locks>,
+    /// When a name in it last came or went, which the store may hear of later or never.
+    pub touched: Option<DateTime<Utc>>,
 }
 
 pub struct Inode {
@@ -132,6 +135,21 @@ impl Tree {
         (node.parent, node.name, node.is_linked) = (parent, name.into(), true);
         self.node_mut(parent).children.insert(name.into(), id);
         self.node_mut(parent).dependents += 1;
+    }
+
+    pub fn touch(&mut self, directory: INodeNo) {
+        if let Ok(node) = self.inode(directory).map(|inode| inode.node) {
+            self.node_mut(node).touched = Some(Utc::now());
+        }
+    }
+
+    /// The store's `stat` of the node, with what only the mount knows.
+    pub fn with_touch(&self, node: NodeId, mut stat: Stat) -> Stat {
+        if let Some(touched) = self.node(node).touched {
+            stat.attributes.modified = stat.attributes.modified.max(touched);
+            stat.attributes.changed = stat.attributes.changed.max(touched);
+        }
+        stat
     }
 
     pub fn unlink(&mut self, id: NodeId) {

@@ -20,13 +20,13 @@ use crate::support::*;
 
 const KIB: usize = 1 << 10;
 
-fn connect(world: &World) -> Node {
+pub fn connect(world: &World) -> Node {
     let mut options = Options::default();
     (options.cache_dir, options.start) = (Some(world.cache.clone()), false);
     Node::connect(options).unwrap()
 }
 
-fn open(world: &World) -> Kv {
+pub fn open(world: &World) -> Kv {
     connect(world).kv("model").unwrap()
 }
 

@@ -72,6 +72,41 @@ fn compare_with_truth(world: &World, origin: &str, remote: &str) {
     assert_holds(&world.mnt.join("big"), &new);
 }
 
+/// With the real server's signatures, conditions, parts and copies.
+fn writes_to(world: &World, origin: &str, remote: &str) {
+    let (big, truth) = (random_bytes(7, 20 * MIB + 1), world.root.join("truth"));
+    for mode in ["through", "back"] {
+        world.mount(origin, &["--write", mode]);
+        let folder = world.mnt.join(mode);
+        ODD_NAMES.iter().for_each(|name| write(&folder.join(name), name.as_bytes()));
+        write(&folder.join("big"), &big);
+        std::fs::create_dir(folder.join("hollow")).unwrap();
+        eventually("all is uploaded", || world.stat("/owed/files") == 0);
+        std::fs::rename(folder.join("big"), folder.join("a moved one")).unwrap();
+        std::fs::remove_file(folder.join("50%")).unwrap();
+
+        let mut ours = File::create(folder.join("a#b")).unwrap();
+        std::io::Write::write_all(&mut ours, b"ours").unwrap();
+        std::fs::remove_dir_all(&truth).unwrap();
+        write(&truth.join(mode).join("a#b"), b"theirs");
+        upload(world, remote);
+        drop(ours);
+        world.unmount();
+
+        world.mount(origin, &[]);
+        let names = names_in(&folder);
+        assert_eq!(names[..4], ["a b+c", "a moved one", "a#b", &names[3]]);
+        assert_eq!(names[4..], ["d", "empty", "hollow", "模型"]);
+        assert_holds(&folder.join("a#b"), b"theirs");
+        assert_holds(&folder.join(&names[3]), b"ours");
+        world.run(&["evict", "mnt"]);
+        assert_holds(&folder.join("a moved one"), &big);
+        world.unmount();
+    }
+    write(&truth.join("a b+c"), b"again");
+    upload(world, remote);
+}
+
 fn reads_a_file(world: &World, origin: &str) {
     world.mount(origin, &["--disk", "0"]);
     succeed(world.command("cmp").args(["mnt/a b+c", "truth/a b+c"]));
@@ -106,6 +141,7 @@ fn s3_on_minio_with_keys_profiles_and_no_credentials() {
     compare_with_truth(&world, origin, &remote);
     world.assert_nowhere(secret);
     world.unmount();
+    writes_to(&world, origin, &remote);
 
     world.use_s3("", "", "");
     let keys = format!(r#"{{"Version":1,"AccessKeyId":"tester","SecretAccessKey":"{secret}"}}"#);
@@ -180,6 +216,7 @@ fn azure_on_azurite_with_a_key_and_a_connection_string() {
     compare_with_truth(&world, "az://container", &remote);
     world.assert_nowhere(key);
     world.unmount();
+    writes_to(&world, "az://container", &remote);
 
     world.set("AZURE_STORAGE_CONNECTION_STRING", "");
     world.set("AZURE_STORAGE_ACCOUNT_NAME", "tester");

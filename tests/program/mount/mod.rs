@@ -9,7 +9,7 @@ mod model;
 mod names;
 mod outages;
 mod prefetch;
-mod restricted;
+pub mod restricted;
 mod semantics;
 mod transformers;
 mod web;

@@ -23,6 +23,12 @@ use crate::store::{Content, Opened, Publication, Rejected, Stat};
 /// A value this young that nobody has flushed is promised to no one, so its rename need not wait.
 const UNPROMISED_FOR: TimeDelta = TimeDelta::seconds(1);
 
+struct Stored {
+    stat: Stat,
+    pin: Pin,
+    replaces_flushed: bool,
+}
+
 pub fn no_room() -> Error {
     let cause = "no room for the file, and nothing may be evicted; delete files, or raise the quota, --disk or --memory";
     Error::refused(Errno::NOSPC, cause)
@@ -37,11 +43,14 @@ pub fn disk_error(refusal: Refusal) -> Error {
 }
 
 impl State {
-    fn is_promised(&self, slot: Slot) -> bool {
+    /// It, or else what replaces it, has to survive a crash.
+    fn is_flushed(&self, slot: Slot) -> bool {
         let stamp = self.stamp(slot);
-        stamp.version == 0
-            || stamp.flushes != self.backlog.flushes
-            || Utc::now() - stamp.attributes.changed > UNPROMISED_FOR
+        stamp.version == 0 || stamp.flushes != self.backlog.flushes
+    }
+
+    fn is_promised(&self, slot: Slot) -> bool {
+        self.is_flushed(slot) || Utc::now() - self.stamp(slot).attributes.changed > UNPROMISED_FOR
     }
 }
 
@@ -60,12 +69,16 @@ impl KvFiles {
             Err(error) => return Err(Rejected { error, content: Arc::new(stage) }),
         };
         drop(stage);
-        let (value, stored) = self.set_file(path, value, attributes, must_last);
-        self.kv.queued.notify_one();
-        let (stat, pin) = stored.unzip();
-        let outcome = match stat {
-            Some(stat) => self.make_last(must_last).await.map(|()| stat),
-            None => Err(no_room()),
+        let (value, stored) = self.set_file(path, value, attributes);
+        self.kv.wake_writer();
+        let (outcome, pin) = match stored {
+            Some(Stored { stat, pin, replaces_flushed }) => {
+                if replaces_flushed && !must_last {
+                    self.outlast_formers().await;
+                }
+                (self.make_last(must_last).await.map(|()| stat), Some(pin))
+            }
+            None => (Err(no_room()), None),
         };
         let content = OpenValue::hold(&self.staging, value.into(), pin).await;
         match outcome {
@@ -79,8 +92,7 @@ impl KvFiles {
         path: &str,
         mut value: Draft,
         attributes: Attributes,
-        must_last: bool,
-    ) -> (Lease, Option<(Stat, Pin)>) {
+    ) -> (Lease, Option<Stored>) {
         value.clear_padding();
         let (key, now, len) = (key_of(path), Now::read(), value.bytes());
         let mut state = self.kv.state.lock();
@@ -93,7 +105,8 @@ impl KvFiles {
             state.events.refused_puts += 1;
             return (value.into_lease(), None);
         };
-        let formers = if must_last { state.take_formers(slot) } else { Vec::new() };
+        let replaces_flushed = existing.is_some_and(|slot| state.is_flushed(slot));
+        let formers = if replaces_flushed { state.take_formers(slot) } else { Vec::new() };
         state.set_value(slot, value, None);
         state.keep_formers(slot, formers);
         state.set_attributes(slot, |own| *own = Attributes { changed: own.changed, ..attributes });
@@ -102,7 +115,19 @@ impl KvFiles {
         let mut pins = OwnPins::default();
         state.pin(slot, &mut pins);
         let value = state.lend(slot).expect("it has just been put in memory");
-        (value, Some((state.stat(slot), Pin(self.kv.clone(), pins))))
+        (
+            value,
+            Some(Stored {
+                stat: state.stat(slot),
+                pin: Pin(self.kv.clone(), pins),
+                replaces_flushed,
+            }),
+        )
+    }
+
+    /// The change is made by now. A disk that refuses it costs the file at a restart, as it does a put.
+    async fn outlast_formers(&self) {
+        let _ = self.kv.flush().await;
     }
 
     /// Old values never come back after this. With `must_last`, new ones do.
@@ -121,7 +146,8 @@ impl KvFiles {
             }
             let slot = self.find(&state, from).ok_or(Errno::NOENT)?;
             let target = state.find_to_replace(&self.name, &key, Now::read());
-            let must_last = state.is_promised(slot);
+            let must_last =
+                state.is_promised(slot) || target.is_some_and(|slot| state.is_flushed(slot));
             let mut formers = Vec::new();
             match target {
                 Some(_) if !may_replace => return Err(Errno::EXIST.into()),
@@ -141,9 +167,8 @@ impl KvFiles {
             must_last
         };
         self.kv.queued.notify_one();
-        // The rename is made. A disk that refuses it costs the file at a restart, as it does a put.
         if must_last {
-            let _ = self.kv.flush().await;
+            self.outlast_formers().await;
         }
         self.make_last(false).await
     }

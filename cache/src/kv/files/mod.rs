@@ -32,8 +32,6 @@ use spelling::key_of;
 
 /// vLLM makes up to a million for each rank.
 const MAX_DIRECTORIES: usize = 1 << 24;
-/// Only a directory that keys imply can go behind the mount's back.
-const DIRECTORY_TTL: Duration = Duration::from_secs(1);
 
 pub struct KvFiles {
     kv: Arc<Kv>,
@@ -42,6 +40,8 @@ pub struct KvFiles {
     namespace: Group,
     /// No key is evicted, and writers get `ENOSPC` instead.
     keeps: bool,
+    /// For directories alone, which change only when they go with their last key.
+    ttl: Duration,
 }
 
 fn text_of(path: &Path) -> Result<&str> {
@@ -55,7 +55,7 @@ fn not_a_value() -> Error {
 }
 
 impl KvFiles {
-    pub async fn open(cache: &Cache, name: &str, keeps: bool) -> Result<Self> {
+    pub async fn open(cache: &Cache, name: &str, keeps: bool, ttl: Duration) -> Result<Self> {
         check_namespace(name).map_err(disk_error)?;
         let (kv, staging) = (cache.kv.clone(), cache.staging.clone());
         let (namespace, end) = {
@@ -65,7 +65,7 @@ impl KvFiles {
             state.mount(namespace, keeps);
             (namespace, state.table.end())
         };
-        let files = Self { kv, staging, name: name.into(), namespace, keeps };
+        let files = Self { kv, staging, name: name.into(), namespace, keeps, ttl };
         for start in (0..end).step_by(KEYS_PER_STEP) {
             tokio::task::coop::consume_budget().await;
             let mut state = files.kv.state.lock();
@@ -128,7 +128,7 @@ impl Store for KvFiles {
     }
 
     fn directory_ttl(&self) -> Duration {
-        DIRECTORY_TTL
+        self.ttl
     }
 
     fn name_of(&self, path: &Path) -> String {

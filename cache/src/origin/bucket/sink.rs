@@ -12,7 +12,7 @@ use super::{Bucket, Cloud, target};
 use crate::entry::{Access, Entry, Kind, MAX_NAME_BYTES};
 use crate::error::{Error, Result};
 use crate::object::{BLOCK_BYTES, MAX_OBJECT_BYTES};
-use crate::origin::sink::{Condition, Draft, Found, Sink, Source, Store};
+use crate::origin::sink::{Condition, Draft, Found, ObjectStore, Sink, Source};
 
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_AZURE_SEGMENTS: usize = 254;
@@ -57,7 +57,7 @@ impl Bucket {
 
 #[async_trait]
 impl Sink for Bucket {
-    fn store(&self) -> Option<&dyn Store> {
+    fn object_store(&self) -> Option<&dyn ObjectStore> {
         Some(self)
     }
 
@@ -137,7 +137,7 @@ impl Sink for Bucket {
 }
 
 #[async_trait]
-impl Store for Bucket {
+impl ObjectStore for Bucket {
     fn max_copy_bytes(&self) -> u64 {
         if self.cloud == Cloud::S3 { MAX_S3_COPY_BYTES } else { u64::MAX }
     }

@@ -16,12 +16,11 @@ use tierio_transports::anchor::path_of;
 
 use super::tree::{Tree, access_of, entry_of};
 use crate::attributes::Change;
-use crate::entry::{Access, Entry, Kind};
+use crate::entry::{Access, Entry, Kind, SET_GROUP_ID};
 use crate::error::{Error, Result};
 use crate::origin::sink::is_temporary;
 
 const SET_USER_ID: u16 = 0o4000;
-const SET_GROUP_ID: u16 = 0o2000;
 
 pub fn name_in_parent(path: &Path) -> &OsStr {
     path.file_name().unwrap_or(".".as_ref())

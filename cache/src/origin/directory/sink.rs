@@ -18,7 +18,7 @@ use crate::entry::{Access, Entry, Kind};
 use crate::error::{Error, Result};
 use crate::object::MAX_OBJECT_BYTES;
 use crate::origin::sink::{
-    Condition, Draft, Found, Sink, Source, Store, is_temporary, temporary_name,
+    Condition, Draft, Found, ObjectStore, Sink, Source, is_temporary, temporary_name,
 };
 
 const PART_BYTES: u64 = 32 << 20;
@@ -35,7 +35,7 @@ struct FileDraft {
 
 #[async_trait]
 impl Sink for Directory {
-    fn store(&self) -> Option<&dyn Store> {
+    fn object_store(&self) -> Option<&dyn ObjectStore> {
         None
     }
 

@@ -74,6 +74,7 @@ pub fn entry_of(place: &Path, metadata: &Metadata, link: Option<PathBuf>) -> Ent
     entry.modified = time(metadata.mtime(), metadata.mtime_nsec());
     entry.access = Some(access_of(metadata));
     entry.details = Some(Details {
+        inode: metadata.ino(),
         links: metadata.nlink().try_into().unwrap_or(u32::MAX),
         accessed: time(metadata.atime(), metadata.atime_nsec()).unwrap_or_default(),
         changed: time(metadata.ctime(), metadata.ctime_nsec()).unwrap_or_default(),

@@ -1,0 +1,1 @@
+"""The benchmarks of writable mounts. Run them by `make bench-writes`."""

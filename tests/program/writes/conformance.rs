@@ -1,0 +1,83 @@
+//! The suites that file systems are usually held to.
+
+use std::process::Command;
+
+use super::{Kind, Mounted, on_each_kind};
+use crate::support::*;
+
+const FSX_WEIGHTS: &str = "[weights]
+read = 10
+write = 10
+mapread = 10
+mapwrite = 3
+truncate = 3
+close_open = 1
+invalidate = 1
+fsync = 0.5
+fdatasync = 0.5
+posix_fallocate = 1
+punch_hole = 1
+sendfile = 1
+posix_fadvise = 1
+copy_file_range = 1
+";
+
+const PJDFSTEST_SETTINGS: &str = r#"[features]
+posix_fallocate = {}
+rename_ctime = {}
+utime_now = {}
+utimensat = {}
+[settings]
+naptime = 0.02
+[dummy_auth]
+entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
+"#;
+
+const EXCLUDED: [(&str, &str); 1] = [(
+    "open::etxtbsy",
+    "a running program keeps its version, so a writer is let in and does it no harm",
+)];
+/// These pass unless an upload lands while they run, which changes its directory's times.
+const RACING_WITH_UPLOADS: [&str; 2] =
+    ["open::exists_no_update", "link::unchanged_ctime_fails::regular"];
+
+on_each_kind!(fsx_passes_100_000_operations);
+
+fn fsx_passes_100_000_operations(mounted: &Mounted) {
+    let (root, path) = (&mounted.world.root, mounted.path("f"));
+    write(&root.join("fsx.toml"), FSX_WEIGHTS.as_bytes());
+    let seed = std::env::var("TIERIO_TEST_SEED").unwrap_or("1".into());
+    let mut fsx = Command::new("fsx");
+    fsx.args(["-N", "100000", "-S", &seed, "-f", "fsx.toml"]).arg(&path).current_dir(root);
+    assert!(succeed(&mut fsx).contains("A-OK"));
+    assert!(mounted.stored("f").unwrap() == std::fs::read(&path).unwrap());
+}
+
+fn pjdfstest_passes(kind: Kind) {
+    let mounted = Mounted::new(kind, &["--allow-other"]);
+    let root = &mounted.world.root;
+    write(&root.join("pjdfstest.toml"), PJDFSTEST_SETTINGS.as_bytes());
+    let mut suite = Command::new("pjdfstest");
+    suite.args(["-c", "pjdfstest.toml", "-p"]).arg(&mounted.world.mnt).arg("-s").arg(root);
+    let output = suite.current_dir(root).env("NO_COLOR", "1").output().expect("use `make test`");
+    let report = String::from_utf8_lossy(&output.stdout);
+    let named = |outcome: &'static str| {
+        report.lines().filter_map(move |line| line.strip_suffix(outcome)).map(str::trim)
+    };
+    let failed = named(" FAILED")
+        .filter(|name| kind != Kind::DirectoryBack || !RACING_WITH_UPLOADS.contains(name));
+    assert_eq!(failed.collect::<Vec<_>>(), EXCLUDED.map(|(name, _)| name), "{report}");
+    // They remount the file system read-only, where tierio has a mount without --write.
+    assert!(named(" skipped").all(|name| name.contains("erofs")), "{report}");
+    assert!(named(" ok").count() > 380, "{report}");
+}
+
+#[test]
+fn pjdfstest_passes_writing_through() {
+    pjdfstest_passes(Kind::DirectoryThrough);
+}
+
+#[test]
+fn pjdfstest_passes_writing_back() {
+    pjdfstest_passes(Kind::DirectoryBack);
+}

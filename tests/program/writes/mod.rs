@@ -1,0 +1,151 @@
+//! Writable mounts: KV files, and writes through or back to an origin.
+
+mod calls;
+mod conformance;
+mod crashes;
+mod journal;
+mod kv_files;
+mod origins;
+mod programs;
+mod writers;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::IntoRawFd;
+use std::path::Path;
+use std::process::Stdio;
+
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Kv,
+    DirectoryThrough,
+    DirectoryBack,
+    BucketThrough,
+    BucketBack,
+}
+
+/// A test for each kind of mount, from a function that takes a [`Mounted`].
+macro_rules! on_each_kind {
+    ($($test:ident),+ $(,)?) => {
+        $(mod $test {
+            crate::writes::on_each_kind!(@ $test, kv: Kv, directory_through: DirectoryThrough, directory_back: DirectoryBack,
+                bucket_through: BucketThrough, bucket_back: BucketBack);
+        })+
+    };
+    (@ $test:ident, $($name:ident: $kind:ident),+) => {
+        $(#[test]
+        fn $name() {
+            super::$test(&crate::writes::Mounted::new(crate::writes::Kind::$kind, &[]));
+        })+
+    };
+}
+use on_each_kind;
+
+struct Mounted {
+    world: World,
+    bucket: Bucket,
+    kind: Kind,
+}
+
+impl Mounted {
+    #[track_caller]
+    fn new(kind: Kind, options: &[&str]) -> Self {
+        let (world, bucket) = World::with_bucket();
+        std::fs::create_dir(world.root.join("origin")).unwrap();
+        let mounted = Self { world, bucket, kind };
+        mounted.mount(options);
+        mounted
+    }
+
+    #[track_caller]
+    fn mount(&self, options: &[&str]) {
+        let (origin, mode) = match self.kind {
+            Kind::Kv => ("kv://model", "off"),
+            Kind::DirectoryThrough => ("origin", "through"),
+            Kind::DirectoryBack => ("origin", "back"),
+            Kind::BucketThrough => ("s3://b", "through"),
+            Kind::BucketBack => ("s3://b", "back"),
+        };
+        self.world.mount(origin, &[&["--write", mode], options].concat());
+    }
+
+    fn is_directory(&self) -> bool {
+        matches!(self.kind, Kind::DirectoryThrough | Kind::DirectoryBack)
+    }
+
+    fn path(&self, name: &str) -> std::path::PathBuf {
+        self.world.mnt.join(name)
+    }
+
+    fn await_uploads(&self) {
+        eventually("nothing is owed", || self.world.stat("/owed/files") == 0);
+    }
+
+    /// What the namespace or the origin has there, once nothing is owed.
+    fn stored(&self, name: &str) -> Option<Vec<u8>> {
+        self.await_uploads();
+        match self.kind {
+            Kind::Kv => {
+                let output = self.world.tierio(&["kv", "get", "model", name]).output().unwrap();
+                output.status.success().then_some(output.stdout)
+            }
+            _ if self.is_directory() => {
+                std::fs::read(self.world.root.join("origin").join(name)).ok()
+            }
+            _ => self.bucket.get(name).map(|bytes| bytes.to_vec()),
+        }
+    }
+
+    /// Runs Python in the mount's directory, to its end.
+    #[track_caller]
+    fn python(&self, script: &str) -> String {
+        succeed(python(&format!("{PRELUDE}{script}")).current_dir(&self.world.mnt))
+    }
+
+    /// Returns once the script has called `pause()`, which returns when its input is closed.
+    #[track_caller]
+    fn until_pause(&self, script: &str) -> Process {
+        let mut command = python(&format!("{PRELUDE}{script}"));
+        command.current_dir(&self.world.mnt).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let (mut process, mut line) = (Process::start(&mut command), String::new());
+        BufReader::new(process.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "paused\n", "the script has failed");
+        process
+    }
+}
+
+const PRELUDE: &str =
+    "import ctypes, errno, fcntl, mmap, os, signal, subprocess, sys, threading, time
+def pause():
+    print('paused', flush=True)
+    sys.stdin.read()
+def fails(number, call, *arguments):
+    try:
+        call(*arguments)
+    except OSError as error:
+        assert error.errno == number, error
+    else:
+        raise AssertionError(f'{call.__name__}{arguments} did not fail')
+def read(path):
+    with open(path, 'rb') as file:
+        return file.read()
+";
+
+#[track_caller]
+fn resume(mut paused: Process) {
+    drop(paused.0.stdin.take());
+    assert!(paused.finish().success());
+}
+
+/// Dropping a file hides what its close says.
+fn close(file: File) -> io::Result<()> {
+    Ok(nix::unistd::close(file.into_raw_fd())?)
+}
+
+fn write_and_close(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    io::Write::write_all(&mut file, bytes)?;
+    close(file)
+}

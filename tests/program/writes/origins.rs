@@ -1,0 +1,201 @@
+//! What an origin gets, and when.
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use rustix::io::Errno;
+
+use super::{Kind, Mounted, close, write_and_close};
+use crate::support::*;
+
+const KINDS: [Kind; 4] =
+    [Kind::DirectoryThrough, Kind::DirectoryBack, Kind::BucketThrough, Kind::BucketBack];
+
+fn change_at_origin(mounted: &Mounted, name: &str) -> Vec<u8> {
+    let bytes = mounted.bucket.put(name, 99).to_vec();
+    write(&mounted.world.root.join("origin").join(name), &bytes);
+    bytes
+}
+
+#[test]
+fn writing_is_refused_where_it_cannot_work() {
+    let (world, _bucket) = World::with_bucket();
+    world.mount_refused(
+        "s3://b",
+        &["--write", "back", "--disk", "0"],
+        &["--write back", "--disk 0"],
+    );
+    world.mount_refused("s3://b", &["--write", "around"], &["--write", "through, back"]);
+    world.mount_refused("http://127.0.0.1:1/f", &["--write", "back"], &["can be written"]);
+    world.mount_refused("s3://b", &["--no-evict"], &["kv://"]);
+    world.mount_refused("kv://", &[], &["empty"]);
+    world.mount("s3://b/new prefix", &["--write", "back"]);
+    world.refused(&["mount", "s3://b/new prefix", "second", "--write", "back"], &["another mount"]);
+}
+
+#[test]
+fn what_was_written_is_cached_through_renames_and_restarts() {
+    for (kind, bytes) in KINDS.map(|kind| (kind, random_bytes(1, 40 * MIB + 1))) {
+        let mounted = Mounted::new(kind, &[]);
+        write(&mounted.path("d/tmp"), &bytes);
+        assert_holds(&mounted.path("d/tmp"), &bytes);
+        mounted.await_uploads();
+        let open = File::open(mounted.path("d/tmp")).unwrap();
+        mounted.python(
+            "os.chmod('d/tmp', 0o600); os.utime('d/tmp', (1, 2)); os.rename('d/tmp', 'd/f')",
+        );
+        let mut name = "d/f";
+        if mounted.is_directory() {
+            fs::rename(mounted.path("d"), mounted.path("e")).unwrap();
+            name = "e/f";
+        }
+        assert!(
+            read_at(&open, 0, 41 * MIB).unwrap() == bytes && mounted.stored(name).unwrap() == bytes
+        );
+        assert_eq!(mounted.world.stat("/mounts/0/origin/fetched_bytes"), 0, "{kind:?}");
+        drop(open);
+        mounted.world.unmount();
+
+        mounted.mount(&[]);
+        assert_holds(&mounted.path(name), &bytes);
+        assert_eq!(mounted.world.stat("/mounts/0/origin/fetched_bytes"), 0, "{kind:?}");
+        assert_eq!(mounted.world.stat("/mounts/0/passthrough_opens"), 1);
+        write(&mounted.path(name), b"new");
+        mounted.await_uploads();
+        assert_eq!(mounted.world.stat("/disk/files"), 1);
+    }
+}
+
+#[test]
+fn a_large_file_goes_up_in_parallel_parts_and_appears_whole() {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    let (bucket, bytes) = (&mounted.bucket, random_bytes(1, 50 * MIB));
+    write(&mounted.path("f"), &bytes);
+    assert!(mounted.stored("f").unwrap() == bytes);
+    assert!(bucket.most_parts_at_once() > 1 && bucket.unfinished_uploads() == 0);
+
+    let mounted = Mounted::new(Kind::DirectoryBack, &[]);
+    write(&mounted.path("f"), &bytes);
+    let origin = mounted.world.root.join("origin");
+    while origin.read_dir().unwrap().count() == 0 {}
+    assert_eq!(
+        (names_in(&origin), origin.join("f").metadata().unwrap().len()),
+        (vec!["f".into()], 50 << 20)
+    );
+}
+
+#[test]
+fn through_returns_the_origins_error_and_works_without_a_disk() {
+    let mounted =
+        Mounted::new(Kind::BucketThrough, &["--disk", "0", "--memory", "64M", "--timeout", "1s"]);
+    let (bucket, path) = (&mounted.bucket, mounted.path("f"));
+    for (status, expected) in [(403, Errno::ACCESS), (503, Errno::IO)] {
+        bucket.refuse_writes(status);
+        assert_eq!(errno(write_and_close(&path, b"refused")), Some(expected));
+        assert!(!path.exists());
+    }
+    let (mut file, bytes) = (File::create(&path).unwrap(), random_bytes(1, 20 * MIB));
+    file.write_all(&bytes).unwrap();
+    assert_eq!(errno(file.sync_all()), Some(Errno::IO));
+    bucket.accept_writes();
+    close(file).unwrap();
+    assert!(*bucket.get("f").unwrap() == bytes);
+    assert_holds(&path, &bytes);
+    assert_eq!(bucket.server.sent_bytes(), 0);
+
+    let mut file = File::create(&path).unwrap();
+    assert_eq!(errno(file.write_all(&vec![1; 80 * MIB])), Some(Errno::NOSPC));
+    assert_eq!(errno(close(file)), Some(Errno::NOSPC));
+    assert!(*bucket.get("f").unwrap() == bytes);
+}
+
+#[test]
+fn an_upload_whose_answer_is_lost_is_recognised() {
+    for kind in [Kind::BucketThrough, Kind::BucketBack] {
+        let mounted = Mounted::new(kind, &[]);
+        for bytes in [random_bytes(1, 5), random_bytes(2, 20 * MIB)] {
+            mounted.bucket.lose_next_answer();
+            write_and_close(&mounted.path("f"), &bytes).unwrap();
+            assert!(mounted.stored("f").unwrap() == bytes && mounted.bucket.keys() == ["f"]);
+        }
+    }
+}
+
+#[test]
+fn a_file_that_changed_meanwhile_stays_and_ours_is_reported() {
+    for (kind, existed) in KINDS.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+        let mounted = Mounted::new(kind, &[]);
+        if existed {
+            change_at_origin(&mounted, "f");
+        }
+        let mut file = File::create(mounted.path("f")).unwrap();
+        file.write_all(b"ours").unwrap();
+        let theirs = change_at_origin(&mounted, "f");
+        let is_through = matches!(kind, Kind::DirectoryThrough | Kind::BucketThrough);
+        assert_eq!(errno(close(file)), is_through.then_some(Errno::STALE));
+        assert_eq!(mounted.stored("f").unwrap(), theirs);
+        assert_holds(&mounted.path("f"), &theirs);
+
+        let stats = mounted.world.json("stats");
+        let kept = stats["mounts"][0]["uploads"]["conflicts"][0]["kept_as"].as_str().unwrap();
+        let name = kept.rsplit('/').next().unwrap();
+        assert_eq!(mounted.stored(name).unwrap(), b"ours");
+        assert!(mounted.world.run(&["stats"]).contains(kept) && mounted.world.log().contains(kept));
+        let unmount = mounted.world.tierio(&["unmount", "mnt"]).output().unwrap();
+        assert!(
+            unmount.status.success() && String::from_utf8_lossy(&unmount.stderr).contains(kept)
+        );
+    }
+}
+
+#[test]
+fn a_bucket_refuses_what_it_cannot_do_and_keeps_empty_directories() {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    mounted.bucket.put("theirs/last", 1);
+    mounted.python(
+        "os.makedirs('d/empty'); open('d/f', 'w').close()
+fails(errno.EPERM, os.symlink, 'f', 'd/s'); fails(errno.EPERM, os.link, 'd/f', 'd/h'); fails(errno.EPERM, os.mkfifo, 'd/p')
+fails(errno.EXDEV, os.rename, 'd', 'e'); fails(errno.EXDEV, os.rename, 'theirs', 'e')
+fails(errno.EILSEQ, open, b'\\xff', 'w'); fails(errno.EOPNOTSUPP, os.setxattr, 'd/f', 'user.x', b'')
+deep = '/'.join(['n' * 250] * 4); os.makedirs(deep); fails(errno.ENAMETOOLONG, open, deep + '/' + 'n' * 99, 'w'); os.removedirs(deep)
+fails(errno.ENOTEMPTY, os.rmdir, 'theirs'); os.unlink('theirs/last'); os.rmdir('theirs')",
+    );
+    mounted.world.unmount();
+    assert_eq!(mounted.bucket.keys(), ["d/empty/", "d/f"]);
+}
+
+#[test]
+fn a_file_replaces_a_link_and_follows_its_renamed_directory() {
+    for kind in [Kind::DirectoryThrough, Kind::DirectoryBack] {
+        let mounted = Mounted::new(kind, &[]);
+        mounted.python(
+            "os.mkdir('tmp'); os.symlink('nowhere', 'tmp/a'); os.symlink('nowhere', 'tmp/b')
+open('tmp/t', 'w').write('a'); os.replace('tmp/t', 'tmp/a')
+with open('tmp/t', 'w') as file:
+    os.replace('tmp/t', 'tmp/b'); os.rename('tmp', 'done'); file.write('b')",
+        );
+        assert_eq!(
+            (mounted.stored("done/a").unwrap(), mounted.stored("done/b").unwrap()),
+            (b"a".into(), b"b".into())
+        );
+        let origin = mounted.world.root.join("origin");
+        assert_eq!((names_in(&origin), files_under(&origin).len()), (vec!["done".into()], 2));
+    }
+}
+
+#[test]
+fn an_ordinary_user_writes_back_and_keeps_kv_files() {
+    let mut world = World::new();
+    crate::mount::restricted::become_user(&mut world);
+    succeed(
+        world
+            .command("sh")
+            .args(["-c", "mkdir -p origin tree/shut; echo x > tree/shut/f; chmod 500 tree/shut"]),
+    );
+    world.mount("origin", &["--write", "back"]);
+    world.run(&["mount", "kv://model", "kv"]);
+    let script = "cp -a tree mnt/; cp -a tree kv/; sh -c 'exec > kv/half; echo half; kill -9 $$'; test ! -e kv/half";
+    succeed(world.command("sh").args(["-c", script]));
+    world.unmount();
+    succeed(world.command("sh").args(["-c", "diff -r tree origin/tree && diff -r tree kv/tree"]));
+}
