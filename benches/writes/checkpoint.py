@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -79,12 +79,13 @@ def run(folder: Path, rounds: int) -> None:
         return {"saved": saved, "uploaded": uploaded}
 
     with slow_bucket(bucket.parent) as environment:
-        turns = {"The cache's disk": on_disk, "`--write back`": partial(in_mount, "back")}
+        turns: dict[str, Callable[[], dict[str, float]]] = {
+            "The cache's disk": on_disk,
+            "`--write back`": partial(in_mount, "back"),
+        }
         times = common.take_turns(turns, rounds)
         times["`--write through`"] = in_mount("through")
-    common.print_head(
-        "2 GB checkpoint", "Synced", "Of the disk's speed", "In the bucket"
-    )
+    common.print_head("2 GB checkpoint", "Synced", "Of the disk's speed", "In the bucket")
     for name, figures in times.items():
         ratio = times["The cache's disk"]["saved"] / figures["saved"]
         uploaded = f"{figures['uploaded']:.2f} s" if "uploaded" in figures else ""

@@ -3,6 +3,7 @@
 mod entry;
 mod expiry;
 mod files;
+mod flush;
 mod formers;
 mod get;
 mod keys;

@@ -1,11 +1,10 @@
-//! Writing values to the disk behind their puts, and `flush`, which waits for that.
+//! Writing values to the disk behind their puts.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tierio_transports::arena::{Lease, MAX_SMALL_BYTES};
-use tierio_transports::wire::kv::Refusal;
 
 use super::entry::{Flag, Placement};
 use super::policy::Slot;
@@ -63,7 +62,7 @@ impl State {
     }
 
     /// The serial of the first value that the disk has neither taken nor refused.
-    fn first_unsettled(&self) -> Option<u64> {
+    pub fn first_unsettled(&self) -> Option<u64> {
         let oldest = self.residents.queued.oldest().map(|slot| &self.table[slot].placement);
         let queued = match oldest {
             Some(&Placement::Queued { serial }) => Some(serial),
@@ -120,7 +119,7 @@ impl State {
         })
     }
 
-    fn queue_refused(&mut self) {
+    pub fn queue_refused(&mut self) {
         for slot in std::mem::take(&mut self.backlog.refused_relabels) {
             self.relabel(slot);
             self.backlog.last_retry_serial = self.backlog.last_serial;
@@ -250,44 +249,6 @@ impl Kv {
             }
         }
         written.inspect_err(|_| log.seal()).map(|()| placed)
-    }
-
-    pub(super) async fn flush(&self) -> Result<(), Refusal> {
-        let failed = |cause: &dyn std::fmt::Display| {
-            Refusal::Disk(format!("some values are only in memory: {cause}"))
-        };
-        let Some(disk) = &self.disk else {
-            return self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(failed(cause)));
-        };
-        if disk.store.is_deleted() {
-            return Err(failed(&"the store has been deleted; restart the node"));
-        }
-        let _counted = disk.flushes.subscribe();
-        let last_serial = {
-            let mut state = self.state.lock();
-            state.queue_refused();
-            state.backlog.flushes += 1;
-            state.backlog.last_serial
-        };
-        let has_refused = loop {
-            let settled = disk.settled.notified();
-            {
-                let state = self.state.lock();
-                // Someone else's retry may have moved one of our values to the end of the line.
-                let last_serial = last_serial.max(state.backlog.last_retry_serial);
-                if state.first_unsettled().is_none_or(|first| first > last_serial) {
-                    break state.backlog.refused_values + state.backlog.refused_relabels.len() > 0;
-                }
-            }
-            self.queued.notify_one();
-            disk.hurry.notify_one();
-            settled.await;
-        };
-        let synced = disk.store.sync().await;
-        if has_refused {
-            return Err(failed(&*disk.last_refusal.lock()));
-        }
-        synced.map_err(|error| Refusal::Disk(format!("cannot sync the disk: {error}")))
     }
 }
 

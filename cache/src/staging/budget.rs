@@ -105,7 +105,7 @@ impl Charge {
     /// Waits for as long as uploads may free the room.
     pub async fn raise_to(&self, total_bytes: u64) -> Result<()> {
         let (budget, bytes) = (&self.budget, total_bytes.saturating_sub(self.bytes()));
-        while bytes > 0 {
+        while self.bytes() < total_bytes {
             let limit_bytes = budget.disk.staging_bytes().0;
             // Read first: an upload that ends after this has left its room for the tries below.
             let is_leaving = budget.is_leaving();
@@ -113,7 +113,6 @@ impl Charge {
                 budget.wait().await;
             } else if budget.disk.try_stage(bytes) {
                 self.set(|held| held.0 += bytes);
-                break;
             } else if budget.disk.clear_for_staging(bytes).await {
                 tokio::task::coop::consume_budget().await;
             } else if is_leaving && total_bytes <= limit_bytes {

@@ -15,6 +15,10 @@ use crate::staging::{Phase, blocking};
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 impl Debt {
+    pub fn may_be_at_origin(&self) -> bool {
+        self.may_have_landed || self.expected != Expected::default()
+    }
+
     /// What a file that takes this one's place may find at the origin.
     pub fn expected_after(&self) -> Expected {
         let mut expected = self.expected.clone();

@@ -8,6 +8,7 @@ mod journal;
 mod names;
 mod publishing;
 mod record;
+mod renames;
 mod versions;
 
 use std::num::NonZeroUsize;

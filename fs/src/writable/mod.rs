@@ -2,6 +2,7 @@
 
 mod changes;
 mod close;
+mod create;
 mod file;
 mod io;
 mod listing;
@@ -12,6 +13,7 @@ mod open;
 mod processes;
 mod redirects;
 mod requests;
+mod terms;
 mod tree;
 
 use std::path::Path;

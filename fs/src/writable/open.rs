@@ -1,19 +1,16 @@
-//! Opening and creating files.
+//! Opening files.
 //!
 //! A reader keeps the version that it opened. Writers share a draft, but one that truncates starts
 //! its own, so that two who write the same name at once each publish a whole file.
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
-use chrono::Utc;
 use fuser::{Errno, FileHandle, FopenFlags, INodeNo, ReplyOpen};
-use tierio_cache::{Access, Attributes, Shape, Stat};
+use tierio_cache::{Shape, Stat};
 
 use super::Shared;
 use super::file::{Data, Handle, OpenFile};
-use super::lookup::Found;
 use super::redirects::Want;
 use super::tree::{Tree, UNPUBLISHED};
 use crate::callers::Caller;
@@ -26,18 +23,18 @@ pub enum Wish {
 }
 
 impl Wish {
-    fn want(self) -> Want {
+    pub fn want(self) -> Want {
         if self == Self::Write { Want::Writers } else { Want::Own }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Opener {
-    number: INodeNo,
-    wish: Wish,
-    thread: u32,
+pub struct Opener {
+    pub number: INodeNo,
+    pub wish: Wish,
+    pub thread: u32,
     /// The kernel will not try a third time.
-    is_last_try: bool,
+    pub is_last_try: bool,
 }
 
 enum Plan {
@@ -122,7 +119,7 @@ impl Shared {
         Ok(OpenFile::new(stat, data, is_news))
     }
 
-    fn attach(
+    pub fn attach(
         &self,
         tree: &mut Tree,
         opener: Opener,
@@ -238,12 +235,12 @@ impl Shared {
 
     /// The page cache is for an origin's versions. KV's are in memory already, and a draft would
     /// be copied once more.
-    fn flags_for(&self, is_version: bool) -> FopenFlags {
+    pub fn flags_for(&self, is_version: bool) -> FopenFlags {
         let is_cached = (is_version && !self.store.hides_drafts()) || !self.can_map_uncached();
         if is_cached { FopenFlags::empty() } else { FopenFlags::FOPEN_DIRECT_IO }
     }
 
-    fn enter(&self, handle: Handle, caller: Caller) -> FileHandle {
+    pub fn enter(&self, handle: Handle, caller: Caller) -> FileHandle {
         if handle.is_writer {
             handle.note_holder(caller.thread);
             if caller.thread == 0 {
@@ -259,55 +256,5 @@ impl Shared {
         let mut status = handle.file.status.lock();
         status.gaps.clear();
         status.note_change(handle, 0);
-    }
-
-    /// Gives `None` if the name is taken.
-    pub async fn create_handle(
-        &self,
-        caller: Caller,
-        parent: INodeNo,
-        name: &OsStr,
-        access: Access,
-    ) -> Result<Option<(Found, Handle)>, Errno> {
-        let (_turn, path) =
-            self.callers.unless_stopped(caller, self.lock_new_name(parent, name)).await??;
-        let exists = self.ask(caller, &path, self.store.stat_afresh(&path)).await?.is_some();
-        let mut tree = self.tree.lock();
-        tree.redirects.end(caller.thread, name);
-        if exists || tree.has_dirty_draft(parent, name) {
-            return Ok(None);
-        }
-        let attributes = Attributes::at(Utc::now(), tree.inherit(parent, access, &Shape::File)?);
-        let stat = Stat::new(Shape::File, 0, attributes, UNPUBLISHED);
-        tree.touch(parent);
-        let parent = tree.inode(parent)?.node;
-        let node = tree.find_or_add(parent, name, &Shape::File);
-        tree.node_mut(node).base = None;
-        let number = tree.add_inode(node, stat.clone(), None);
-        let opener =
-            Opener { number, wish: Wish::Truncate, thread: caller.thread, is_last_try: true };
-        let file = OpenFile::new(stat, Data::Staged(self.store.stage()), false);
-        let handle = self.attach(&mut tree, opener, file)?;
-        handle.file.status.lock().note_change(&handle, 0);
-        Ok(Some((tree.count_lookup(number), handle)))
-    }
-
-    /// `otherwise` is what to open if the name is taken after all.
-    pub async fn create(
-        &self,
-        caller: Caller,
-        (parent, name): (INodeNo, &OsStr),
-        access: Access,
-        otherwise: Option<Wish>,
-    ) -> Result<(Found, FileHandle, FopenFlags), Errno> {
-        let Some((found, handle)) = self.create_handle(caller, parent, name, access).await? else {
-            // By way of a lookup, so that the kernel checks the caller's rights.
-            let retry =
-                |wish: Wish| self.tree.lock().redirects.add(caller.thread, name, wish.want());
-            return Err(otherwise.map_or(Errno::EEXIST, retry));
-        };
-        handle.file.openers.lock().add_plain();
-        self.tally.opens.add(1);
-        Ok((found, self.enter(handle, caller), self.flags_for(false)))
     }
 }

@@ -1,5 +1,4 @@
-//! Takes the kernel's requests, and puts the answers in its terms.
-#![expect(clippy::too_many_arguments, reason = "fuser's trait has them")]
+//! Takes the kernel's requests.
 
 use std::ffi::OsStr;
 use std::io;
@@ -7,9 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use chrono::{DateTime, Utc};
 use fuser::{
     BsdFileFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
     KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
@@ -17,98 +15,20 @@ use fuser::{
     ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{FallocateFlags, FileType, OFlags};
-use tierio_cache::{Access, Change, Shape, Stat};
+use tierio_cache::{Access, Change, Shape};
 use tokio::runtime::Handle;
 
 use super::Shared;
 use super::io::{Allocation, Position};
 use super::locks::{Lock, Strength};
-use super::lookup::Found;
-use super::open::Wish;
-use crate::attributes::{for_kernel, number_for};
+use super::terms::{MODE_BITS, STRENGTHS, access, done, lock, open_flags, time, wish};
+use crate::attributes::for_kernel;
 use crate::callers::Caller;
 use crate::serving;
-
-/// Only `fstat` relies on it, since every path to a file is looked up anew.
-const FILE_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
-const MODE_BITS: u32 = 0o7777;
-/// `F_RDLCK`, `F_WRLCK` and `F_UNLCK`, by their numbers.
-const STRENGTHS: [Strength; 3] = [Strength::Shared, Strength::Exclusive, Strength::Unlocked];
 
 pub struct Filesystem {
     pub shared: Arc<Shared>,
     pub runtime: Handle,
-}
-
-fn access(mode: u32, Owner { uid, gid }: Owner) -> Access {
-    Access { mode: (mode & MODE_BITS) as u16, uid, gid }
-}
-
-fn open_flags(flags: i32) -> OFlags {
-    OFlags::from_bits_retain(flags.cast_unsigned())
-}
-
-fn wish(flags: OFlags) -> Wish {
-    match flags {
-        _ if flags.contains(OFlags::TRUNC) => Wish::Truncate,
-        _ if flags.intersects(OFlags::WRONLY | OFlags::RDWR) => Wish::Write,
-        _ => Wish::Read,
-    }
-}
-
-/// Times beyond some 260,000 years are cut to that.
-fn time(time: TimeOrNow) -> DateTime<Utc> {
-    let TimeOrNow::SpecificTime(time) = time else { return Utc::now() };
-    time.clamp(DateTime::<Utc>::MIN_UTC.into(), DateTime::<Utc>::MAX_UTC.into()).into()
-}
-
-fn lock(owner: LockOwner, (first, last): (u64, u64), kind: i32, pid: u32) -> Result<Lock, Errno> {
-    let strength = usize::try_from(kind).ok().and_then(|kind| STRENGTHS.get(kind).copied());
-    Ok(Lock { owner, is_flock: false, strength: strength.ok_or(Errno::EINVAL)?, first, last, pid })
-}
-
-fn done(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
-    |outcome| match outcome {
-        Ok(()) => reply.ok(),
-        Err(errno) => reply.error(errno),
-    }
-}
-
-impl Shared {
-    /// For attributes and for the name. A file's name leads to another inode for each content.
-    fn ttls(&self, stat: &Stat) -> (Duration, Duration) {
-        match stat.shape {
-            Shape::Directory => (self.store.directory_ttl(), self.store.directory_ttl()),
-            _ if stat.identity.is_some() => (Duration::ZERO, Duration::ZERO),
-            _ => (FILE_ATTRIBUTES_TTL, Duration::ZERO),
-        }
-    }
-
-    fn entry(&self, reply: ReplyEntry) -> impl FnOnce(Result<Found, Errno>) {
-        |outcome| match outcome {
-            Ok((number, stat)) => {
-                let (attributes, name) = self.ttls(&stat);
-                reply.entry_with_ttls(
-                    &attributes,
-                    &name,
-                    &for_kernel(number, &stat),
-                    Generation(0),
-                );
-            }
-            Err(errno) => reply.error(errno),
-        }
-    }
-
-    fn attr(&self, number: INodeNo, reply: ReplyAttr) -> impl FnOnce(Result<Stat, Errno>) {
-        move |outcome| match outcome {
-            Ok(stat) => {
-                // Hard links share a number in `stat`. Only here can that differ from the inode's.
-                let shown = stat.identity.map_or(number, number_for);
-                reply.attr(&self.ttls(&stat).0, &for_kernel(shown, &stat));
-            }
-            Err(errno) => reply.error(errno),
-        }
-    }
 }
 
 impl Filesystem {

@@ -5,11 +5,12 @@ use std::process::Command;
 use super::{Kind, Mounted, on_each_kind};
 use crate::support::*;
 
+/// fsx never unmaps what it maps to read, and each later write has the kernel visit all of those.
 const FSX_WEIGHTS: &str = "[weights]
 read = 10
 write = 10
-mapread = 10
-mapwrite = 3
+mapread = 0.5
+mapwrite = 2
 truncate = 3
 close_open = 1
 invalidate = 1
@@ -37,11 +38,15 @@ const EXCLUDED: [(&str, &str); 1] = [(
     "open::etxtbsy",
     "a running program keeps its version, so a writer is let in and does it no harm",
 )];
+const SKIPPED: [(&str, &str); 2] = [
+    ("erofs", "they remount read-only, where tierio has a mount without --write"),
+    ("link_count_max", "the C library knows no limit of links for FUSE"),
+];
 /// These pass unless an upload lands while they run, which changes its directory's times.
 const RACING_WITH_UPLOADS: [&str; 2] =
     ["open::exists_no_update", "link::unchanged_ctime_fails::regular"];
 
-on_each_kind!(fsx_passes_100_000_operations);
+on_each_kind!(fsx_passes_100_000_operations by on_one_core);
 
 fn fsx_passes_100_000_operations(mounted: &Mounted) {
     let (root, path) = (&mounted.world.root, mounted.path("f"));
@@ -67,8 +72,10 @@ fn pjdfstest_passes(kind: Kind) {
     let failed = named(" FAILED")
         .filter(|name| kind != Kind::DirectoryBack || !RACING_WITH_UPLOADS.contains(name));
     assert_eq!(failed.collect::<Vec<_>>(), EXCLUDED.map(|(name, _)| name), "{report}");
-    // They remount the file system read-only, where tierio has a mount without --write.
-    assert!(named(" skipped").all(|name| name.contains("erofs")), "{report}");
+    assert!(
+        named(" skipped").all(|name| SKIPPED.iter().any(|(part, _)| name.contains(part))),
+        "{report}"
+    );
     assert!(named(" ok").count() > 380, "{report}");
 }
 

@@ -29,7 +29,7 @@ for version in range(first, first + 10**6):
     if way % 2 == 0: os.write(1, f'{name} {version}\\n'.encode())
 ";
 
-on_each_kind!(nothing_synced_is_lost_and_no_file_is_partial);
+on_each_kind!(nothing_synced_is_lost_and_no_file_is_partial by on_tmpfs);
 
 #[track_caller]
 fn version_of(name: &str, bytes: &[u8]) -> u64 {

@@ -15,6 +15,8 @@ use std::os::fd::IntoRawFd;
 use std::path::Path;
 use std::process::Stdio;
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 use crate::support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,16 +31,19 @@ enum Kind {
 /// A test for each kind of mount, from a function that takes a [`Mounted`].
 macro_rules! on_each_kind {
     ($($test:ident),+ $(,)?) => {
-        $(mod $test {
-            crate::writes::on_each_kind!(@ $test, kv: Kv, directory_through: DirectoryThrough, directory_back: DirectoryBack,
-                bucket_through: BucketThrough, bucket_back: BucketBack);
-        })+
+        $(crate::writes::on_each_kind!($test by new);)+
     };
-    (@ $test:ident, $($name:ident: $kind:ident),+) => {
-        $(#[test]
-        fn $name() {
-            super::$test(&crate::writes::Mounted::new(crate::writes::Kind::$kind, &[]));
-        })+
+    ($test:ident by $make:ident) => {
+        crate::writes::on_each_kind!(@ $test, $make, kv: Kv, directory_through: DirectoryThrough,
+            directory_back: DirectoryBack, bucket_through: BucketThrough, bucket_back: BucketBack);
+    };
+    (@ $test:ident, $make:ident, $($name:ident: $kind:ident),+) => {
+        mod $test {
+            $(#[test]
+            fn $name() {
+                super::$test(&crate::writes::Mounted::$make(crate::writes::Kind::$kind, &[]));
+            })+
+        }
     };
 }
 use on_each_kind;
@@ -57,6 +62,32 @@ impl Mounted {
         let mounted = Self { world, bucket, kind };
         mounted.mount(options);
         mounted
+    }
+
+    /// For tests that sync tens of thousands of times, and cut no power.
+    #[track_caller]
+    fn on_tmpfs(kind: Kind, options: &[&str]) -> Self {
+        let (mut world, bucket) = World::with_bucket();
+        world.cache = "/dev/shm/cache".into();
+        std::fs::create_dir("/dev/shm/origin").unwrap();
+        std::os::unix::fs::symlink("/dev/shm/origin", world.root.join("origin")).unwrap();
+        let mounted = Self { world, bucket, kind };
+        mounted.mount(options);
+        mounted
+    }
+
+    /// For a long run of one call at a time. Waking another core costs a virtual machine more than
+    /// the call does.
+    #[track_caller]
+    fn on_one_core(kind: Kind, options: &[&str]) -> Self {
+        let this_thread = nix::unistd::Pid::from_raw(0);
+        let allowed = sched_getaffinity(this_thread).unwrap();
+        let cores: Vec<_> =
+            (0..CpuSet::count()).filter(|&core| allowed.is_set(core).unwrap()).collect();
+        let mut one = CpuSet::new();
+        one.set(cores[kind as usize % cores.len()]).unwrap();
+        sched_setaffinity(this_thread, &one).unwrap();
+        Self::on_tmpfs(kind, options)
     }
 
     #[track_caller]

@@ -1,0 +1,45 @@
+//! Waiting until the disk has all that was put.
+
+use tierio_transports::wire::kv::Refusal;
+
+use super::Kv;
+
+impl Kv {
+    pub(super) async fn flush(&self) -> Result<(), Refusal> {
+        let failed = |cause: &dyn std::fmt::Display| {
+            Refusal::Disk(format!("some values are only in memory: {cause}"))
+        };
+        let Some(disk) = &self.disk else {
+            return self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(failed(cause)));
+        };
+        if disk.store.is_deleted() {
+            return Err(failed(&"the store has been deleted; restart the node"));
+        }
+        let _counted = disk.flushes.subscribe();
+        let last_serial = {
+            let mut state = self.state.lock();
+            state.queue_refused();
+            state.backlog.flushes += 1;
+            state.backlog.last_serial
+        };
+        let has_refused = loop {
+            let settled = disk.settled.notified();
+            {
+                let state = self.state.lock();
+                // Someone else's retry may have moved one of our values to the end of the line.
+                let last_serial = last_serial.max(state.backlog.last_retry_serial);
+                if state.first_unsettled().is_none_or(|first| first > last_serial) {
+                    break state.backlog.refused_values + state.backlog.refused_relabels.len() > 0;
+                }
+            }
+            self.queued.notify_one();
+            disk.hurry.notify_one();
+            settled.await;
+        };
+        let synced = disk.store.sync().await;
+        if has_refused {
+            return Err(failed(&*disk.last_refusal.lock()));
+        }
+        synced.map_err(|error| Refusal::Disk(format!("cannot sync the disk: {error}")))
+    }
+}

@@ -1,0 +1,98 @@
+//! From the kernel's terms to ours, and back.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use fuser::{
+    Errno, Generation, INodeNo, LockOwner, Owner, ReplyAttr, ReplyEmpty, ReplyEntry, TimeOrNow,
+};
+use rustix::fs::OFlags;
+use tierio_cache::{Access, Shape, Stat};
+
+use super::Shared;
+use super::locks::{Lock, Strength};
+use super::lookup::Found;
+use super::open::Wish;
+use crate::attributes::{for_kernel, number_for};
+
+/// Only `fstat` relies on it, since every path to a file is looked up anew.
+const FILE_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
+pub const MODE_BITS: u32 = 0o7777;
+/// `F_RDLCK`, `F_WRLCK` and `F_UNLCK`, by their numbers.
+pub const STRENGTHS: [Strength; 3] = [Strength::Shared, Strength::Exclusive, Strength::Unlocked];
+
+pub fn access(mode: u32, Owner { uid, gid }: Owner) -> Access {
+    Access { mode: (mode & MODE_BITS) as u16, uid, gid }
+}
+
+pub fn open_flags(flags: i32) -> OFlags {
+    OFlags::from_bits_retain(flags.cast_unsigned())
+}
+
+pub fn wish(flags: OFlags) -> Wish {
+    match flags {
+        _ if flags.contains(OFlags::TRUNC) => Wish::Truncate,
+        _ if flags.intersects(OFlags::WRONLY | OFlags::RDWR) => Wish::Write,
+        _ => Wish::Read,
+    }
+}
+
+/// Times beyond some 260,000 years are cut to that.
+pub fn time(time: TimeOrNow) -> DateTime<Utc> {
+    let TimeOrNow::SpecificTime(time) = time else { return Utc::now() };
+    time.clamp(DateTime::<Utc>::MIN_UTC.into(), DateTime::<Utc>::MAX_UTC.into()).into()
+}
+
+pub fn lock(
+    owner: LockOwner,
+    (first, last): (u64, u64),
+    kind: i32,
+    pid: u32,
+) -> Result<Lock, Errno> {
+    let strength = usize::try_from(kind).ok().and_then(|kind| STRENGTHS.get(kind).copied());
+    Ok(Lock { owner, is_flock: false, strength: strength.ok_or(Errno::EINVAL)?, first, last, pid })
+}
+
+pub fn done(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
+    |outcome| match outcome {
+        Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+impl Shared {
+    /// For attributes and for the name. A file's name leads to another inode for each content.
+    pub fn ttls(&self, stat: &Stat) -> (Duration, Duration) {
+        match stat.shape {
+            Shape::Directory => (self.store.directory_ttl(), self.store.directory_ttl()),
+            _ if stat.identity.is_some() => (Duration::ZERO, Duration::ZERO),
+            _ => (FILE_ATTRIBUTES_TTL, Duration::ZERO),
+        }
+    }
+
+    pub fn entry(&self, reply: ReplyEntry) -> impl FnOnce(Result<Found, Errno>) {
+        |outcome| match outcome {
+            Ok((number, stat)) => {
+                let (attributes, name) = self.ttls(&stat);
+                reply.entry_with_ttls(
+                    &attributes,
+                    &name,
+                    &for_kernel(number, &stat),
+                    Generation(0),
+                );
+            }
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    pub fn attr(&self, number: INodeNo, reply: ReplyAttr) -> impl FnOnce(Result<Stat, Errno>) {
+        move |outcome| match outcome {
+            Ok(stat) => {
+                // Hard links share a number in `stat`. Only here can that differ from the inode's.
+                let shown = stat.identity.map_or(number, number_for);
+                reply.attr(&self.ttls(&stat).0, &for_kernel(shown, &stat));
+            }
+            Err(errno) => reply.error(errno),
+        }
+    }
+}
