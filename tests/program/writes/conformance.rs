@@ -55,7 +55,7 @@ fn fsx_passes_100_000_operations(mounted: &Mounted) {
     let mut fsx = Command::new("fsx");
     fsx.args(["-N", "100000", "-S", &seed, "-f", "fsx.toml"]).arg(&path).current_dir(root);
     assert!(succeed(&mut fsx).contains("A-OK"));
-    assert!(mounted.stored("f").unwrap() == std::fs::read(&path).unwrap());
+    eventually("its mappings are gone", || mounted.stored("f") == std::fs::read(&path).ok());
 }
 
 fn pjdfstest_passes(kind: Kind) {
