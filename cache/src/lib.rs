@@ -44,7 +44,7 @@ pub use object::ObjectId;
 pub use origin::{Address, Environment};
 pub use path_locks::{PathGuard, PathLocks, Reach};
 pub use reader::{Piece, Reader};
-pub use staging::Stage;
+pub use staging::{Stage, holds_owed_files};
 pub use store::{Content, Cursor, Names, Opened, Publication, Rejected, Shape, Space, Stat, Store};
 pub use tiers::{Cache, CacheSettings, MIN_MEMORY_BYTES};
 pub use view::{View, ViewSettings};

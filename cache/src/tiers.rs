@@ -73,7 +73,7 @@ impl Cache {
             opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
         });
         let kv = found.start(memory.clone(), disk.clone());
-        let staging = Staging::new(&settings.directory.join("writes"), kv.clone(), disk.clone());
+        let staging = Staging::new(&settings.directory, kv.clone(), disk.clone());
         let journal = Journal::recover(staging.clone())?;
         let (loads, flights) = Default::default();
         let names = Anchor::open(&settings.directory.join("names")).ok();

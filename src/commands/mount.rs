@@ -29,6 +29,8 @@ pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<
         is_kv || !args.no_evict,
         "--no-evict is for kv://; `tierio pin` keeps an origin's files"
     );
+    let asks_read_only = args.write.is_some() && request.write.is_none();
+    ensure!(!(is_kv && asks_read_only), "kv:// always takes writes; leave --write off out");
     let directory = match (!is_kv).then(|| Address::parse(&args.origin)).transpose()? {
         Some(Address::Directory(path)) => {
             Some(std::path::absolute(path).context("cannot use the origin")?)

@@ -26,6 +26,12 @@ pub fn run(cache_dir: &Path, path: &Path) -> Result<()> {
             path.display()
         )
     })?;
+    if mounted.is_dead() && tierio_cache::holds_owed_files(cache_dir) {
+        text::complain(&format!(
+            "warning: {} holds files that an origin is still owed; mount that with --write to upload them",
+            cache_dir.display()
+        ));
+    }
     // It is dead, or belongs to another node, which will notice.
     match mounted.is_dead() {
         true => mountpoint::unmount(&path, IfBusy::Detach)

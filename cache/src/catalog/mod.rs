@@ -191,6 +191,11 @@ impl Catalog {
         self.changes.note(About::Listing, path.parent().unwrap_or(path));
     }
 
+    /// So that files can be made in it while the origin is down.
+    pub fn note_new_directory(&self, path: &Path) {
+        self.remembered.note_listing(path, Arc::default());
+    }
+
     pub fn outdate_all(&self) {
         self.changes.note_all();
     }

@@ -18,6 +18,7 @@ const MAX_COMMIT_VALUES: usize = 8192;
 /// Values wait this long for company. Each commit pads its data and its summary to pages, and a
 /// file that is renamed before its turn needs only one record.
 const LINGER: Duration = Duration::from_millis(50);
+const SMALL_COMMIT_BYTES: usize = 256 << 10;
 
 /// What a record says of a key.
 pub struct Label {
@@ -171,11 +172,19 @@ impl Kv {
         (2 * MAX_COMMIT_BYTES).min(self.window_bytes())
     }
 
-    /// For after a change that the disk has to hear of.
+    /// For after a put, which has no rename to wait for.
     pub(super) fn wake_writer(&self) {
+        self.wake_writer_at(SMALL_COMMIT_BYTES);
+    }
+
+    pub(super) fn wake_writer_for_file(&self) {
+        self.wake_writer_at(self.batch_bytes());
+    }
+
+    fn wake_writer_at(&self, enough_bytes: usize) {
         self.queued.notify_one();
         if let Some(disk) = &self.disk
-            && self.state.lock().backlog.bytes >= self.batch_bytes()
+            && self.state.lock().backlog.bytes >= enough_bytes
         {
             disk.hurry.notify_one();
         }

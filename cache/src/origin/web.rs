@@ -91,7 +91,7 @@ pub fn root_cause<'a>(
 }
 
 pub fn transport_error(error: reqwest::Error) -> Error {
-    failure_to("read from", error)
+    failure_to("reach", error)
 }
 
 pub fn failure_to(action: &str, error: reqwest::Error) -> Error {

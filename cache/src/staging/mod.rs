@@ -24,6 +24,8 @@ pub use finished::{DataFile, Finished, OWED, STAGED};
 pub use in_memory::Held;
 pub use stage::Stage;
 
+const FOLDER: &str = "writes";
+
 pub struct Staging {
     kv: Arc<Kv>,
     folder: Option<Anchor>,
@@ -34,8 +36,8 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(folder: &Path, kv: Arc<Kv>, disk: Option<Arc<Mirrors>>) -> Arc<Self> {
-        let folder = Anchor::open(folder).ok();
+    pub fn new(cache_dir: &Path, kv: Arc<Kv>, disk: Option<Arc<Mirrors>>) -> Arc<Self> {
+        let folder = Anchor::open(&cache_dir.join(FOLDER)).ok();
         let budget = disk.filter(|_| folder.is_some()).map(Budget::new);
         Arc::new(Self { kv, folder, budget, held_bytes: 0.into(), runtime: Handle::current() })
     }
@@ -65,6 +67,12 @@ impl Staging {
     pub fn should_spill(&self, more_bytes: usize) -> bool {
         self.held_bytes() + more_bytes > self.memory_bytes() / 2 && self.has_working_disk()
     }
+}
+
+/// For a command that has no node to ask.
+pub fn holds_owed_files(cache_dir: &Path) -> bool {
+    let mut files = cache_dir.join(FOLDER).read_dir().into_iter().flatten().flatten();
+    files.any(|file| file.path().extension().is_some_and(|extension| extension == OWED))
 }
 
 fn blocks_of(range: Range<u64>) -> Range<usize> {

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rustix::fs::{Advice, FallocateFlags};
+use rustix::fs::FallocateFlags;
 use tierio_transports::arena::PAGE_BYTES;
+use tierio_transports::disk::start_writeback;
 use tierio_transports::to_usize;
 
 use super::budget::{Budget, Charge};
@@ -26,7 +26,7 @@ const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 pub struct OnDisk {
     staging: Arc<Staging>,
     name: DataFile,
-    file: Option<File>,
+    file: Option<Arc<File>>,
     charge: Charge,
     /// The blocks that take room, each with its checksum if it was written whole and in order.
     blocks: BTreeMap<usize, Option<u64>>,
@@ -55,13 +55,13 @@ impl OnDisk {
         Ok(())
     }
 
-    fn file(&mut self) -> io::Result<&File> {
+    fn file(&mut self) -> io::Result<&Arc<File>> {
         match &mut self.file {
             Some(file) => Ok(file),
             none => {
                 let mut options = OpenOptions::new();
                 options.read(true).write(true).create_new(true);
-                Ok(none.insert(options.open(self.name.path())?))
+                Ok(none.insert(options.open(self.name.path())?.into()))
             }
         }
     }
@@ -73,9 +73,9 @@ impl OnDisk {
         let file = self.file()?;
         file.write_all_at(bytes, offset)?;
         let [start, stop] = [offset, end].map(|at| at - at % WRITE_BEHIND_BYTES);
-        if let Some(len) = NonZeroU64::new(stop - start) {
-            // It starts the writing of dirty pages, and drops only those that are clean.
-            let _ = rustix::fs::fadvise(file, start, Some(len), Advice::DontNeed);
+        if start < stop {
+            let file = file.clone();
+            self.staging.runtime.spawn_blocking(move || start_writeback(&file, start..stop));
         }
         self.sum(offset, bytes, summing.map(|(_, running)| running));
         Ok(())

@@ -29,6 +29,7 @@ impl OriginFiles {
         };
         if kind == Kind::Directory && !self.view.link.is_file_system() {
             self.touch_parent_of(path, false);
+            self.view.catalog.note_new_directory(path);
             let attributes = Attributes::at(chrono::Utc::now(), access);
             let mut directories = self.directories.lock();
             let local = directories.keep(path, self.attributes_of(&Entry::directory()));
@@ -38,6 +39,9 @@ impl OriginFiles {
         let made = self.view.link.make(path, &kind, access).await;
         let entry = made.inspect_err(|_| self.view.catalog.outdate(path))?;
         self.note_entry(path, Some(entry.clone())).await;
+        if kind == Kind::Directory {
+            self.view.catalog.note_new_directory(path);
+        }
         Ok(self.stat_of(&entry))
     }
 

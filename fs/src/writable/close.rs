@@ -110,7 +110,7 @@ impl Shared {
             match status.gaps.first().copied() {
                 _ if !handle.is_writer && status.is_abandoned => return Ok(()),
                 _ if status.is_abandoned => return Err(Errno::EIO),
-                Some((_, errno)) if handle.is_writer => return Err(errno),
+                Some(gap) if handle.is_writer => return Err(gap.errno),
                 gap => (status.is_dirty && gap.is_none(), status.stat.attributes),
             }
         };

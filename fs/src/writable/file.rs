@@ -18,14 +18,21 @@ pub enum Data {
     Staged(Stage),
 }
 
+/// A write that failed. The file is not whole until the same thread has written there after all.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Gap {
+    pub offset: u64,
+    pub thread: u32,
+    pub errno: Errno,
+}
+
 pub struct Status {
     pub stat: Stat,
     /// It differs from what the store has.
     pub is_dirty: bool,
     /// It will never be published.
     pub is_abandoned: bool,
-    /// Where writes have failed, and how. The file is not whole until they are made good.
-    pub gaps: Vec<(u64, Errno)>,
+    pub gaps: Vec<Gap>,
     /// Handles that may write, until they are released.
     pub writers: usize,
     /// Those that are not closed, and have made changes that are not published.

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use tierio_cache::{Content, Error, Piece, Stage};
 
 use super::Shared;
-use super::file::{Data, Handle};
+use super::file::{Data, Gap, Handle};
 use crate::callers::Caller;
 
 #[derive(Clone, Copy)]
@@ -86,15 +86,21 @@ impl Shared {
         if grows && has_name() { self.store.check_size(size) } else { Ok(()) }
     }
 
-    fn note_written(&self, handle: &Handle, range: Range<u64>, size: u64) {
+    fn note_written(&self, caller: Caller, handle: &Handle, range: Range<u64>, size: u64) {
         self.tally.written_bytes.add(tierio_transports::to_usize(range.end - range.start));
         let mut status = handle.file.status.lock();
-        status.gaps.retain(|(offset, _)| !range.contains(offset));
+        status.gaps.retain(|gap| gap.thread != caller.thread || !range.contains(&gap.offset));
         status.note_change(handle, size);
     }
 
     /// Spares a copy of the bytes, if nothing has to be waited for. Returns whether it is done.
-    pub fn write_at_once(&self, handle: &Handle, position: Position, bytes: &[u8]) -> bool {
+    pub fn write_at_once(
+        &self,
+        caller: Caller,
+        handle: &Handle,
+        position: Position,
+        bytes: &[u8],
+    ) -> bool {
         let Ok(mut data) = handle.file.data.try_write() else { return false };
         let Data::Staged(stage) = &mut *data else { return false };
         let offset = position.in_file_of(stage.size());
@@ -105,7 +111,7 @@ impl Shared {
         let is_done =
             has_room && !matches!(turn, Some(Err(_))) && stage.write_now(offset, bytes).is_ok();
         if is_done {
-            self.note_written(handle, range, stage.size());
+            self.note_written(caller, handle, range, stage.size());
         }
         is_done
     }
@@ -124,7 +130,7 @@ impl Shared {
             self.check_change(handle, range.end)?;
             let stage = self.stage(&mut data, u64::MAX).await?;
             stage.write(offset, bytes).await?;
-            self.note_written(handle, range, stage.size());
+            self.note_written(caller, handle, range, stage.size());
             Ok(())
         };
         let outcome = self.callers.unless_stopped(caller, writing).await;
@@ -134,8 +140,9 @@ impl Shared {
             let mut status = handle.file.status.lock();
             let offset = position.in_file_of(status.stat.size);
             let errno = if errno == Errno::EINTR { Errno::EIO } else { errno };
-            if status.gaps.last() != Some(&(offset, errno)) {
-                status.gaps.push((offset, errno));
+            let gap = Gap { offset, thread: caller.thread, errno };
+            if status.gaps.last() != Some(&gap) {
+                status.gaps.push(gap);
             }
             status.note_changer(handle);
         })
@@ -147,7 +154,7 @@ impl Shared {
             self.check_change(handle, size)?;
             self.stage(&mut data, size).await?.set_size(size).await?;
             let mut status = handle.file.status.lock();
-            status.gaps.retain(|(offset, _)| *offset < size);
+            status.gaps.retain(|gap| gap.offset < size);
             status.note_change(handle, size);
             Ok(())
         };

@@ -5,6 +5,7 @@ mod close;
 mod create;
 mod file;
 mod io;
+mod link_numbers;
 mod listing;
 mod locks;
 mod lookup;

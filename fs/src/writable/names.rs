@@ -115,6 +115,9 @@ impl Shared {
         let stat = self.store.link(&from, &to).await.map_err(|error| self.failed(&to, &error))?;
         let mut tree = self.tree.lock();
         tree.inode_mut(number)?.update_links(stat.links);
+        if let Some(identity) = stat.identity.filter(|_| stat.links == 2) {
+            tree.link_numbers.keep(identity, number);
+        }
         tree.remember(parent, name, stat)
     }
 

@@ -349,7 +349,7 @@ impl fuser::Filesystem for Filesystem {
         // The kernel syncs only what goes through its page cache.
         let must_last = flags.intersects(OFlags::SYNC);
         let _runtime = self.runtime.enter();
-        if !must_last && self.shared.write_at_once(&handle, position, bytes) {
+        if !must_last && self.shared.write_at_once(Caller::of(request), &handle, position, bytes) {
             return reply.written(len);
         }
         let bytes = bytes.to_owned();

@@ -13,7 +13,7 @@ use super::Shared;
 use super::locks::{Lock, Strength};
 use super::lookup::Found;
 use super::open::Wish;
-use crate::attributes::{for_kernel, number_for};
+use crate::attributes::for_kernel;
 
 /// Only `fstat` relies on it, since every path to a file is looked up anew.
 const FILE_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
@@ -89,7 +89,8 @@ impl Shared {
         move |outcome| match outcome {
             Ok(stat) => {
                 // Hard links share a number in `stat`. Only here can that differ from the inode's.
-                let shown = stat.identity.map_or(number, number_for);
+                let shown =
+                    stat.identity.map_or(number, |file| self.tree.lock().link_numbers.of(file));
                 reply.attr(&self.ttls(&stat).0, &for_kernel(shown, &stat));
             }
             Err(errno) => reply.error(errno),

@@ -13,6 +13,7 @@ use fuser::{Errno, INodeNo};
 use tierio_cache::{Shape, Stat};
 
 use super::file::OpenFile;
+use super::link_numbers::LinkNumbers;
 use super::locks::Locks;
 use super::redirects::{Redirects, Want};
 use crate::attributes::number_for;
@@ -65,6 +66,7 @@ pub struct Tree {
     /// The inodes that are open and have had a writer.
     pub written: HashSet<INodeNo>,
     pub redirects: Redirects,
+    pub link_numbers: LinkNumbers,
     last_id: u64,
 }
 
@@ -74,7 +76,8 @@ impl Tree {
         let root = Node { is_linked: true, is_directory: true, inodes, ..Node::default() };
         let inode = Inode { node: ROOT, lookups: 1, handles: 0, stat, file: None, reserved: None };
         let (nodes, inodes) = ([(ROOT, root)].into(), [(INodeNo::ROOT, inode)].into());
-        Self { nodes, inodes, written: HashSet::new(), redirects: Redirects::default(), last_id: 0 }
+        let (written, redirects, link_numbers) = Default::default();
+        Self { nodes, inodes, written, redirects, link_numbers, last_id: 0 }
     }
 
     pub fn inode(&self, number: INodeNo) -> Result<&Inode, Errno> {
@@ -185,7 +188,7 @@ impl Tree {
     /// It has no lookups yet.
     pub fn add_inode(&mut self, node: NodeId, stat: Stat, reserved: Option<Want>) -> INodeNo {
         let mut number = number_for(self.path_of_node(node).unwrap_or_default());
-        while self.inodes.contains_key(&number) {
+        while self.inodes.contains_key(&number) || self.link_numbers.is_taken(number) {
             self.last_id += 1;
             number = number_for(self.last_id);
         }

@@ -237,7 +237,7 @@ fn remembered_names_cover_neither_a_refusal_nor_another_user() {
 
     bucket.server.always(Fault::Reset);
     world.set("AWS_ACCESS_KEY_ID", "stranger");
-    world.mount_refused("s3://b", &[], &["cannot read from"]);
+    world.mount_refused("s3://b", &[], &["cannot reach"]);
     world.set("AWS_ACCESS_KEY_ID", "tester");
 
     bucket.server.behave();
@@ -248,7 +248,7 @@ fn remembered_names_cover_neither_a_refusal_nor_another_user() {
     world.unmount();
     world.mount_refused("s3://b", &[], &["403"]);
     bucket.server.always(Fault::Reset);
-    world.mount_refused("s3://b", &[], &["cannot read from"]);
+    world.mount_refused("s3://b", &[], &["cannot reach"]);
 }
 
 #[test]

@@ -171,3 +171,18 @@ fn a_damaged_debt_is_neither_uploaded_nor_removed() {
     assert!(world.log().contains("its record cannot be read") && mounted.bucket.keys().is_empty());
     assert_eq!(owed_files(world, "data").len(), 2);
 }
+
+#[test]
+fn a_new_directory_takes_files_while_the_origin_is_down() {
+    let mounted = Mounted::new(Kind::BucketBack, &["--timeout", "2s"]);
+    fs::create_dir(mounted.path("step-2")).unwrap();
+    mounted.bucket.server.always(Fault::Stall);
+    write_and_close(&mounted.path("step-2/f"), b"saved").unwrap();
+    mounted.world.signal_node(Signal::KILL);
+    let unmount = mounted.world.tierio(&["unmount", "mnt"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&unmount.stderr).contains("still owed"));
+
+    mounted.bucket.server.behave();
+    mounted.mount(&[]);
+    assert_eq!(mounted.stored("step-2/f").unwrap(), b"saved");
+}

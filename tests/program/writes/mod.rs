@@ -93,7 +93,7 @@ impl Mounted {
     #[track_caller]
     fn mount(&self, options: &[&str]) {
         let (origin, mode) = match self.kind {
-            Kind::Kv => ("kv://model", "off"),
+            Kind::Kv => return self.world.mount("kv://model", options),
             Kind::DirectoryThrough => ("origin", "through"),
             Kind::DirectoryBack => ("origin", "back"),
             Kind::BucketThrough => ("s3://b", "through"),

@@ -28,6 +28,7 @@ fn writing_is_refused_where_it_cannot_work() {
     world.mount_refused("s3://b", &["--write", "around"], &["--write", "through, back"]);
     world.mount_refused("http://127.0.0.1:1/f", &["--write", "back"], &["can be written"]);
     world.mount_refused("s3://b", &["--no-evict"], &["kv://"]);
+    world.mount_refused("kv://model", &["--write", "off"], &["always takes writes"]);
     world.mount_refused("kv://", &[], &["empty"]);
     world.mount("s3://b/new prefix", &["--write", "back"]);
     world.refused(&["mount", "s3://b/new prefix", "second", "--write", "back"], &["another mount"]);
@@ -198,4 +199,29 @@ fn an_ordinary_user_writes_back_and_keeps_kv_files() {
     succeed(world.command("sh").args(["-c", script]));
     world.unmount();
     succeed(world.command("sh").args(["-c", "diff -r tree origin/tree && diff -r tree kv/tree"]));
+}
+
+#[test]
+fn a_link_has_the_number_that_its_file_had_and_a_new_file_has_not() {
+    Mounted::new(Kind::DirectoryBack, &[]).python(
+        "open('a', 'w').close(); before = os.stat('a').st_ino; os.link('a', 'b')
+assert os.stat('a').st_ino == os.stat('b').st_ino == before
+os.link('b', 'c'); os.unlink('a'); open('a', 'w').close()
+assert os.stat('a').st_ino != os.stat('b').st_ino == before",
+    );
+}
+
+#[test]
+fn only_its_own_writer_makes_a_failed_write_good() {
+    let mounted = Mounted::new(Kind::BucketThrough, &["--disk", "8M"]);
+    mounted.python(
+        "for name, is_own in [('own', True), ('other', False)]:
+    hog, file = open('hog', 'wb', 0), open(name, 'wb', 0)
+    os.unlink('hog'); hog.write(bytes(8 << 20)); fails(errno.ENOSPC, file.write, b'a'); hog.truncate(0)
+    if is_own:
+        file.write(b'a'); file.close()
+    else:
+        subprocess.run(['echo', 'b'], stdout=file, check=True); fails(errno.ENOSPC, file.close)",
+    );
+    assert_eq!(mounted.bucket.keys(), ["own"]);
 }

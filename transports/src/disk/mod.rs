@@ -9,6 +9,8 @@ mod ring;
 
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -29,6 +31,14 @@ pub fn open_direct(options: &OpenOptions, path: &Path) -> io::Result<File> {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => options.open(path),
         other => other,
     }
+}
+
+/// Has the disk start on the range's dirty pages. Errors are left for the file's next sync.
+#[allow(unsafe_code)]
+pub fn start_writeback(file: &File, range: Range<u64>) {
+    let [offset, len] = [range.start, range.end - range.start].map(u64::cast_signed);
+    // SAFETY: it takes only numbers, and the descriptor is open.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
 pub struct DiskIo {

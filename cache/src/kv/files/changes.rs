@@ -70,7 +70,7 @@ impl KvFiles {
         };
         drop(stage);
         let (value, stored) = self.set_file(path, value, attributes);
-        self.kv.wake_writer();
+        self.kv.wake_writer_for_file();
         let (outcome, pin) = match stored {
             Some(Stored { stat, pin, replaces_flushed }) => {
                 if replaces_flushed && !must_last {
