@@ -154,7 +154,7 @@ impl Bucket {
         headers: &[Header],
         body: Option<reqwest::Body>,
     ) -> Result<Response> {
-        let action = if method.is_safe() { "read from" } else { "write to" };
+        let action = if method.is_safe() { "reach" } else { "write to" };
         let (parts, _) = self.signed(method, after_bucket, headers).await?.into_parts();
         let mut request = self.client.request(parts.method, parts.uri.to_string());
         if let Some(body) = body {
