@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tierio_transports::arena::{Buffer, MAX_BUFFER_BYTES};
+use tierio_transports::arena::Buffer;
 use tierio_transports::to_usize;
+pub use tierio_transports::wire::direct::BLOCK_BYTES;
 
-pub const BLOCK_BYTES: usize = MAX_BUFFER_BYTES;
 pub const MAX_OBJECT_BYTES: u64 = 16 << 40;
 
 pub type Block = Arc<Buffer>;

@@ -11,7 +11,7 @@ use tierio_transports::to_usize;
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
 use crate::mirror::Backing;
-use crate::object::{BLOCK_BYTES, Block};
+use crate::object::{BLOCK_BYTES, Block, Object};
 use crate::prefetch::Member;
 use crate::tiers::Cache;
 
@@ -51,6 +51,15 @@ impl Reader {
 
     pub(crate) fn path(&self) -> &std::path::Path {
         &self.member.source.path
+    }
+
+    pub(crate) fn object(&self) -> &Object {
+        &self.member.source.object
+    }
+
+    /// Tells prefetch of a read that [`Self::read`] does not make.
+    pub(crate) fn touch(&self, index: usize) {
+        self.member.touch(index);
     }
 
     /// The whole file on the local disk, if the kernel may read that unchecked.
@@ -98,7 +107,7 @@ impl Reader {
         Ok(pieces)
     }
 
-    async fn block(&self, index: usize) -> Result<Block> {
+    pub(crate) async fn block(&self, index: usize) -> Result<Block> {
         let source = &self.member.source;
         let block =
             self.cache.block(source, index, |on_disk| self.member.missed(index, on_disk)).await;

@@ -11,6 +11,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::attributes::{Attributes, Change};
+use crate::direct::Lendable;
 use crate::entry::{Access, Kind};
 use crate::error::{Error, Result};
 use crate::mirror::Backing;
@@ -68,6 +69,11 @@ pub trait Content: Send + Sync {
 
     /// The whole file on the local disk, if the kernel may read that unchecked.
     async fn backing(&self) -> Option<Backing> {
+        None
+    }
+
+    /// If a client can fetch the bytes by itself.
+    fn lendable(&self) -> Option<Lendable> {
         None
     }
 }

@@ -51,6 +51,7 @@ pub struct Cache {
     pub(crate) staging: Arc<Staging>,
     pub(crate) journal: Journal,
     pub(crate) pool: Option<Arc<Pool>>,
+    pub(crate) direct: crate::direct::Direct,
     flights: Flights,
     names: Option<Anchor>,
 }
@@ -81,7 +82,7 @@ impl Cache {
         let kv = found.start(memory.clone(), disk.clone());
         let staging = Staging::new(&settings.directory, kv.clone(), disk.clone());
         let journal = Journal::recover(staging.clone())?;
-        let (loads, flights) = Default::default();
+        let (loads, direct, flights) = Default::default();
         let names = Anchor::open(&settings.directory.join("names")).ok();
         let cache = Arc::new_cyclic(|cache| {
             let pool = settings.pool.clone().map(|pool| {
@@ -89,7 +90,19 @@ impl Cache {
                 let capacity_bytes = settings.memory_bytes.saturating_add(disk_bytes);
                 Pool::new(pool, &settings.directory, capacity_bytes, rails, &memory, cache.clone())
             });
-            Self { kv, settings, memory, disk, loads, staging, journal, pool, flights, names }
+            Self {
+                kv,
+                settings,
+                memory,
+                disk,
+                loads,
+                staging,
+                journal,
+                pool,
+                direct,
+                flights,
+                names,
+            }
         });
         Ok(cache)
     }

@@ -1,6 +1,7 @@
 //! Speaks FUSE: inodes, handles and errno, over a view of the cache or a store that takes writes.
 
 mod attributes;
+mod badges;
 mod callers;
 mod errno;
 mod handles;

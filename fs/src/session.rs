@@ -4,12 +4,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fuser::{Config, Filesystem, MountOption, Notifier, Session, SessionACL};
-use tierio_cache::{KvFiles, ObjectId, OriginFiles, Store, View};
+use fuser::{Config, FileHandle, Filesystem, MountOption, Notifier, Session, SessionACL};
+use tierio_cache::{Error, KvFiles, Lendable, ObjectId, OriginFiles, Store, View};
+use tierio_transports::local::badge::Nameplate;
 use tierio_transports::report::{MountStats, OriginStats};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use crate::badges::Badges;
+use crate::tally::Tally;
 use crate::{mountpoint, read_only, writable};
 
 const MAX_THREADS: usize = 8;
@@ -63,6 +66,7 @@ pub struct Mount {
     /// Tells this mount from a later one at the same place.
     device: Option<String>,
     served: Served,
+    id: u64,
     ended: CancellationToken,
 }
 
@@ -91,6 +95,7 @@ impl Mount {
         mountpoint: &Path,
         allow_other: bool,
         runtime: Handle,
+        node: Nameplate,
     ) -> io::Result<Self> {
         let threads =
             std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_THREADS);
@@ -116,13 +121,19 @@ impl Mount {
         config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
         config.n_threads = Some(threads);
 
+        let badges = Badges::new(node);
+        let id = badges.mount;
         let (notifier, ended) = match &served {
-            Served::ReadOnly(shared) => {
-                run(read_only::Filesystem { shared: shared.clone(), runtime }, mountpoint, &config)?
-            }
-            Served::Writable(shared) => {
-                run(writable::Filesystem { shared: shared.clone(), runtime }, mountpoint, &config)?
-            }
+            Served::ReadOnly(shared) => run(
+                read_only::Filesystem { shared: shared.clone(), runtime, badges },
+                mountpoint,
+                &config,
+            )?,
+            Served::Writable(shared) => run(
+                writable::Filesystem { shared: shared.clone(), runtime, badges },
+                mountpoint,
+                &config,
+            )?,
         };
         let device = mountpoint::find(mountpoint).map(|mounted| mounted.device);
         if device.as_deref().is_some_and(widen_read_ahead) {
@@ -134,7 +145,7 @@ impl Mount {
                 numbers.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
             let _ = shared.kernel.set(writable::Kernel { notifier, device });
         }
-        Ok(Self { mountpoint: mountpoint.into(), files, device, served, ended })
+        Ok(Self { mountpoint: mountpoint.into(), files, device, served, id, ended })
     }
 
     /// For a mount that has ended: publishes what was still on its way.
@@ -175,11 +186,34 @@ impl Mount {
         }
     }
 
-    pub fn stats(&self) -> MountStats {
-        let tally = match &self.served {
+    /// As its badges give it.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// What the file behind a badge's handle has its bytes in, if a client can fetch them itself.
+    pub async fn lendable(&self, handle: u64) -> Option<Lendable> {
+        match &self.served {
+            Served::ReadOnly(shared) => shared.lendable(FileHandle(handle)),
+            Served::Writable(shared) => shared.lendable(FileHandle(handle)).await,
+        }
+    }
+
+    /// For such a client's read. Gives its error number.
+    pub fn note_failed_read(&self, error: &Error) -> i32 {
+        self.tally().failed_reads.add(1);
+        self.tally().failed(|| self.files.stats().name, error).code()
+    }
+
+    fn tally(&self) -> &Tally {
+        match &self.served {
             Served::ReadOnly(shared) => &shared.tally,
             Served::Writable(shared) => &shared.tally,
-        };
+        }
+    }
+
+    pub fn stats(&self) -> MountStats {
+        let tally = self.tally();
         MountStats {
             mountpoint: self.mountpoint.display().to_string(),
             origin: self.files.stats(),

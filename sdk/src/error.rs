@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Disk,
     /// [`crate::Options::should_stop`] said so. A put or delete may or may not have been made.
     Interrupted,
+    /// A file could not be opened, read or written. [`Error::os_error`] has the number.
+    File,
 }
 
 /// A kind, and one line that names the cause.
@@ -29,11 +31,12 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    os_error: Option<i32>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), os_error: None }
     }
 
     pub(crate) fn unavailable(message: impl Into<String>) -> Self {
@@ -46,7 +49,21 @@ impl Error {
             Refusal::TooLarge(message) => Self::new(ErrorKind::TooLarge, message),
             Refusal::BufferTooSmall(message) => Self::new(ErrorKind::BufferTooSmall, message),
             Refusal::Disk(message) => Self::new(ErrorKind::Disk, message),
+            Refusal::File(errno, message) => Self::of_file(errno, message),
         }
+    }
+
+    pub(crate) fn of_file(errno: i32, message: String) -> Self {
+        Self { kind: ErrorKind::File, message, os_error: Some(errno) }
+    }
+
+    pub(crate) fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "the call was interrupted")
+    }
+
+    /// The `errno` of an [`ErrorKind::File`].
+    pub fn os_error(&self) -> Option<i32> {
+        self.os_error
     }
 
     /// What went wrong, broadly.

@@ -1,6 +1,7 @@
 //! The client of a tierio node.
 //!
-//! Requests go over the node's socket and values through its shared memory, with one copy. Every
+//! Requests go over the node's socket and values through its shared memory, with one copy.
+//! [`File`] and [`Kv::get_direct_into`] read from the disk or the pool with none. Every
 //! type here may be shared between threads, and all but [`Queue`] work on in a forked child.
 //!
 //! ```no_run
@@ -17,6 +18,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod direct;
 mod error;
 mod get;
 mod kv;
@@ -28,6 +30,7 @@ mod queue;
 mod session;
 mod watch;
 
+pub use direct::{File, SharedBuffer};
 pub use error::{Error, ErrorKind, Result};
 pub use get::{Sink, Value};
 pub use kv::{KeyInfo, Kv};

@@ -129,6 +129,10 @@ impl Node {
         &self.0.cache_dir
     }
 
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
     pub(crate) fn should_stop(&self) -> bool {
         self.0.options.should_stop.is_some_and(|ask| ask())
     }
@@ -237,10 +241,10 @@ impl Node {
         };
         client.set_waiting(waiting(timeout))?;
         client.send(&Request::KvSession)?;
-        let instance = match client.receive()? {
-            Response::KvSession { instance, is_supervised } => {
+        let (instance, has_pool) = match client.receive()? {
+            Response::KvSession { instance, is_supervised, has_pool } => {
                 self.0.was_supervised.store(is_supervised, Ordering::Relaxed);
-                instance
+                (instance, has_pool)
             }
             Response::Ending => return client.receive::<Response>().map(|_| None),
             Response::Failed(cause) => return Err(io::Error::other(cause)),
@@ -254,15 +258,13 @@ impl Node {
         };
         pool.arena = (instance, Arc::downgrade(&arena));
         (pool.absent_since, pool.is_silent) = (None, false);
-        Ok(Some(Session::new(client, arena)))
+        Ok(Some(Session::new(client, arena, instance, has_pool)))
     }
 
     fn unusable(&self, error: &io::Error) -> Error {
         let directory = self.cache_dir().display();
         Error::unavailable(match error.kind() {
-            io::ErrorKind::ConnectionAborted => {
-                return Error::new(ErrorKind::Interrupted, "the call was interrupted");
-            }
+            io::ErrorKind::ConnectionAborted => return Error::interrupted(),
             _ if is_timeout(error) => {
                 let timeout = self.0.options.timeout;
                 format!("the node in {directory} has not answered for {timeout:?}")

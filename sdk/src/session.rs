@@ -29,14 +29,16 @@ pub fn misfit<E: From<io::Error>>() -> E {
 }
 
 pub struct Session {
-    client: Client,
+    pub client: Client,
     pub arena: Arc<SharedArena>,
+    pub instance: u64,
+    pub has_pool: bool,
     opened_by_pid: u32,
 }
 
 impl Session {
-    pub fn new(client: Client, arena: Arc<SharedArena>) -> Self {
-        Self { client, arena, opened_by_pid: std::process::id() }
+    pub fn new(client: Client, arena: Arc<SharedArena>, instance: u64, has_pool: bool) -> Self {
+        Self { client, arena, instance, has_pool, opened_by_pid: std::process::id() }
     }
 
     pub fn send(&mut self, request: &KvRequest) -> Attempt<()> {

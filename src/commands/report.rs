@@ -4,7 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tierio_transports::report::{CachedFile, KvEvents, KvStats, MountStats, OwedStats, Stats};
+use tierio_transports::report::{
+    CachedFile, DirectStats, DirectTraffic, KvEvents, KvStats, MountStats, OwedStats, Stats,
+};
 use tierio_transports::wire::{Request, Response, WriteMode};
 
 use super::{connect, connect_or_stand_in, receive, unexpected};
@@ -23,7 +25,7 @@ pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
     }
 }
 
-fn describe(Stats { node, memory, disk, kv, owed, pool, mounts }: &Stats) -> String {
+fn describe(Stats { node, memory, disk, kv, direct, owed, pool, mounts }: &Stats) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
     let of = |used, capacity| format!("{} of {}", size(used), size(capacity));
     let mut rows = vec![
@@ -66,6 +68,7 @@ fn describe(Stats { node, memory, disk, kv, owed, pool, mounts }: &Stats) -> Str
         ));
     }
     rows.extend(describe_kv(kv));
+    rows.extend(describe_direct(direct));
     rows.extend(describe_owed(owed));
     rows.extend(pool.iter().flat_map(super::pool_report::describe));
     rows.extend(mounts.iter().flat_map(describe_mount));
@@ -103,6 +106,27 @@ fn describe_mount(mount: &MountStats) -> Vec<(&'static str, String)> {
     }
     let heading = ("mount", format!("{} from {}", mount.mountpoint, origin.name));
     [heading].into_iter().chain(lines.into_iter().map(|line| ("", line))).collect()
+}
+
+/// Only the paths that have been taken.
+fn describe_direct(direct: &DirectStats) -> Vec<(&'static str, String)> {
+    let DirectTraffic { bounced_bytes, retried_bytes, .. } = direct.traffic;
+    let paths = [
+        (direct.traffic.disk_bytes, format!("from disk ({} bounced)", size(bounced_bytes))),
+        (
+            direct.traffic.pool_bytes,
+            format!("from the pool ({} relayed)", size(direct.relayed_bytes)),
+        ),
+        (direct.traffic.memory_bytes, format!("from memory ({} retried)", size(retried_bytes))),
+        (direct.traffic.kernel_bytes, "through the mount".into()),
+        (direct.traffic.cufile_bytes, "by cuFile".into()),
+        (direct.traffic.pinned_bytes, "by CUDA through pinned buffers".into()),
+        (direct.traffic.staged_bytes, "staged for other devices".into()),
+        (direct.buffer_bytes, format!("in {}", count(direct.buffers, "registered buffer"))),
+    ];
+    let taken = paths.into_iter().filter(|(bytes, _)| *bytes > 0);
+    let labels = std::iter::once("direct").chain(std::iter::repeat(""));
+    labels.zip(taken.map(|(bytes, path)| format!("{} {path}", size(bytes)))).collect()
 }
 
 fn describe_owed(owed: &OwedStats) -> Vec<(&'static str, String)> {

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use tierio_cache::{Address, Environment, KvFiles, OriginFiles, View, ViewSettings};
 use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_fs::{Files, Mount};
+use tierio_transports::local::badge::Nameplate;
 use tierio_transports::wire::MountRequest;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -129,8 +130,10 @@ impl Node {
         if mountpoint::find(&path).is_some_and(|mounted| mounted.is_fuse()) {
             bail!("{} has just been mounted; choose another mountpoint", path.display());
         }
+        let node =
+            Nameplate { instance: self.instance, cache_dir: self.settings.cache_dir().into() };
         let mount =
-            spawn_blocking(move || Mount::start(files, &path, allow_other, runtime)).await?;
+            spawn_blocking(move || Mount::start(files, &path, allow_other, runtime, node)).await?;
         let mount =
             mount.with_context(|| format!("cannot mount on {}", starting.mountpoint.display()))?;
         let (origin, options) = (mount.files.stats().name, self.settings.given());

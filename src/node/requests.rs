@@ -95,6 +95,7 @@ fn stats(node: &Node) -> Stats {
         memory: node.cache.memory_stats(),
         disk: node.cache.disk_stats(),
         kv: node.cache.kv.stats(),
+        direct: node.cache.direct_stats(),
         owed: node.cache.owed_stats(),
         pool: node.cache.pool_stats(),
         mounts: node.mounts().iter().map(|mount| mount.stats()).collect(),

@@ -1,15 +1,15 @@
-//! Serves one KV session.
+//! Serves one session of the SDK.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierio_cache::KvSession;
+use tierio_cache::{DirectSession, KvSession};
 use tierio_transports::local::Connection;
 use tierio_transports::wire::Response;
 use tierio_transports::wire::kv::{KvRequest, KvResponse, Refusal};
 
-use super::{Lifetime, Node};
+use super::{Lifetime, Node, direct};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
@@ -23,15 +23,17 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
         Err(error) => return drop(connection.send(&Response::Failed(error.to_string())).await),
     };
     let is_supervised = node.lifetime == Lifetime::UntilStopped;
-    let welcome = Response::KvSession { instance: node.instance, is_supervised };
+    let has_pool = node.cache.uses_pool();
+    let welcome = Response::KvSession { instance: node.instance, is_supervised, has_pool };
     let Ok(()) = connection.send(&welcome).await else { return };
     let Ok(peer) = connection.send_arena(node.cache.kv.memfd()).await else { return };
 
     // The client may be copying at any time, so what it has borrowed stays its own until it has
     // hung up or exited, however the requests end.
     let mut session = KvSession::new(node.cache.kv.clone());
+    let mut direct = DirectSession::new(node.cache.clone());
     let requests = async {
-        if let Err(error) = answer_requests(&node, &mut session, &mut connection).await
+        if let Err(error) = answer_requests(&node, &mut session, &mut direct, &mut connection).await
             && error.kind() == ErrorKind::InvalidData
         {
             let refusal = KvResponse::Failed(Refusal::Invalid(error.to_string()));
@@ -50,6 +52,7 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
 async fn answer_requests(
     node: &Node,
     session: &mut KvSession,
+    direct: &mut DirectSession,
     connection: &mut Connection,
 ) -> io::Result<()> {
     loop {
@@ -58,19 +61,31 @@ async fn answer_requests(
             return Ok(());
         }
         let _owed = node.answers_owed.token();
-        let is_flush = matches!(request, KvRequest::Flush);
-        let mut answering = std::pin::pin!(session.answer(request));
-        let response = loop {
-            if !is_flush {
-                break answering.await;
+        direct.take_back_memory();
+        let response = match request {
+            KvRequest::Direct(request) => direct::answer(node, direct, request, connection).await?,
+            KvRequest::Flush => {
+                connection.send(&KvResponse::Waiting).await?;
+                with_heartbeat(connection, session.answer(request)).await?
             }
-            connection.send(&KvResponse::Waiting).await?;
-            if let Ok(response) = tokio::time::timeout(HEARTBEAT, &mut answering).await {
-                break response;
-            }
+            request => session.answer(request).await,
         };
         if let Some(response) = response {
             connection.send(&response).await?;
+        }
+    }
+}
+
+/// So that a client can tell long work from a node that hangs, and the work ends if it leaves.
+pub async fn with_heartbeat<T>(
+    connection: &mut Connection,
+    work: impl Future<Output = T>,
+) -> io::Result<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        match tokio::time::timeout(HEARTBEAT, &mut work).await {
+            Ok(outcome) => return Ok(outcome),
+            Err(_) => connection.send(&KvResponse::Waiting).await?,
         }
     }
 }

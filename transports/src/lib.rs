@@ -14,10 +14,24 @@ pub mod net;
 pub mod report;
 pub mod wire;
 
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+
 /// Lossless, since only 64-bit targets compile.
 #[expect(clippy::cast_possible_truncation)]
 pub const fn to_usize(value: u64) -> usize {
     value as usize
+}
+
+/// For a descriptor that C or Python gives by its number. One that is not open gives `InvalidInput`.
+#[allow(unsafe_code)]
+pub fn duplicate(descriptor: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: any number may be given, and a new descriptor is ours.
+    match unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) } {
+        -1 => Err(io::Error::new(io::ErrorKind::InvalidInput, io::Error::last_os_error())),
+        // SAFETY: as above.
+        copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
+    }
 }
 
 /// Has the allocator return to the kernel what a burst of work has left it with.

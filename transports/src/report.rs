@@ -12,6 +12,7 @@ pub struct Stats {
     pub memory: MemoryStats,
     pub disk: DiskStats,
     pub kv: KvStats,
+    pub direct: DirectStats,
     pub owed: OwedStats,
     pub pool: Option<PoolStats>,
     pub mounts: Vec<MountStats>,
@@ -88,6 +89,47 @@ pub struct NamespaceStats {
     pub keys: u64,
     pub value_bytes: u64,
     pub quota_bytes: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DirectStats {
+    #[serde(flatten)]
+    pub traffic: DirectTraffic,
+    /// Of `pool_bytes`, those that the node copied from its landing region.
+    pub relayed_bytes: u64,
+    pub buffers: u64,
+    pub buffer_bytes: u64,
+}
+
+/// What clients have moved by each path of direct storage, as they tell it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DirectTraffic {
+    pub disk_bytes: u64,
+    /// Of `disk_bytes`, those that were copied from a bounce buffer.
+    pub bounced_bytes: u64,
+    pub pool_bytes: u64,
+    pub memory_bytes: u64,
+    /// Of `memory_bytes`, those that were asked for again after a read from the disk had failed.
+    pub retried_bytes: u64,
+    pub kernel_bytes: u64,
+    pub cufile_bytes: u64,
+    pub pinned_bytes: u64,
+    pub staged_bytes: u64,
+}
+
+impl std::ops::AddAssign for DirectTraffic {
+    fn add_assign(&mut self, more: Self) {
+        let add = |total: &mut u64, bytes| *total = total.saturating_add(bytes);
+        add(&mut self.disk_bytes, more.disk_bytes);
+        add(&mut self.bounced_bytes, more.bounced_bytes);
+        add(&mut self.pool_bytes, more.pool_bytes);
+        add(&mut self.memory_bytes, more.memory_bytes);
+        add(&mut self.retried_bytes, more.retried_bytes);
+        add(&mut self.kernel_bytes, more.kernel_bytes);
+        add(&mut self.cufile_bytes, more.cufile_bytes);
+        add(&mut self.pinned_bytes, more.pinned_bytes);
+        add(&mut self.staged_bytes, more.staged_bytes);
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

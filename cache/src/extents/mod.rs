@@ -6,6 +6,7 @@ mod book;
 mod commit;
 mod format;
 mod ledger;
+mod lending;
 mod reads;
 mod scan;
 mod sectors;
@@ -15,8 +16,8 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -57,6 +58,8 @@ pub struct Store {
     pub written_bytes: Counter,
     folder: Anchor,
     file: Arc<File>,
+    /// For clients.
+    read_only: OnceLock<Option<Arc<File>>>,
     io: DiskIo,
     scratch: Arc<Arena>,
     reads: Semaphore,
@@ -117,6 +120,7 @@ impl Store {
             written_bytes: Counter::default(),
             folder,
             file: Arc::new(file),
+            read_only: OnceLock::new(),
             io,
             scratch: Arena::new(SCRATCH_BYTES)?,
             reads: Semaphore::new(reads::BYTES_AT_ONCE),

@@ -41,6 +41,7 @@ impl KvSession {
         let kv = self.kv.clone();
         let answer = match request {
             KvRequest::Release => return None,
+            KvRequest::Direct(_) => unreachable!("it is for the direct session"),
             KvRequest::Next => match underway {
                 Some(underway) => self.step(underway).await,
                 None => Err(Refusal::Invalid("no put or get is under way".into())),

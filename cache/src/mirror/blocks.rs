@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use tierio_transports::arena::Buffer;
+use tierio_transports::disk::reopen_read_only;
 
 use super::files::{Mirror, OpenMirror};
 use super::index::{Reservation, map_cost};
 use super::{Claim, Mirrors, format};
+use crate::direct;
 use crate::memory::OnDisk;
 use crate::object::{BLOCK_BYTES, Block, BlockKey, Object};
 use crate::prefetch::Load;
@@ -33,14 +35,41 @@ impl Mirrors {
 
     /// Gives only bytes that match their checksum.
     pub async fn read(self: &Arc<Self>, (id, index): BlockKey, buffer: Buffer) -> Option<Buffer> {
-        let (mirror, sum) = {
-            let records = self.index.lock();
-            let record = records.get(id).filter(|record| record.sums[index] != 0)?;
-            (record.mirror.clone(), record.sums[index])
-        };
+        let (mirror, sum) = self.find((id, index))?;
         let buffer = self.read_checked(&mirror, index, sum, buffer).await?;
         self.read_bytes.add(buffer.len());
         Some(buffer)
+    }
+
+    fn find(&self, (id, index): BlockKey) -> Option<(Arc<Mirror>, u64)> {
+        let records = self.index.lock();
+        let record = records.get(id).filter(|record| record.sums[index] != 0)?;
+        Some((record.mirror.clone(), record.sums[index]))
+    }
+
+    /// For a client to read and check by itself.
+    pub(crate) async fn lend_block(
+        self: &Arc<Self>,
+        (id, index): BlockKey,
+    ) -> Option<direct::OnDisk> {
+        let (mirror, sum) = self.find((id, index)).filter(|_| self.health.takes_reads())?;
+        let open = self.files.already_open(&mirror);
+        let file = match open.and_then(|open| open.read_only.get().cloned()) {
+            Some(file) => file,
+            None => {
+                let owned = mirror.clone();
+                let opening = self.blocking(move |this| {
+                    let open = this.files.open(&owned)?;
+                    let file = reopen_read_only(&open.data)?;
+                    io::Result::Ok(open.read_only.get_or_init(|| file.into()).clone())
+                });
+                self.health.unless_hung(&self.health.overdue_reads, opening).await?.ok()?
+            }
+        };
+        let (position, len) =
+            (mirror.object.block_range(index).start, mirror.object.block_len(index));
+        self.read_bytes.add(len);
+        Some(direct::OnDisk { file, position, len, checksum: format::with_place(id, index, sum) })
     }
 
     pub(super) async fn read_checked(

@@ -5,7 +5,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -49,6 +49,8 @@ impl Mirror {
 pub struct OpenMirror {
     pub data: Arc<File>,
     pub map: File,
+    /// The data, for clients.
+    pub read_only: OnceLock<Arc<File>>,
 }
 
 /// What a start finds on the disk.
@@ -94,7 +96,7 @@ impl Files {
         options.read(true).write(true);
         let map = options.open(self.path(mirror, MAP))?;
         let data = open_direct(&options, &self.path(mirror, DATA))?;
-        let open = Arc::new(OpenMirror { data: Arc::new(data), map });
+        let open = Arc::new(OpenMirror { data: Arc::new(data), map, read_only: OnceLock::new() });
         let _closed_outside_the_lock = self.open.lock().push(mirror.serial, open.clone());
         Ok(open)
     }

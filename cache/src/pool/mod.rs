@@ -88,6 +88,10 @@ impl Pool {
         Ring::new(&*self.members.roster().await, self.settings.replicas)
     }
 
+    pub fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
     pub fn instance(&self) -> u64 {
         self.endpoint.identity.instance
     }

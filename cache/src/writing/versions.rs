@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use super::OriginFiles;
 use crate::attributes::Attributes;
+use crate::direct::Lendable;
 use crate::entry::{Entry, Kind, Version};
 use crate::error::{Error, Result};
 use crate::mirror::Backing;
@@ -196,5 +197,10 @@ impl Content for OpenVersion {
     async fn backing(&self) -> Option<Backing> {
         let Source::Origin(reader) = self.source.lock().clone() else { return None };
         reader.backing().await
+    }
+
+    fn lendable(&self) -> Option<Lendable> {
+        let Source::Origin(reader) = self.source.lock().clone() else { return None };
+        Some(Lendable::Object(reader))
     }
 }

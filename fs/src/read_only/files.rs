@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fuser::{Errno, FileHandle, FopenFlags, INodeNo, ReplyOpen};
-use tierio_cache::{Backing, Error, Piece, Reader};
+use tierio_cache::{Backing, Error, Lendable, Piece, Reader};
 
 use super::Shared;
 use super::inodes::Inode;
@@ -12,7 +12,7 @@ use crate::callers::Caller;
 pub struct OpenFile {
     inode: Arc<Inode>,
     /// Also for passthrough, where the kernel still sends some read-ahead here.
-    reader: Reader,
+    reader: Arc<Reader>,
 }
 
 impl Shared {
@@ -25,7 +25,7 @@ impl Shared {
                 true => self.callers.unless_stopped(caller, reader.backing()).await?,
                 false => None,
             };
-            Ok((OpenFile { inode, reader }, backing))
+            Ok((OpenFile { inode, reader: reader.into() }, backing))
         };
         match opening.await {
             Ok((file, backing)) => self.answer_open(file, backing, reply),
@@ -51,6 +51,10 @@ impl Shared {
         if let Some(file) = self.files.remove(handle) {
             file.inode.openers.lock().remove();
         }
+    }
+
+    pub fn lendable(&self, handle: FileHandle) -> Option<Lendable> {
+        Some(Lendable::Object(self.files.get(handle).ok()?.reader.clone()))
     }
 
     pub async fn read(

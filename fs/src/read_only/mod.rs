@@ -11,13 +11,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fuser::{
-    Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
-    OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyStatfs, Request, RequestId,
+    Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags, KernelConfig,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyOpen, ReplyStatfs, Request, RequestId,
 };
 use tierio_cache::{Error, Kind, Space, View};
 use tokio::runtime::Handle;
 
+use crate::badges::Badges;
 use crate::callers::{Caller, Callers};
 use crate::handles::Handles;
 use crate::passthrough::Passthrough;
@@ -52,6 +53,7 @@ impl Shared {
 pub struct Filesystem {
     pub shared: Arc<Shared>,
     pub runtime: Handle,
+    pub badges: Badges,
 }
 
 impl Filesystem {
@@ -178,6 +180,20 @@ impl fuser::Filesystem for Filesystem {
     ) {
         self.shared.directories.remove(handle);
         reply.ok();
+    }
+
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        flags: IoctlFlags,
+        command: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        self.badges.answer(handle, flags, command, reply);
     }
 
     /// An origin has no size to tell, so `df` shows the cache.

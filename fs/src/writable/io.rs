@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fuser::{Errno, FileHandle};
 use futures::FutureExt;
-use tierio_cache::{Content, Error, Piece, Stage};
+use tierio_cache::{Content, Error, Lendable, Piece, Stage};
 
 use super::Shared;
 use super::file::{Data, Gap, Handle};
@@ -50,6 +50,12 @@ impl Shared {
             self.tally.failed_reads.add(1);
             self.failed_at(handle.inode, &error)
         })
+    }
+
+    pub async fn lendable(&self, handle: FileHandle) -> Option<Lendable> {
+        let handle = self.files.get(handle).ok()?;
+        let Data::Whole(content) = &*handle.file.data.read().await else { return None };
+        content.lendable()
     }
 
     /// A file's first change copies it, as far as `kept_bytes`.

@@ -16,6 +16,7 @@ use fuser::{
 };
 use rustix::fs::{FallocateFlags, FileType, OFlags};
 use tierio_cache::{Access, Change, Shape};
+use tierio_transports::local::badge::DISCARD;
 use tokio::runtime::Handle;
 
 use super::Shared;
@@ -23,12 +24,14 @@ use super::io::{Allocation, Position};
 use super::locks::{Lock, Strength};
 use super::terms::{MODE_BITS, STRENGTHS, access, done, lock, open_flags, time, wish};
 use crate::attributes::for_kernel;
+use crate::badges::Badges;
 use crate::callers::Caller;
 use crate::serving;
 
 pub struct Filesystem {
     pub shared: Arc<Shared>,
     pub runtime: Handle,
+    pub badges: Badges,
 }
 
 impl Filesystem {
@@ -552,13 +555,22 @@ impl fuser::Filesystem for Filesystem {
         &self,
         _: &Request,
         _: INodeNo,
-        _: FileHandle,
-        _: IoctlFlags,
-        _: u32,
+        handle: FileHandle,
+        flags: IoctlFlags,
+        command: u32,
         _: &[u8],
         _: u32,
         reply: ReplyIoctl,
     ) {
-        reply.error(Errno::ENOTTY);
+        if command != DISCARD || flags.contains(IoctlFlags::FUSE_IOCTL_DIR) {
+            return self.badges.answer(handle, flags, command, reply);
+        }
+        match self.shared.files.get(handle).ok().filter(|handle| handle.is_writer) {
+            Some(handle) => {
+                self.shared.abandon(&handle, "its writer gave up");
+                reply.ioctl(0, &[]);
+            }
+            None => reply.error(Errno::EBADF),
+        }
     }
 }

@@ -23,7 +23,8 @@ enum {
     TIERIO_BUFFER_TOO_SMALL = 3, /* A value does not fit its buffer. */
     TIERIO_UNAVAILABLE = 4,      /* No node answers. A later call tries again. */
     TIERIO_DISK = 5,             /* The node's disk did not take what had to be written. */
-    TIERIO_INTERNAL = 6          /* A bug in this library. */
+    TIERIO_INTERNAL = 6,         /* A bug in this library. */
+    TIERIO_FILE = 7              /* A file could not be opened, read or written. */
 };
 
 /* The result of a key without a value, where one with a value has a length. */
@@ -41,6 +42,8 @@ enum {
 typedef struct tierio_node tierio_node;
 typedef struct tierio_kv tierio_kv;
 typedef struct tierio_queue tierio_queue;
+typedef struct tierio_file tierio_file;
+typedef struct tierio_memory tierio_memory;
 
 /* From 1 to 4096 bytes of any kind. */
 typedef struct tierio_key {
@@ -94,6 +97,11 @@ int tierio_kv_put(const tierio_kv *kv, const tierio_key *keys, const tierio_buff
 int tierio_kv_get(const tierio_kv *kv, const tierio_key *keys, const tierio_buffer *buffers,
                   const size_t *offsets, size_t count, int64_t *lengths);
 
+/* The same, but values on the disk or in the pool do not pass through the node's memory. The
+ * buffer of a key that misses may have been written to. */
+int tierio_kv_get_direct(const tierio_kv *kv, const tierio_key *keys, const tierio_buffer *buffers,
+                         const size_t *offsets, size_t count, int64_t *lengths);
+
 /* These two hold the keys that they find for a few seconds, so that they are still there to get. */
 int tierio_kv_lookup(const tierio_kv *kv, const tierio_key *keys, size_t count, int64_t *lengths);
 int tierio_kv_longest_prefix(const tierio_kv *kv, const tierio_key *keys, size_t count,
@@ -110,6 +118,36 @@ int tierio_kv_set_quota(const tierio_kv *kv, uint64_t bytes);
 
 /* Waits until all that the node has taken so far is written to its disk and synced. */
 int tierio_kv_flush(const tierio_kv *kv);
+
+/* Direct storage for files, in a mount or anywhere else. A file in a mount finds its node by
+ * itself. From a disk, a page is not copied if its address and its offset in the file are equal
+ * modulo 4096. */
+#define TIERIO_CREATE 1u /* For writing, in place of any file that is there. */
+int tierio_file_open(const char *path, uint32_t flags, tierio_file **file);
+
+/* When it was opened for reading, or as far as it has been written. */
+uint64_t tierio_file_size(const tierio_file *file);
+
+/* Fills each buffer from its offset on, as far as the file goes, and gives those lengths. After an
+ * error the buffers may hold anything. */
+int tierio_file_read(const tierio_file *file, const tierio_buffer *buffers, const uint64_t *offsets,
+                     size_t count, int64_t *lengths);
+int tierio_file_write(const tierio_file *file, const tierio_buffer *buffers,
+                      const uint64_t *offsets, size_t count);
+
+/* A mount publishes what has been written at a sync or a close, and not at a discard. The last two
+ * wait for the file's submitted calls, and free it whatever they return. */
+int tierio_file_sync(const tierio_file *file);
+int tierio_file_close(tierio_file *file);
+int tierio_file_discard(tierio_file *file);
+
+/* Memory that the pool's bytes land in with no copy, in direct reads and gets into any part of it.
+ * Make a few large ones and keep them. `fd` is a dma-buf, or a memfd that is sealed against
+ * shrinking, and is copied. */
+int tierio_memory_allocate(size_t len, tierio_memory **memory);
+int tierio_memory_import(int fd, tierio_memory **memory);
+struct iovec tierio_memory_bytes(const tierio_memory *memory);
+void tierio_memory_free(tierio_memory *memory);
 
 /* A queue runs calls on 1 to 256 threads of its own, starting them in order. Keys, options and
  * the lists of buffers are copied as a call is submitted. The buffers' bytes and the results must
@@ -137,6 +175,15 @@ int tierio_submit_put(const tierio_queue *queue, const tierio_kv *kv, const tier
 int tierio_submit_get(const tierio_queue *queue, const tierio_kv *kv, const tierio_key *keys,
                       const tierio_buffer *buffers, const size_t *offsets, size_t count,
                       int64_t *lengths, uint64_t *ticket);
+int tierio_submit_get_direct(const tierio_queue *queue, const tierio_kv *kv, const tierio_key *keys,
+                             const tierio_buffer *buffers, const size_t *offsets, size_t count,
+                             int64_t *lengths, uint64_t *ticket);
+int tierio_submit_read(const tierio_queue *queue, const tierio_file *file,
+                       const tierio_buffer *buffers, const uint64_t *offsets, size_t count,
+                       int64_t *lengths, uint64_t *ticket);
+int tierio_submit_write(const tierio_queue *queue, const tierio_file *file,
+                        const tierio_buffer *buffers, const uint64_t *offsets, size_t count,
+                        uint64_t *ticket);
 int tierio_submit_lookup(const tierio_queue *queue, const tierio_kv *kv, const tierio_key *keys,
                          size_t count, int64_t *lengths, uint64_t *ticket);
 int tierio_submit_longest_prefix(const tierio_queue *queue, const tierio_kv *kv,

@@ -17,6 +17,10 @@ impl<T> Owned<T> {
     pub fn new(value: T) -> Self {
         Self(Some(Box::new(value)))
     }
+
+    pub fn into_inner(self) -> Option<T> {
+        self.0.map(|boxed| *boxed)
+    }
 }
 
 #[repr(transparent)]
@@ -114,9 +118,9 @@ impl Array<Key> {
 /// An `iovec`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Part {
-    start: *mut u8,
-    len: usize,
+pub struct Part {
+    pub start: *mut u8,
+    pub len: usize,
 }
 
 #[repr(C)]
@@ -192,7 +196,7 @@ impl<T> Versioned<T> {
     }
 }
 
-fn check_flags(flags: u64, known: u64) -> Outcome {
+pub fn check_flags(flags: u64, known: u64) -> Outcome {
     match flags & !known {
         0 => Ok(()),
         unknown => Err(Failure::invalid(format!("the flags {unknown:#x} are unknown"))),

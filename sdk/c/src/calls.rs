@@ -9,7 +9,7 @@ pub type Call = Box<dyn FnOnce() -> Outcome + Send>;
 
 const MISS: i64 = -1;
 
-fn length(len: Option<usize>) -> i64 {
+pub fn length(len: Option<usize>) -> i64 {
     len.and_then(|len| len.try_into().ok()).unwrap_or(MISS)
 }
 
@@ -54,12 +54,14 @@ pub fn get(
     offsets: Array<usize>,
     count: usize,
     lengths: Place<i64>,
+    is_direct: bool,
 ) -> Outcome<Call> {
     let mut buffers = buffers.copy(count)?;
     let offsets =
         if offsets.is_null() { None } else { Some(offsets.read("offsets", count)?.to_vec()) };
     for_each_key(kv, keys, count, lengths, move |kv, keys| {
         let lengths = match offsets {
+            _ if is_direct => kv.get_direct_into(keys, offsets.as_deref(), &mut buffers)?,
             Some(offsets) => kv.get_ranges_into(keys, &offsets, &mut buffers)?,
             None => kv.get_many_into(keys, &mut buffers)?,
         };

@@ -3,6 +3,7 @@
 
 mod arguments;
 mod calls;
+mod files;
 mod queue;
 mod status;
 
@@ -64,7 +65,19 @@ extern "C" fn tierio_kv_get(
     count: usize,
     lengths: Place<i64>,
 ) -> c_int {
-    report(|| calls::get(kv, keys, buffers, offsets, count, lengths)?())
+    report(|| calls::get(kv, keys, buffers, offsets, count, lengths, false)?())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_kv_get_direct(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    buffers: Array<Buffer>,
+    offsets: Array<usize>,
+    count: usize,
+    lengths: Place<i64>,
+) -> c_int {
+    report(|| calls::get(kv, keys, buffers, offsets, count, lengths, true)?())
 }
 
 #[unsafe(no_mangle)]

@@ -12,7 +12,7 @@ use crate::status::{OK, Outcome, guard, report};
 
 const ERROR_BYTES: usize = 500;
 
-type Queue = tierio_sdk::Queue<Outcome>;
+pub type Queue = tierio_sdk::Queue<Outcome>;
 
 #[repr(C)]
 struct Completion {
@@ -33,7 +33,7 @@ impl Completion {
     }
 }
 
-fn submit(
+pub fn submit(
     queue: Handle<Queue>,
     ticket: Place<Ticket>,
     prepare: impl FnOnce() -> Outcome<Call>,
@@ -102,7 +102,21 @@ extern "C" fn tierio_submit_get(
     lengths: Place<i64>,
     ticket: Place<Ticket>,
 ) -> c_int {
-    submit(queue, ticket, || calls::get(kv, keys, buffers, offsets, count, lengths))
+    submit(queue, ticket, || calls::get(kv, keys, buffers, offsets, count, lengths, false))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_submit_get_direct(
+    queue: Handle<Queue>,
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    buffers: Array<Buffer>,
+    offsets: Array<usize>,
+    count: usize,
+    lengths: Place<i64>,
+    ticket: Place<Ticket>,
+) -> c_int {
+    submit(queue, ticket, || calls::get(kv, keys, buffers, offsets, count, lengths, true))
 }
 
 #[unsafe(no_mangle)]

@@ -13,6 +13,7 @@ const BUFFER_TOO_SMALL: c_int = 3;
 const UNAVAILABLE: c_int = 4;
 const DISK: c_int = 5;
 const INTERNAL: c_int = 6;
+const FILE: c_int = 7;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -47,6 +48,7 @@ impl From<tierio_sdk::Error> for Failure {
             ErrorKind::BufferTooSmall => BUFFER_TOO_SMALL,
             ErrorKind::Unavailable => UNAVAILABLE,
             ErrorKind::Disk => DISK,
+            ErrorKind::File => FILE,
             _ => INTERNAL,
         };
         Self { status, message: error.to_string() }

@@ -8,7 +8,7 @@ use crate::buffers::{Access, Buffer};
 
 pub enum Call {
     Put(Keys, Vec<Buffer>, PutOptions),
-    Get(Keys, Vec<Buffer>, Option<Vec<usize>>),
+    Get { keys: Keys, buffers: Vec<Buffer>, offsets: Option<Vec<usize>>, is_direct: bool },
     Exists(Keys),
     LongestPrefix(Keys),
     Delete(Keys),
@@ -19,6 +19,7 @@ pub enum Call {
 pub enum Answer {
     Flags(Vec<bool>),
     Lengths(Vec<Option<usize>>),
+    Counts(Vec<usize>),
     /// `None` for a call without a result.
     Count(Option<usize>),
 }
@@ -28,11 +29,17 @@ impl Call {
         Ok(Self::Put(Keys::many(keys)?, Buffer::many(buffers, Access::Read)?, options))
     }
 
-    pub fn get(keys: &Any<'_>, buffers: &Any<'_>, offsets: Option<Vec<i64>>) -> PyResult<Self> {
+    pub fn get(
+        keys: &Any<'_>,
+        buffers: &Any<'_>,
+        offsets: Option<Vec<i64>>,
+        is_direct: bool,
+    ) -> PyResult<Self> {
         let sizes =
             |offsets: Vec<i64>| offsets.into_iter().map(|at| size("an offset", at)).collect();
         let offsets = offsets.map(sizes).transpose()?;
-        Ok(Self::Get(Keys::many(keys)?, Buffer::many(buffers, Access::Write)?, offsets))
+        let (keys, buffers) = (Keys::many(keys)?, Buffer::many(buffers, Access::Write)?);
+        Ok(Self::Get { keys, buffers, offsets, is_direct })
     }
 
     /// Needs no GIL, but dropping the call does.
@@ -42,10 +49,13 @@ impl Call {
                 let puts = kv.put_many(&keys.slices(), values, options)?;
                 Ok(Answer::Flags(puts.iter().map(|&put| put == Put::Stored).collect()))
             }
-            Self::Get(keys, buffers, None) => {
+            Self::Get { keys, buffers, offsets, is_direct: true } => {
+                kv.get_direct_into(&keys.slices(), offsets.as_deref(), buffers).map(Answer::Lengths)
+            }
+            Self::Get { keys, buffers, offsets: None, .. } => {
                 kv.get_many_into(&keys.slices(), buffers).map(Answer::Lengths)
             }
-            Self::Get(keys, buffers, Some(offsets)) => {
+            Self::Get { keys, buffers, offsets: Some(offsets), .. } => {
                 kv.get_ranges_into(&keys.slices(), offsets, buffers).map(Answer::Lengths)
             }
             Self::Exists(keys) => kv.exists_many(&keys.slices()).map(Answer::Flags),

@@ -69,26 +69,29 @@ impl Kv {
         detached(py, || self.0.read(key, |value| to_bytes(value, range.clone())))?.transpose()
     }
 
-    #[pyo3(signature = (key, buffer, offset=None))]
+    #[pyo3(signature = (key, buffer, offset=None, *, direct=false))]
     fn get_into<'py>(
         &self,
         key: &Any<'py>,
         buffer: &Any<'py>,
         offset: Option<i64>,
+        direct: bool,
     ) -> PyResult<Any<'py>> {
         let offsets = offset.map(|offset| size("offset", offset)).transpose()?.map(|at| vec![at]);
         let buffers = vec![Buffer::one(buffer, Access::Write)?];
-        self.run_for_one(key.py(), Call::Get(Keys::one(key)?, buffers, offsets))
+        let call = Call::Get { keys: Keys::one(key)?, buffers, offsets, is_direct: direct };
+        self.run_for_one(key.py(), call)
     }
 
-    #[pyo3(signature = (keys, buffers, offsets=None))]
+    #[pyo3(signature = (keys, buffers, offsets=None, *, direct=false))]
     fn get_many_into(
         &self,
         keys: &Any<'_>,
         buffers: &Any<'_>,
         offsets: Option<Vec<i64>>,
+        direct: bool,
     ) -> PyResult<Answer> {
-        self.run(keys.py(), Call::get(keys, buffers, offsets)?)
+        self.run(keys.py(), Call::get(keys, buffers, offsets, direct)?)
     }
 
     fn exists<'py>(&self, key: &Any<'py>) -> PyResult<Any<'py>> {
@@ -153,7 +156,7 @@ impl Kv {
 
     #[pyo3(signature = (threads=4))]
     fn queue(&self, threads: i64) -> PyResult<Queue> {
-        Queue::new(self.0.clone(), size("threads", threads)?)
+        Queue::start(Some(self.0.clone()), threads)
     }
 
     fn __repr__(&self) -> String {

@@ -3,14 +3,20 @@
 mod arguments;
 mod buffers;
 mod calls;
+mod file;
 mod kv;
 mod queue;
+mod shared_buffer;
 
 use std::cell::Cell;
 use std::path::PathBuf;
 
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use tierio_sdk::{ErrorKind, Options};
+
+use arguments::Any;
+use buffers::{Access, Buffer};
 
 mod errors {
     pyo3::import_exception!(tierio._errors, Error);
@@ -29,6 +35,8 @@ fn exception(error: tierio_sdk::Error) -> PyErr {
         ErrorKind::BufferTooSmall => errors::BufferTooSmall::new_err(message),
         ErrorKind::Unavailable => errors::Unavailable::new_err(message),
         ErrorKind::Disk => errors::DiskError::new_err(message),
+        // Python makes it the subclass for that number, as `open` would raise.
+        ErrorKind::File => PyOSError::new_err((error.os_error(), message)),
         _ => errors::Error::new_err(message),
     }
 }
@@ -67,6 +75,17 @@ impl Node {
         self.0.kv(namespace).map(kv::Kv).map_err(exception)
     }
 
+    #[pyo3(signature = (path, buffer, offset=0))]
+    fn read_into(&self, path: PathBuf, buffer: &Any<'_>, offset: i64) -> PyResult<usize> {
+        let (mut room, offset) = (Buffer::one(buffer, Access::Write)?, file::offset(offset)?);
+        detached(buffer.py(), || self.0.read_into(path, &mut room, offset))
+    }
+
+    fn write_from(&self, path: PathBuf, buffer: &Any<'_>) -> PyResult<()> {
+        let bytes = Buffer::one(buffer, Access::Read)?;
+        detached(buffer.py(), || self.0.write_from(path, &bytes))
+    }
+
     fn __repr__(&self) -> String {
         format!("<tierio.Node {:?}>", self.0.cache_dir())
     }
@@ -92,6 +111,12 @@ fn connect(
 mod native {
     #[pymodule_export]
     use super::{Node, connect, kv::Kv, queue::Completion, queue::Queue};
+
+    #[pymodule_export]
+    use super::file::{File, open};
+
+    #[pymodule_export]
+    use super::shared_buffer::{SharedBuffer, allocate, import_buffer};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -8,15 +8,18 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tierio_sdk::{Kv, Ticket};
 
-use crate::arguments::{Any, Keys, put_options, seconds};
+use crate::arguments::{Any, Keys, put_options, seconds, size};
+use crate::buffers::Access;
 use crate::calls::{Answer, Call};
 use crate::errors::InvalidArgument;
+use crate::file::{File, Transfer};
 use crate::{detached, exception};
 
 const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(100);
 
 /// The call comes back with its answer, so that the queue's threads never need the GIL to drop it.
-type Calls = tierio_sdk::Queue<(Call, tierio_sdk::Result<Answer>)>;
+type Calls = tierio_sdk::Queue<Finished>;
+type Finished = (Box<dyn Send>, tierio_sdk::Result<Answer>);
 
 #[pyclass(frozen, get_all, module = "tierio")]
 pub struct Completion {
@@ -35,13 +38,14 @@ impl Completion {
 
 #[pyclass(frozen, module = "tierio")]
 pub struct Queue {
-    kv: Kv,
+    kv: Option<Kv>,
     /// Locked only under the GIL, so no other thread can hold it across a fork.
     calls: Mutex<Option<Arc<Calls>>>,
 }
 
 impl Queue {
-    pub fn new(kv: Kv, threads: usize) -> PyResult<Self> {
+    pub fn start(kv: Option<Kv>, threads: i64) -> PyResult<Self> {
+        let threads = size("threads", threads)?;
         Ok(Self { kv, calls: Mutex::new(Some(Calls::new(threads).map_err(exception)?.into())) })
     }
 
@@ -51,18 +55,42 @@ impl Queue {
     }
 
     fn submit(&self, mut call: Call) -> PyResult<Ticket> {
-        let (kv, is_flush) = (self.kv.clone(), matches!(call, Call::Flush));
-        let run = move || {
+        let lacking = || InvalidArgument::new_err("the queue has no namespace; use `kv.queue()`");
+        let (kv, is_flush) = (self.kv.clone().ok_or_else(lacking)?, matches!(call, Call::Flush));
+        let run = move || -> Finished {
             let answer = call.run(&kv);
-            (call, answer)
+            (Box::new(call), answer)
         };
         let calls = self.calls()?;
         if is_flush { calls.submit_after_all(run) } else { calls.submit(run) }.map_err(exception)
+    }
+
+    fn submit_transfer(&self, file: &File, mut transfer: Transfer) -> PyResult<Ticket> {
+        let file = file.opened()?;
+        let run = move || -> Finished {
+            let answer = transfer.run(&file);
+            (Box::new(transfer), answer)
+        };
+        self.calls()?.submit(run).map_err(exception)
     }
 }
 
 #[pymethods]
 impl Queue {
+    #[new]
+    #[pyo3(signature = (threads=4))]
+    fn new(threads: i64) -> PyResult<Self> {
+        Self::start(None, threads)
+    }
+
+    fn submit_read(&self, file: &File, buffers: &Any<'_>, offsets: Vec<i64>) -> PyResult<Ticket> {
+        self.submit_transfer(file, Transfer::new(buffers, offsets, Access::Write)?)
+    }
+
+    fn submit_write(&self, file: &File, buffers: &Any<'_>, offsets: Vec<i64>) -> PyResult<Ticket> {
+        self.submit_transfer(file, Transfer::new(buffers, offsets, Access::Read)?)
+    }
+
     fn fileno(&self) -> PyResult<RawFd> {
         Ok(self.calls()?.as_fd().as_raw_fd())
     }
@@ -80,14 +108,15 @@ impl Queue {
         self.submit(Call::put(keys, buffers, put_options(after, chain, ttl, if_absent)?)?)
     }
 
-    #[pyo3(signature = (keys, buffers, offsets=None))]
+    #[pyo3(signature = (keys, buffers, offsets=None, *, direct=false))]
     fn submit_get(
         &self,
         keys: &Any<'_>,
         buffers: &Any<'_>,
         offsets: Option<Vec<i64>>,
+        direct: bool,
     ) -> PyResult<Ticket> {
-        self.submit(Call::get(keys, buffers, offsets)?)
+        self.submit(Call::get(keys, buffers, offsets, direct)?)
     }
 
     fn submit_exists(&self, keys: &Any<'_>) -> PyResult<Ticket> {
@@ -119,7 +148,7 @@ impl Queue {
             }
             py.check_signals()?;
         };
-        let complete = |(ticket, (_, answer)): (Ticket, (Call, tierio_sdk::Result<Answer>))| {
+        let complete = |(ticket, (_, answer)): (Ticket, Finished)| {
             let (result, error) = match answer {
                 Ok(answer) => (answer.into_py_any(py)?, None),
                 Err(error) => (py.None(), Some(exception(error).into_py_any(py)?)),

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from . import _native
 from ._errors import BufferTooSmall, DiskError, Error, InvalidArgument, TooLarge, Unavailable
-from ._native import KV, Completion, Node, Queue
+from ._native import KV, Completion, File, Node, Queue, SharedBuffer, allocate, import_buffer
+from ._native import open as open
 
 __version__ = _native.VERSION
 __all__ = [
@@ -20,13 +21,17 @@ __all__ = [
     "Completion",
     "DiskError",
     "Error",
+    "File",
     "InvalidArgument",
     "Node",
     "Queue",
+    "SharedBuffer",
     "TooLarge",
     "Unavailable",
+    "allocate",
     "connect",
-]
+    "import_buffer",
+]  # `open` is left out, or `import *` would hide the built-in.
 
 
 def connect(

@@ -1,11 +1,9 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeAlias, final
+from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
 from typing_extensions import Buffer
-
-from ._errors import Error
 
 class _Tensor(Protocol):
     def data_ptr(self) -> int: ...
@@ -21,7 +19,19 @@ _Part: TypeAlias = Buffer | _Array | _Tensor
 _Buffer: TypeAlias = _Part | Sequence[_Part]
 _Path: TypeAlias = str | os.PathLike[str]
 
-__all__ = ["KV", "VERSION", "Completion", "Node", "Queue", "connect"]
+__all__ = [
+    "KV",
+    "VERSION",
+    "Completion",
+    "File",
+    "Node",
+    "Queue",
+    "SharedBuffer",
+    "allocate",
+    "connect",
+    "import_buffer",
+    "open",
+]
 
 VERSION: str
 
@@ -32,6 +42,58 @@ def connect(
     timeout: float,
     program: _Path | None,
 ) -> Node: ...
+def open(path: _Path, mode: Literal["r", "w"] = "r") -> File:
+    """Open a file for direct storage. In a mount it finds the node by itself, and starts none.
+
+    "w" replaces any file that is there. Failures are `OSError`, as those of the built-in are.
+    """
+
+def allocate(size: int) -> SharedBuffer:
+    """Memory that the pool's bytes land in with no copy. It is zeroed, and starts on a page."""
+
+def import_buffer(fd: int) -> SharedBuffer:
+    """As `allocate`, of a dma-buf or of a memfd that is sealed against shrinking. `fd` is copied."""
+
+@final
+class SharedBuffer:
+    """Take parts of it with `memoryview` or `torch.frombuffer`. Make a few large ones, and keep them."""
+
+    def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def fileno(self) -> int: ...
+
+@final
+class File:
+    """One version of a file, read straight into the caller's memory or written from it.
+
+    It works across threads and forks, and its calls release the GIL. From a disk, a page is not
+    copied if its address and its offset in the file are equal modulo 4096.
+    """
+
+    @property
+    def size(self) -> int:
+        """When it was opened for reading, or as far as it has been written."""
+
+    def read_into(self, buffer: _Buffer, offset: int = 0) -> int:
+        """Fill the buffer as far as the file goes, and give how many bytes that was."""
+
+    def read_many_into(self, buffers: Iterable[_Buffer], offsets: Sequence[int]) -> list[int]:
+        """As `read_into` for each, all at once. Ranges may overlap, and may be many and small."""
+
+    def write_from(self, buffer: _Buffer, offset: int = 0) -> None: ...
+    def write_many_from(self, buffers: Iterable[_Buffer], offsets: Sequence[int]) -> None: ...
+    def sync(self) -> None:
+        """Make what has been written survive a crash. A mount publishes it."""
+
+    def close(self) -> None:
+        """Wait for its calls, and close it. A mount publishes what has been written."""
+
+    def discard(self) -> None:
+        """Close it, and keep a mount from publishing what has been written since the last sync."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, *_exception: object) -> None:
+        """Close it, or after an exception discard it."""
 
 @final
 class Node:
@@ -41,6 +103,12 @@ class Node:
     def cache_dir(self) -> Path: ...
     def kv(self, namespace: str) -> KV:
         """The keys under one name. A namespace needs no making."""
+
+    def read_into(self, path: _Path, buffer: _Buffer, offset: int = 0) -> int:
+        """Open the file, and read as `File.read_into` does."""
+
+    def write_from(self, path: _Path, buffer: _Buffer) -> None:
+        """Make the buffer the whole of the file. If that fails, a mount keeps the file it had."""
 
 @final
 class KV:
@@ -81,7 +149,9 @@ class KV:
     def get(self, key: _Key, offset: int = 0, length: int | None = None) -> bytes | None:
         """The value, or a range of it as far as it goes. None is a miss."""
 
-    def get_into(self, key: _Key, buffer: _Buffer, offset: int | None = None) -> int | None:
+    def get_into(
+        self, key: _Key, buffer: _Buffer, offset: int | None = None, *, direct: bool = False
+    ) -> int | None:
         """As `get_many_into`, for one key."""
 
     def get_many_into(
@@ -89,11 +159,16 @@ class KV:
         keys: Iterable[_Key],
         buffers: Iterable[_Buffer],
         offsets: Sequence[int] | None = None,
+        *,
+        direct: bool = False,
     ) -> list[int | None]:
         """Copy each value to its buffer. A key gives the bytes copied, or None for a miss.
 
         If any buffer is too small, none is written. With `offsets`, each buffer is instead filled
         from its offset in the value on, as far as the value goes.
+
+        With `direct`, values on the disk or in the pool do not pass through the node's memory, and
+        the buffer of a key that gives None may have been written to.
         """
 
     def exists(self, key: _Key) -> bool: ...
@@ -141,7 +216,7 @@ class Completion:
         """What the blocking call would have returned."""
 
     @property
-    def error(self) -> Error | None:
+    def error(self) -> Exception | None:
         """What the blocking call would have raised."""
 
 @final
@@ -151,6 +226,15 @@ class Queue:
     Leave a call's buffers alone until its completion has been polled.
     """
 
+    def __new__(cls, threads: int = 4) -> Self:
+        """For files alone. One from `KV.queue` takes that namespace's calls too."""
+
+    def submit_read(
+        self, file: File, buffers: Iterable[_Buffer], offsets: Sequence[int]
+    ) -> int: ...
+    def submit_write(
+        self, file: File, buffers: Iterable[_Buffer], offsets: Sequence[int]
+    ) -> int: ...
     def fileno(self) -> int:
         """An eventfd that is readable while completions wait."""
 
@@ -168,6 +252,8 @@ class Queue:
         keys: Iterable[_Key],
         buffers: Iterable[_Buffer],
         offsets: Sequence[int] | None = None,
+        *,
+        direct: bool = False,
     ) -> int: ...
     def submit_exists(self, keys: Iterable[_Key]) -> int: ...
     def submit_longest_prefix(self, keys: Iterable[_Key]) -> int: ...

@@ -1,4 +1,4 @@
-//! The arena's memfd, as the node or a client maps it.
+//! Shared memory, as the node or a client maps it.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -24,6 +24,15 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// `memfd` must be sealed against shrinking below `len`.
     pub fn new(memfd: impl AsFd, len: usize) -> io::Result<Self> {
+        let mapping = Self::inheritable(memfd, len)?;
+        // A child that inherited it would keep all of it alive after the node has gone.
+        // SAFETY: the hint does not change the mapping's contents, and a forked child makes its own.
+        let _ = unsafe { rustix::mm::madvise(mapping.base.cast(), len, Advice::LinuxDontFork) };
+        Ok(mapping)
+    }
+
+    /// As [`Self::new`], but a forked child has it too.
+    pub fn inheritable(memfd: impl AsFd, len: usize) -> io::Result<Self> {
         // SAFETY: a new mapping at an address of the kernel's choice.
         let reserved: *mut u8 = unsafe {
             let (anywhere, room) = (std::ptr::null_mut(), len + HUGE_PAGE_BYTES);
@@ -36,9 +45,8 @@ impl Mapping {
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: it replaces only part of the reservation above.
         unsafe { rustix::mm::mmap(base.cast(), len, access, flags, memfd, 0)? };
-        // A child that inherited it would keep all of it alive after the node has gone.
-        for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump, Advice::LinuxDontFork] {
-            // SAFETY: no hint changes the mapping's contents, and a forked child makes its own.
+        for hint in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
+            // SAFETY: no hint changes the mapping's contents.
             let _ = unsafe { rustix::mm::madvise(base.cast(), len, hint) };
         }
         Ok(mapping)
@@ -49,7 +57,7 @@ impl Mapping {
     }
 
     pub fn pointer(&self, range: Range<usize>) -> *mut [u8] {
-        assert!(range.start <= range.end && range.end <= self.len, "a range outside the arena");
+        assert!(range.start <= range.end && range.end <= self.len, "a range outside the mapping");
         std::ptr::slice_from_raw_parts_mut(self.base.wrapping_add(range.start), range.len())
     }
 

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod buddy;
+mod client_memory;
 mod heap;
 mod loans;
 mod mapping;
@@ -20,6 +21,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use tokio::sync::Notify;
 
 use buddy::Buddy;
+pub use client_memory::{ClientMemory, CpuAccess, MemoryHandle};
 pub use heap::{Heap, MAX_SMALL_BYTES, Shortage, Stored};
 pub use loans::{Draft, Lease};
 use mapping::Mapping;
@@ -37,6 +39,13 @@ pub fn footprint(len: usize) -> usize {
     len.max(PAGE_BYTES).next_power_of_two()
 }
 
+fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let memfd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&memfd, len as u64)?;
+    rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(memfd)
+}
+
 pub struct Arena {
     memfd: OwnedFd,
     mapping: Mapping,
@@ -50,12 +59,7 @@ impl Arena {
     /// Rounds `capacity_bytes` down to whole buffers of the largest size.
     pub fn new(capacity_bytes: usize) -> io::Result<Arc<Self>> {
         let capacity_bytes = capacity_bytes - capacity_bytes % MAX_BUFFER_BYTES;
-        let memfd = rustix::fs::memfd_create(
-            "tierio-arena",
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-        )?;
-        rustix::fs::ftruncate(&memfd, capacity_bytes as u64)?;
-        rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let memfd = sealed_memfd("tierio-arena", capacity_bytes)?;
         let mut space = Buddy::default();
         space.give(0..capacity_bytes);
         Ok(Arc::new(Self {
@@ -92,6 +96,11 @@ impl Arena {
     /// For a NIC to register. Panics if the range is not in the arena.
     pub(crate) fn pointer(&self, range: Range<usize>) -> *mut [u8] {
         self.mapping.pointer(range)
+    }
+
+    /// Where bytes of the arena lie in it.
+    pub fn run_of(&self, bytes: &[u8]) -> Run {
+        Run { offset: bytes.as_ptr().addr() - self.pointer(0..0).addr(), len: bytes.len() }
     }
 
     pub fn capacity_bytes(&self) -> usize {

@@ -6,11 +6,12 @@
 mod operation;
 mod pages;
 mod ring;
+pub mod scatter;
 
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -30,6 +31,21 @@ pub fn open_direct(options: &OpenOptions, path: &Path) -> io::Result<File> {
     match options.clone().custom_flags(libc::O_DIRECT).open(path) {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => options.open(path),
         other => other,
+    }
+}
+
+/// What `file` has open, for a client that must only read it.
+pub fn reopen_read_only(file: &File) -> io::Result<File> {
+    open_direct(File::options().read(true), &crate::anchor::path_of(file))
+}
+
+/// As dropping it does, but with the error that a file system may give only now.
+#[allow(unsafe_code)]
+pub fn close(file: File) -> io::Result<()> {
+    // SAFETY: the descriptor is ours, and is gone whatever the result.
+    match unsafe { libc::close(file.into_raw_fd()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

@@ -39,18 +39,29 @@ impl Drop for Doorbell {
     }
 }
 
+/// Fails where io_uring is missing or forbidden.
+pub fn open(entries: u32) -> io::Result<IoUring> {
+    let ring = IoUring::new(entries)?;
+    let mut probe = Probe::new();
+    ring.submitter().register_probe(&mut probe)?;
+    if !probe.is_supported(opcode::Readv::CODE) || !probe.is_supported(opcode::Writev::CODE) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    // A filter may allow making a ring and still forbid entering it.
+    ring.submit()?;
+    Ok(ring)
+}
+
+/// Whether entering a ring is worth another try.
+pub fn is_passing(error: &io::Error) -> bool {
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM))
+}
+
 impl Ring {
     /// The caller keeps at most `depth` operations in flight.
     pub fn start(depth: u32) -> io::Result<Self> {
-        let ring = IoUring::new(depth + 1)?;
-        let mut probe = Probe::new();
-        ring.submitter().register_probe(&mut probe)?;
-        if !probe.is_supported(opcode::Readv::CODE) || !probe.is_supported(opcode::Writev::CODE) {
-            return Err(io::ErrorKind::Unsupported.into());
-        }
-        // A filter may allow making a ring and still forbid entering it.
-        ring.submit()?;
-
+        let ring = open(depth + 1)?;
         let doorbell =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (queue, arrivals) = channel();
@@ -83,12 +94,7 @@ impl Driver {
         let mut open = true;
         self.watch_doorbell();
         while open || !self.in_flight.is_empty() {
-            if let Err(error) = self.ring.submit_and_wait(1)
-                && !matches!(
-                    Errno::from_io_error(&error),
-                    Some(Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM)
-                )
-            {
+            if self.ring.submit_and_wait(1).is_err_and(|error| !is_passing(&error)) {
                 // The kernel may still use the buffers in flight, so they are never given back.
                 return std::mem::forget(self.in_flight);
             }

@@ -2,13 +2,13 @@
 
 use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::PidfdFlags;
 
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid, is_absent};
@@ -111,9 +111,28 @@ impl Client {
     /// child may keep the socket open.
     pub fn receive_arena(&mut self) -> io::Result<OwnedFd> {
         let process = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
-        descriptors::send(&self.socket.get_ref().stream, process.as_ref().ok().map(AsFd::as_fd))?;
-        descriptors::receive(&self.socket.get_ref().stream)?
+        self.send_descriptor(process.as_ref().ok().map(AsFd::as_fd))?;
+        self.receive_descriptor()?
             .ok_or_else(|| io::Error::other("its memory did not arrive; are too many files open?"))
+    }
+
+    /// Only when the node has answered all that was sent, or its buffered read would drop this.
+    pub fn send_descriptor(&mut self, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        descriptors::send(&self.socket.get_ref().stream, descriptor)
+    }
+
+    /// Only as the whole of an answer, for the same reason.
+    pub fn receive_descriptor(&mut self) -> io::Result<Option<OwnedFd>> {
+        descriptors::receive(&self.socket.get_ref().stream)
+    }
+
+    /// For a connection on which no answer is due.
+    pub fn is_open(&self) -> bool {
+        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+        matches!(
+            rustix::net::recv(&self.socket.get_ref().stream, &mut [0], flags),
+            Err(Errno::AGAIN)
+        )
     }
 
     /// Ends the connection even if a forked child has a copy of it.

@@ -3,6 +3,7 @@
 //! Each side opens with a magic number and its protocol version. After that a message is a
 //! little-endian 32-bit length and that many bytes.
 
+pub mod badge;
 mod client;
 mod descriptors;
 mod server;

@@ -81,10 +81,19 @@ impl Connection {
 
     /// The other half of [`super::Client::receive_arena`].
     pub async fn send_arena(&mut self, memfd: BorrowedFd<'_>) -> io::Result<Peer> {
-        let socket = self.socket.get_ref();
-        let process = socket.async_io(Interest::READABLE, || descriptors::receive(socket)).await?;
-        socket.async_io(Interest::WRITABLE, || descriptors::send(socket, Some(memfd))).await?;
+        let process = self.receive_descriptor().await?;
+        self.send_descriptor(Some(memfd)).await?;
         Ok(Peer::watch(process))
+    }
+
+    pub async fn receive_descriptor(&mut self) -> io::Result<Option<OwnedFd>> {
+        let socket = self.socket.get_ref();
+        socket.async_io(Interest::READABLE, || descriptors::receive(socket)).await
+    }
+
+    pub async fn send_descriptor(&mut self, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let socket = self.socket.get_ref();
+        socket.async_io(Interest::WRITABLE, || descriptors::send(socket, descriptor)).await
     }
 }
 

@@ -13,7 +13,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::frame::{Frame, Kind, MAX_HEAD_BYTES};
+use super::fabric::{Aim, Delivery};
+use super::frame::{AIMED, Frame, Kind, MAX_HEAD_BYTES};
 use super::landing::Slot;
 use super::rails::Track;
 use super::socket::Stream;
@@ -45,6 +46,8 @@ pub struct Pending {
     pub began: Instant,
     /// It has been answered with a loan.
     pub is_being_read: bool,
+    /// If so, it leaves only with its answer, or once the rail has been closed.
+    pub aim: Option<Aim>,
     caller: Option<oneshot::Sender<Result<Answer, Room>>>,
     _turn: OwnedSemaphorePermit,
 }
@@ -169,13 +172,15 @@ impl Connection {
 
     async fn clear_away(self: Arc<Self>) {
         let Calls { pending, slots, lent, .. } = std::mem::take(&mut *self.calls.lock());
+        let (aimed, pending): (Vec<_>, Vec<_>) =
+            pending.into_values().partition(|call| call.aim.is_some());
         // If a loan is still being read and its memory changes, the reader's checksum shows it.
         drop((pending, lent));
         if self.track.is_none() {
             return;
         }
         // They stay out of use even if this task is dropped.
-        let slots = ManuallyDrop::new(slots);
+        let (slots, aimed) = (ManuallyDrop::new(slots), ManuallyDrop::new(aimed));
         if let Err(error) = self.close_rail().await {
             let rails = self.endpoint.rails.as_ref().expect("the connection has one");
             let _stuck = (!slots.is_empty()).then(|| rails.landing.note_stuck());
@@ -189,7 +194,7 @@ impl Connection {
             }
             tracing::info!("a rail that was stuck has closed");
         }
-        drop(ManuallyDrop::into_inner(slots));
+        drop((ManuallyDrop::into_inner(slots), ManuallyDrop::into_inner(aimed)));
     }
 
     async fn close_rail(self: &Arc<Self>) -> io::Result<()> {
@@ -203,7 +208,9 @@ impl Connection {
         let _counted = Counted(&self.load);
         let mut frame =
             Frame { payload_bytes: room.bytes(), ..Frame::new(Kind::Call, 0, head.into()) };
-        let places = self.closing.run_until_cancelled(self.wait_for_places(room.bytes())).await;
+        let aim = self.aim(&room, &mut frame);
+        let slot_bytes = if aim.is_some() { 0 } else { room.bytes() };
+        let places = self.closing.run_until_cancelled(self.wait_for_places(slot_bytes)).await;
         let (caller, answer) = oneshot::channel();
         {
             let mut calls = self.calls.lock();
@@ -216,15 +223,24 @@ impl Connection {
                 .find(|id| !calls.pending.contains_key(id))
                 .expect("few ids are in use");
             calls.last_id = frame.id;
-            frame.landing = slot.as_ref().map(|slot| slot.buffer().offset());
+            frame.landing = slot.as_ref().map(|slot| slot.buffer().offset()).or(frame.landing);
             calls.slots.extend(slot.map(|slot| (frame.id, slot)));
             let (began, caller) = (Instant::now(), Some(caller));
-            let pending = Pending { room, began, is_being_read: false, caller, _turn: turn };
+            let pending = Pending { room, began, is_being_read: false, aim, caller, _turn: turn };
             calls.pending.insert(frame.id, pending);
         }
         self.pulse.note_use();
         let _ = self.outbox.send((frame, Payload::default()));
         answer.await.expect("a call is always ended").map_err(|room| self.failure(room))
+    }
+
+    fn aim(&self, room: &Room, call: &mut Frame) -> Option<Aim> {
+        let track = self.track.as_ref().filter(|_| room.bytes() >= MIN_LANDED_BYTES)?;
+        // On a rail that reads, the other end has no need to know where.
+        let aim = room.aim(&track.port);
+        let aim = aim.filter(|aim| track.rail.delivery() == Delivery::Read || call.add_aim(aim))?;
+        call.landing = Some(AIMED);
+        Some(aim)
     }
 
     async fn wait_for_places(&self, room_bytes: usize) -> (OwnedSemaphorePermit, Option<Slot>) {

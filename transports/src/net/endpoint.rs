@@ -53,6 +53,8 @@ pub(super) struct Counters {
     pub received_bytes: [AtomicU64; 2],
     pub refused_connections: AtomicU64,
     pub damage_found: AtomicU64,
+    pub relayed_bytes: AtomicU64,
+    pub unregistered_buffers: AtomicU64,
 }
 
 pub struct Endpoint {
@@ -120,7 +122,7 @@ impl Endpoint {
     }
 
     pub fn traffic(&self) -> TrafficStats {
-        let Counters { sent_bytes, received_bytes, refused_connections, damage_found } =
+        let Counters { sent_bytes, received_bytes, refused_connections, damage_found, .. } =
             &self.counters;
         let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
         TrafficStats {

@@ -3,12 +3,14 @@
 
 use std::net::Ipv6Addr;
 use std::ops::Range;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use super::{Fabric, Marks, Payload};
+use crate::arena::ClientMemory;
 
 /// One port of a NIC, on any fabric. These names are public through `--json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +60,24 @@ pub trait Nic: Send + Sync {
 
     /// Blocks. What the rail sends has `marks`.
     fn open(&self, marks: Marks) -> io::Result<Box<dyn Rail>>;
+
+    /// Blocks. A NIC that gives `Unsupported` is never sent an [`Aim`].
+    fn register(&self, _: &Arc<ClientMemory>) -> io::Result<Box<dyn Window>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// A client's memory, as one NIC has registered it by our own addresses.
+pub trait Window: Send + Sync {
+    /// For the NIC that makes the transfer: the other end's on a rail that writes, or this one.
+    fn key(&self) -> u64;
+}
+
+/// Where in a window a payload is to land.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Aim {
+    pub key: u64,
+    pub extents: Vec<Range<usize>>,
 }
 
 /// One end of a reliable connection between two NICs. Dropping it closes it.
@@ -81,6 +101,21 @@ pub trait Rail: Send + Sync {
     /// Ends when the bytes of those ranges of the other end's arena are at `offset` in our landing
     /// region. If it fails or is dropped, they may still arrive until the rail is closed.
     fn read<'a>(&'a self, _: &'a [Range<usize>], _offset: usize) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async { Err(io::ErrorKind::Unsupported.into()) })
+    }
+
+    /// As [`Self::write`]. The aim came over the network, and may be anything.
+    fn write_aimed<'a>(&'a self, _: Payload, _: &'a Aim) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async { Err(io::ErrorKind::Unsupported.into()) })
+    }
+
+    /// As [`Self::read`]. The aim's window is of this rail's NIC, and lasts until the bytes have
+    /// arrived or the rail is closed.
+    fn read_aimed<'a>(
+        &'a self,
+        _: &'a [Range<usize>],
+        _: &'a Aim,
+    ) -> BoxFuture<'a, io::Result<()>> {
         Box::pin(async { Err(io::ErrorKind::Unsupported.into()) })
     }
 

@@ -23,6 +23,8 @@ pub const MAX_HEAD_BYTES: usize = 128 << 10;
 pub const HEADER_BYTES: usize = 40;
 const SUM_AT: usize = HEADER_BYTES - 8;
 const NO_LANDING: u64 = u64::MAX;
+/// In place of a slot's offset: the call is aimed, or its answer has landed where it was.
+pub const AIMED: usize = usize::MAX - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -36,14 +38,24 @@ pub enum Kind {
     Loan = 6,
     /// The caller has read it.
     Done = 7,
+    /// A call whose head also says where in registered memory its payload is to be written.
+    AimedCall = 8,
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] =
-        [Self::Ping, Self::Pong, Self::Call, Self::Answer, Self::Busy, Self::Loan, Self::Done];
+    pub const ALL: [Self; 8] = [
+        Self::Ping,
+        Self::Pong,
+        Self::Call,
+        Self::Answer,
+        Self::Busy,
+        Self::Loan,
+        Self::Done,
+        Self::AimedCall,
+    ];
 
     pub fn may_have_payload(self) -> bool {
-        matches!(self, Self::Call | Self::Answer | Self::Loan)
+        matches!(self, Self::Call | Self::Answer | Self::Loan | Self::AimedCall)
     }
 }
 

@@ -9,11 +9,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
+use super::fabric::Aim;
 use super::frame::{Frame, Kind, MAX_HEAD_BYTES};
+use super::registered::MAX_EXTENTS;
 use super::{Payload, malformed};
 
-/// Each takes a request of its own, so a payload in more is sooner sent with its answer.
-const MAX_EXTENTS: usize = 256;
+enum Destination {
+    Slot(usize),
+    Aimed(Aim),
+}
 
 /// The head of a [`Kind::Loan`].
 #[derive(Serialize, Deserialize)]
@@ -57,33 +61,41 @@ impl Connection {
 
     pub fn take_loan(self: &Arc<Self>, frame: Frame) -> io::Result<()> {
         let loan = Loan::decode(&frame)?;
-        let offset = {
+        let destination = {
             let mut calls = self.calls.lock();
             let offset = calls.slots.get(&frame.id).map(|slot| slot.buffer().offset());
             let call =
                 calls.awaiting(&frame).filter(|call| call.room.bytes() == frame.payload_bytes);
-            let (Some(call), Some(offset)) = (call, offset) else {
+            let aim = call.as_ref().and_then(|call| call.aim.clone());
+            let destination = aim.map(Destination::Aimed).or(offset.map(Destination::Slot));
+            let (Some(call), Some(destination)) = (call, destination) else {
                 return Err(malformed("it sent an answer that fits no call"));
             };
             // The slot stays among the calls, so that it is kept if the read is given up.
             call.is_being_read = true;
-            offset
+            destination
         };
         let this = self.clone();
-        tokio::spawn(async move { this.run(this.collect(frame, loan, offset)).await });
+        tokio::spawn(async move { this.run(this.collect(frame, loan, destination)).await });
         Ok(())
     }
 
-    async fn collect(&self, frame: Frame, loan: Loan, offset: usize) -> io::Result<()> {
+    async fn collect(&self, frame: Frame, loan: Loan, into: Destination) -> io::Result<()> {
         let track = self.track.as_ref().expect("only a connection with a rail has slots");
-        track.rail.read(&loan.extents, offset).await?;
+        match &into {
+            Destination::Slot(offset) => track.rail.read(&loan.extents, *offset).await?,
+            Destination::Aimed(aim) => track.rail.read_aimed(&loan.extents, aim).await?,
+        }
         // Before the call ends, since another may follow at once and must not be one too many.
         let _ =
             self.outbox.send((Frame::new(Kind::Done, frame.id, Vec::new()), Payload::default()));
         let Some((mut pending, slot)) = self.calls.lock().take(frame.id) else { return Ok(()) };
-        let sum = self.fill_from_slot(&mut pending.room, slot.as_ref().expect("it had one"));
+        let sum = match &slot {
+            Some(slot) => self.fill_from_slot(&mut pending.room, slot),
+            None => self.sum_where_aimed(&mut pending.room),
+        };
         // Nothing more is on its way to the slot, so it may go whatever the checksum says.
-        self.finish(Frame { head: loan.head, ..frame }, pending, None, Ok(sum))
+        self.finish(Frame { head: loan.head, landing: None, ..frame }, pending, None, Ok(sum))
     }
 
     pub fn take_back(&self, id: u32) -> io::Result<()> {

@@ -3,7 +3,8 @@
 //! A call is a small *head* each way, and up to 1 MiB of the arena that comes back with the answer.
 //! Either end of a connection may call, so to store something a node offers it and is called back.
 //! Heads go over TCP. So does the payload, unless the connection has a *rail* of a one-sided
-//! [`fabric`], through which it is written or read into the caller's landing region.
+//! [`fabric`], through which it is written or read into the caller's landing region, or into a
+//! client's [`Registered`] memory.
 
 mod address;
 mod bundle;
@@ -24,6 +25,7 @@ mod peer;
 mod proof;
 mod rails;
 mod receiving;
+mod registered;
 mod routing;
 mod sending;
 mod settings;
@@ -45,6 +47,7 @@ pub use lanes::{Lane, Lanes, Marks};
 pub use payload::{Filling, MAX_PAYLOAD_BYTES, Payload, Room};
 pub use peer::Peer;
 pub use rails::Rails;
+pub use registered::Registered;
 pub use settings::{Key, Settings};
 
 fn malformed(cause: impl Into<String>) -> std::io::Error {

@@ -7,6 +7,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Registered;
+use super::fabric::Aim;
+use super::rails::Port;
 use crate::arena::{Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES};
 use crate::checksum::checksum_of;
 
@@ -20,12 +23,24 @@ struct Piece {
     _owner: Arc<dyn Send + Sync>,
 }
 
-// SAFETY: it points into the arena, which belongs to no thread.
+// SAFETY: it points into shared memory, which belongs to no thread.
 unsafe impl Send for Piece {}
 // SAFETY: a piece is written only through an exclusive borrow of the one `Room` that has it.
 unsafe impl Sync for Piece {}
 
 type Pieces = SmallVec<[Piece; 1]>;
+
+fn extents_of(pieces: &Pieces, base: usize) -> Vec<Range<usize>> {
+    let mut extents = Vec::<Range<usize>>::new();
+    for Piece { start, len, .. } in pieces {
+        let start = start.addr() - base;
+        match extents.last_mut() {
+            Some(last) if last.end == start => last.end += len,
+            _ => extents.push(start..start + len),
+        }
+    }
+    extents
+}
 
 /// Bytes to send, which nobody writes to.
 #[derive(Clone, Default)]
@@ -57,15 +72,7 @@ impl Payload {
 
     /// Its chunks by their offsets, with those that adjoin as one.
     pub(super) fn extents_in(&self, arena: &Arena) -> Vec<Range<usize>> {
-        let (base, mut extents) = (arena.pointer(0..0).addr(), Vec::<Range<usize>>::new());
-        for Piece { start, len, .. } in &self.0 {
-            let start = start.addr() - base;
-            match extents.last_mut() {
-                Some(last) if last.end == start => last.end += len,
-                _ => extents.push(start..start + len),
-            }
-        }
-        extents
+        extents_of(&self.0, arena.pointer(0..0).addr())
     }
 
     pub fn checksum(&self) -> u64 {
@@ -75,17 +82,39 @@ impl Payload {
 
 /// Where bytes are to be received. It alone leads to them.
 #[derive(Default)]
-pub struct Room(Pieces);
+pub struct Room {
+    pieces: Pieces,
+    /// If any piece lies in a client's memory, that of the last.
+    registered: Option<Arc<Registered>>,
+}
 
 impl Room {
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|piece| piece.len).sum()
+        self.pieces.iter().map(|piece| piece.len).sum()
+    }
+
+    /// The client leaves the range alone meanwhile. It panics if that is outside the memory.
+    pub fn push_registered(&mut self, registered: &Arc<Registered>, range: Range<usize>) {
+        let (start, len) = (registered.memory.pointer(range.clone()).cast(), range.len());
+        self.pieces.extend((len > 0).then(|| Piece { start, len, _owner: registered.clone() }));
+        self.registered = Some(registered.clone());
+    }
+
+    pub(super) fn is_registered(&self) -> bool {
+        self.registered.is_some()
+    }
+
+    /// If a transfer through that port can reach all of it.
+    pub(super) fn aim(&self, port: &Arc<Port>) -> Option<Aim> {
+        self.registered.as_ref()?.aim(port, extents_of(&self.pieces, 0))
     }
 
     /// In order, and none empty.
     pub(super) fn chunks_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
         // SAFETY: a filling gives each byte to one room, and shows it to nobody until that is gone.
-        self.0.iter().map(|piece| unsafe { std::slice::from_raw_parts_mut(piece.start, piece.len) })
+        self.pieces
+            .iter()
+            .map(|piece| unsafe { std::slice::from_raw_parts_mut(piece.start, piece.len) })
     }
 }
 
@@ -132,7 +161,7 @@ impl<T: Send + Sync + 'static> Filling<T> {
                 piece.len = len;
             }
             len -= piece.len;
-            room.0.push(piece);
+            room.pieces.push(piece);
         }
     }
 

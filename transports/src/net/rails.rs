@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
-use super::fabric::{Device, Nic, Rail};
+use super::fabric::{Device, Nic, Rail, Window};
 use super::landing::Landing;
 use super::{Fabric, Marks, Settings, blocking, urma, verbs};
-use crate::arena::Arena;
+use crate::arena::{Arena, ClientMemory};
 use crate::report::DeviceStats;
 
 pub(super) const STILL_OPENING: &str = "the devices are still being opened";
@@ -120,6 +120,12 @@ impl Rails {
             received_bytes: Some(port.received_bytes.load(Ordering::Relaxed)),
         };
         self.ports().iter().map(stats).collect()
+    }
+}
+
+impl Port {
+    pub fn register(&self, memory: &Arc<ClientMemory>) -> io::Result<Box<dyn Window>> {
+        self.nic.register(memory)
     }
 }
 

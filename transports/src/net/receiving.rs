@@ -8,10 +8,10 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 use super::connection::{Answer, Connection, MAX_CALLS, Pending};
 use super::fabric::Delivery;
-use super::frame::{Frame, Kind, MAX_HEAD_BYTES};
+use super::frame::{AIMED, Frame, Kind, MAX_HEAD_BYTES};
 use super::landing::Slot;
 use super::{Bundle, Call, Lane, Payload, Reply, Room, malformed};
-use crate::checksum::Running;
+use crate::checksum::{Running, checksum_of};
 
 /// Enough for a header and the usual head. Larger reads go past it, straight into the arena.
 const BUFFER_BYTES: usize = 1 << 10;
@@ -35,7 +35,7 @@ impl Connection {
             match frame.kind {
                 Kind::Ping => self.pulse.owe(&self.pulse.owes_pong),
                 Kind::Pong => {}
-                Kind::Call => self.take_call(frame, bundle)?,
+                Kind::Call | Kind::AimedCall => self.take_call(frame, bundle)?,
                 Kind::Answer | Kind::Busy => self.take_answer(frame, &mut input).await?,
                 Kind::Loan => self.take_loan(frame)?,
                 Kind::Done => self.take_back(frame.id)?,
@@ -65,7 +65,8 @@ impl Connection {
         Ok(())
     }
 
-    async fn answer(&self, frame: Frame, from: Arc<Bundle>) -> io::Result<()> {
+    async fn answer(&self, mut frame: Frame, from: Arc<Bundle>) -> io::Result<()> {
+        let aim = frame.take_aim()?;
         let Frame { id, head, payload_bytes: room_bytes, landing, .. } = frame;
         let (endpoint, lane) = (&self.endpoint, self.lane);
         if lane == Lane::Background {
@@ -87,7 +88,11 @@ impl Connection {
                 Delivery::Read => self.lend(&mut answer, &mut payload)?,
                 Delivery::Written => {
                     (answer.landing, answer.payload_sum) = (landing, payload.checksum());
-                    track.rail.write(std::mem::take(&mut payload), offset).await?;
+                    match &aim {
+                        Some(aim) => track.rail.write_aimed(std::mem::take(&mut payload), aim),
+                        None => track.rail.write(std::mem::take(&mut payload), offset),
+                    }
+                    .await?;
                     track.port.sent_bytes.fetch_add(payload_bytes as u64, Relaxed);
                 }
             }
@@ -106,6 +111,7 @@ impl Connection {
             let mut calls = self.calls.lock();
             let offered = calls.slots.get(&frame.id).map(|slot| slot.buffer().offset());
             let is_due = calls.awaiting(&frame).is_some_and(|call| {
+                let offered = offered.or(call.aim.as_ref().map(|_| AIMED));
                 [0, call.room.bytes()].contains(&frame.payload_bytes)
                     && [None, offered].contains(&frame.landing)
             });
@@ -122,6 +128,7 @@ impl Connection {
         let slot = slot.filter(|_| frame.landing.is_some());
         let sum = match &slot {
             Some(slot) => Ok(self.fill_from_slot(&mut pending.room, slot)),
+            None if frame.landing.is_some() => Ok(self.sum_where_aimed(&mut pending.room)),
             None => self.fill_from_socket(&mut pending.room, input).await,
         };
         self.finish(frame, pending, slot, sum)
@@ -140,7 +147,7 @@ impl Connection {
             // caller would try this connection again.
             let mut calls = self.calls.lock();
             // A loan is read beside the connection's own task, which may have cleared the calls away.
-            if self.is_open() || slot.is_some() {
+            if self.is_open() || slot.is_some() || answer.landing.is_some() {
                 calls.slots.extend(slot.map(|slot| (answer.id, slot)));
                 calls.pending.insert(answer.id, pending);
             }
@@ -154,8 +161,9 @@ impl Connection {
 
     /// The checksum is of the copy, which no other node can change any more.
     pub fn fill_from_slot(&self, room: &mut Room, slot: &Slot) -> u64 {
-        if let Some(track) = &self.track {
-            track.port.received_bytes.fetch_add(room.bytes() as u64, Relaxed);
+        self.count_landed(room);
+        if room.is_registered() {
+            self.endpoint.counters.relayed_bytes.fetch_add(room.bytes() as u64, Relaxed);
         }
         let (mut sum, mut landed) = (Running::default(), &slot.buffer()[..]);
         for chunk in room.chunks_mut() {
@@ -163,6 +171,17 @@ impl Connection {
             sum.add(chunk);
         }
         sum.sum()
+    }
+
+    pub fn sum_where_aimed(&self, room: &mut Room) -> u64 {
+        self.count_landed(room);
+        checksum_of(room.chunks_mut().map(|chunk| &*chunk))
+    }
+
+    fn count_landed(&self, room: &Room) {
+        if let Some(track) = &self.track {
+            track.port.received_bytes.fetch_add(room.bytes() as u64, Relaxed);
+        }
     }
 
     async fn fill_from_socket(

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::direct::{DirectRequest, DirectResponse};
 use crate::arena::Runs;
 
 pub const MAX_NAMESPACE_BYTES: usize = 255;
@@ -53,6 +54,7 @@ pub enum KvRequest {
     Losses {
         namespace: String,
     },
+    Direct(DirectRequest),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +87,7 @@ pub enum KvResponse {
     },
     /// The keys that have left this node since the session last asked, unless that is not known.
     Lost(Option<Vec<Vec<u8>>>),
+    Direct(DirectResponse),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,6 +110,8 @@ pub enum Refusal {
     TooLarge(String),
     BufferTooSmall(String),
     Disk(String),
+    /// With the error number that the mount would give.
+    File(i32, String),
 }
 
 impl Refusal {
@@ -114,7 +119,8 @@ impl Refusal {
         let (Self::Invalid(cause)
         | Self::TooLarge(cause)
         | Self::BufferTooSmall(cause)
-        | Self::Disk(cause)) = self;
+        | Self::Disk(cause)
+        | Self::File(_, cause)) = self;
         cause
     }
 

@@ -3,6 +3,7 @@
 //! They are encoded with postcard, which numbers variants and fields by position. Within one
 //! protocol version, variants may be added at the end of an enum and nothing else may change.
 
+pub mod direct;
 pub mod kv;
 
 use std::collections::BTreeMap;
@@ -117,5 +118,7 @@ pub enum Response {
         instance: u64,
         /// Somebody runs it with `serve`, and so a client must not start another in its place.
         is_supervised: bool,
+        /// Only then is a buffer worth registering.
+        has_pool: bool,
     },
 }

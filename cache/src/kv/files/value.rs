@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use tierio_transports::arena::Lease;
 use tierio_transports::to_usize;
 
+use crate::direct::Lendable;
 use crate::error::Result;
 use crate::kv::Kv;
 use crate::kv::pins::OwnPins;
@@ -68,5 +69,10 @@ impl Content for OpenValue {
             Piece::InValue(value.clone(), start - chunk.len()..start)
         });
         Ok(pieces.collect())
+    }
+
+    fn lendable(&self) -> Option<Lendable> {
+        let Bytes::Lent(value, _) = &self.bytes else { return None };
+        Some(Lendable::Value(value.clone()))
     }
 }

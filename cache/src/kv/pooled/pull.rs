@@ -1,5 +1,6 @@
-//! Reading values from other nodes into room of our own.
+//! Reading values from other nodes into room of our own, or of a client's.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt};
@@ -10,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::messages::{ITEMS_BYTES, Key, KvCall, Part, item_bytes};
 use super::survey::Remote;
+use crate::direct::Landing;
 use crate::kv::Kv;
 use crate::kv::load::{Loaded, Loading};
 use crate::pool::messages::ask_into;
@@ -28,13 +30,26 @@ enum Stage {
 pub struct Pulled {
     key: Key,
     version: Version,
+    /// Of the value.
+    range: Range<usize>,
+    /// One of these two takes it.
     room: Option<Draft>,
+    landing: Option<Landing>,
     stage: Stage,
 }
 
 impl Pulled {
     pub fn new(key: Key, version: Version, room: Draft) -> Self {
-        Self { key, version, room: Some(room), stage: Stage::Wanted }
+        let (range, room) = (0..room.bytes(), Some(room));
+        Self { key, version, range, room, landing: None, stage: Stage::Wanted }
+    }
+
+    pub fn for_client(key: Key, version: Version, range: Range<usize>, into: Landing) -> Self {
+        Self { key, version, range, room: None, landing: Some(into), stage: Stage::Wanted }
+    }
+
+    pub fn is_filled(&self) -> bool {
+        self.stage == Stage::Filled
     }
 
     pub fn into_value(self) -> Option<Draft> {
@@ -71,10 +86,13 @@ async fn pull_once(holder: &Bundle, lane: Lane, namespace: &str, values: &mut [P
         values.iter_mut().enumerate().filter(|(_, one)| one.stage == Stage::Wanted)
     {
         value.stage = Stage::Filled;
-        let Some(room) = value.room.take() else { continue };
-        let (len, mut filling) = (room.bytes(), Filling::of_draft(room));
-        for offset in (0..len).step_by(MAX_PAYLOAD_BYTES) {
-            let (len, head_bytes) = (MAX_PAYLOAD_BYTES.min(len - offset), item_bytes(&value.key));
+        let (Range { start, end }, mut filling) =
+            (value.range.clone(), value.room.take().map(Filling::of_draft));
+        if filling.is_none() && value.landing.is_none() {
+            continue;
+        }
+        for offset in (start..end).step_by(MAX_PAYLOAD_BYTES) {
+            let (len, head_bytes) = (MAX_PAYLOAD_BYTES.min(end - offset), item_bytes(&value.key));
             let has_room = |read: &Read| {
                 read.payload_bytes + len <= MAX_PAYLOAD_BYTES
                     && read.head_bytes + head_bytes <= ITEMS_BYTES
@@ -83,13 +101,17 @@ async fn pull_once(holder: &Bundle, lane: Lane, namespace: &str, values: &mut [P
                 reads.push(Read::default());
             }
             let read = reads.last_mut().expect("there is one by now");
-            filling.lend(len, &mut read.room);
+            if let Some(filling) = &mut filling {
+                filling.lend(len, &mut read.room);
+            } else if let Some(landing) = &value.landing {
+                landing.lend(offset - start..offset - start + len, &mut read.room);
+            }
             read.places.push(place);
             read.parts.push(Part { key: value.key.clone(), version: value.version, offset, len });
             read.head_bytes += head_bytes;
             read.payload_bytes += len;
         }
-        fillings.push((place, filling));
+        fillings.extend(filling.map(|filling| (place, filling)));
     }
     let call = |Read { places, parts, room, .. }| {
         let read = KvCall::Read { namespace: namespace.into(), parts };

@@ -6,6 +6,7 @@
 
 mod filling;
 mod gathering;
+mod landing;
 mod leases;
 mod serving;
 

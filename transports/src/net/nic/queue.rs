@@ -12,6 +12,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::card::Span;
 use super::requests::{self, Limits, Request};
+use crate::net::fabric::Aim;
 use crate::net::{Fabric, Payload};
 
 /// For a NIC that neither completes work nor fails it. Any completion starts it afresh.
@@ -82,9 +83,26 @@ impl<S: SendQueue> Queue<S> {
     /// To `offset` in the other end's memory `to`.
     pub async fn write(&self, from: Payload, to: Span, offset: usize) -> io::Result<()> {
         let address = to.address_of(offset, from.bytes())?;
-        let chunks = from.chunks().map(|chunk| (chunk.as_ptr().addr() as u64, chunk.len()));
-        let requests = requests::cut(chunks, address, self.limits);
+        let requests = requests::cut(addresses_of(&from), address, self.limits);
         self.transfer(&requests, from).await
+    }
+
+    pub async fn write_aimed(&self, from: Payload, aim: &Aim) -> io::Result<()> {
+        let (ours, theirs) = (addresses_of(&from), addresses_in(aim));
+        self.transfer(&requests::cut_for_window(ours, theirs, aim.key, self.limits), from).await
+    }
+
+    /// From `extents` of the other end's memory `from`.
+    pub async fn read_aimed(
+        &self,
+        from: Span,
+        extents: &[Range<usize>],
+        aim: &Aim,
+    ) -> io::Result<()> {
+        let address = |one: &Range<usize>| Ok((from.address_of(one.start, one.len())?, one.len()));
+        let theirs = extents.iter().map(address).collect::<io::Result<Vec<_>>>()?.into_iter();
+        let requests = requests::cut_for_window(addresses_in(aim), theirs, aim.key, self.limits);
+        self.transfer(&requests, Payload::default()).await
     }
 
     /// From `extents` of the other end's memory `from`, to `offset` in our landing region `to`.
@@ -146,7 +164,7 @@ impl<S: SendQueue> Queue<S> {
             state.progressed = Instant::now();
         }
         // SAFETY: the batch keeps what is written until its completion or a successful `close`,
-        // and whoever asks for a read keeps its place in the landing region as long.
+        // and whoever asks for a read keeps the memory that it fills as long.
         let outcome = unsafe { self.send_queue.lock().post(&rest[..offered]) };
         let unfinished = *outcome.as_ref().unwrap_or(&offered);
         if unfinished > 0 {
@@ -246,6 +264,14 @@ impl<S: SendQueue> Drop for Queue<S> {
             std::mem::forget(std::mem::take(&mut self.state.get_mut().posted));
         }
     }
+}
+
+fn addresses_of(payload: &Payload) -> impl Iterator<Item = (u64, usize)> {
+    payload.chunks().map(|chunk| (chunk.as_ptr().addr() as u64, chunk.len()))
+}
+
+fn addresses_in(aim: &Aim) -> impl Iterator<Item = (u64, usize)> {
+    aim.extents.iter().map(|extent| (extent.start as u64, extent.len()))
 }
 
 fn copy(error: &io::Error) -> io::Error {

@@ -22,6 +22,31 @@ pub struct Request {
     pub remote_address: u64,
     pub pieces: SmallVec<[Piece; 1]>,
     pub bytes: u32,
+    /// Of the window that it fills, in place of the landing region.
+    pub window_key: Option<u64>,
+}
+
+/// Matches our `chunks` with as many bytes of the other end's. Both are addresses and lengths.
+pub fn cut_for_window(
+    mut chunks: impl Iterator<Item = (u64, usize)>,
+    remote: impl Iterator<Item = (u64, usize)>,
+    key: u64,
+    limits: Limits,
+) -> Vec<Request> {
+    let (mut requests, mut chunk) = (Vec::new(), (0, 0));
+    for (remote_address, mut left) in remote {
+        let matching = std::iter::from_fn(|| {
+            if chunk.1 == 0 && left > 0 {
+                chunk = chunks.next()?;
+            }
+            let (address, len) = (chunk.0, chunk.1.min(left));
+            (chunk, left) = ((address + len as u64, chunk.1 - len), left - len);
+            (len > 0).then_some((address, len))
+        });
+        let keyed = |request| Request { window_key: Some(key), ..request };
+        requests.extend(cut(matching, remote_address, limits).into_iter().map(keyed));
+    }
+    requests
 }
 
 /// `chunks` are addresses and lengths. Those that adjoin become one piece.
@@ -40,7 +65,12 @@ pub fn cut(
                         || last.pieces.last().is_some_and(adjoins))
             });
             if !has_room {
-                requests.push(Request { remote_address, pieces: SmallVec::new(), bytes: 0 });
+                requests.push(Request {
+                    remote_address,
+                    pieces: SmallVec::new(),
+                    bytes: 0,
+                    window_key: None,
+                });
             }
             let request = requests.last_mut().expect("there is one with room");
             let length =
@@ -76,6 +106,21 @@ mod tests {
         assert_eq!(
             requests.iter().map(shape).collect::<Vec<_>>(),
             [(1000, vec![(100, 15), (200, 3)]), (1018, vec![(300, 32)]), (1050, vec![(332, 8)])]
+        );
+    }
+
+    #[test]
+    fn scattered_chunks_meet_scattered_extents() {
+        let limits = Limits { requests: 1, pieces: 2, message_bytes: 32 };
+        let (ours, theirs) = ([(100, 10), (200, 6)], [(1000, 4), (2000, 0), (3000, 12)]);
+        let shape = |request: &Request| {
+            let pieces = request.pieces.iter().map(|piece| (piece.address, piece.length));
+            (request.remote_address, pieces.collect::<Vec<_>>(), request.window_key)
+        };
+        let requests = cut_for_window(ours.into_iter(), theirs.into_iter(), 7, limits);
+        assert_eq!(
+            requests.iter().map(shape).collect::<Vec<_>>(),
+            [(1000, vec![(100, 4)], Some(7)), (3000, vec![(104, 6), (200, 6)], Some(7))]
         );
     }
 

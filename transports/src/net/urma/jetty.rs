@@ -220,7 +220,9 @@ impl SendQueue for Jetty {
         let (own, peers) = (self.parts.memory.local.raw, self.peer_segment);
         let entry = |addr, len, tseg| urma_sge_t { addr, len, tseg, ..Default::default() };
         let mut entries = Vec::new();
-        for Request { remote_address, pieces, bytes } in requests {
+        for Request { remote_address, pieces, bytes, window_key } in requests {
+            let segment = |key| std::ptr::with_exposed_provenance_mut(crate::to_usize(key));
+            let own = window_key.map_or(own, segment);
             entries.push(entry(*remote_address, *bytes, peers));
             entries.extend(pieces.iter().map(|piece| entry(piece.address, piece.length, own)));
         }

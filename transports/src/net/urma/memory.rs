@@ -1,4 +1,4 @@
-//! The arena, as one device has registered it.
+//! The arena and clients' memory, as one device has registered them.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,8 +10,8 @@ use super::card::Descriptor;
 use super::context::{Context, random_token};
 use super::library::{created, succeeded};
 use super::sys::*;
-use crate::arena::Arena;
-use crate::net::fabric::Delivery;
+use crate::arena::{Arena, ClientMemory};
+use crate::net::fabric::{Delivery, Window};
 use crate::net::nic::card::Span;
 
 pub struct Memory {
@@ -40,9 +40,11 @@ impl Memory {
             Delivery::Written => (0..arena.capacity_bytes(), landing),
             Delivery::Read => (landing, 0..arena.capacity_bytes()),
         };
+        let segment =
+            |range, access| Segment::new(context, arena.clone(), arena.pointer(range), access);
         Ok(Self {
-            local: Segment::new(context, arena, local, URMA_ACCESS_LOCAL_ONLY)?,
-            offered: Segment::new(context, arena, offered, remote_access(delivery))?,
+            local: segment(local, URMA_ACCESS_LOCAL_ONLY)?,
+            offered: segment(offered, remote_access(delivery))?,
         })
     }
 }
@@ -52,7 +54,7 @@ pub struct Segment {
     pub span: Span,
     token: urma_token_t,
     context: Arc<Context>,
-    _arena: Arc<Arena>,
+    _owner: Arc<dyn Send + Sync>,
 }
 
 // SAFETY: liburma may be called from any thread.
@@ -61,13 +63,19 @@ unsafe impl Send for Segment {}
 unsafe impl Sync for Segment {}
 
 impl Segment {
+    /// For our own reads to fill.
+    pub fn of_client(context: &Arc<Context>, memory: &Arc<ClientMemory>) -> io::Result<Self> {
+        let bytes = memory.pointer(0..memory.bytes());
+        Self::new(context, memory.clone(), bytes, URMA_ACCESS_LOCAL_ONLY)
+    }
+
     fn new(
         context: &Arc<Context>,
-        arena: &Arc<Arena>,
-        range: Range<usize>,
+        owner: Arc<dyn Send + Sync>,
+        bytes: *mut [u8],
         access: u32,
     ) -> io::Result<Self> {
-        let (bytes, token) = (arena.pointer(range), random_token()?);
+        let token = random_token()?;
         let span = Span { address: bytes.expose_provenance() as u64, bytes: bytes.len() as u64 };
         let mut config = urma_seg_cfg_t {
             va: span.address,
@@ -76,11 +84,11 @@ impl Segment {
             flag: URMA_TOKEN_PLAIN_TEXT | access << SEG_ACCESS_SHIFT,
             ..Default::default()
         };
-        // SAFETY: the range is mapped for as long as the segment keeps the arena.
+        // SAFETY: the bytes are mapped for as long as the segment keeps their owner.
         let register =
             || unsafe { (context.library.urma_register_seg)(context.raw, &raw mut config) };
         let raw = created(register)?;
-        Ok(Self { raw, span, token, context: context.clone(), _arena: arena.clone() })
+        Ok(Self { raw, span, token, context: context.clone(), _owner: owner })
     }
 
     pub fn describe(&self) -> io::Result<Descriptor<urma_seg_t>> {
@@ -92,6 +100,12 @@ impl Segment {
             (library.urma_put_seg_ctx)(raw);
             Ok(descriptor)
         }
+    }
+}
+
+impl Window for Segment {
+    fn key(&self) -> u64 {
+        self.raw.expose_provenance() as u64
     }
 }
 

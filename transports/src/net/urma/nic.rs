@@ -10,9 +10,10 @@ use super::card::Card;
 use super::context::Context;
 use super::device::{Plan, Port};
 use super::jetty::Jetty;
-use super::memory::Memory;
+use super::memory::{Memory, Segment};
 use super::{Mode, Settings};
-use crate::net::fabric::{Delivery, Device, Nic, Rail};
+use crate::arena::ClientMemory;
+use crate::net::fabric::{Aim, Delivery, Device, Nic, Rail, Window};
 use crate::net::nic::card::{Card as _, Span};
 use crate::net::nic::choice::Pinning;
 use crate::net::nic::errors::{explain_pinning, invalid};
@@ -107,6 +108,17 @@ impl Nic for UrmaNic {
             peers: None,
         }))
     }
+
+    /// To write there, every peer would have to import each buffer on each of its rails.
+    fn register(&self, memory: &Arc<ClientMemory>) -> io::Result<Box<dyn Window>> {
+        if self.plan.mode.delivery() == Delivery::Written {
+            return Err(ErrorKind::Unsupported.into());
+        }
+        match Segment::of_client(&self.context, memory) {
+            Ok(segment) => Ok(Box::new(segment)),
+            Err(error) => Err(explain_pinning(Fabric::Ub, "cannot pin it", &error, None)),
+        }
+    }
 }
 
 struct UrmaRail {
@@ -160,6 +172,16 @@ impl Rail for UrmaRail {
     ) -> BoxFuture<'a, io::Result<()>> {
         Box::pin(async move {
             self.watched.queue.read(self.peers_for(Delivery::Read)?, from, self.own, offset).await
+        })
+    }
+
+    fn read_aimed<'a>(
+        &'a self,
+        from: &'a [Range<usize>],
+        aim: &'a Aim,
+    ) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async move {
+            self.watched.queue.read_aimed(self.peers_for(Delivery::Read)?, from, aim).await
         })
     }
 

@@ -5,9 +5,22 @@ use std::ffi::{CStr, c_int};
 use std::io::{self, ErrorKind};
 use std::sync::OnceLock;
 
-use super::sys::{Library, ibv_device};
+use super::sys::{Library, ibv_device, ibv_mr, ibv_pd};
 use crate::net::nic::dynamic::Handle;
 use crate::net::nic::errors::explain;
+
+const FILE: &CStr = c"libibverbs.so.1";
+
+/// It takes an offset, a length, the address by which peers know the first byte, and the dma-buf.
+type RegisterDmaBuf =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+
+/// rdma-core has had it since version 34.
+pub fn dma_buf_registration() -> Option<RegisterDmaBuf> {
+    let symbol = Handle::open(FILE).ok()?.symbol(c"ibv_reg_dmabuf_mr");
+    // SAFETY: the symbol is null or has this type.
+    unsafe { std::mem::transmute::<*mut std::ffi::c_void, Option<RegisterDmaBuf>>(symbol) }
+}
 
 fn load(file: &CStr) -> Result<Library, String> {
     let name = file.to_string_lossy();
@@ -27,7 +40,7 @@ pub struct DeviceList {
 impl DeviceList {
     pub fn new() -> io::Result<Self> {
         static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-        let library = LIBRARY.get_or_init(|| load(c"libibverbs.so.1")).as_ref();
+        let library = LIBRARY.get_or_init(|| load(FILE)).as_ref();
         let library = library.map_err(|why| io::Error::new(ErrorKind::NotFound, why.as_str()))?;
         // SAFETY: the count is optional.
         match created(unsafe { (library.ibv_get_device_list)(std::ptr::null_mut()) }) {

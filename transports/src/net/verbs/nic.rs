@@ -11,11 +11,12 @@ use futures::future::BoxFuture;
 use super::Settings;
 use super::card::{Card, MAX_24_BITS};
 use super::context::Context;
-use super::memory::Memory;
+use super::memory::{Memory, Region};
 use super::pair::QueuePair;
 use super::port::Port;
 use super::transitions::{self, Source};
-use crate::net::fabric::{Device, Nic, Rail};
+use crate::arena::ClientMemory;
+use crate::net::fabric::{Aim, Device, Nic, Rail, Window};
 use crate::net::nic::card::{Card as _, Span};
 use crate::net::nic::choice::Pinning;
 use crate::net::nic::errors::{explain, explain_pinning, invalid};
@@ -132,6 +133,13 @@ impl Nic for VerbsNic {
     fn open(&self, marks: Marks) -> io::Result<Box<dyn Rail>> {
         Ok(Box::new(self.open_rail(marks)?))
     }
+
+    fn register(&self, memory: &Arc<ClientMemory>) -> io::Result<Box<dyn Window>> {
+        match Region::of_client(&self.context, memory) {
+            Ok(region) => Ok(Box::new(region)),
+            Err(error) => Err(explain_pinning(Fabric::Rdma, "cannot pin it", &error, None)),
+        }
+    }
 }
 
 struct VerbsRail {
@@ -167,6 +175,10 @@ impl Rail for VerbsRail {
             let landing = self.peer_landing.ok_or(ErrorKind::NotConnected)?;
             self.watched.queue.write(from, landing, offset).await
         })
+    }
+
+    fn write_aimed<'a>(&'a self, from: Payload, aim: &'a Aim) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(self.watched.queue.write_aimed(from, aim))
     }
 
     fn close(&self) -> io::Result<()> {

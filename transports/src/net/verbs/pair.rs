@@ -126,7 +126,7 @@ impl SendQueue for QueuePair {
             num_sge: i32::try_from(request.pieces.len()).expect("pieces are limited"),
             opcode: IBV_WR_RDMA_WRITE,
             remote_addr: request.remote_address,
-            rkey: remote,
+            rkey: request.window_key.map_or(remote, |key| key.try_into().unwrap_or(0)),
             ..Default::default()
         };
         let mut list: SmallVec<[ibv_send_wr; 2]> = requests.iter().map(describe).collect();

@@ -1,0 +1,89 @@
+//! The memory that clients have registered for the pool's bytes to land in.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tierio_transports::arena::{ClientMemory, Run, Runs, slice_runs};
+use tierio_transports::net::{Registered, Room};
+use tierio_transports::wire::direct::Target;
+use tierio_transports::wire::kv::Refusal;
+
+use crate::pool::Pool;
+
+/// Each takes two descriptors, and a registration on every NIC.
+const MAX_BUFFERS: usize = 1024;
+
+#[derive(Default)]
+pub struct Buffers(Mutex<HashMap<u64, Arc<Registered>>>);
+
+/// Dropping it ends it, once no call is filling the buffer.
+pub struct Registration {
+    pub number: u64,
+    buffers: Arc<Buffers>,
+}
+
+/// Room in a buffer.
+pub struct Landing {
+    buffer: Arc<Registered>,
+    runs: Runs,
+}
+
+impl Buffers {
+    pub async fn register(
+        self: &Arc<Self>,
+        pool: &Pool,
+        memory: OwnedFd,
+    ) -> Result<Registration, Refusal> {
+        if self.0.lock().len() >= MAX_BUFFERS {
+            let cause = format!("the node has {MAX_BUFFERS} buffers registered, its limit");
+            return Err(Refusal::TooLarge(cause));
+        }
+        let endpoint = pool.endpoint().clone();
+        let register = move || ClientMemory::map(memory).map(|memory| endpoint.register(memory));
+        let registering = async { tokio::task::spawn_blocking(register).await? };
+        let buffer = (registering.await)
+            .map_err(|error| Refusal::Invalid(format!("cannot register the buffer: {error}")))?;
+        // At random, so that the number of an earlier node's buffer names nothing here.
+        let number = fastrand::u64(..);
+        self.0.lock().insert(number, buffer);
+        Ok(Registration { number, buffers: self.clone() })
+    }
+
+    pub fn find(&self, Target { buffer, runs }: &Target) -> Option<Landing> {
+        let buffer = self.0.lock().get(buffer)?.clone();
+        let fits =
+            |run: &Run| run.offset.checked_add(run.len).is_some_and(|end| end <= buffer.bytes());
+        runs.iter().all(fits).then(|| Landing { buffer, runs: runs.clone() })
+    }
+
+    /// How many there are, and their bytes.
+    pub fn totals(&self) -> (u64, u64) {
+        let buffers = self.0.lock();
+        (buffers.len() as u64, buffers.values().map(|buffer| buffer.bytes() as u64).sum())
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let buffer = self.buffers.0.lock().remove(&self.number);
+        // Unpinning gigabytes takes a while.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || drop(buffer));
+        }
+    }
+}
+
+impl Landing {
+    pub fn bytes(&self) -> usize {
+        self.runs.iter().map(|run| run.len).sum()
+    }
+
+    /// Adds that range of it to `room`.
+    pub fn lend(&self, range: Range<usize>, room: &mut Room) {
+        slice_runs(&self.runs, range)
+            .for_each(|run| room.push_registered(&self.buffer, run.range()));
+    }
+}

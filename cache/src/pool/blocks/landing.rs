@@ -1,0 +1,27 @@
+//! Reading a block from its keepers straight into a client's memory. This node keeps no copy.
+
+use tierio_transports::net::{Lane, Room};
+
+use super::{BlockCall, item_of};
+use crate::direct::Landing;
+use crate::object::BlockKey;
+use crate::pool::Pool;
+use crate::pool::messages::ask_into;
+
+impl Pool {
+    /// Returns whether any had it.
+    pub async fn land_block(&self, key: BlockKey, into: &Landing) -> bool {
+        let ring = self.ring().await;
+        for place in ring.first(item_of(key), ring.replicas) {
+            let Some(keeper) = ring.members[place].bundle() else { continue };
+            let mut room = Room::default();
+            into.lend(0..into.bytes(), &mut room);
+            if let Ok(((), true)) = ask_into(keeper, Lane::Demand, BlockCall::Read(key), room).await
+            {
+                self.blocks.hits.add(1);
+                return true;
+            }
+        }
+        false
+    }
+}

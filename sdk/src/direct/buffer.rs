@@ -1,0 +1,164 @@
+//! Memory that a node can write to, and finding it again by its address.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+
+use arc_swap::ArcSwap;
+use tierio_transports::arena::{ClientMemory, CpuAccess, MemoryHandle};
+
+use crate::per_process::PerProcess;
+use crate::session::Session;
+use crate::{Error, ErrorKind, Result, Sink, Source};
+
+/// By address. The way to it takes no lock, for the sake of a forked child.
+type Table = Vec<(Range<usize>, Weak<Shared>)>;
+
+static BUFFERS: LazyLock<ArcSwap<Table>> = LazyLock::new(ArcSwap::default);
+
+/// What a node knows a buffer by, until the session ends.
+pub struct Registration {
+    pub number: u64,
+    pub session: Session,
+}
+
+pub struct Shared {
+    pub handle: MemoryHandle,
+    pub addresses: Range<usize>,
+    /// By the node's instance. `None` if it has refused.
+    pub registrations: PerProcess<Mutex<HashMap<u64, Option<Registration>>>>,
+    /// A node may still be writing to it, for a call that was given up.
+    pub is_spoiled: AtomicBool,
+}
+
+/// Memory that the pool's bytes land in with no copy, in direct reads and gets into any part of it.
+///
+/// A node maps it and registers it with its NICs at the first such call, and lets go when it is
+/// dropped. So make a few large ones and keep them. A forked child shares it with its parent.
+pub struct SharedBuffer {
+    shared: Arc<Shared>,
+    memory: ClientMemory,
+}
+
+impl SharedBuffer {
+    /// It is zeroed, starts on a page, and takes all its memory at once.
+    pub fn allocate(len: usize) -> Result<Self> {
+        Self::new(ClientMemory::allocate(len))
+    }
+
+    /// Maps a dma-buf, or a memfd that is sealed against shrinking.
+    pub fn import(descriptor: OwnedFd) -> Result<Self> {
+        Self::new(ClientMemory::map(descriptor))
+    }
+
+    /// As [`Self::import`], for tierio's own libraries. The descriptor is copied.
+    #[doc(hidden)]
+    pub fn import_number(descriptor: RawFd) -> Result<Self> {
+        Self::new(tierio_transports::duplicate(descriptor).and_then(ClientMemory::map))
+    }
+
+    /// Its first byte, which may be written through for as long as no slice of it is in use.
+    pub fn as_raw(&self) -> *mut u8 {
+        self.memory.start()
+    }
+
+    fn new(memory: io::Result<ClientMemory>) -> Result<Self> {
+        let memory = memory.map_err(|error| {
+            let is_invalid = error.kind() == io::ErrorKind::InvalidInput;
+            let kind = if is_invalid { ErrorKind::Invalid } else { ErrorKind::TooLarge };
+            Error::new(kind, format!("cannot make a shared buffer: {error}"))
+        })?;
+        let addresses = memory.start().addr()..memory.start().addr() + memory.bytes();
+        let (registrations, is_spoiled) = Default::default();
+        let shared =
+            Shared { handle: memory.handle().clone(), addresses, registrations, is_spoiled };
+        let shared = Arc::new(shared);
+        BUFFERS.rcu(|table| {
+            let mut table = Table::clone(table);
+            let at = table.partition_point(|(other, _)| other.start < shared.addresses.start);
+            table.insert(at, (shared.addresses.clone(), Arc::downgrade(&shared)));
+            table
+        });
+        Ok(Self { shared, memory })
+    }
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        let is_other = |(addresses, _): &&(Range<usize>, _)| *addresses != self.shared.addresses;
+        BUFFERS.rcu(|table| table.iter().filter(is_other).cloned().collect::<Table>());
+    }
+}
+
+pub fn any_exists() -> bool {
+    !BUFFERS.load().is_empty()
+}
+
+/// The one that holds all of `bytes`.
+pub fn holding(bytes: &[u8]) -> Option<Arc<Shared>> {
+    let (table, start) = (BUFFERS.load(), bytes.as_ptr().addr());
+    let (addresses, shared) = table.get(table.partition_point(|(one, _)| one.end <= start))?;
+    (addresses.start <= start && start + bytes.len() <= addresses.end).then(|| shared.upgrade())?
+}
+
+pub struct Access(Vec<(Arc<Shared>, CpuAccess)>);
+
+impl Access {
+    pub fn is_spoiled(&self) -> bool {
+        self.0.iter().any(|(shared, _)| shared.is_spoiled.load(Ordering::Relaxed))
+    }
+}
+
+/// For a direct call that is about to fill `sinks`, until the result is dropped.
+pub fn begin_access(sinks: &mut [impl Sink]) -> Result<Access> {
+    let mut touched: Vec<Arc<Shared>> = Vec::new();
+    if any_exists() {
+        for shared in sinks.iter_mut().flat_map(Sink::parts_mut).filter_map(|part| holding(part)) {
+            if !touched.iter().rev().any(|known| Arc::ptr_eq(known, &shared)) {
+                touched.push(shared);
+            }
+        }
+    }
+    let access = Access(touched.iter().map(|one| (one.clone(), one.handle.cpu_access())).collect());
+    if access.is_spoiled() {
+        let message = "a node may still write to this shared buffer, for a call that was \
+                       interrupted or timed out; allocate another";
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    Ok(access)
+}
+
+impl Deref for SharedBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.memory.as_slice()
+    }
+}
+
+impl DerefMut for SharedBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.memory.as_mut_slice()
+    }
+}
+
+impl AsFd for SharedBuffer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.handle.as_fd()
+    }
+}
+
+impl Sink for SharedBuffer {
+    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        std::iter::once(&mut **self)
+    }
+}
+
+impl Source for SharedBuffer {
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(&**self)
+    }
+}

@@ -1,0 +1,267 @@
+//! An open file, in a mount or anywhere else.
+
+use std::io::{self, IoSlice};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use tierio_transports::disk::scatter::{Part, Read};
+use tierio_transports::local::badge::{self, Badge};
+use tierio_transports::report::DirectTraffic;
+use tierio_transports::wire::direct::BLOCK_BYTES;
+
+use super::blocks::Wanted;
+use super::disk::{self, Stopper};
+use super::lender::Lender;
+use crate::{Error, ErrorKind, Node, Options, Result, Sink, Source};
+
+/// The kernel's `IOV_MAX`.
+const MAX_PARTS_PER_WRITE: usize = 1024;
+
+/// A file that is read straight into the caller's memory, or written from it.
+///
+/// In a mount it is one version of the file, and is read from the node's disk, its memory or its
+/// pool, with every checksum verified. Any other file is read with `O_DIRECT`. From a disk, a page
+/// is not copied if its address and its offset in the file are equal modulo 4096.
+///
+/// ```no_run
+/// let file = tierio_sdk::File::open("models/llama/model.safetensors")?;
+/// let mut header = [0; 8];
+/// file.read_into(&mut header, 0)?;
+/// # Ok::<(), tierio_sdk::Error>(())
+/// ```
+pub struct File {
+    path: PathBuf,
+    file: Arc<std::fs::File>,
+    access: Access,
+    is_in_mount: bool,
+    lender: Option<Lender>,
+    should_stop: Option<fn() -> bool>,
+    opened_by_pid: u32,
+}
+
+enum Access {
+    Read { size: u64 },
+    Write,
+}
+
+fn failure(verb: &str, path: &Path, error: &io::Error) -> Error {
+    let errno = Errno::from_io_error(error).unwrap_or(match error.kind() {
+        io::ErrorKind::InvalidInput => Errno::INVAL,
+        _ => Errno::IO,
+    });
+    let cause = match error.kind() {
+        io::ErrorKind::UnexpectedEof => "it has become shorter since it was opened".into(),
+        _ => error.to_string(),
+    };
+    Error::of_file(errno.raw_os_error(), format!("cannot {verb} {path:?}: {cause}"))
+}
+
+impl File {
+    /// For reading. It finds the node of the file's mount by itself, and starts none.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path.as_ref(), false, None, &Options::default())
+    }
+
+    /// For writing, in place of any file that is there. A mount publishes it whole, at
+    /// [`Self::sync`] or when it is closed.
+    pub fn create(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path.as_ref(), true, None, &Options::default())
+    }
+
+    /// For tierio's own libraries, and may change. `node` is tried first, and spares a connection.
+    #[doc(hidden)]
+    pub fn open_with(
+        path: &Path,
+        writes: bool,
+        node: Option<&Node>,
+        options: &Options,
+    ) -> Result<Self> {
+        let failed = |error: io::Error| failure("open", path, &error);
+        let mut opening = std::fs::File::options();
+        // A pipe would wait for its other end.
+        opening.custom_flags(OFlags::NONBLOCK.bits().cast_signed());
+        opening.read(!writes).write(writes).create(writes).truncate(writes);
+        let file = opening.open(path).map_err(failed)?;
+        let metadata = file.metadata().map_err(failed)?;
+        if !metadata.is_file() {
+            let other = || io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file");
+            return Err(failed(if metadata.is_dir() { Errno::ISDIR.into() } else { other() }));
+        }
+        let (size, badge) = (metadata.len(), Badge::of(&file));
+        let is_in_mount = badge.is_some();
+        if is_in_mount || writes || rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
+            rustix::fs::fcntl_setfl(&file, OFlags::empty())
+                .map_err(|error| failed(error.into()))?;
+        }
+        Ok(Self {
+            path: path.into(),
+            file: file.into(),
+            access: if writes { Access::Write } else { Access::Read { size } },
+            is_in_mount,
+            lender: badge.and_then(|badge| Lender::find(badge, size, node, options)),
+            should_stop: options.should_stop,
+            opened_by_pid: std::process::id(),
+        })
+    }
+
+    /// When it was opened for reading, or as far as it has been written.
+    pub fn size(&self) -> u64 {
+        match self.access {
+            Access::Read { size } => size,
+            Access::Write => self.file.metadata().map_or(0, |metadata| metadata.len()),
+        }
+    }
+
+    /// Fills `buffer` from `offset` on, as far as the file goes, and returns how many bytes that was.
+    pub fn read_into(&self, buffer: &mut (impl Sink + ?Sized), offset: u64) -> Result<usize> {
+        Ok(self.read_many_into(&mut [buffer], &[offset])?[0])
+    }
+
+    /// As [`Self::read_into`] for each buffer, all at once. Ranges may overlap, and may be many and
+    /// small. After an error the buffers may hold anything.
+    pub fn read_many_into(&self, buffers: &mut [impl Sink], offsets: &[u64]) -> Result<Vec<usize>> {
+        let Access::Read { size } = self.access else { return Err(self.not_open_for("reading")) };
+        require_one_each(buffers.len(), offsets)?;
+        let access = super::buffer::begin_access(buffers)?;
+        let mut wanted = Wanted::new(buffers, offsets, size);
+        if let Some(lender) = self.lender.as_ref().filter(|_| !wanted.lacking.is_empty()) {
+            match lender.read(&mut wanted) {
+                // A file that the kernel reads by passthrough outlives its node.
+                Err(error) if error.kind() == ErrorKind::Unavailable && !access.is_spoiled() => {}
+                Err(error) => return Err(self.naming(error)),
+                Ok(()) => {}
+            }
+        }
+        if !wanted.lacking.is_empty() {
+            self.read_through_kernel(&mut wanted)?;
+        }
+        Ok(wanted.ranges.iter().map(|range| range.len()).collect())
+    }
+
+    fn read_through_kernel(&self, wanted: &mut Wanted<'_, impl Sink>) -> Result<()> {
+        let mut stopper = Stopper::new(self.should_stop);
+        let (outcome, tally) = disk::read(|reads| {
+            for (index, mut parts) in wanted.cut().0 {
+                stopper.check()?;
+                if reads.has_failed() {
+                    break;
+                }
+                let start = parts.iter().map(|part| part.at).min().unwrap_or(0);
+                parts.iter_mut().for_each(|part| part.at -= start);
+                let len = parts.iter().map(|part: &Part<'_>| part.at + part.into.len()).max();
+                let (file, position) = (self.file.clone(), (index * BLOCK_BYTES + start) as u64);
+                let len = len.unwrap_or(0);
+                reads.push(Read { file, position, len, checksum: None, parts, tag: index });
+            }
+            Ok(())
+        })?;
+        if let Some((_, error)) = tally.failures.first() {
+            return Err(failure("read", &self.path, error));
+        }
+        self.report(DirectTraffic { kernel_bytes: tally.bytes, ..DirectTraffic::default() });
+        outcome
+    }
+
+    /// Writes all of `buffer` at `offset`.
+    pub fn write_from(&self, buffer: impl Source, offset: u64) -> Result<()> {
+        self.write_many_from(&[buffer], &[offset])
+    }
+
+    /// As [`Self::write_from`] for each buffer, in order.
+    pub fn write_many_from(&self, buffers: &[impl Source], offsets: &[u64]) -> Result<()> {
+        let Access::Write = self.access else { return Err(self.not_open_for("writing")) };
+        require_one_each(buffers.len(), offsets)?;
+        let mut kernel_bytes = 0;
+        for (buffer, mut offset) in buffers.iter().zip(offsets.iter().copied()) {
+            let parts = buffer.parts().filter(|part| !part.is_empty());
+            let mut parts: Vec<_> = parts.map(IoSlice::new).collect();
+            let mut rest = &mut parts[..];
+            while !rest.is_empty() {
+                let some = &rest[..rest.len().min(MAX_PARTS_PER_WRITE)];
+                let count = match rustix::io::pwritev(&*self.file, some, offset) {
+                    Err(Errno::INTR) if self.should_stop.is_some_and(|ask| ask()) => {
+                        return Err(Error::interrupted());
+                    }
+                    Err(Errno::INTR) => continue,
+                    other => other.map_err(|error| failure("write", &self.path, &error.into()))?,
+                };
+                IoSlice::advance_slices(&mut rest, count);
+                (offset, kernel_bytes) = (offset + count as u64, kernel_bytes + count as u64);
+            }
+        }
+        self.report(DirectTraffic { kernel_bytes, ..DirectTraffic::default() });
+        Ok(())
+    }
+
+    /// Makes what has been written survive a crash. A mount publishes it.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_all().map_err(|error| failure("sync", &self.path, &error))
+    }
+
+    /// As dropping it does, but says whether a mount could publish it.
+    pub fn close(self) -> Result<()> {
+        let file = Arc::into_inner(self.file).expect("no read is under way");
+        tierio_transports::disk::close(file).map_err(|error| failure("close", &self.path, &error))
+    }
+
+    /// Closes it, and keeps a mount from publishing what has been written since the last sync.
+    /// Outside a mount that is in the file already.
+    pub fn discard(self) -> Result<()> {
+        match self.access {
+            Access::Write if self.is_in_mount => {
+                badge::discard(&self.file).map_err(|error| failure("discard", &self.path, &error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For tierio's own libraries: waits until the calls that were submitted have let go of it.
+    /// A forked child has none of their threads, and gets `None`.
+    #[doc(hidden)]
+    pub fn when_idle(mut shared: Arc<Self>) -> Option<Self> {
+        loop {
+            shared = match Arc::try_unwrap(shared) {
+                Ok(file) => return Some(file),
+                Err(shared) if shared.opened_by_pid != std::process::id() => return None,
+                Err(shared) => shared,
+            };
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// The whole file with `O_DIRECT`, if that may be read without checks.
+    pub(crate) fn unchecked(&self) -> Result<Option<std::fs::File>> {
+        match (&self.lender, &self.access) {
+            (Some(lender), Access::Read { .. }) => lender.unchecked(),
+            (None, Access::Read { .. }) if !self.is_in_mount => Ok(self.file.try_clone().ok()),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn report(&self, traffic: DirectTraffic) {
+        self.lender.iter().for_each(|lender| lender.node.report(traffic));
+    }
+
+    fn not_open_for(&self, what: &str) -> Error {
+        Error::new(ErrorKind::Invalid, format!("{:?} is not open for {what}", self.path))
+    }
+
+    fn naming(&self, error: Error) -> Error {
+        match error.os_error() {
+            Some(errno) => Error::of_file(errno, format!("cannot read {:?}: {error}", self.path)),
+            None => error,
+        }
+    }
+}
+
+fn require_one_each(buffers: usize, offsets: &[u64]) -> Result<()> {
+    if buffers == offsets.len() {
+        return Ok(());
+    }
+    let message = format!("there are {buffers} buffers but {} offsets", offsets.len());
+    Err(Error::new(ErrorKind::Invalid, message))
+}

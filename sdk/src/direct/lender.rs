@@ -1,0 +1,229 @@
+//! Reading a file's blocks from wherever its mount's node says that they are.
+
+use std::ops::Range;
+
+use tierio_transports::arena::{Runs, slice_runs};
+use tierio_transports::copy::Copier;
+use tierio_transports::disk::scatter::{Part, Reads};
+use tierio_transports::local::badge::Badge;
+use tierio_transports::report::DirectTraffic;
+use tierio_transports::wire::direct::{
+    DirectRequest, DirectResponse, MAX_BLOCKS_PER_REQUEST, OpenFile, Place, Stretch,
+};
+
+use super::blocks::{Wanted, bytes_of};
+use super::disk::{self, Descriptors, Stopper};
+use super::landing::Landings;
+use crate::session::{Attempt, Failure, Session, misfit};
+use crate::{Node, Options, Result, Sink};
+
+pub struct Lender {
+    pub node: Node,
+    file: OpenFile,
+    size: u64,
+}
+
+/// One attempt at a read.
+struct Reading<'a> {
+    lender: &'a Lender,
+    session: &'a mut Session,
+    descriptors: Descriptors,
+    stopper: Stopper,
+    traffic: DirectTraffic,
+}
+
+impl Lender {
+    /// In a container, the node's directory may not be where the node itself has it.
+    pub fn find(badge: Badge, size: u64, known: Option<&Node>, options: &Options) -> Option<Self> {
+        let connect =
+            |cache_dir| Node::connect(Options { cache_dir, start: false, ..options.clone() });
+        let directories = [Some(badge.node.cache_dir.into()), None].into_iter();
+        let mut nodes = known.cloned().into_iter().chain(directories.flat_map(connect));
+        let is_it = |node: &Node| {
+            node.call(|session| Ok(session.instance)).is_ok_and(|its| its == badge.node.instance)
+        };
+        Some(Self { node: nodes.find(is_it)?, file: badge.file, size })
+    }
+
+    /// The blocks that it leaves lacking are for the kernel to read.
+    pub fn read(&self, wanted: &mut Wanted<'_, impl Sink>) -> Result<()> {
+        self.node.call(|session| {
+            let stopper = Stopper::new(self.node.options().should_stop);
+            let (descriptors, traffic) = Default::default();
+            let mut reading = Reading { lender: self, session, descriptors, stopper, traffic };
+            let outcome = reading.run(wanted);
+            if !matches!(outcome, Err(Failure::Broken(_))) {
+                reading.session.report(reading.traffic);
+            }
+            outcome
+        })
+    }
+
+    pub fn unchecked(&self) -> Result<Option<std::fs::File>> {
+        self.node.call(|session| {
+            let request = DirectRequest::Unchecked { file: self.file, size: self.size };
+            let DirectResponse::Lent(number) = session.ask_direct(&self.node, request)? else {
+                return Ok(None);
+            };
+            let file = disk::borrow(session, number)?;
+            session.report(DirectTraffic::default());
+            Ok(file)
+        })
+    }
+}
+
+impl Reading<'_> {
+    fn run(&mut self, wanted: &mut Wanted<'_, impl Sink>) -> Attempt<()> {
+        if self.session.has_pool {
+            self.land(wanted)?;
+        }
+        if self.fetch(wanted, true)? && !wanted.lacking.is_empty() {
+            let before = self.traffic.memory_bytes;
+            self.fetch(wanted, false)?;
+            self.traffic.retried_bytes += self.traffic.memory_bytes - before;
+        }
+        Ok(())
+    }
+
+    /// Has the node put the pool's blocks where they are wanted, whole and once, in shared buffers.
+    fn land(&mut self, wanted: &mut Wanted<'_, impl Sink>) -> Attempt<()> {
+        let Lender { node, file, size } = self.lender;
+        let Some(mut landings) = Landings::begin(node, self.session) else { return Ok(()) };
+        let mut blocks = Vec::new();
+        for (index, mut parts) in wanted.cut().0 {
+            parts.sort_unstable_by_key(|part| part.at);
+            let follow = |end, part: &Part<'_>| (part.at == end).then(|| end + part.into.len());
+            let end = parts.iter().try_fold(0, follow);
+            blocks.push((index, end, landings.target(parts.iter().map(|part| &*part.into))?));
+        }
+        let whole =
+            blocks.into_iter().filter(|(index, end, _)| *end == Some(wanted.block_len(*index)));
+        let blocks: Vec<_> =
+            whole.filter_map(|(index, _, target)| Some((index, target?))).collect();
+        if !landings.are_apart() {
+            return Ok(());
+        }
+        for blocks in blocks.chunks(MAX_BLOCKS_PER_REQUEST) {
+            let request = DirectRequest::Land { file: *file, size: *size, blocks: blocks.into() };
+            let DirectResponse::Landed(flags) = landings.ask(self.session, request)? else { break };
+            for ((index, _), _) in blocks.iter().zip(flags).filter(|(_, has_landed)| *has_landed) {
+                wanted.lacking.remove(index);
+                self.traffic.pool_bytes += wanted.block_len(*index) as u64;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the node lends the file. If so, the blocks that still lack failed on disk.
+    fn fetch(&mut self, wanted: &mut Wanted<'_, impl Sink>, may_lend_disk: bool) -> Attempt<bool> {
+        let (blocks, lacking) = wanted.cut();
+        let (mut blocks, mut taken) = (blocks.into_iter().collect::<Vec<_>>(), Vec::new());
+        let (outcome, tally) = disk::read(|reads| {
+            while taken.len() < blocks.len() {
+                let rest = &mut blocks[taken.len()..];
+                let count = self.step(rest, may_lend_disk, reads)?;
+                taken.extend(rest[..count].iter().map(|(index, _)| *index));
+                if count == 0 {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+        .map_err(Failure::Refused)?;
+        self.traffic.disk_bytes += tally.bytes;
+        self.traffic.bounced_bytes += tally.bounced_bytes;
+        if outcome.is_ok() {
+            taken.iter().for_each(|index| _ = lacking.remove(index));
+            lacking.extend(tally.failures.iter().map(|(index, _)| index));
+        }
+        outcome
+    }
+
+    /// Returns how many of the blocks have been copied, or are being read.
+    fn step<'a>(
+        &mut self,
+        blocks: &mut [(usize, Vec<Part<'a>>)],
+        may_lend_disk: bool,
+        reads: &mut Reads<'_, 'a>,
+    ) -> Attempt<usize> {
+        let Lender { node, file, size } = self.lender;
+        let indexes = blocks.iter().take(MAX_BLOCKS_PER_REQUEST).map(|(index, _)| *index).collect();
+        let request =
+            DirectRequest::Locate { file: *file, size: *size, blocks: indexes, may_lend_disk };
+        let places = match self.session.ask_direct(node, request)? {
+            DirectResponse::Blocks(places) if places.len() <= blocks.len() => places,
+            DirectResponse::UseKernel => return Ok(0),
+            _ => return Err(misfit()),
+        };
+        // Memory first, since asking for a descriptor gives it back.
+        for ((_, parts), place) in blocks.iter_mut().zip(&places) {
+            if let Place::Memory(runs) = place {
+                self.copy(runs, parts)?;
+            }
+        }
+        for ((index, parts), place) in blocks.iter_mut().zip(&places) {
+            self.stopper.check().map_err(Failure::Refused)?;
+            match place {
+                Place::Memory(_) => {}
+                Place::Disk { start: 0, stretches } => {
+                    self.read(stretches, std::mem::take(parts), *index, reads)?;
+                }
+                _ => return Err(misfit()),
+            }
+        }
+        Ok(places.len())
+    }
+
+    fn copy(&mut self, runs: &Runs, parts: &mut [Part<'_>]) -> Attempt<()> {
+        require_within(parts, self.session.measure(runs)?)?;
+        let bytes = bytes_of(parts);
+        self.traffic.memory_bytes += bytes;
+        let mut copier = Copier::for_value(tierio_transports::to_usize(bytes));
+        for Part { at, into } in parts {
+            let mut into = &mut **into;
+            for run in slice_runs(runs, *at..*at + into.len()) {
+                let bytes = into.split_off_mut(..run.len).expect("the runs add up to the part");
+                copier.copy(bytes, self.session.arena.read(run));
+            }
+        }
+        Ok(())
+    }
+
+    fn read<'a>(
+        &mut self,
+        stretches: &[Stretch],
+        mut parts: Vec<Part<'a>>,
+        index: usize,
+        reads: &mut Reads<'_, 'a>,
+    ) -> Attempt<()> {
+        if !self.descriptors.fetch(self.session, stretches)? {
+            reads.fail(index, rustix::io::Errno::MFILE.into());
+            return Ok(());
+        }
+        require_within(&parts, stretches.iter().map(|stretch| stretch.len).sum())?;
+        let mut start = 0;
+        for stretch in stretches {
+            let within = split_off_front(&mut parts, start..start + stretch.len);
+            if !within.is_empty() {
+                reads.push(self.descriptors.read(stretch, within, index));
+            }
+            start += stretch.len;
+        }
+        Ok(())
+    }
+}
+
+fn require_within(parts: &[Part<'_>], len: usize) -> Attempt<()> {
+    if parts.iter().all(|part| part.at + part.into.len() <= len) { Ok(()) } else { Err(misfit()) }
+}
+
+/// Takes what lies in `range`, before which nothing is left.
+fn split_off_front<'a>(parts: &mut [Part<'a>], range: Range<usize>) -> Vec<Part<'a>> {
+    let front = |part: &mut Part<'a>| {
+        let len = range.end.saturating_sub(part.at).min(part.into.len());
+        let into = part.into.split_off_mut(..len).filter(|_| len > 0)?;
+        part.at += len;
+        Some(Part { at: part.at - len - range.start, into })
+    };
+    parts.iter_mut().filter_map(front).collect()
+}

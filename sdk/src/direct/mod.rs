@@ -1,0 +1,77 @@
+//! Direct storage: bytes go between a file or a value and the caller's memory by the shortest path.
+
+mod blocks;
+mod buffer;
+mod disk;
+mod file;
+mod landing;
+mod lender;
+mod values;
+
+use std::io;
+use std::path::Path;
+
+use tierio_transports::report::DirectTraffic;
+use tierio_transports::wire::direct::{DirectRequest, DirectResponse};
+use tierio_transports::wire::kv::{KvRequest, KvResponse};
+
+use crate::session::{Attempt, Failure, Session, misfit};
+use crate::{Node, Result, Sink, Source};
+pub use buffer::SharedBuffer;
+pub use file::File;
+
+impl Session {
+    fn ask_direct(&mut self, node: &Node, request: DirectRequest) -> Attempt<DirectResponse> {
+        self.send(&KvRequest::Direct(request))?;
+        self.receive_direct(node)
+    }
+
+    fn receive_direct(&mut self, node: &Node) -> Attempt<DirectResponse> {
+        loop {
+            match self.receive()? {
+                KvResponse::Direct(response) => return Ok(response),
+                KvResponse::Waiting if node.should_stop() => return Err(stopped()),
+                KvResponse::Waiting => {}
+                _ => return Err(misfit()),
+            }
+        }
+    }
+
+    /// It also gives back all that was lent. What was read is whole even if the node has just gone.
+    fn report(&mut self, traffic: DirectTraffic) {
+        let _ = self.send(&KvRequest::Direct(DirectRequest::Report(traffic)));
+    }
+}
+
+impl Node {
+    /// Opens the file, and reads as [`File::read_into`] does.
+    pub fn read_into(
+        &self,
+        path: impl AsRef<Path>,
+        buffer: &mut (impl Sink + ?Sized),
+        offset: u64,
+    ) -> Result<usize> {
+        File::open_with(path.as_ref(), false, Some(self), self.options())?.read_into(buffer, offset)
+    }
+
+    /// Makes `buffer` the whole of the file. If that fails, a mount keeps the file that it had.
+    pub fn write_from(&self, path: impl AsRef<Path>, buffer: impl Source) -> Result<()> {
+        let file = File::open_with(path.as_ref(), true, Some(self), self.options())?;
+        match file.write_from(buffer, 0) {
+            Ok(()) => file.close(),
+            Err(error) => file.discard().and(Err(error)),
+        }
+    }
+
+    /// Adds to the node's `stats`, if it answers.
+    pub(crate) fn report(&self, traffic: DirectTraffic) {
+        let _ = self.call(|session| {
+            session.report(traffic);
+            Ok(())
+        });
+    }
+}
+
+fn stopped() -> Failure {
+    Failure::Broken(io::ErrorKind::ConnectionAborted.into())
+}

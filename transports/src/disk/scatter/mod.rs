@@ -1,0 +1,214 @@
+//! A client's reads from files into its own memory, at any offset, length and alignment.
+//!
+//! They run on the calling thread's turn at an io_uring, or on threads where that is forbidden.
+//! Whole pages are read, so files may be opened with `O_DIRECT`.
+#![allow(unsafe_code)]
+
+mod layout;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use io_uring::IoUring;
+use rustix::io::Errno;
+
+use crate::arena::Arena;
+use layout::Layout;
+
+const MAX_READS: u32 = 64;
+const MAX_BYTES_IN_FLIGHT: usize = 32 << 20;
+const BOUNCE_BYTES: usize = 16 << 20;
+const THREADS_WITHOUT_RING: usize = 8;
+
+/// Takes the read's bytes from `at` on.
+pub struct Part<'a> {
+    pub at: usize,
+    pub into: &'a mut [u8],
+}
+
+/// With the bytes of its first page that lie before it, it is at most 1 MiB.
+pub struct Read<'a> {
+    pub file: Arc<File>,
+    pub position: u64,
+    pub len: usize,
+    pub checksum: Option<u64>,
+    pub parts: Vec<Part<'a>>,
+    /// Names it among the failures.
+    pub tag: usize,
+}
+
+/// The parts of a read that has failed may hold anything.
+#[derive(Default)]
+pub struct Tally {
+    pub bytes: u64,
+    pub bounced_bytes: u64,
+    pub failures: Vec<(usize, io::Error)>,
+}
+
+pub struct Scatter {
+    ring: Option<IoUring>,
+    bounce: Arc<Arena>,
+}
+
+impl Scatter {
+    /// It belongs to the process that made it.
+    pub fn new() -> io::Result<Self> {
+        let ring = super::ring::open(MAX_READS).ok();
+        Ok(Self { ring, bounce: Arena::new(BOUNCE_BYTES)? })
+    }
+
+    /// Returns once the kernel has let go of every read that `submit` pushes.
+    pub fn run<'a, T>(&mut self, submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> (T, Tally) {
+        let mut reads =
+            Reads { scatter: self, slots: Vec::new(), count: 0, bytes: 0, tally: Tally::default() };
+        let outcome = submit(&mut reads);
+        reads.drain();
+        (outcome, std::mem::take(&mut reads.tally))
+    }
+}
+
+pub struct Reads<'s, 'a> {
+    scatter: &'s mut Scatter,
+    slots: Vec<Option<Layout<'a>>>,
+    count: usize,
+    bytes: usize,
+    tally: Tally,
+}
+
+impl<'a> Reads<'_, 'a> {
+    /// Waits while too many are in flight.
+    pub fn push(&mut self, read: Read<'a>) {
+        self.admit(Layout::new(read, true));
+    }
+
+    /// For a read that could not be made.
+    pub fn fail(&mut self, tag: usize, error: io::Error) {
+        self.tally.failures.push((tag, error));
+    }
+
+    pub fn has_failed(&self) -> bool {
+        !self.tally.failures.is_empty()
+    }
+
+    fn admit(&mut self, mut layout: Layout<'a>) {
+        let page_bytes = layout.page_bytes();
+        while self.count == MAX_READS as usize || self.bytes + page_bytes > MAX_BYTES_IN_FLIGHT {
+            self.wait();
+        }
+        while layout.direct_bytes() < page_bytes && layout.bounce.is_none() {
+            layout.bounce = self.scatter.bounce.try_allocate(page_bytes);
+            if layout.bounce.is_none() {
+                assert!(self.count > 0, "a read is larger than a bounce buffer");
+                self.wait();
+            }
+        }
+        self.start(layout);
+    }
+
+    fn start(&mut self, layout: Layout<'a>) {
+        (self.count, self.bytes) = (self.count + 1, self.bytes + layout.page_bytes());
+        let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        let layout = self.slots[slot].insert(layout);
+        if let Some(ring) = &mut self.scatter.ring {
+            let entry = layout.next_entry().user_data(slot as u64);
+            // SAFETY: the slot keeps the file and the memory until the completion has arrived, and
+            // `self` waits for that even as it is dropped.
+            unsafe { ring.submission().push(&entry) }.expect("there is a place for every read");
+            // What it does not take now goes with the next wait.
+            let _ = ring.submit();
+        }
+    }
+
+    fn take(&mut self, slot: usize) -> Layout<'a> {
+        let layout = self.slots[slot].take().expect("a read completes once");
+        (self.count, self.bytes) = (self.count - 1, self.bytes - layout.page_bytes());
+        layout
+    }
+
+    /// For one read at least to take a step.
+    fn wait(&mut self) {
+        let Some(ring) = &mut self.scatter.ring else { return self.run_on_threads() };
+        let completion = loop {
+            if let Some(completion) = ring.completion().next() {
+                break completion;
+            }
+            if ring.submit_and_wait(1).is_err_and(|error| !super::ring::is_passing(&error)) {
+                // The kernel may still write to the caller's memory, so the call must never return.
+                std::process::abort();
+            }
+        };
+        let mut layout = self.take(crate::to_usize(completion.user_data()));
+        let result = completion.result();
+        let step = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
+        match layout.advance(step) {
+            Some(outcome) => self.finish(layout, outcome),
+            None => self.start(layout),
+        }
+    }
+
+    fn run_on_threads(&mut self) {
+        let waiting: Vec<_> = (0..self.slots.len()).filter(|&s| self.slots[s].is_some()).collect();
+        let mut reads: Vec<_> = waiting.into_iter().map(|slot| (self.take(slot), None)).collect();
+        let run = |reads: &mut [(Layout<'_>, Option<io::Result<()>>)]| {
+            for (layout, outcome) in reads.iter_mut().filter(|(_, outcome)| outcome.is_none()) {
+                *outcome = Some(layout.read_blocking());
+            }
+        };
+        let share = reads.len().div_ceil(THREADS_WITHOUT_RING).max(1);
+        std::thread::scope(|scope| {
+            let mut shares = reads.chunks_mut(share);
+            let own = shares.next();
+            for reads in shares {
+                let _left_to_us_if_it_fails =
+                    std::thread::Builder::new().spawn_scoped(scope, move || run(reads));
+            }
+            own.map(run);
+        });
+        run(&mut reads);
+        // All give up their bounce buffers before any is begun again.
+        let again: Vec<_> = (reads.into_iter())
+            .filter_map(|(layout, outcome)| self.settle(layout, outcome.expect("it has run")))
+            .collect();
+        again.into_iter().for_each(|layout| self.admit(layout));
+    }
+
+    fn finish(&mut self, layout: Layout<'a>, outcome: io::Result<()>) {
+        if let Some(again) = self.settle(layout, outcome) {
+            self.admit(again);
+        }
+    }
+
+    /// Gives a read that is to be tried another way.
+    fn settle(&mut self, mut layout: Layout<'a>, outcome: io::Result<()>) -> Option<Layout<'a>> {
+        match outcome.and_then(|()| layout.deliver(&mut self.tally)) {
+            Ok(()) => {}
+            // The kernel cannot pin a device's memory or a dma-buf's.
+            Err(error)
+                if Errno::from_io_error(&error) == Some(Errno::FAULT)
+                    && layout.direct_bytes() > 0 =>
+            {
+                return Some(Layout::new(layout.read, false));
+            }
+            Err(error) => self.fail(layout.read.tag, error),
+        }
+        None
+    }
+
+    fn drain(&mut self) {
+        while self.count > 0 {
+            self.wait();
+        }
+    }
+}
+
+impl Drop for Reads<'_, '_> {
+    fn drop(&mut self) {
+        self.drain();
+    }
+}
