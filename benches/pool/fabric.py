@@ -12,8 +12,9 @@ def run(folder: Path, url: str, rounds: int) -> None:
     os.environ.pop("TIERIO_LISTEN", None)
     with remote.stored(folder, url, common.random_bytes(remote.TOTAL_BYTES)) as reader:
         turns = {
-            "One batch at a time": lambda: {"get": reader.seconds(queued=False)},
+            "One batch at a time": lambda: {"get": reader.seconds()},
             "On a queue": lambda: {"get": reader.seconds(queued=True)},
+            "Into a shared buffer": lambda: {"get": reader.seconds(direct=True)},
         }
         times = common.take_turns(turns, rounds)
         common.print_head("Remote 1 MiB gets", "Rate")

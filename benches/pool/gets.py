@@ -10,6 +10,7 @@ from . import network, peers, remote
 
 SERVER = "tcp://127.0.0.1:7300"
 TARGET_OF_PLAIN = 0.8
+DIRECT = "tierio, into a shared buffer"
 # The best of them is the limit. Which that is depends on the number of cores.
 PLAIN_CONNECTIONS = (1, 2, 4)
 
@@ -40,8 +41,9 @@ def run(folder: Path, rounds: int) -> None:
         contenders: dict[str, Callable[[], float]] = {
             **limits,
             "Mooncake Store": partial(mooncake.seconds, remote.BATCH_KEYS),
-            "tierio": partial(reader.seconds, queued=False),
+            "tierio": reader.seconds,
             "tierio, on a queue": partial(reader.seconds, queued=True),
+            DIRECT: partial(reader.seconds, direct=True),
         }
         turns = {name: partial(over_loopback, name, call) for name, call in contenders.items()}
         common.take_turns(turns, 1)  # Memory is touched for the first time.
@@ -53,7 +55,7 @@ def run(folder: Path, rounds: int) -> None:
         ratios = (f"{other / seconds:.2f}" for other in (limit, peer))
         common.print_row(name, remote.rate(seconds), *ratios)
     print()
-    common.print_target(
-        f"{TARGET_OF_PLAIN} of plain TCP", limit / times["tierio"] >= TARGET_OF_PLAIN
-    )
+    for name in ("tierio", DIRECT):
+        is_met = limit / times[name] >= TARGET_OF_PLAIN
+        common.print_target(f"{TARGET_OF_PLAIN} of plain TCP for {name}", is_met)
     common.print_target("faster than Mooncake", times["tierio"] < peer)

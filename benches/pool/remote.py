@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy
+import tierio
 
 from .. import common
 from ..common import BATCHES, GIB, MIB, Served
@@ -25,27 +26,29 @@ TTL_SECONDS = 3600
 class Reader:
     def __init__(self, node: Served, namespace: str, source: memoryview) -> None:
         self.node, self.kv, self.source = node, node.node.kv(namespace), source
-        self.target = numpy.zeros(TOTAL_BYTES, "u1").data
-        self.buffers = common.cut(self.target, VALUE_BYTES)
+        self.private = numpy.zeros(TOTAL_BYTES, "u1").data
+        self.shared = memoryview(tierio.allocate(TOTAL_BYTES))
 
-    def in_batches(self) -> None:
+    def in_batches(self, buffers: list[memoryview], direct: bool) -> None:
         for part in PARTS:
-            self.kv.get_many_into(KEYS[part], self.buffers[part])
+            self.kv.get_many_into(KEYS[part], buffers[part], direct=direct)
 
-    def on_queue(self) -> None:
+    def on_queue(self, buffers: list[memoryview], direct: bool) -> None:
         with self.kv.queue() as queue:
             for part in PARTS:
-                queue.submit_get(KEYS[part], self.buffers[part])
+                queue.submit_get(KEYS[part], buffers[part], direct=direct)
 
-    def seconds(self, queued: bool) -> float:
-        numpy.asarray(self.target).fill(0)
+    def seconds(self, queued: bool = False, direct: bool = False) -> float:
+        target = self.shared if direct else self.private
+        numpy.asarray(target).fill(0)
+        get, buffers = self.on_queue if queued else self.in_batches, common.cut(target, VALUE_BYTES)
         before = self.node.stats("pool")
-        seconds = common.timed(self.on_queue if queued else self.in_batches)
+        seconds = common.timed(lambda: get(buffers, direct))
         after = self.node.stats("pool")
         hits, received = (after[name] - before[name] for name in ("kv_hits", "received_bytes"))
         if hits < len(KEYS) or received < TOTAL_BYTES:
             raise SystemExit(f"only {hits} of {len(KEYS)} values ({received} B) came from the pool")
-        common.require_equal(self.target, self.source)
+        common.require_equal(target, self.source)
         return seconds
 
 

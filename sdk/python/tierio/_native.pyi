@@ -55,11 +55,10 @@ def import_buffer(fd: int) -> SharedBuffer:
     """As `allocate`, of a dma-buf or of a memfd that is sealed against shrinking. `fd` is copied."""
 
 @final
-class SharedBuffer:
+class SharedBuffer(Buffer):
     """Take parts of it with `memoryview` or `torch.frombuffer`. Make a few large ones, and keep them."""
 
     def __len__(self) -> int: ...
-    def __buffer__(self, flags: int, /) -> memoryview: ...
     def fileno(self) -> int: ...
 
 @final

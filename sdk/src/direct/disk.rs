@@ -15,7 +15,7 @@ use crate::per_process::{PerProcess, lock};
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Error, Result};
 
-/// Each keeps a ring, and up to 16 MiB of bounce buffers.
+/// Each keeps up to 16 MiB of bounce buffers.
 const MAX_IDLE_READERS: usize = 4;
 const ASK_TO_STOP_EVERY: Duration = Duration::from_millis(100);
 

@@ -13,6 +13,7 @@ mod ubs_io;
 
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 
 use rustix::process::Signal;
 use tierio_sdk::{Kv, Node, Options, Put, PutOptions};
@@ -29,6 +30,27 @@ pub fn connect(world: &World) -> Node {
 
 pub fn open(world: &World) -> Kv {
     connect(world).kv("model").unwrap()
+}
+
+/// Compiles a client of `libtierio.so` from `source` under `tests/program`.
+pub fn c_program(world: &World, source: &str) -> Command {
+    let (libraries, client) = (world.program.parent().unwrap(), world.root.join("client"));
+    succeed(
+        Command::new("cc")
+            .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers"])
+            .arg("-I")
+            .args([
+                repository().join("sdk/c/include"),
+                repository().join("tests/program").join(source),
+            ])
+            .arg("-L")
+            .arg(libraries)
+            .args(["-ltierio", "-o"])
+            .arg(&client),
+    );
+    let mut command = world.command(client);
+    command.env("LD_LIBRARY_PATH", libraries);
+    command
 }
 
 fn served(options: &[&str]) -> (World, Kv) {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod cluster;
+mod direct;
 mod discovery;
 mod faults;
 mod kv;

@@ -2,10 +2,13 @@
 //! `tools/rxe-vm`, and run one at a time since they pull its cables.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::{Command, Stdio};
 
+use tierio_sdk::SharedBuffer;
+
 use super::cluster::ip;
-use super::{Cluster, Node};
+use super::{Cluster, Node, direct};
 use crate::kv::{fill, hits};
 use crate::support::*;
 
@@ -16,7 +19,7 @@ fn the_guest_tests_pass_on_soft_roce() {
     guest.arg(std::env::current_exe().unwrap());
     let run = guest.args(["--ignored", "in_guest", "--test-threads", "1"]).output().unwrap();
     let log = String::from_utf8_lossy(&run.stdout) + String::from_utf8_lossy(&run.stderr);
-    assert!(run.status.success() && log.contains("test result: ok. 3 passed"), "{log}");
+    assert!(run.status.success() && log.contains("test result: ok. 4 passed"), "{log}");
 }
 
 /// Each node has the devices that are given for it. All but the last are storage servers.
@@ -77,6 +80,49 @@ fn in_guest_files_and_values_cross_the_wire_in_their_lanes() {
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
     assert!(user.received_by(0) - before >= bytes.len());
     assert!(user.run(&["stats"]).contains("over rdma") && user.output().contains("using rxe1"));
+}
+
+/// Of ordinary memory, from the kernel's udmabuf driver.
+#[allow(unsafe_code)]
+fn dma_buf(len: usize) -> OwnedFd {
+    const UDMABUF_CREATE: nix::libc::Ioctl = 0x4018_7542;
+    let memory = SharedBuffer::allocate(len).unwrap();
+    let driver = std::fs::File::open("/dev/udmabuf").unwrap();
+    let memfd = std::os::fd::AsFd::as_fd(&memory).as_raw_fd().cast_unsigned();
+    // The memfd with no flags, the offset and the size.
+    let request = [memfd.into(), 0, len as u64];
+    // SAFETY: the request is as long as the driver reads.
+    let made = unsafe { nix::libc::ioctl(driver.as_raw_fd(), UDMABUF_CREATE, request.as_ptr()) };
+    tierio_transports::duplicate(made).unwrap()
+}
+
+#[test]
+#[ignore = "the_guest_tests_pass_on_soft_roce runs it"]
+fn in_guest_the_nic_writes_to_a_clients_memfd_and_a_dma_buf_is_filled_too() {
+    let cluster = started(&["rxe0", "rxe1"], &[]);
+    let (user, mut memfd) = (&cluster[1], SharedBuffer::allocate(direct::BUFFER_BYTES).unwrap());
+    eventually("values have landed over RDMA", || {
+        let before = user.received_by(0);
+        let landed_bytes = direct::assert_files_and_values_land(&cluster, &mut memfd);
+        user.received_by(0) - before >= landed_bytes - MIB / 2
+    });
+    assert_eq!(user.stat("/direct/relayed_bytes"), 0);
+
+    // Soft-RoCE can neither import a dma-buf nor pin its mapping.
+    let mut imported = SharedBuffer::import(dma_buf(direct::BUFFER_BYTES)).unwrap();
+    direct::assert_files_and_values_land(&cluster, &mut imported);
+    assert!(user.stat("/direct/relayed_bytes") > 0 && user.output().contains("filled by copying"));
+
+    // Nor can a disk's driver.
+    let (path, bytes) = (user.root.join("disk/f"), random_bytes(1, MIB));
+    let device = std::env::var("RXE_VM_NVME").unwrap();
+    succeed(Command::new("mkfs.ext4").args(["-q", &device]));
+    std::fs::create_dir(user.root.join("disk")).unwrap();
+    succeed(Command::new("mount").arg(device).arg(user.root.join("disk")));
+    write(&path, &bytes);
+    tierio_sdk::File::open(path).unwrap().read_into(&mut imported, 0).unwrap();
+    assert!(imported[..MIB] == bytes);
+    succeed(Command::new("umount").arg(user.root.join("disk")));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::soft_urma::{self, MODE_VARIABLE};
-use super::{Cluster, PATIENT};
+use super::{Cluster, PATIENT, direct};
 use crate::kv::{fill, hits};
 use crate::support::*;
 
@@ -24,6 +24,21 @@ fn the_pools_tests_pass_with_writes_on_connections() {
 #[test]
 fn the_pools_tests_pass_with_reads_in_message_mode() {
     the_pools_tests_pass("rm");
+}
+
+#[test]
+fn a_clients_buffer_is_filled_with_no_copy_in_the_modes_that_read() {
+    let cluster = Cluster::on_loopback(2).over_ub(1);
+    let mut buffer = tierio_sdk::SharedBuffer::allocate(direct::BUFFER_BYTES).unwrap();
+    for mode in ["rc", "rm", "rc-ctp", "rm-ctp"] {
+        let options = [&PATIENT[..], &["--ub-mode", mode, "--disk", "0"]].concat();
+        cluster.start_members(0..1, &options);
+        let user = cluster.start_user(1, 0..1, &options);
+        let landed_bytes = direct::assert_files_and_values_land(&cluster, &mut buffer);
+        assert!(user.received_by(0) >= landed_bytes - MIB / 2);
+        assert_eq!(user.stat("/direct/relayed_bytes") > 0, mode == "rc");
+        cluster.iter().for_each(|node| node.signal_node(rustix::process::Signal::TERM));
+    }
 }
 
 #[test]

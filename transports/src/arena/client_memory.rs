@@ -39,6 +39,14 @@ fn refusal(cause: impl Into<String>) -> io::Error {
 impl ClientMemory {
     /// Blocks while the kernel finds all of it, in huge pages where it can. It is zeroed.
     pub fn allocate(len: usize) -> io::Result<Self> {
+        // The kernel charges a memfd only page by page, and would end some process to find more.
+        let machine = rustix::system::sysinfo();
+        let machine_bytes = machine.totalram * u64::from(machine.mem_unit);
+        if len as u64 > machine_bytes {
+            let cause =
+                format!("{len} bytes are more than the machine's memory of {machine_bytes}");
+            return Err(io::Error::new(ErrorKind::OutOfMemory, cause));
+        }
         let memory = Self::map(sealed_memfd("tierio-buffer", len)?)?;
         for start in (0..len).step_by(HUGE_PAGE_BYTES) {
             memory.mapping.back(start..len.min(start + HUGE_PAGE_BYTES));

@@ -47,7 +47,7 @@ fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
 }
 
 pub struct Arena {
-    memfd: OwnedFd,
+    memfd: Option<OwnedFd>,
     mapping: Mapping,
     backed: Regions,
     space: Mutex<Buddy>,
@@ -58,18 +58,27 @@ pub struct Arena {
 impl Arena {
     /// Rounds `capacity_bytes` down to whole buffers of the largest size.
     pub fn new(capacity_bytes: usize) -> io::Result<Arc<Self>> {
+        Self::map(capacity_bytes).map(Arc::new)
+    }
+
+    /// As [`Self::new`], for this process alone. It holds no descriptor.
+    pub fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { memfd: None, ..Self::map(capacity_bytes)? }))
+    }
+
+    fn map(capacity_bytes: usize) -> io::Result<Self> {
         let capacity_bytes = capacity_bytes - capacity_bytes % MAX_BUFFER_BYTES;
         let memfd = sealed_memfd("tierio-arena", capacity_bytes)?;
         let mut space = Buddy::default();
         space.give(0..capacity_bytes);
-        Ok(Arc::new(Self {
+        Ok(Self {
             mapping: Mapping::new(&memfd, capacity_bytes)?,
-            memfd,
+            memfd: Some(memfd),
             backed: Regions::new(capacity_bytes),
             space: Mutex::new(space),
             used_bytes: AtomicUsize::new(0),
             released: Notify::new(),
-        }))
+        })
     }
 
     /// A buffer of `len` bytes, at most [`MAX_BUFFER_BYTES`], holding whatever was there before.
@@ -81,7 +90,7 @@ impl Arena {
 
     /// For a client to map as a [`SharedArena`].
     pub fn memfd(&self) -> BorrowedFd<'_> {
-        self.memfd.as_fd()
+        self.memfd.as_ref().expect("it is not private").as_fd()
     }
 
     /// Blocks while the kernel finds memory for the range, so that its first user need not.

@@ -1,6 +1,6 @@
 //! A client's reads from files into its own memory, at any offset, length and alignment.
 //!
-//! They run on the calling thread's turn at an io_uring, or on threads where that is forbidden.
+//! They run on the calling thread's own io_uring, or on threads where that is forbidden.
 //! Whole pages are read, so files may be opened with `O_DIRECT`.
 #![allow(unsafe_code)]
 
@@ -8,6 +8,7 @@ mod layout;
 #[cfg(test)]
 mod tests;
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -48,30 +49,38 @@ pub struct Tally {
     pub failures: Vec<(usize, io::Error)>,
 }
 
+thread_local! {
+    /// With the process that made it, since a forked child must not share it.
+    static RING: Cell<Option<(u32, Option<IoUring>)>> = const { Cell::new(None) };
+}
+
+/// Bounce buffers for one call at a time. It belongs to the process that made it.
 pub struct Scatter {
-    ring: Option<IoUring>,
     bounce: Arc<Arena>,
 }
 
 impl Scatter {
-    /// It belongs to the process that made it.
     pub fn new() -> io::Result<Self> {
-        let ring = super::ring::open(MAX_READS).ok();
-        Ok(Self { ring, bounce: Arena::new(BOUNCE_BYTES)? })
+        Ok(Self { bounce: Arena::private(BOUNCE_BYTES)? })
     }
 
     /// Returns once the kernel has let go of every read that `submit` pushes.
     pub fn run<'a, T>(&mut self, submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> (T, Tally) {
-        let mut reads =
-            Reads { scatter: self, slots: Vec::new(), count: 0, bytes: 0, tally: Tally::default() };
+        let pid = std::process::id();
+        let kept = RING.try_with(Cell::take).ok().flatten().filter(|(owner, _)| *owner == pid);
+        let ring = kept.map_or_else(|| super::ring::open(MAX_READS).ok(), |(_, ring)| ring);
+        let (slots, tally) = Default::default();
+        let mut reads = Reads { ring, bounce: &self.bounce, slots, count: 0, bytes: 0, tally };
         let outcome = submit(&mut reads);
         reads.drain();
+        let _ = RING.try_with(|kept| kept.set(Some((pid, reads.ring.take()))));
         (outcome, std::mem::take(&mut reads.tally))
     }
 }
 
 pub struct Reads<'s, 'a> {
-    scatter: &'s mut Scatter,
+    ring: Option<IoUring>,
+    bounce: &'s Arc<Arena>,
     slots: Vec<Option<Layout<'a>>>,
     count: usize,
     bytes: usize,
@@ -99,7 +108,7 @@ impl<'a> Reads<'_, 'a> {
             self.wait();
         }
         while layout.direct_bytes() < page_bytes && layout.bounce.is_none() {
-            layout.bounce = self.scatter.bounce.try_allocate(page_bytes);
+            layout.bounce = self.bounce.try_allocate(page_bytes);
             if layout.bounce.is_none() {
                 assert!(self.count > 0, "a read is larger than a bounce buffer");
                 self.wait();
@@ -115,7 +124,7 @@ impl<'a> Reads<'_, 'a> {
             self.slots.len() - 1
         });
         let layout = self.slots[slot].insert(layout);
-        if let Some(ring) = &mut self.scatter.ring {
+        if let Some(ring) = &mut self.ring {
             let entry = layout.next_entry().user_data(slot as u64);
             // SAFETY: the slot keeps the file and the memory until the completion has arrived, and
             // `self` waits for that even as it is dropped.
@@ -133,7 +142,7 @@ impl<'a> Reads<'_, 'a> {
 
     /// For one read at least to take a step.
     fn wait(&mut self) {
-        let Some(ring) = &mut self.scatter.ring else { return self.run_on_threads() };
+        let Some(ring) = &mut self.ring else { return self.run_on_threads() };
         let completion = loop {
             if let Some(completion) = ring.completion().next() {
                 break completion;

@@ -7,10 +7,13 @@ use crate::disk::open_direct;
 
 const FILE_BYTES: usize = 3 * MAX_BUFFER_BYTES + 777;
 
-fn engines() -> [Scatter; 2] {
-    let on_ring = Scatter::new().unwrap();
-    assert!(on_ring.ring.is_some(), "these tests need io_uring");
-    [on_ring, Scatter { ring: None, ..Scatter::new().unwrap() }]
+/// The thread has a ring while the first is in use, and none for the second.
+fn engines() -> impl Iterator<Item = Scatter> {
+    let ring = crate::disk::ring::open(MAX_READS).expect("these tests need io_uring");
+    [Some(ring), None].into_iter().map(|ring| {
+        RING.set(Some((std::process::id(), ring)));
+        Scatter::new().unwrap()
+    })
 }
 
 fn file() -> (Arc<File>, Vec<u8>) {

@@ -14,6 +14,7 @@ macro_rules! conformance {
         $crate::net::tests::cases!(conformance, $transport, [$(#[$attribute])?]
             payloads_of_every_size_arrive_in_both_lanes_and_directions
             scattered_pieces_fill_scattered_rooms
+            scattered_pieces_land_in_a_clients_memory_and_nowhere_beside
             a_miss_leaves_the_room_alone_and_a_misfit_is_an_error
             calls_are_pipelined_and_answered_out_of_order
             a_cancelled_call_keeps_its_room_until_it_is_answered
@@ -87,6 +88,25 @@ pub async fn scattered_pieces_fill_scattered_rooms(on: &impl Transport) {
     });
     assert!(join_all(parts).await.into_iter().all(|answer| answer.unwrap().is_filled));
     assert!(filling.finish().unwrap().chunks(0..len).collect::<Vec<_>>().concat() == VALUE[..len]);
+}
+
+pub async fn scattered_pieces_land_in_a_clients_memory_and_nowhere_beside(on: &impl Transport) {
+    let link = Link::on(on);
+    link.until_on(on.fabric()).await;
+    let (memory, registered) = link.dialer.register(2 * MIB);
+    // The last is in too many parts to be aimed at.
+    for (piece_bytes, part_bytes) in [(MIB, MIB), (64 * KIB, 100_001), (256 * KIB, 1000)] {
+        let pieces = VALUE[..MIB].chunks(piece_bytes).rev().collect::<Vec<_>>().concat();
+        let (mut room, mut expected) = (Room::default(), memory.as_slice().to_vec());
+        for (index, part) in pieces.chunks(part_bytes).enumerate() {
+            let start = index * (part_bytes + 7) + 1;
+            room.push_registered(&registered, start..start + part.len());
+            expected[start..start + part.len()].copy_from_slice(part);
+        }
+        let head = Request::ReadBackwards { piece_bytes }.head();
+        let answer = link.peer.bundle.call(Lane::Demand, &head, room).await.unwrap();
+        assert!(answer.head == head && answer.is_filled && memory.as_slice() == expected);
+    }
 }
 
 pub async fn a_miss_leaves_the_room_alone_and_a_misfit_is_an_error(on: &impl Transport) {

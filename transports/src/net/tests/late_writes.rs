@@ -4,8 +4,9 @@ use futures::future::{join, join_all};
 
 use super::mock::{Closing, Stray, Switch};
 use super::node::Link;
+use super::service::{Request, VALUE};
 use super::{KIB, PATIENCE, until};
-use crate::net::{Fabric, Lane};
+use crate::net::{Fabric, Lane, Room};
 
 /// The read succeeds at its second attempt, and the first one's bytes stay in the network.
 async fn lose_a_write(switch: &Switch, stray: Stray, closing: Closing) -> Link {
@@ -60,6 +61,33 @@ async fn a_slot_that_a_read_was_given_up_for_waits_for_the_close_too() {
     switch.network().closing = Closing::Works;
     until_its_rail_is_closed(&switch).await;
     assert_eq!(read_while_it_arrives(&switch, &link).await, (false, true));
+}
+
+#[tokio::test]
+async fn a_call_that_is_aimed_at_a_client_lasts_until_the_rail_that_could_write_there_is_closed() {
+    for (switch, stray) in [
+        (Switch::default(), Stray::TimesOut),
+        (Switch::default(), Stray::ClaimsSuccess),
+        (Switch::reading(), Stray::TimesOut),
+    ] {
+        let link = Link::on(&switch);
+        link.echo().await.unwrap();
+        let ((memory, registered), mut room) = (link.dialer.register(64 * KIB), Room::default());
+        room.push_registered(&registered, 0..64 * KIB);
+        switch.network().closing = Closing::Hangs;
+        switch.network().next_write_strays = Some(stray);
+        let head = Request::Read { start: 1 }.head();
+        let mut call = std::pin::pin!(link.peer.bundle.call(Lane::Demand, &head, room));
+        let is_held =
+            tokio::time::timeout(std::time::Duration::from_millis(400), &mut call).await.is_err();
+        switch.network().closing = Closing::Works;
+        assert!(is_held && call.await.unwrap().is_filled);
+        let network = switch.network();
+        assert!(
+            !network.deliver(&network.strays[0]) && *memory.as_slice() == VALUE[1..][..64 * KIB]
+        );
+        assert_eq!(link.dialer.endpoint.relayed_bytes(), 0);
+    }
 }
 
 #[tokio::test]

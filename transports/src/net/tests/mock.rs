@@ -12,8 +12,8 @@ use futures::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Cabled, Side, Transport};
-use crate::arena::Arena;
-use crate::net::fabric::{Delivery, Device, Nic, Rail};
+use crate::arena::{Arena, ClientMemory};
+use crate::net::fabric::{Aim, Delivery, Device, Nic, Rail, Window};
 use crate::net::{Fabric, Marks, Payload, Rails};
 
 const LATENCY: Duration = Duration::from_millis(1);
@@ -47,6 +47,8 @@ pub struct End {
 pub struct Write {
     pub to: usize,
     pub offset: usize,
+    /// In place of the offset.
+    aim: Option<Aim>,
     bytes: Vec<u8>,
 }
 
@@ -63,12 +65,23 @@ pub struct Network {
     /// Every port stays up, and nothing gets from one to another.
     pub is_black_hole: bool,
     pulled: HashSet<Port>,
+    windows: Vec<Arc<ClientMemory>>,
 }
 
 impl Network {
     /// Whether it has landed, as it does for as long as the rail that it is for is open.
-    pub fn deliver(&self, Write { to, offset, bytes }: &Write) -> bool {
+    pub fn deliver(&self, Write { to, offset, aim, bytes }: &Write) -> bool {
         let End { is_open, arena, landing, .. } = &self.ends[*to];
+        if let Some(Aim { key, extents }) = aim {
+            let (memory, mut rest) = (&self.windows[crate::to_usize(*key)], &bytes[..]);
+            for extent in extents.iter().filter(|_| *is_open) {
+                let start = extent.start - memory.start().addr();
+                // SAFETY: the range is mapped, and a window is there to be written like this.
+                let into = unsafe { &mut *memory.pointer(start..start + extent.len()) };
+                into.copy_from_slice(rest.split_off(..extent.len()).unwrap());
+            }
+            return *is_open;
+        }
         assert!(offset + bytes.len() <= landing.len(), "a write is outside the landing region");
         if *is_open {
             let start = landing.start + offset;
@@ -83,19 +96,31 @@ impl Network {
     }
 
     /// A read is a write that the other end makes unasked.
-    fn read(&mut self, to: usize, extents: &[Range<usize>], offset: usize) -> io::Result<()> {
+    fn read(
+        &mut self,
+        to: usize,
+        extents: &[Range<usize>],
+        offset: usize,
+        aim: Option<&Aim>,
+    ) -> io::Result<()> {
         let from = self.other_end(to)?;
         // SAFETY: the range is mapped, and is lent to be read.
         let bytes =
             |extent: &Range<usize>| unsafe { &*self.ends[from].arena.pointer(extent.clone()) };
-        self.write(from, extents.iter().flat_map(bytes).copied().collect(), offset)
+        self.write(from, extents.iter().flat_map(bytes).copied().collect(), offset, aim)
     }
 
-    fn write(&mut self, from: usize, bytes: Vec<u8>, offset: usize) -> io::Result<()> {
+    fn write(
+        &mut self,
+        from: usize,
+        bytes: Vec<u8>,
+        offset: usize,
+        aim: Option<&Aim>,
+    ) -> io::Result<()> {
         let to = self.other_end(from)?;
         let is_cut = [from, to].iter().any(|&end| self.pulled.contains(&self.ends[end].port));
         let is_joined = self.ends[from].is_open && self.ends[to].other == Some(from);
-        let write = Write { to, offset, bytes };
+        let write = Write { to, offset, aim: aim.cloned(), bytes };
         if let Some(stray) = self.next_write_strays.take() {
             self.strays.push(write);
             return match stray {
@@ -198,6 +223,20 @@ impl Nic for MockNic {
             side: self.port.0,
         }))
     }
+
+    fn register(&self, memory: &Arc<ClientMemory>) -> io::Result<Box<dyn Window>> {
+        let windows = &mut self.switch.network().windows;
+        windows.push(memory.clone());
+        Ok(Box::new(MockWindow(windows.len() - 1)))
+    }
+}
+
+struct MockWindow(usize);
+
+impl Window for MockWindow {
+    fn key(&self) -> u64 {
+        self.0 as u64
+    }
 }
 
 struct MockRail {
@@ -235,7 +274,7 @@ impl Rail for MockRail {
     ) -> BoxFuture<'a, io::Result<()>> {
         Box::pin(async move {
             tokio::time::sleep(LATENCY).await;
-            self.switch.network().read(self.end, from, offset)
+            self.switch.network().read(self.end, from, offset, None)
         })
     }
 
@@ -246,8 +285,22 @@ impl Rail for MockRail {
                 self.end,
                 from.chunks().collect::<Vec<_>>().concat(),
                 offset,
+                None,
             )
         })
+    }
+
+    fn read_aimed<'a>(
+        &'a self,
+        from: &'a [Range<usize>],
+        aim: &'a Aim,
+    ) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async move { self.switch.network().read(self.end, from, 0, Some(aim)) })
+    }
+
+    fn write_aimed<'a>(&'a self, from: Payload, aim: &'a Aim) -> BoxFuture<'a, io::Result<()>> {
+        let bytes = from.chunks().collect::<Vec<_>>().concat();
+        Box::pin(async move { self.switch.network().write(self.end, bytes, 0, Some(aim)) })
     }
 
     fn close(&self) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Nodes that each have a thread of their own, so that they can be frozen and killed.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use tokio::sync::oneshot;
 
 use super::service::{self, Request, Values};
 use super::{MIB, Side, Transport, until};
-use crate::arena::Arena;
+use crate::arena::{Arena, ClientMemory};
+use crate::net::Registered;
 use crate::net::{Address, Endpoint, Identity, Key, Lane, Lanes, Peer, Rails, Settings, verbs};
 use crate::net::{Fabric, Room, urma};
 
@@ -87,6 +89,13 @@ pub struct Node {
 impl Node {
     pub fn address(&self) -> Address {
         self.endpoint.address().unwrap()
+    }
+
+    /// A client's own mapping of its memory, and the node's.
+    pub fn register(&self, len: usize) -> (ClientMemory, Arc<Registered>) {
+        let own = ClientMemory::allocate(len).unwrap();
+        let copy = own.handle().as_fd().try_clone_to_owned().unwrap();
+        (own, self.endpoint.register(ClientMemory::map(copy).unwrap()))
     }
 
     pub fn dial(&self, address: Address, width: usize) -> Arc<Peer> {
