@@ -1,5 +1,6 @@
 """Direct storage as Python has it. Its paths and faults are tested from Rust."""
 
+import ctypes
 import fcntl
 import os
 import random
@@ -12,6 +13,8 @@ import tierio
 import torch
 from serving import eventually
 
+# Not every build of Python has these.
+MFD_ALLOW_SEALING, F_ADD_SEALS, F_SEAL_SHRINK = 2, 1033, 2
 DATA = random.Random(1).randbytes((3 << 20) + 5)
 
 
@@ -107,11 +110,11 @@ def test_a_shared_buffer_outlives_its_name_and_is_shared_with_a_child(path):
 
 
 def test_only_memory_that_cannot_shrink_is_imported(path):
-    fd = os.memfd_create("own", os.MFD_ALLOW_SEALING)
+    fd = ctypes.CDLL(None).memfd_create(b"own", MFD_ALLOW_SEALING)
     os.write(fd, b"own bytes")
     with pytest.raises(tierio.InvalidArgument, match="F_SEAL_SHRINK"):
         tierio.import_buffer(fd)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    fcntl.fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK)
     buffer = tierio.import_buffer(fd)
     os.close(fd)
     assert (len(buffer), bytes(buffer)) == (9, b"own bytes")

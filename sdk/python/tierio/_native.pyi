@@ -1,7 +1,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypeAlias, final
+from typing import Any, Literal, Protocol, Self, TypeAlias, final, type_check_only
 
 from typing_extensions import Buffer
 
@@ -55,10 +55,12 @@ def import_buffer(fd: int) -> SharedBuffer:
     """As `allocate`, of a dma-buf or of a memfd that is sealed against shrinking. `fd` is copied."""
 
 @final
-class SharedBuffer(Buffer):
+class SharedBuffer:
     """Take parts of it with `memoryview` or `torch.frombuffer`. Make a few large ones, and keep them."""
 
     def __len__(self) -> int: ...
+    @type_check_only  # Python 3.11 has the protocol, but not the method.
+    def __buffer__(self, flags: int, /) -> memoryview: ...
     def fileno(self) -> int: ...
 
 @final

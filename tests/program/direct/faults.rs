@@ -34,8 +34,8 @@ fn reads_stay_right_while_their_file_is_evicted_and_keep_none_of_it_open() {
         }
         is_over.store(true, Ordering::Relaxed);
     });
-    let open = files_under("/proc/thread-self/fd".as_ref());
-    assert!(!open.iter().flat_map(|fd| fd.read_link()).any(|path| path.starts_with(&world.cache)));
+    let open = std::fs::read_dir("/proc/thread-self/fd").unwrap().flatten();
+    assert!(!open.flat_map(|fd| fd.path().read_link()).any(|path| path.starts_with(&world.cache)));
 }
 
 #[test]

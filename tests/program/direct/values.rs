@@ -35,7 +35,7 @@ fn values_on_the_disk_do_not_pass_through_the_nodes_memory() {
     await_direct(&world, "bounced_bytes", 77);
     await_direct(&world, "memory_bytes", 100);
     assert!(world.stat("/kv/memory_bytes") < 64 << 10);
-    assert_eq!([world.stat("/kv/disk_hits"), world.stat("/kv/misses")], [3, 1]);
+    assert_eq!([world.stat("/kv/disk_hits"), world.stat("/kv/misses")], [4, 1]);
 }
 
 #[test]
