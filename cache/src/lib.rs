@@ -21,6 +21,7 @@ mod link;
 mod manage;
 mod memory;
 mod mirror;
+mod notes;
 mod object;
 mod origin;
 mod path_locks;

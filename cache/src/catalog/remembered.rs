@@ -1,14 +1,13 @@
 //! The origin's last answers, kept on disk so that cached files stay readable while it is down.
 //!
 //! There is a folder for each origin and user. In it is a [`Record`] for each directory of each
-//! commit, and the commit that was last mounted. A file is the magic number, a checksum, and its
-//! value in postcard. Losing one only costs that directory's cover.
+//! commit, and the commit that was last mounted. Each is a note, and losing one only costs
+//! that directory's cover.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,17 +15,15 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tierio_transports::arena::PAGE_BYTES;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use crate::entry::{Entry, Kind, Listing};
+use crate::notes::{self, Format};
 use crate::object::ObjectId;
-use tierio_transports::checksum::checksum;
 
-/// The last byte is the format's version.
-const MAGIC: &[u8; 8] = b"TIONAME\x01";
+const FORMAT: Format = Format { magic: b"TIONAME\x01", max_bytes: MAX_STORED_BYTES };
 const COMMIT_FILE: &str = "commit";
 const MAX_STORED_BYTES: u64 = 256 << 20;
 const PRUNE_EVERY_BYTES: usize = 32 << 20;
@@ -102,29 +99,12 @@ impl Folder {
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        let bytes = std::fs::read(self.0.join(name)).ok()?;
-        let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
-        (u64::from_le_bytes(*sum) == checksum(&[body])).then(|| postcard::from_bytes(body).ok())?
+        FORMAT.read(&self.0.join(name))
     }
 
-    /// Returns the space taken. The disk tier reports faults; here they only must not leave an
-    /// outdated file.
+    /// Returns the space taken.
     fn write(&self, name: &str, value: &impl Serialize) -> usize {
-        let (staged, path) =
-            (self.0.join(format!("{:x}.new", fastrand::u64(..))), self.0.join(name));
-        let replace = || {
-            let body = postcard::to_stdvec(value).map_err(io::Error::other)?;
-            std::fs::create_dir_all(&self.0)?;
-            std::fs::write(
-                &staged,
-                [MAGIC, &checksum(&[&body]).to_le_bytes(), &body[..]].concat(),
-            )?;
-            std::fs::rename(&staged, &path).map(|()| body.len().max(PAGE_BYTES))
-        };
-        replace().unwrap_or_else(|_| {
-            let _ = (std::fs::remove_file(&staged), std::fs::remove_file(&path));
-            0
-        })
+        FORMAT.write(&self.0.join(name), value)
     }
 }
 
@@ -262,20 +242,5 @@ impl Remembered {
 
 /// Keeps the most recently confirmed records of all origins.
 fn prune(names_dir: &Path) -> io::Result<()> {
-    let mut files = Vec::new();
-    for folder in names_dir.read_dir()? {
-        for file in folder?.path().read_dir()?.flatten() {
-            let Ok(metadata) = file.metadata() else { continue };
-            files.push((std::cmp::Reverse(metadata.mtime()), metadata.blocks() * 512, file.path()));
-        }
-    }
-    files.sort_unstable();
-    let mut kept_bytes = 0;
-    for (_, bytes, path) in files {
-        kept_bytes += bytes;
-        if kept_bytes > MAX_STORED_BYTES {
-            std::fs::remove_file(path)?;
-        }
-    }
-    Ok(())
+    notes::prune(names_dir.read_dir()?.flatten().map(|folder| folder.path()), MAX_STORED_BYTES)
 }
