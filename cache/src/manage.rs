@@ -1,6 +1,7 @@
 //! What an operator does to the cache by hand: warm, pin, unpin and evict.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::fetch::Source;
 use crate::mirror::{self, Mirrors};
 use crate::object::{BLOCK_BYTES, Object, ObjectId};
-use crate::prefetch::Load;
+use crate::prefetch::{Load, Subjects, remembered_runs};
 use crate::tiers::{Ahead, Cache};
 use crate::view::View;
 
@@ -45,21 +46,24 @@ pub struct Selection {
     cache: Arc<Cache>,
     load: Arc<Load>,
     sources: Vec<Arc<Source>>,
+    /// Of each source's mount.
+    subjects: Vec<Arc<Subjects>>,
     /// Also those that only the cache knows, such as older versions.
     objects: HashMap<ObjectId, Arc<Object>>,
     finished_bytes: Counter,
-    /// For each file being warmed, the bytes found in memory or fetched so far.
+    /// For each file being warmed, the bytes fetched so far.
     warming: Mutex<HashMap<ObjectId, u64>>,
 }
 
-fn naming(source: &Source) -> impl Fn(Error) -> Error {
-    |error| Error::Invalid(format!("{:?}: {error}", source.object.name))
+fn naming(source: &Source) -> impl Fn(Error) -> Error + use<> {
+    let object = source.object.clone();
+    move |error| Error::Invalid(format!("{:?}: {error}", object.name))
 }
 
 impl Selection {
     pub fn new(cache: Arc<Cache>) -> Self {
-        let (sources, objects, finished_bytes, warming) = Default::default();
-        Self { cache, load: Load::new(false), sources, objects, finished_bytes, warming }
+        let (sources, subjects, objects, finished_bytes, warming) = Default::default();
+        Self { cache, load: Load::new(false), sources, subjects, objects, finished_bytes, warming }
     }
 
     /// Adds the file at `path`, or all files under it, following links that stay in the mount.
@@ -69,18 +73,23 @@ impl Selection {
                 "there is no such file or directory in the mount, or its links lead nowhere".into(),
             )
         };
-        let mut found = vec![view.catalog.resolve(path).await?.ok_or_else(absent)?];
+        let resolve = async |link: &Path| {
+            let found = view.catalog.resolve(link).await?;
+            Result::Ok(found.inspect(|(blob, _)| view.subjects.note_alias(link, blob)))
+        };
+        let mut found = vec![resolve(path).await?.ok_or_else(absent)?];
         let mut visited = HashSet::new();
         while !found.is_empty() {
             let mut directories = Vec::new();
             while let Some((path, entry)) = found.pop() {
                 match &entry.kind {
-                    Kind::Symlink(_) => found.extend(view.catalog.resolve(&path).await?),
+                    Kind::Symlink(_) => found.extend(resolve(&path).await?),
                     Kind::Directory if visited.insert(path.clone()) => directories.push(path),
                     Kind::File(version) if !self.objects.contains_key(&version.object) => {
                         let source = Source::new(&view.link, &self.load, &path, &entry)?;
                         self.objects.insert(source.object.id, source.object.clone());
                         self.sources.push(source);
+                        self.subjects.push(view.subjects.clone());
                     }
                     _ => {}
                 }
@@ -134,9 +143,12 @@ impl Selection {
         for id in self.objects.keys() {
             self.cache.disk.iter().for_each(|disk| disk.touch(*id, self.load.id));
         }
+        // A loader that starts meanwhile finds first what it needs first.
+        let runs = remembered_runs(&self.cache, &self.sources, &self.subjects).await;
+        self.fetch_missing(runs).await?;
         let warm = |source: Arc<Source>| async move {
-            self.warming.lock().insert(source.object.id, 0);
-            self.warm_file(&source).await.map_err(naming(&source))?;
+            self.warming.lock().entry(source.object.id).or_default();
+            self.warm_file(&source).await?;
             self.warming.lock().remove(&source.object.id);
             self.finished_bytes.add(tierio_transports::to_usize(source.object.size));
             Result::Ok(())
@@ -156,7 +168,7 @@ impl Selection {
         // Other loads may have evicted some meanwhile.
         for source in &self.sources {
             if disk.cached_bytes(source.object.id) < source.object.size {
-                self.warm_file(source).await.map_err(naming(source))?;
+                self.warm_file(source).await?;
                 self.warming.lock().remove(&source.object.id);
             }
         }
@@ -173,7 +185,7 @@ impl Selection {
         if let Some(pinned) = self.objects.values().find(|object| is_pinned(object.id)) {
             return Err(Error::Invalid(format!("{:?} is pinned; unpin it first", pinned.name)));
         }
-        self.cache.loads.reset(|id| self.objects.contains_key(&id));
+        self.cache.loads.reset(|id| self.objects.contains_key(&id)).await;
         let mut tally = Tally::default();
         for &id in self.objects.keys() {
             let mut bytes = self.cache.memory.remove_object(id) as u64;
@@ -229,11 +241,11 @@ impl Selection {
         let object = &source.object;
         // A second round makes good the blocks in which sealing has found damage.
         for _ in 0..2 {
-            self.fetch_missing(source).await?;
+            self.fetch_missing(vec![(source.clone(), 0..object.block_count())]).await?;
             match &self.cache.disk {
                 Some(disk) if object.size > 0 => {
                     // The backing is asked for because that finds a mirror changed behind our back.
-                    if self.write_missing(disk, source).await?
+                    if self.write_missing(disk, source).await.map_err(naming(source))?
                         && disk.seal(object.id).await
                         && disk.backing(object.id).await.is_some()
                     {
@@ -243,50 +255,58 @@ impl Selection {
                 _ => {
                     // Some blocks may be on their way for other readers.
                     for index in 0..object.block_count() {
-                        self.cache.block(source, index, |_| ()).await?;
+                        self.cache.block(source, index, |_| ()).await.map_err(naming(source))?;
                     }
                     return Ok(());
                 }
             }
         }
-        Err(Error::Invalid(
-            "the cache disk did not keep it: it is full, failing, or taken by open files or KV"
-                .into(),
-        ))
+        let cause =
+            "the cache disk did not keep it: it is full, failing, or taken by open files or KV";
+        Err(naming(source)(Error::Invalid(cause.into())))
     }
 
-    async fn fetch_missing(&self, source: &Arc<Source>) -> Result<()> {
-        let (cache, link, object) = (&self.cache, &source.link, &source.object);
-        let mut fetches = JoinSet::new();
-        let mut index = 0;
-        while index < object.block_count() {
-            if cache.is_on_disk((object.id, index)) {
-                index += 1;
-                continue;
-            }
-            let slot = link.slots.for_prefetch(self.load.id).await;
-            let most = link.span_blocks(cache.memory.ahead_capacity_bytes() / BLOCK_BYTES);
-            match cache.claim_ahead(source, index..object.block_count().min(index + most)) {
-                Ahead::Claimed(span) => {
-                    index += span.block_count();
-                    let cache = cache.clone();
-                    fetches.spawn(async move { span.fetch(&cache, slot).await });
+    /// Fetches what the cache lacks of `runs`, in their order.
+    async fn fetch_missing(&self, runs: Vec<(Arc<Source>, Range<usize>)>) -> Result<()> {
+        let (cache, mut fetches) = (&self.cache, JoinSet::new());
+        for (source, mut blocks) in runs {
+            let (link, object) = (&source.link, &source.object);
+            while !blocks.is_empty() {
+                if cache.is_on_disk((object.id, blocks.start)) {
+                    blocks.start += 1;
+                    continue;
                 }
-                Ahead::NotNeeded => index += 1,
-                Ahead::NoMemory => {
-                    drop(slot);
-                    cache.memory.changed().await;
+                let slot = link.slots.for_prefetch(self.load.id).await;
+                let most = link.span_blocks(cache.memory.ahead_capacity_bytes() / BLOCK_BYTES);
+                let end = blocks.end.min(blocks.start + most);
+                match cache.claim_ahead(&source, blocks.start..end) {
+                    Ahead::Claimed(span) => {
+                        blocks.start += span.block_count();
+                        self.note_fetched(object, span.block_count());
+                        let (cache, name) = (cache.clone(), naming(&source));
+                        fetches.spawn(async move { span.fetch(&cache, slot).await.map_err(name) });
+                    }
+                    Ahead::NotNeeded => blocks.start += 1,
+                    Ahead::NoMemory => {
+                        drop(slot);
+                        cache.memory.changed().await;
+                    }
                 }
-            }
-            self.warming.lock().insert(object.id, object.size.min((index * BLOCK_BYTES) as u64));
-            while let Some(Ok(outcome)) = fetches.try_join_next() {
-                outcome?;
+                while let Some(Ok(outcome)) = fetches.try_join_next() {
+                    outcome?;
+                }
             }
         }
         while let Some(Ok(outcome)) = fetches.join_next().await {
             outcome?;
         }
         Ok(())
+    }
+
+    fn note_fetched(&self, object: &Object, blocks: usize) {
+        let mut warming = self.warming.lock();
+        let bytes = warming.entry(object.id).or_default();
+        *bytes = object.size.min(*bytes + (blocks * BLOCK_BYTES) as u64);
     }
 
     /// Most blocks have been written behind by now. Returns whether the disk has them all.

@@ -65,7 +65,9 @@ impl Reader {
     /// The whole file on the local disk, if the kernel may read that unchecked.
     pub async fn backing(&self) -> Option<Backing> {
         let disk = self.cache.disk.as_ref().filter(|_| !self.cache.settings.verify_always)?;
-        disk.backing(self.member.source.object.id).await
+        let backing = disk.backing(self.member.source.object.id).await?;
+        self.member.read_if_index().await;
+        Some(backing)
     }
 
     /// All `len` bytes at `offset`, or as many as the file has there.
@@ -82,6 +84,7 @@ impl Reader {
             start.saturating_sub(base)..BLOCK_BYTES.min(end - base)
         };
         blocks.clone().for_each(|index| self.member.touch(index));
+        self.member.read_if_index().await;
 
         let pieces = if blocks.len() == 1 {
             vec![Piece::InBlock(self.block(blocks.start).await?, part_of(blocks.start))]

@@ -21,7 +21,7 @@ use crate::mirror::Mirrors;
 use crate::object::{Block, BlockKey, Object};
 use crate::pool::blocks::SPAN_BLOCKS;
 use crate::pool::{Pool, PoolSettings};
-use crate::prefetch::Load;
+use crate::prefetch::{Load, Loads};
 use crate::staging::Staging;
 use crate::writing::Journal;
 
@@ -30,7 +30,7 @@ pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct CacheSettings {
-    /// Holds the folders `mirrors`, `names`, `kv` and `writes`.
+    /// Holds the folders `mirrors`, `names`, `orders`, `kv` and `writes`.
     pub directory: PathBuf,
     pub memory_bytes: u64,
     /// `None` is half of the space that the cache has or could have.
@@ -47,7 +47,7 @@ pub struct Cache {
     pub(crate) settings: CacheSettings,
     pub(crate) memory: Arc<Memory>,
     pub(crate) disk: Option<Arc<Mirrors>>,
-    pub(crate) loads: crate::prefetch::Loads,
+    pub(crate) loads: Loads,
     pub(crate) staging: Arc<Staging>,
     pub(crate) journal: Journal,
     pub(crate) pool: Option<Arc<Pool>>,
@@ -82,7 +82,8 @@ impl Cache {
         let kv = found.start(memory.clone(), disk.clone());
         let staging = Staging::new(&settings.directory, kv.clone(), disk.clone());
         let journal = Journal::recover(staging.clone())?;
-        let (loads, direct, flights) = Default::default();
+        let loads = Loads::new(&settings.directory.join("orders"));
+        let (direct, flights) = Default::default();
         let names = Anchor::open(&settings.directory.join("names")).ok();
         let cache = Arc::new_cyclic(|cache| {
             let pool = settings.pool.clone().map(|pool| {

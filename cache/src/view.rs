@@ -1,12 +1,10 @@
 //! One mount's view of an origin: its names and its credentials, over the node's shared cache.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use lru::LruCache;
-use parking_lot::Mutex;
 use tierio_transports::report::{OriginStats, OwedTo};
 
 use crate::catalog::{Catalog, Folder, Known, Remembered};
@@ -14,14 +12,13 @@ use crate::entry::{Entry, Listing};
 use crate::error::{Error, Result};
 use crate::link::{Link, Slots};
 use crate::origin::{self, Address, Environment};
-use crate::prefetch::{Prefetcher, ShardSet};
+use crate::prefetch::{Member, Subjects};
 use crate::reader::Reader;
 use crate::tiers::Cache;
 
 /// Someone is waiting at a prompt, so this is far shorter than a reader's timeout.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
-const SHARD_LINKS: std::num::NonZeroUsize = std::num::NonZeroUsize::new(1024).unwrap();
 
 pub struct ViewSettings {
     pub ttl: Duration,
@@ -36,8 +33,7 @@ pub struct View {
     pub(crate) cache: Arc<Cache>,
     pub(crate) link: Arc<Link>,
     pub(crate) catalog: Arc<Catalog>,
-    /// For a blob, the link with a shard's name that led to it.
-    shard_links: Mutex<LruCache<PathBuf, PathBuf>>,
+    pub(crate) subjects: Arc<Subjects>,
     kernel_read_ahead_bytes: AtomicUsize,
     /// Why the origin could not be reached, if the view was opened from remembered names.
     pub outage_at_start: Option<Error>,
@@ -101,21 +97,22 @@ impl View {
         let root = catalog.lookup(root_path).await?.value;
         let root = root.ok_or_else(|| Error::NotFound("it has just been removed".into()))?;
         unless_opened.disarm();
-        let shard_links = Mutex::new(LruCache::new(SHARD_LINKS));
         let kernel_read_ahead_bytes = AtomicUsize::new(0);
         Ok(Self {
             cache,
             link,
             catalog,
-            shard_links,
+            subjects: Subjects::new(),
             kernel_read_ahead_bytes,
             outage_at_start,
             root,
         })
     }
 
-    /// Ends the view's requests, and stores what it has learnt of names.
+    /// Ends the view's requests, and stores what it has learnt of names and loads.
     pub async fn close(&self) {
+        let _ =
+            tokio::time::timeout(SAVE_TIMEOUT, self.cache.loads.save_orders(self.link.id)).await;
         self.link.stop.cancel();
         let _ = tokio::time::timeout(SAVE_TIMEOUT, self.catalog.remembered.save()).await;
     }
@@ -131,25 +128,12 @@ impl View {
 
     /// In a Hugging Face cache only the links say which blobs are one model's shards.
     pub fn note_link_followed(&self, link: &Path, target: &Path) {
-        if ShardSet::of(link).is_none() {
-            return;
-        }
-        let mut blob = link.parent().unwrap_or(link).to_owned();
-        for component in target.components() {
-            match component {
-                Component::CurDir => {}
-                Component::ParentDir => drop(blob.pop()),
-                other => blob.push(other),
-            }
-        }
-        self.shard_links.lock().put(blob, link.into());
+        self.subjects.note_link(link, target);
     }
 
     /// `entry` is what this view found at `path`.
     pub fn open_file(&self, path: &Path, entry: &Entry) -> Result<Reader> {
-        let link_name = self.shard_links.lock().get(path).cloned();
-        let known_as = link_name.as_deref().unwrap_or(path);
-        let member = Prefetcher::join(self, known_as, path, entry)?;
+        let member = Member::join(self, path, entry)?;
         Ok(Reader::new(self.cache.clone(), self.catalog.clone(), member))
     }
 

@@ -12,7 +12,7 @@ const FORMAT_PREFIX: &str = "tierio cache ";
 const FORMAT_VERSION: u32 = 1;
 const LOCK_FILE: &str = "node.lock";
 /// Closed to others even where the cache directory itself is not.
-const PRIVATE_FOLDERS: [&str; 4] = ["kv", "mirrors", "names", "writes"];
+const PRIVATE_FOLDERS: [&str; 5] = ["kv", "mirrors", "names", "orders", "writes"];
 
 /// The kernel lets go of it when the node ends, however it does.
 pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);

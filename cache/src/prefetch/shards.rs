@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-const MAX_SHARDS: usize = 4096;
+pub const MAX_SHARDS: usize = 4096;
 
 /// What the shards of one model have in common.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

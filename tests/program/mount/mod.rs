@@ -6,6 +6,7 @@ mod clouds;
 mod commands;
 mod hub;
 mod model;
+mod model_order;
 mod names;
 mod outages;
 mod prefetch;

@@ -61,6 +61,10 @@ impl Bucket {
         bytes
     }
 
+    pub fn put_bytes(&self, key: &str, bytes: Vec<u8>) {
+        self.shared.state.lock().store(key, bytes.into());
+    }
+
     pub fn put_shards(&self, count: usize, len: usize) -> Vec<(String, Bytes)> {
         let names = (1..=count).map(|n| format!("model-{n:05}-of-{count:05}.safetensors"));
         names.map(|name| (name.clone(), self.put(&name, len))).collect()

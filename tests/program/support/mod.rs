@@ -1,6 +1,7 @@
 pub mod bucket;
 pub mod disk;
 pub mod server;
+pub mod weights;
 pub mod world;
 
 use std::fs::File;
