@@ -8,18 +8,26 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use serde_json::json;
 
+use super::model_order::assert_layer_10_follows_layer_9;
 use crate::support::server::{Request, Response};
+use crate::support::weights::Weights;
 use crate::support::*;
 
 const TOKEN: &str = "hf_SECRET";
 
 /// A blob's bytes follow from its id.
 fn blob(id: u64) -> Arc<Vec<u8>> {
-    Arc::new(random_bytes(id, if id == 1 { 24 * MIB } else { 500 }))
+    let random = || random_bytes(id, if id == 1 { 24 * MIB } else { 500 });
+    Arc::new(if id == 5 { model().bytes } else { random() })
+}
+
+fn model() -> Weights {
+    Weights::safetensors(8..12)
 }
 
 fn files(commit: &str) -> BTreeMap<&'static str, u64> {
-    [("README.md", if commit == "c1" { 2 } else { 3 }), ("sub/a #b", 4), ("weights", 1)].into()
+    let weights = if commit == "c3" { ("model.safetensors", 5) } else { ("weights", 1) };
+    [("README.md", if commit == "c1" { 2 } else { 3 }), ("sub/a #b", 4), weights].into()
 }
 
 struct Hub {
@@ -35,7 +43,7 @@ impl Hub {
     fn start(world: &mut World) -> Self {
         let (main, epoch) = (Arc::new(Mutex::new("c1")), Arc::new(AtomicUsize::new(0)));
         let limited_until = Arc::new(Mutex::new(Instant::now()));
-        let (current, blobs) = (epoch.clone(), [1, 2, 3, 4].map(blob));
+        let (current, blobs) = (epoch.clone(), [1, 2, 3, 4, 5].map(blob));
         let storage = Server::start(move |request| {
             match request.query["epoch"].parse() == Ok(current.load(SeqCst)) {
                 true => Response::part_of(
@@ -68,9 +76,10 @@ fn answer(request: &Request, main: &str, signed: impl Fn(u64) -> String) -> Resp
     let segments: Vec<_> = target.split(['/', '?']).skip(1).collect();
     match segments[..] {
         ["api", "models", "o", name @ ("open" | "gated"), "revision", revision] => {
-            let Some(sha) = [("main", main), ("c1", "c1"), ("c2", "c2"), ("refs%2Fpr%2F1", "c2")]
-                .into_iter()
-                .find(|r| r.0 == revision)
+            let Some(sha) =
+                [("main", main), ("c1", "c1"), ("c2", "c2"), ("c3", "c3"), ("refs%2Fpr%2F1", "c2")]
+                    .into_iter()
+                    .find(|r| r.0 == revision)
             else {
                 return Response::new(404, "").with("X-Error-Code", "RevisionNotFound");
             };
@@ -252,4 +261,36 @@ fn the_whole_hub_is_shown_as_a_cache_whose_refs_follow_their_branches() {
     assert_holds(&model.join("refs/main"), b"c2");
     assert_eq!(names_in(&model.join("snapshots")), ["c1", "c2"]);
     assert_holds(&model.join("snapshots/c2/weights"), &blob(1));
+}
+
+#[test]
+fn a_gated_model_in_the_cache_is_served_only_to_a_token_that_the_hub_admits() {
+    let mut world = World::new();
+    let hub = Hub::start(&mut world);
+    let weights = world.mnt.join("models--o--gated/snapshots/c1/weights");
+    world.set("HF_TOKEN", TOKEN);
+    world.mount("hf://", &[]);
+    assert_holds(&weights, &blob(1));
+    world.unmount();
+
+    world.env.remove("HF_TOKEN");
+    world.mount("hf://", &[]);
+    assert_eq!(errno(std::fs::read(&weights)), Some(rustix::io::Errno::ACCESS));
+    assert!(!world.mnt.join("models--o--private").exists());
+    for cause in ["accept its terms", "hf://o/private is shown as absent"] {
+        eventually("the log has the cause", || world.log().contains(cause));
+    }
+    world.unmount();
+
+    hub.api.misbehave(|request| request.path.contains("/resolve/").then_some(Fault::Status(503)));
+    world.mount_refused("hf://o/gated", &[], &["503"]);
+}
+
+#[test]
+fn a_model_in_the_whole_hub_is_prefetched_in_its_own_order() {
+    let mut world = World::new();
+    let _hub = Hub::start(&mut world);
+    world.mount("hf://", &[]);
+    let (path, model) = (world.mnt.join("models--o--open/snapshots/c3/model.safetensors"), model());
+    assert_layer_10_follows_layer_9(&world, [(&path, &model); 2]);
 }

@@ -3,7 +3,8 @@
 //! It trusts any file at `models--OWNER--NAME/snapshots/COMMIT/PATH`. Offline it learns the commit
 //! from the file `refs/REVISION` beside `snapshots`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,17 +12,21 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
-use moka::future::Cache;
+use lru::LruCache;
 use parking_lot::Mutex;
 use tierio_transports::to_usize;
 
-use super::{Access, DEFAULT_REVISION, Hub};
+use super::{Access, DEFAULT_REVISION, Hub, refusal};
+use crate::counter::Counter;
 use crate::entry::{Entry, is_file_name};
 use crate::error::{Error, Result};
 use crate::origin::address::Repository;
 use crate::origin::{Body, Bookmark, FileAt, Origin, Page};
 
-const MAX_OPEN_COMMITS: u64 = 256;
+const MAX_OPEN_COMMITS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const MAX_REFERRED_REPOSITORIES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const MAX_REFERRED_COMMITS: usize = 64;
+const MAX_REFUSAL_WARNINGS: u64 = 100;
 
 /// Where a path leads. A repository has the revision that the path names, if any.
 #[derive(Debug, PartialEq)]
@@ -55,30 +60,55 @@ impl<'a> Place<'a> {
 
 pub struct CacheLayout {
     access: Access,
-    commits: Cache<Repository, Arc<Hub>>,
+    /// Only those that exist, so that mistaken names push no listing out.
+    commits: Mutex<LruCache<Repository, Arc<Hub>>>,
     /// By repository, the commits that refs have led to. `huggingface_hub` reads a ref and then
     /// looks for its commit in a listing, and the Hub has too many to list them all.
-    referred: Mutex<HashMap<String, BTreeSet<String>>>,
+    referred: Mutex<LruCache<String, VecDeque<String>>>,
+    refusals: Counter,
 }
 
 impl CacheLayout {
     pub fn new(access: Access) -> Self {
-        Self { access, commits: Cache::new(MAX_OPEN_COMMITS), referred: Mutex::default() }
+        let commits = Mutex::new(LruCache::new(MAX_OPEN_COMMITS));
+        let referred = Mutex::new(LruCache::new(MAX_REFERRED_REPOSITORIES));
+        Self { access, commits, referred, refusals: Counter::default() }
     }
 
-    /// For a repository whose revision is a commit, and so never moves.
-    async fn at_commit(&self, repository: &Repository) -> Arc<Hub> {
-        let open = async { Arc::new(Hub::new(self.access.clone(), repository)) };
-        self.commits.get_with_by_ref(repository, open).await
+    /// `None` unless the repository's revision is a whole commit, which never moves.
+    async fn at_commit(&self, repository: &Repository) -> Result<Option<Arc<Hub>>> {
+        let open = self.commits.lock().get(repository).cloned();
+        let hub = open.unwrap_or_else(|| Arc::new(Hub::new(self.access.clone(), repository)));
+        if self.commit_of(&hub).await? != repository.revision {
+            return Ok(None);
+        }
+        let hub = self.commits.lock().get_or_insert_ref(repository, || hub).clone();
+        hub.admit().await?;
+        Ok(Some(hub))
     }
 
     async fn commit_of(&self, hub: &Hub) -> Result<Option<String>> {
         match hub.resolve().await {
             Ok(commit) => Ok(Some(commit.sha.clone())),
+            Err(Error::NotFound(_)) => Ok(None),
             // The Hub refuses a name that does not exist as it does a private one.
-            Err(Error::NotFound(_) | Error::Denied(_)) => Ok(None),
+            Err(Error::Denied(cause)) => {
+                if self.refusals.add(1) < MAX_REFUSAL_WARNINGS {
+                    let name = &hub.repository;
+                    tracing::warn!("hf://{name} is shown as absent: {}", refusal(&cause));
+                }
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
+    }
+
+    fn note_referred(&self, repository: &Repository, commit: &str) {
+        let mut referred = self.referred.lock();
+        let commits = referred.get_or_insert_mut(repository.to_string(), VecDeque::new);
+        commits.retain(|known| known != commit);
+        commits.push_front(commit.into());
+        commits.truncate(MAX_REFERRED_COMMITS);
     }
 
     async fn ref_file(&self, repository: &Repository) -> Result<Option<Entry>> {
@@ -86,7 +116,7 @@ impl CacheLayout {
         let Some(commit) = self.commit_of(&hub).await?.filter(|it| is_file_name(it)) else {
             return Ok(None);
         };
-        self.referred.lock().entry(repository.to_string()).or_default().insert(commit.clone());
+        self.note_referred(repository, &commit);
         let size = commit.len() as u64;
         Ok(Some(Entry::file(&[b"hub ref"], commit, size, None)))
     }
@@ -127,10 +157,10 @@ impl Origin for CacheLayout {
             }
             Some(Place::Ref(repository)) => self.ref_file(&repository).await,
             Some(Place::InSnapshot(repository, inner)) => {
-                let hub = self.at_commit(&repository).await;
-                // A branch or a shortened commit would resolve too.
-                let exists = self.commit_of(&hub).await? == repository.revision;
-                if exists { hub.stat(inner).await } else { Ok(None) }
+                match self.at_commit(&repository).await? {
+                    Some(hub) => hub.stat(inner).await,
+                    None => Ok(None),
+                }
             }
         }
     }
@@ -139,7 +169,10 @@ impl Origin for CacheLayout {
         let folder = |name: &std::ffi::OsStr| (name.to_owned(), Entry::directory());
         let entries = match Place::of(directory) {
             Some(Place::InSnapshot(repository, inner)) => {
-                return self.at_commit(&repository).await.list(inner, from).await;
+                match self.at_commit(&repository).await? {
+                    Some(hub) => return hub.list(inner, from).await,
+                    None => Vec::new(),
+                }
             }
             Some(Place::Repository(_)) => {
                 ["refs", "snapshots"].map(|name| folder(name.as_ref())).into()
@@ -160,7 +193,8 @@ impl Origin for CacheLayout {
     async fn read(&self, file: FileAt<'_>, range: Range<u64>) -> Result<Body> {
         match Place::of(file.path) {
             Some(Place::InSnapshot(repository, path)) => {
-                self.at_commit(&repository).await.read(FileAt { path, ..file }, range).await
+                let hub = self.at_commit(&repository).await?.ok_or(Error::Changed)?;
+                hub.read(FileAt { path, ..file }, range).await
             }
             Some(Place::Ref(_)) => {
                 let commit = Bytes::from(file.version.tag.clone());

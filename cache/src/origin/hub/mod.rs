@@ -28,6 +28,8 @@ pub struct Hub {
     access: Access,
     repository: Repository,
     commit: OnceCell<Commit>,
+    /// Set once the token has proved good for the repository's files.
+    admitted: OnceCell<()>,
     /// The pages read so far, kept so that a retry goes on from the next.
     unfinished: Mutex<(Tree, NextPage)>,
     tree: OnceCell<Tree>,
@@ -60,12 +62,17 @@ struct Sibling {
     rfilename: String,
 }
 
+fn refusal(cause: &str) -> String {
+    format!("{cause}; check the name, and if it is private or gated, set a valid HF_TOKEN")
+}
+
 impl Hub {
     pub fn new(access: Access, repository: &Repository) -> Self {
         Self {
             access,
             repository: repository.clone(),
             commit: OnceCell::new(),
+            admitted: OnceCell::new(),
             unfinished: Mutex::default(),
             tree: OnceCell::new(),
             signed_urls: Cache::new(MAX_SIGNED_URLS),
@@ -122,8 +129,14 @@ impl Hub {
         self.tree.get_or_try_init(load).await
     }
 
-    /// A gated repository shows its metadata to all, and refuses only its files.
-    async fn check_gate(&self, commit: &Commit) -> Result<()> {
+    /// A gated repository shows its metadata to all, and refuses only its files. Without this, a
+    /// mount would be served those that another mount's token has brought into the cache.
+    async fn admit(&self) -> Result<()> {
+        self.admitted.get_or_try_init(|| self.check_gate()).await.copied()
+    }
+
+    async fn check_gate(&self) -> Result<()> {
+        let commit = self.resolve().await?;
         let is_public = |name: &str| {
             name.starts_with('.')
                 || name.ends_with(".md")
@@ -140,6 +153,7 @@ impl Hub {
                 web::shown(&self.access.endpoint),
                 self.repository
             ))),
+            Err(error) if error.is_outage() => Err(error),
             _ => Ok(()),
         }
     }
@@ -163,19 +177,15 @@ impl Origin for Hub {
 
     async fn check(&self) -> Result<()> {
         match self.resolve().await {
-            Ok(commit) => {
-                self.check_gate(commit).await?;
+            Ok(_) => {
+                self.admit().await?;
                 self.read_page().await.map(drop)
             }
             Err(Error::NotFound(cause)) => {
                 Err(Error::NotFound(format!("{cause}; check the repository's name and revision")))
             }
             // The Hub refuses a name that does not exist as it does a private one.
-            Err(error) => Err(error.when_denied(|cause| {
-                format!(
-                    "{cause}; check the name, and if it is private or gated, set a valid HF_TOKEN"
-                )
-            })),
+            Err(error) => Err(error.when_denied(|cause| refusal(&cause))),
         }
     }
 
