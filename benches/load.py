@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from .host import back_free_memory
 
@@ -30,6 +31,8 @@ LOCAL = "local disk"
 MIB = 1 << 20
 # Their loads are long, and the gap to them is far wider than the noise.
 PEERS, PEER_ROUNDS = ("rclone", "s3fs"), 3
+WHOLE_PATTERNS, STAGE = ("mmap", "tp", "read"), "stage"
+WHOLE_LINK_SHARE, STAGE_TIME_RATIO, STAGE_SENT_RATIO = 0.92, 1.5, 1.3
 
 Command = list[str | Path]
 # By pattern and contender, then by figure.
@@ -128,9 +131,15 @@ def drop_from_page_cache(folder: Path) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def load(folder: Path, pattern: str) -> tuple[float, str]:
-    result = json.loads(subprocess.check_output([sys.executable, WEIGHTS, "load", folder, pattern]))
-    return result["seconds"], result["digest"]
+class Load(NamedTuple):
+    seconds: float
+    bytes: int
+    digest: str
+
+
+def load(folder: Path, pattern: str) -> Load:
+    output = subprocess.check_output([sys.executable, WEIGHTS, "load", folder, pattern])
+    return Load(**json.loads(output))
 
 
 def peak_resident_bytes(pid: int) -> int:
@@ -144,7 +153,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def timed(folder: Path, pattern: str, truth: str) -> float:
-    seconds, digest = load(folder, pattern)
+    seconds, _, digest = load(folder, pattern)
     if digest != truth:
         sys.exit(f"{folder} returned wrong bytes for {pattern}")
     return seconds
@@ -158,9 +167,10 @@ def measure_cold(bench: Bench, name: str, pattern: str, truth: str) -> dict[str,
     with mounted(bench, MOUNTS[name](bench)) as pid:
         back_free_memory(bench.backed_bytes)
         seconds = timed(bench.mountpoint, pattern, truth)
-        figures = {"cold": seconds, "memory": peak_resident_bytes(pid)}
+        sent = bench.origin_bytes() - sent_before
+        figures = {"cold": seconds, "sent": sent, "memory": peak_resident_bytes(pid)}
     drop_from_page_cache(bench.cache)
-    return figures | {"sent": bench.origin_bytes() - sent_before}
+    return figures
 
 
 def measure_cached(bench: Bench, name: str, pattern: str, truth: str) -> dict[str, float]:
@@ -180,7 +190,7 @@ def measure_footprint(bench: Bench) -> str:
     load(bench.model, "read")
     with mounted(bench, [*tierio(bench), "--memory", "128M"]) as pid:
         back_free_memory(bench.backed_bytes)
-        seconds, _ = load(bench.mountpoint, "tp")
+        seconds = load(bench.mountpoint, "tp").seconds
         time.sleep(15)
         before = cpu_seconds(pid)
         time.sleep(10)
@@ -192,10 +202,31 @@ def measure_footprint(bench: Bench) -> str:
         )
 
 
-def report(samples: Samples, model_bytes: int) -> None:
-    link_seconds = model_bytes / LINK_BYTES_PER_SECOND
-    print(f"\nThe link needs {link_seconds:.2f} s for the model's {model_bytes / 1e9:.2f} GB.\n")
-    print("| Pattern | Through | Cold (of link) | Origin sent | From disk | Hot | Peak memory |")
+def report_targets(pattern: str, median: dict[str, float], needed_bytes: int) -> None:
+    slowdown = median["cold"] / (needed_bytes / LINK_BYTES_PER_SECOND)
+    excess = median["sent"] / needed_bytes
+    if pattern == STAGE:
+        targets = {
+            f"within {STAGE_TIME_RATIO} times the link's time ({slowdown:.2f})": (
+                slowdown <= STAGE_TIME_RATIO
+            ),
+            f"with at most {STAGE_SENT_RATIO} times its bytes sent ({excess:.2f})": (
+                excess <= STAGE_SENT_RATIO
+            ),
+        }
+    else:
+        target = f"at {WHOLE_LINK_SHARE:.0%} of the link or more ({1 / slowdown:.1%})"
+        targets = {target: 1 / slowdown >= WHOLE_LINK_SHARE}
+    for target, is_met in targets.items():
+        print(f"Target: a cold `{pattern}` load {target}. {'Met' if is_met else 'MISSED'}.")
+
+
+def report(samples: Samples, needed_bytes: dict[str, int]) -> None:
+    print()
+    for pattern, size in needed_bytes.items():
+        seconds = size / LINK_BYTES_PER_SECOND
+        print(f"The link needs {seconds:.2f} s for the {size / 1e9:.2f} GB of `{pattern}`.")
+    print("\n| Pattern | Through | Cold (of link) | Origin sent | From disk | Hot | Peak memory |")
     print("|---|---|---|---|---|---|---|")
     medians = {
         key: {figure: statistics.median(values) for figure, values in figures.items()}
@@ -206,10 +237,15 @@ def report(samples: Samples, model_bytes: int) -> None:
         warm = [f"{median[s]:.2f} s ({median[s] / local[s]:.2f}x)" for s in ("disk", "hot")]
         cold, sent, memory = "", "", ""
         if name != LOCAL:
+            link_seconds = needed_bytes[pattern] / LINK_BYTES_PER_SECOND
             cold = f"{median['cold']:.2f} s ({link_seconds / median['cold']:.0%})"
-            sent = f"{median['sent'] / model_bytes:.3f}x"
+            sent = f"{median['sent'] / needed_bytes[pattern]:.3f}x"
             memory = f"{median['memory'] / MIB:.0f} MiB"
         print("| " + " | ".join([f"`{pattern}`", name, cold, sent, *warm, memory]) + " |")
+    print()
+    for (pattern, name), median in medians.items():
+        if name == "tierio":
+            report_targets(pattern, median, needed_bytes[pattern])
 
 
 def run(bench: Bench, args: argparse.Namespace) -> None:
@@ -219,8 +255,9 @@ def run(bench: Bench, args: argparse.Namespace) -> None:
         (measure_cold, args.through, args.cold_rounds),
         (measure_cached, everyone, args.cached_rounds),
     ]
+    needed_bytes = {}
     for pattern in args.patterns:
-        _, truth = load(bench.model, pattern)
+        _, needed_bytes[pattern], truth = load(bench.model, pattern)
         for measure, names, rounds in stages:
             for round_number in range(rounds):
                 for name in reversed(names) if round_number % 2 else names:
@@ -231,13 +268,13 @@ def run(bench: Bench, args: argparse.Namespace) -> None:
                     print(pattern, name, figures, file=sys.stderr)
                     for figure, value in figures.items():
                         samples[pattern, name][figure].append(value)
-    report(samples, sum(path.stat().st_size for path in bench.model.iterdir()))
+    report(samples, needed_bytes)
     print("\n" + measure_footprint(bench))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    patterns = ["mmap", "tp", "read"]
+    patterns = [*WHOLE_PATTERNS, STAGE]
     parser.add_argument("--cold-rounds", type=int, default=3)
     parser.add_argument("--cached-rounds", type=int, default=9)
     parser.add_argument("--patterns", nargs="+", choices=patterns, default=patterns)
