@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use futures::StreamExt;
+
 use super::subject::{Subject, Subjects};
 use crate::fetch::Source;
 use crate::tiers::Cache;
 
 /// A file that is smaller has no order worth looking for.
 const MIN_FILE_BLOCKS: usize = 3;
+const INDEXES_AT_ONCE: usize = 64;
 
 /// What earlier loads read of `sources`, in the order in which they did. `subjects` has
 /// those of each source's mount.
@@ -18,11 +21,14 @@ pub async fn remembered_runs(
     sources: &[Arc<Source>],
     subjects: &[Arc<Subjects>],
 ) -> Vec<(Arc<Source>, Range<usize>)> {
-    for (source, subjects) in sources.iter().zip(subjects) {
-        if let Some(name) = subjects.unread_index(source) {
-            subjects.read_index(cache, source, name).await;
+    let read_if_index = |n: usize| async move {
+        if let Some(name) = subjects[n].unread_index(&sources[n]) {
+            subjects[n].read_index(cache, &sources[n], name).await;
         }
-    }
+    };
+    futures::stream::iter(0..sources.len())
+        .for_each_concurrent(INDEXES_AT_ONCE, read_if_index)
+        .await;
     let mut loads = BTreeMap::<_, HashMap<_, _>>::new();
     for (source, subjects) in sources.iter().zip(subjects) {
         let (subject, place) = subjects.of(&source.path);

@@ -135,7 +135,10 @@ fn an_order_outlives_its_data_and_the_node_and_is_replayed_by_loads_and_warm() {
 
     world.signal_node(Signal::KILL);
     mount();
-    assert_eq!(asked_for(&|| touch(&path, &bytes, [order[0]])), order);
+    let mut asked = asked_for(&|| touch(&path, &bytes, [order[0]]));
+    // The reader's own request has another connection, and may be overtaken.
+    asked.retain(|&block| block != order[0]);
+    assert!(asked.starts_with(&order[1..]), "{asked:?}");
     world.unmount();
 
     let notes = files_under(&world.cache.join("orders"));

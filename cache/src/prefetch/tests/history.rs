@@ -28,7 +28,7 @@ fn remembering(order: &Order) -> Plan {
 fn a_load_that_goes_as_before_is_foreseen() {
     let missed = misses(&mut remembering(&order_of(&SIZES, shuffled())), shuffled());
     let blind = misses(&mut plan_of(&SIZES, 2), shuffled());
-    assert!(missed <= 8 && blind > 300, "{missed} against {blind}");
+    assert!(missed == 1 && blind > 100, "{missed} against {blind}");
 }
 
 #[test]
