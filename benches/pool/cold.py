@@ -22,7 +22,7 @@ def measure(hosts: Fleet, truth: str, pooled: bool) -> dict[str, float]:
 
 def run(folder: Path, layers: int, rounds: int) -> None:
     with fleet(folder, layers) as hosts:
-        _, truth = load.load(hosts.model, PATTERN)
+        truth = load.load(hosts.model, PATTERN).digest
         turns = {
             "In a pool": partial(measure, hosts, truth, pooled=True),
             "Each alone": partial(measure, hosts, truth, pooled=False),
