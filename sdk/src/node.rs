@@ -102,6 +102,14 @@ fn is_timeout(error: &io::Error) -> bool {
 #[derive(Clone)]
 pub struct Node(Arc<Shared>);
 
+pub(crate) struct WeakNode(Weak<Shared>);
+
+impl WeakNode {
+    pub fn upgrade(&self) -> Option<Node> {
+        self.0.upgrade().map(Node)
+    }
+}
+
 impl Node {
     /// Reaches the node, starting it if need be.
     pub fn connect(options: Options) -> Result<Self> {
@@ -127,6 +135,10 @@ impl Node {
     /// The directory that names the node.
     pub fn cache_dir(&self) -> &Path {
         &self.0.cache_dir
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakNode {
+        WeakNode(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn options(&self) -> &Options {

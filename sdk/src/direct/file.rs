@@ -137,7 +137,14 @@ impl File {
             }
         }
         if !wanted.lacking.is_empty() {
-            self.read_through_kernel(&mut wanted)?;
+            match self.read_through_kernel(&mut wanted) {
+                // A file system may take `O_DIRECT`, and then want more alignment than a page.
+                Err(error) if error.os_error() == Some(Errno::INVAL.raw_os_error()) => {
+                    let _ = rustix::fs::fcntl_setfl(&*self.file, OFlags::empty());
+                    self.read_through_kernel(&mut wanted)?;
+                }
+                other => other?,
+            }
         }
         Ok(wanted.ranges.iter().map(|range| range.len()).collect())
     }

@@ -1,6 +1,8 @@
 //! Reading a file's blocks from wherever its mount's node says that they are.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::{LazyLock, Mutex};
 
 use tierio_transports::arena::{Runs, slice_runs};
 use tierio_transports::copy::Copier;
@@ -14,8 +16,15 @@ use tierio_transports::wire::direct::{
 use super::blocks::{Wanted, bytes_of};
 use super::disk::{self, Descriptors, Stopper};
 use super::landing::Landings;
+use crate::node::WeakNode;
+use crate::per_process::{PerProcess, lock};
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Node, Options, Result, Sink};
+
+/// By instance, so that a mount's open files share their connections. None is kept for longer,
+/// since a node that `mount` started ends with its last client.
+static FOUND_NODES: LazyLock<PerProcess<Mutex<HashMap<u64, WeakNode>>>> =
+    LazyLock::new(PerProcess::new);
 
 pub struct Lender {
     pub node: Node,
@@ -33,16 +42,27 @@ struct Reading<'a> {
 }
 
 impl Lender {
-    /// In a container, the node's directory may not be where the node itself has it.
     pub fn find(badge: Badge, size: u64, known: Option<&Node>, options: &Options) -> Option<Self> {
-        let connect =
-            |cache_dir| Node::connect(Options { cache_dir, start: false, ..options.clone() });
-        let directories = [Some(badge.node.cache_dir.into()), None].into_iter();
-        let mut nodes = known.cloned().into_iter().chain(directories.flat_map(connect));
         let is_it = |node: &Node| {
             node.call(|session| Ok(session.instance)).is_ok_and(|its| its == badge.node.instance)
         };
-        Some(Self { node: nodes.find(is_it)?, file: badge.file, size })
+        let node = known.filter(|node| is_it(node)).cloned().or_else(|| {
+            let (found, instance) = (FOUND_NODES.get(), badge.node.instance);
+            let shared = lock(&found).get(&instance).and_then(WeakNode::upgrade);
+            shared.or_else(|| {
+                let connect = |cache_dir| {
+                    Node::connect(Options { cache_dir, start: false, ..options.clone() })
+                };
+                // In a container, the node's directory may not be where the node itself has it.
+                let directories = [Some(badge.node.cache_dir.clone().into()), None];
+                let node = directories.into_iter().flat_map(connect).find(is_it)?;
+                let mut found = lock(&found);
+                found.retain(|_, other| other.upgrade().is_some());
+                found.insert(instance, node.downgrade());
+                Some(node)
+            })
+        })?;
+        Some(Self { node, file: badge.file, size })
     }
 
     /// The blocks that it leaves lacking are for the kernel to read.

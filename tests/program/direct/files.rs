@@ -84,6 +84,17 @@ fn a_file_is_found_through_links_and_bind_mounts_and_by_its_own_node() {
 }
 
 #[test]
+fn open_files_share_a_connection_that_ends_with_the_last_of_them() {
+    let (world, _bucket, bytes) = on_disk(10, &[]);
+    let files: Vec<_> = (0..50).map(|_| File::open(world.mnt.join("f")).unwrap()).collect();
+    files.iter().for_each(|file| assert_reads_whole(file, &bytes));
+    assert_eq!(world.stat("/kv/connections"), 1);
+    drop(files);
+    world.unmount();
+    eventually("the node has ended", || !world.has_node());
+}
+
+#[test]
 fn bad_arguments_are_refused_by_name() {
     let (world, _bucket, _) = on_disk(10, &[]);
     rustix::fs::mkfifoat(rustix::fs::CWD, world.root.join("pipe"), 0o600.into()).unwrap();
