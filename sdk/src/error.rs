@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Interrupted,
     /// A file could not be opened, read or written. [`Error::os_error`] has the number.
     File,
+    /// An accelerator or its driver failed. Buffers that were being filled may hold anything.
+    Device,
 }
 
 /// A kind, and one line that names the cause.

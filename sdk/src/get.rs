@@ -146,7 +146,7 @@ impl Kv {
         self.read_each(batch, Vec::new(), copy)
     }
 
-    fn read_each<T>(
+    pub(crate) fn read_each<T>(
         &self,
         batch: Batch,
         capacities: Vec<usize>,

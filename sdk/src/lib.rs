@@ -18,6 +18,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod device;
 mod direct;
 mod error;
 mod get;
@@ -30,6 +31,7 @@ mod queue;
 mod session;
 mod watch;
 
+pub use device::{CudaMemory, DeviceCopy, DeviceMemory, Staging};
 pub use direct::{File, SharedBuffer};
 pub use error::{Error, ErrorKind, Result};
 pub use get::{Sink, Value};

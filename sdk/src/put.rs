@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::time::Duration;
 
-use tierio_transports::arena::{Run, SharedArena};
+use tierio_transports::arena::{Run, Runs, SharedArena};
 use tierio_transports::copy::Copier;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, PutOutcome, PutRequest};
 
@@ -98,24 +98,39 @@ impl Kv {
         values: &[impl Source],
         options: &PutOptions,
     ) -> Result<Vec<Put>> {
-        let lengths: Vec<usize> =
-            values.iter().map(|value| value.parts().map(<[u8]>::len).sum()).collect();
+        let lengths = values.iter().map(|value| value.parts().map(<[u8]>::len).sum()).collect();
+        self.put_with(keys, lengths, options, |arena, first, room| {
+            for (value, runs) in values[first..].iter().zip(room) {
+                runs.iter().for_each(|runs| gather(arena, runs, value));
+            }
+            Ok(())
+        })
+    }
+
+    /// `fill` gets the number of a value, and the room for it and for some that follow.
+    pub(crate) fn put_with(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        lengths: Vec<usize>,
+        options: &PutOptions,
+        mut fill: impl FnMut(&SharedArena, usize, &[Option<Runs>]) -> Attempt<()>,
+    ) -> Result<Vec<Put>> {
         let PutOptions { chain, after, ttl, if_absent } = options.clone();
         let batch = Batch::new(self.namespace(), keys);
         let request = PutRequest { batch, lengths: lengths.clone(), after, chain, ttl, if_absent };
         request.check().map_err(Error::refused)?;
         let request = KvRequest::Put(request);
-        self.node.call(|session| put(session, &request, values, &lengths))
+        self.node.call(|session| put(session, &request, &lengths, &mut fill))
     }
 }
 
 fn put(
     session: &mut Session,
     request: &KvRequest,
-    values: &[impl Source],
     lengths: &[usize],
+    mut fill: impl FnMut(&SharedArena, usize, &[Option<Runs>]) -> Attempt<()>,
 ) -> Attempt<Vec<Put>> {
-    let mut results = Vec::with_capacity(values.len());
+    let mut results = Vec::with_capacity(lengths.len());
     let mut response = session.ask(request)?;
     loop {
         let KvResponse::Room { outcomes, room } = response else { return Err(misfit()) };
@@ -124,19 +139,19 @@ fn put(
             PutOutcome::Present => Put::Present,
             PutOutcome::NoRoom => Put::NoRoom,
         }));
-        if results.len() + room.len() > values.len() {
+        if results.len() + room.len() > lengths.len() {
             return Err(misfit());
         }
-        if results.len() == values.len() {
+        if results.len() == lengths.len() {
             return Ok(results);
         }
-        for (index, runs) in (results.len()..).zip(room) {
+        for (index, runs) in (results.len()..).zip(&room) {
             let Some(runs) = runs else { continue };
-            if session.measure(&runs)? != lengths[index] {
+            if session.measure(runs)? != lengths[index] {
                 return Err(misfit());
             }
-            gather(&session.arena, &runs, &values[index]);
         }
+        fill(&session.arena, results.len(), &room)?;
         response = session.ask(&KvRequest::Next)?;
     }
 }

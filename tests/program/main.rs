@@ -1,5 +1,6 @@
 //! The built program, as its users run it. `make test` provides the tools and the root for that.
 
+mod accelerators;
 mod direct;
 mod kv;
 mod mount;

@@ -24,7 +24,8 @@ enum {
     TIERIO_UNAVAILABLE = 4,      /* No node answers. A later call tries again. */
     TIERIO_DISK = 5,             /* The node's disk did not take what had to be written. */
     TIERIO_INTERNAL = 6,         /* A bug in this library. */
-    TIERIO_FILE = 7              /* A file could not be opened, read or written. */
+    TIERIO_FILE = 7,             /* A file could not be opened, read or written. */
+    TIERIO_DEVICE = 8            /* An accelerator or its driver failed. */
 };
 
 /* The result of a key without a value, where one with a value has a length. */
@@ -148,6 +149,22 @@ int tierio_memory_allocate(size_t len, tierio_memory **memory);
 int tierio_memory_import(int fd, tierio_memory **memory);
 struct iovec tierio_memory_bytes(const tierio_memory *memory);
 void tierio_memory_free(tierio_memory *memory);
+
+/* As their namesakes, with buffers on one NVIDIA GPU. A call comes after the work that is queued on
+ * `stream`, and its copies are complete when it returns. `stream` is NULL or a cudaStream_t of the
+ * GPU's primary context, which is the CUDA runtime's. */
+int tierio_cuda_file_read(const tierio_file *file, const tierio_buffer *buffers,
+                          const uint64_t *offsets, size_t count, int64_t *lengths, void *stream);
+int tierio_cuda_file_write(const tierio_file *file, const tierio_buffer *buffers,
+                           const uint64_t *offsets, size_t count, void *stream);
+int tierio_cuda_kv_put(const tierio_kv *kv, const tierio_key *keys, const tierio_buffer *values,
+                       size_t count, const tierio_put_options *options, int64_t *results,
+                       void *stream);
+int tierio_cuda_kv_get(const tierio_kv *kv, const tierio_key *keys, const tierio_buffer *buffers,
+                       const size_t *offsets, size_t count, int64_t *lengths, void *stream);
+int tierio_cuda_kv_get_direct(const tierio_kv *kv, const tierio_key *keys,
+                              const tierio_buffer *buffers, const size_t *offsets, size_t count,
+                              int64_t *lengths, void *stream);
 
 /* A queue runs calls on 1 to 256 threads of its own, starting them in order. Keys, options and
  * the lists of buffers are copied as a call is submitted. The buffers' bytes and the results must

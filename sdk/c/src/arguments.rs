@@ -152,6 +152,13 @@ impl Array<Buffer> {
     }
 }
 
+impl Parts {
+    /// For memory that this processor cannot reach.
+    pub fn addresses(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.0.iter().map(|part| (part.start.addr() as u64, part.len))
+    }
+}
+
 impl Source for Parts {
     fn parts(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: each part is readable for its length.

@@ -13,7 +13,15 @@ pub fn length(len: Option<usize>) -> i64 {
     len.and_then(|len| len.try_into().ok()).unwrap_or(MISS)
 }
 
-fn for_each_key(
+pub fn put_code(put: Put) -> i64 {
+    match put {
+        Put::Stored => 1,
+        Put::Present => 2,
+        _ => 0,
+    }
+}
+
+pub fn for_each_key(
     kv: Handle<Kv>,
     keys: Array<Key>,
     count: usize,
@@ -38,12 +46,7 @@ pub fn put(
 ) -> Outcome<Call> {
     let (values, options) = (values.copy(count)?, options.read()?.resolve()?);
     for_each_key(kv, keys, count, results, move |kv, keys| {
-        let code = |put| match put {
-            Put::Stored => 1,
-            Put::Present => 2,
-            _ => 0,
-        };
-        Ok(kv.put_many(keys, &values, &options)?.into_iter().map(code).collect())
+        Ok(kv.put_many(keys, &values, &options)?.into_iter().map(put_code).collect())
     })
 }
 

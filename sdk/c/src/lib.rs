@@ -3,6 +3,7 @@
 
 mod arguments;
 mod calls;
+mod cuda;
 mod files;
 mod queue;
 mod status;

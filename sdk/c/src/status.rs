@@ -14,6 +14,7 @@ const UNAVAILABLE: c_int = 4;
 const DISK: c_int = 5;
 const INTERNAL: c_int = 6;
 const FILE: c_int = 7;
+const DEVICE: c_int = 8;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -49,6 +50,7 @@ impl From<tierio_sdk::Error> for Failure {
             ErrorKind::Unavailable => UNAVAILABLE,
             ErrorKind::Disk => DISK,
             ErrorKind::File => FILE,
+            ErrorKind::Device => DEVICE,
             _ => INTERNAL,
         };
         Self { status, message: error.to_string() }

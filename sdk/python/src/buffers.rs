@@ -84,7 +84,7 @@ impl Part {
         let py = tensor.py();
         let Some(is_cpu) = tensor.getattr_opt(intern!(py, "is_cpu"))? else {
             return Err(PyTypeError::new_err(format!(
-                "a buffer is bytes-like, a CPU tensor or a flat list of those, not {}",
+                "a buffer is bytes-like, a tensor or a flat list of those, not {}",
                 type_name(tensor)
             )));
         };

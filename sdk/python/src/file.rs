@@ -7,18 +7,19 @@ use pyo3::prelude::*;
 use tierio_sdk::Options;
 
 use crate::arguments::{Any, size};
-use crate::buffers::{Access, Buffer};
+use crate::buffers::Access;
 use crate::calls::Answer;
+use crate::device::Buffers;
 use crate::errors::InvalidArgument;
 use crate::{detached, has_raised};
 
-pub fn offset(offset: i64) -> PyResult<u64> {
+fn offset(offset: i64) -> PyResult<u64> {
     size("an offset", offset).map(|offset| offset as u64)
 }
 
 /// A read or a write, with all that it needs of Python.
 pub struct Transfer {
-    buffers: Vec<Buffer>,
+    pub buffers: Buffers,
     offsets: Vec<u64>,
     /// To the buffers.
     access: Access,
@@ -27,18 +28,32 @@ pub struct Transfer {
 impl Transfer {
     pub fn new(buffers: &Any<'_>, offsets: Vec<i64>, access: Access) -> PyResult<Self> {
         let offsets = offsets.into_iter().map(offset).collect::<PyResult<_>>()?;
-        Ok(Self { buffers: Buffer::many(buffers, access)?, offsets, access })
+        Ok(Self { buffers: Buffers::many(buffers, access)?, offsets, access })
+    }
+
+    pub fn one(buffer: &Any<'_>, at: i64, access: Access) -> PyResult<Self> {
+        Ok(Self { offsets: vec![offset(at)?], buffers: Buffers::one(buffer, access)?, access })
     }
 
     /// Needs no GIL, but dropping it does.
     pub fn run(&mut self, file: &tierio_sdk::File) -> tierio_sdk::Result<Answer> {
         match self.access {
-            Access::Write => {
-                file.read_many_into(&mut self.buffers, &self.offsets).map(Answer::Counts)
-            }
-            Access::Read => {
-                file.write_many_from(&self.buffers, &self.offsets).map(|()| Answer::Count(None))
-            }
+            Access::Write => self.read(file).map(Answer::Counts),
+            Access::Read => self.write(file).map(|()| Answer::Count(None)),
+        }
+    }
+
+    pub fn read(&mut self, file: &tierio_sdk::File) -> tierio_sdk::Result<Vec<usize>> {
+        match &mut self.buffers {
+            Buffers::Host(buffers) => file.read_many_into(buffers, &self.offsets),
+            Buffers::Device(on) => file.read_into_device(on.memory(), &self.offsets),
+        }
+    }
+
+    pub fn write(&mut self, file: &tierio_sdk::File) -> tierio_sdk::Result<()> {
+        match &mut self.buffers {
+            Buffers::Host(buffers) => file.write_many_from(buffers, &self.offsets),
+            Buffers::Device(on) => file.write_from_device(on.memory(), &self.offsets),
         }
     }
 }
@@ -92,9 +107,8 @@ impl File {
 
     #[pyo3(signature = (buffer, offset=0))]
     fn read_into(&self, buffer: &Any<'_>, offset: i64) -> PyResult<usize> {
-        let (file, offset) = (self.opened()?, self::offset(offset)?);
-        let mut room = Buffer::one(buffer, Access::Write)?;
-        detached(buffer.py(), || file.read_into(&mut room, offset))
+        let (file, mut transfer) = (self.opened()?, Transfer::one(buffer, offset, Access::Write)?);
+        Ok(detached(buffer.py(), || transfer.read(&file))?[0])
     }
 
     fn read_many_into(&self, buffers: &Any<'_>, offsets: Vec<i64>) -> PyResult<Answer> {
@@ -103,9 +117,8 @@ impl File {
 
     #[pyo3(signature = (buffer, offset=0))]
     fn write_from(&self, buffer: &Any<'_>, offset: i64) -> PyResult<()> {
-        let (file, offset) = (self.opened()?, self::offset(offset)?);
-        let bytes = Buffer::one(buffer, Access::Read)?;
-        detached(buffer.py(), || file.write_from(&bytes, offset))
+        let (file, mut transfer) = (self.opened()?, Transfer::one(buffer, offset, Access::Read)?);
+        detached(buffer.py(), || transfer.write(&file))
     }
 
     fn write_many_from(&self, buffers: &Any<'_>, offsets: Vec<i64>) -> PyResult<()> {

@@ -4,9 +4,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::arguments::{self, Any, Keys, put_options, size};
-use crate::buffers::{Access, Buffer, to_bytes};
+use crate::buffers::{Access, to_bytes};
 use crate::calls::{Answer, Call};
 use crate::detached;
+use crate::device::Buffers;
 use crate::queue::Queue;
 
 #[pyclass(frozen, module = "tierio", name = "KV")]
@@ -39,7 +40,7 @@ impl Kv {
         if_absent: bool,
     ) -> PyResult<Any<'py>> {
         let (values, options) =
-            (vec![Buffer::one(buffer, Access::Read)?], put_options(after, true, ttl, if_absent)?);
+            (Buffers::one(buffer, Access::Read)?, put_options(after, true, ttl, if_absent)?);
         self.run_for_one(key.py(), Call::Put(Keys::one(key)?, values, options))
     }
 
@@ -78,7 +79,7 @@ impl Kv {
         direct: bool,
     ) -> PyResult<Any<'py>> {
         let offsets = offset.map(|offset| size("offset", offset)).transpose()?.map(|at| vec![at]);
-        let buffers = vec![Buffer::one(buffer, Access::Write)?];
+        let buffers = Buffers::one(buffer, Access::Write)?;
         let call = Call::Get { keys: Keys::one(key)?, buffers, offsets, is_direct: direct };
         self.run_for_one(key.py(), call)
     }

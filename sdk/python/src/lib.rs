@@ -3,6 +3,7 @@
 mod arguments;
 mod buffers;
 mod calls;
+mod device;
 mod file;
 mod kv;
 mod queue;
@@ -16,7 +17,8 @@ use pyo3::prelude::*;
 use tierio_sdk::{ErrorKind, Options};
 
 use arguments::Any;
-use buffers::{Access, Buffer};
+use buffers::Access;
+use file::Transfer;
 
 mod errors {
     pyo3::import_exception!(tierio._errors, Error);
@@ -25,6 +27,7 @@ mod errors {
     pyo3::import_exception!(tierio._errors, BufferTooSmall);
     pyo3::import_exception!(tierio._errors, Unavailable);
     pyo3::import_exception!(tierio._errors, DiskError);
+    pyo3::import_exception!(tierio._errors, DeviceError);
 }
 
 fn exception(error: tierio_sdk::Error) -> PyErr {
@@ -35,6 +38,7 @@ fn exception(error: tierio_sdk::Error) -> PyErr {
         ErrorKind::BufferTooSmall => errors::BufferTooSmall::new_err(message),
         ErrorKind::Unavailable => errors::Unavailable::new_err(message),
         ErrorKind::Disk => errors::DiskError::new_err(message),
+        ErrorKind::Device => errors::DeviceError::new_err(message),
         // Python makes it the subclass for that number, as `open` would raise.
         ErrorKind::File => PyOSError::new_err((error.os_error(), message)),
         _ => errors::Error::new_err(message),
@@ -77,13 +81,13 @@ impl Node {
 
     #[pyo3(signature = (path, buffer, offset=0))]
     fn read_into(&self, path: PathBuf, buffer: &Any<'_>, offset: i64) -> PyResult<usize> {
-        let (mut room, offset) = (Buffer::one(buffer, Access::Write)?, file::offset(offset)?);
-        detached(buffer.py(), || self.0.read_into(path, &mut room, offset))
+        let mut transfer = Transfer::one(buffer, offset, Access::Write)?;
+        Ok(detached(buffer.py(), || self.0.with_file(&path, false, |file| transfer.read(file)))?[0])
     }
 
     fn write_from(&self, path: PathBuf, buffer: &Any<'_>) -> PyResult<()> {
-        let bytes = Buffer::one(buffer, Access::Read)?;
-        detached(buffer.py(), || self.0.write_from(path, &bytes))
+        let mut transfer = Transfer::one(buffer, 0, Access::Read)?;
+        detached(buffer.py(), || self.0.with_file(&path, true, |file| transfer.write(file)))
     }
 
     fn __repr__(&self) -> String {

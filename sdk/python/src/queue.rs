@@ -55,6 +55,7 @@ impl Queue {
     }
 
     fn submit(&self, mut call: Call) -> PyResult<Ticket> {
+        call.check_for_queue()?;
         let lacking = || InvalidArgument::new_err("the queue has no namespace; use `kv.queue()`");
         let (kv, is_flush) = (self.kv.clone().ok_or_else(lacking)?, matches!(call, Call::Flush));
         let run = move || -> Finished {
@@ -66,6 +67,7 @@ impl Queue {
     }
 
     fn submit_transfer(&self, file: &File, mut transfer: Transfer) -> PyResult<Ticket> {
+        transfer.buffers.check_for_queue()?;
         let file = file.opened()?;
         let run = move || -> Finished {
             let answer = transfer.run(&file);

@@ -9,6 +9,10 @@ from serving import forget_settings, temporary_server
 os.environ["KMP_INIT_AT_FORK"] = "FALSE"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="a real accelerator, such as cuda, in place of the stand-ins")
+
+
 @pytest.fixture
 def server(monkeypatch):
     forget_settings(monkeypatch)

@@ -93,7 +93,7 @@ def test_bad_arguments_name_their_cause_and_change_nothing(kv):
         (lambda: kv.exists_many("key"), TypeError, "list of keys"),
         (lambda: kv.put("k", numpy.zeros((4, 4))[:, 0]), tierio.InvalidArgument, "contiguous"),
         (lambda: kv.put("k", torch.zeros(4, 4).T), tierio.InvalidArgument, "contiguous"),
-        (lambda: kv.put("k", torch.zeros(4, device="meta")), ValueError, "on the CPU"),
+        (lambda: kv.put("k", torch.zeros(4, device="meta")), ValueError, "has no memory"),
         (lambda: kv.put("k", torch.tensor([1j]).conj()), ValueError, "conjugate"),
         (lambda: kv.get_into("k", numpy.array([None])), ValueError, "not objects"),
         (lambda: tierio.connect(config="missing.toml"), ValueError, "missing.toml"),

@@ -5,12 +5,22 @@ kv.put("key", b"value")
 kv.get("key")
 """
 
+import importlib
 import os
 import sysconfig
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import _native
-from ._errors import BufferTooSmall, DiskError, Error, InvalidArgument, TooLarge, Unavailable
+from ._errors import (
+    BufferTooSmall,
+    DeviceError,
+    DiskError,
+    Error,
+    InvalidArgument,
+    TooLarge,
+    Unavailable,
+)
 from ._native import KV, Completion, File, Node, Queue, SharedBuffer, allocate, import_buffer
 from ._native import open as open
 
@@ -19,6 +29,7 @@ __all__ = [
     "KV",
     "BufferTooSmall",
     "Completion",
+    "DeviceError",
     "DiskError",
     "Error",
     "File",
@@ -32,6 +43,16 @@ __all__ = [
     "connect",
     "import_buffer",
 ]  # `open` is left out, or `import *` would hide the built-in.
+
+if TYPE_CHECKING:
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """`tierio.torch` is imported when it is first used, and torch with it."""
+        if name != "torch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".torch", __name__)
 
 
 def connect(

@@ -23,3 +23,7 @@ class Unavailable(Error, ConnectionError):
 
 class DiskError(Error, OSError):
     """The node's disk did not take what had to be written."""
+
+
+class DeviceError(Error, RuntimeError):
+    """An accelerator or its driver failed. Buffers that were being filled may hold anything."""

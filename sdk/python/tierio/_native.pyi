@@ -14,8 +14,12 @@ class _Array(Protocol):
     @property
     def __array_interface__(self) -> Any: ...
 
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
 _Key: TypeAlias = str | bytes | bytearray
-_Part: TypeAlias = Buffer | _Array | _Tensor
+_Part: TypeAlias = Buffer | _Array | _Tensor | _CudaArray
 _Buffer: TypeAlias = _Part | Sequence[_Part]
 _Path: TypeAlias = str | os.PathLike[str]
 
@@ -115,8 +119,9 @@ class Node:
 class KV:
     """The keys of one namespace. A call on many keys has a result for each, in their order.
 
-    A buffer is contiguous: anything with the buffer protocol, a CPU tensor, or a list of those
-    whose bytes are the value end to end. Calls release the GIL.
+    A buffer is contiguous: anything with the buffer protocol, a tensor, a CUDA array, or a list of
+    those whose bytes are the value end to end. A call's buffers are all on one device. Calls
+    release the GIL.
     """
 
     @property

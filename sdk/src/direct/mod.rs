@@ -51,14 +51,26 @@ impl Node {
         buffer: &mut (impl Sink + ?Sized),
         offset: u64,
     ) -> Result<usize> {
-        File::open_with(path.as_ref(), false, Some(self), self.options())?.read_into(buffer, offset)
+        self.with_file(path.as_ref(), false, |file| file.read_into(buffer, offset))
     }
 
     /// Makes `buffer` the whole of the file. If that fails, a mount keeps the file that it had.
     pub fn write_from(&self, path: impl AsRef<Path>, buffer: impl Source) -> Result<()> {
-        let file = File::open_with(path.as_ref(), true, Some(self), self.options())?;
-        match file.write_from(buffer, 0) {
-            Ok(()) => file.close(),
+        self.with_file(path.as_ref(), true, |file| file.write_from(buffer, 0))
+    }
+
+    /// For tierio's own libraries: opens a file for one call, and discards it if that fails.
+    #[doc(hidden)]
+    pub fn with_file<T>(
+        &self,
+        path: &Path,
+        writes: bool,
+        call: impl FnOnce(&File) -> Result<T>,
+    ) -> Result<T> {
+        let file = File::open_with(path, writes, Some(self), self.options())?;
+        match call(&file) {
+            Ok(result) if writes => file.close().map(|()| result),
+            Ok(result) => Ok(result),
             Err(error) => file.discard().and(Err(error)),
         }
     }

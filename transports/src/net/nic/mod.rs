@@ -2,7 +2,6 @@
 
 pub mod card;
 pub mod choice;
-pub mod dynamic;
 pub mod errors;
 pub mod numa;
 pub mod poller;

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::{Cabled, Side, Transport};
 use crate::arena::Arena;
-use crate::net::nic::dynamic::Handle;
+use crate::dynamic::Handle;
 use crate::net::urma::{self, Mode};
 use crate::net::{Fabric, Rails};
 

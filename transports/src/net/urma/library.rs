@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use super::device::Handle as DeviceHandle;
 use super::sys::*;
-use crate::net::nic::dynamic::Handle;
+use crate::dynamic::Handle;
 use crate::net::nic::errors::explain;
 
 const FILE: &CStr = c"liburma.so.0";

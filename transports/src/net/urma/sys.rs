@@ -4,7 +4,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::net::nic::dynamic::library;
+use crate::dynamic::library;
 
 /// `[SIZE, ALIGNMENT]` is all of the C struct. Without that it is the start of one that the library
 /// owns. `=> _gap[N]` stands for N bytes of fields that we do not use.
@@ -15,7 +15,7 @@ macro_rules! structs {
             $($offset:literal $field:ident: $type:ty $(=> $gap:ident[$gap_bytes:expr])?),+ $(,)?
         }
     )+) => {$(
-        $crate::net::nic::dynamic::c_struct! {
+        $crate::dynamic::c_struct! {
             $(#[$meta])*
             $name { $($field: $type, $($gap: [u8; $gap_bytes],)?)+ }
         }

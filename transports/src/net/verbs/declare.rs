@@ -19,7 +19,7 @@ macro_rules! structs {
             $($([$($parent:ident).+])? $field:ident: $type:ty $(=> $gap:ident[$gap_bytes:expr])?),+ $(,)?
         }
     )+) => {$(
-        $crate::net::nic::dynamic::c_struct! {
+        $crate::dynamic::c_struct! {
             $(#[$meta])*
             $name { $($field: $type, $($gap: [u8; $gap_bytes],)?)+ }
         }
@@ -57,7 +57,7 @@ macro_rules! constants {
 
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
-        $crate::net::nic::dynamic::library!($(fn $name($($argument),*) $(-> $result)?;)+);
+        $crate::dynamic::library!($(fn $name($($argument),*) $(-> $result)?;)+);
 
         #[cfg(feature = "check-verbs-abi")]
         const _: () = {

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::sync::OnceLock;
 
 use super::sys::{Library, ibv_device, ibv_mr, ibv_pd};
-use crate::net::nic::dynamic::Handle;
+use crate::dynamic::Handle;
 use crate::net::nic::errors::explain;
 
 const FILE: &CStr = c"libibverbs.so.1";

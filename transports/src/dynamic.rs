@@ -35,7 +35,7 @@ macro_rules! library {
 
         impl Library {
             /// Fails with the name of a function that is missing.
-            pub fn resolve(handle: $crate::net::nic::dynamic::Handle) -> Result<Self, &'static str> {
+            pub fn resolve(handle: $crate::dynamic::Handle) -> Result<Self, &'static str> {
                 Ok(Self {$(
                     // SAFETY: the name has no other zero, and its symbol is null or has this type.
                     $name: unsafe {

@@ -1,0 +1,116 @@
+//! The functions of `tierio.h` for buffers on an NVIDIA GPU.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use tierio_sdk::{CudaMemory, Error, File, Kv};
+
+use crate::arguments::{Array, Buffer, Handle, Key, Parts, Place, PutFields, Versioned};
+use crate::calls::{for_each_key, length, put_code};
+use crate::status::{Outcome, report};
+
+#[repr(transparent)]
+struct Stream(*mut c_void);
+
+fn memory(buffers: Array<Buffer>, count: usize, stream: Stream) -> Outcome<CudaMemory> {
+    let buffers = buffers.copy(count)?;
+    // SAFETY: the header asks for such a stream, and the result does not outlive the call.
+    let memory = unsafe { CudaMemory::from_raw(buffers.iter().map(Parts::addresses), stream.0) };
+    Ok(memory.map_err(Error::of_device)?)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_cuda_file_read(
+    file: Handle<Arc<File>>,
+    buffers: Array<Buffer>,
+    offsets: Array<u64>,
+    count: usize,
+    lengths: Place<i64>,
+    stream: Stream,
+) -> c_int {
+    report(|| {
+        let (file, offsets) = (file.get("file")?, offsets.read("offsets", count)?);
+        let lengths = lengths.require("lengths", count)?;
+        let counts = file.read_into_device(&mut memory(buffers, count, stream)?, offsets)?;
+        lengths.write_all(counts.into_iter().map(Some).map(length));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_cuda_file_write(
+    file: Handle<Arc<File>>,
+    buffers: Array<Buffer>,
+    offsets: Array<u64>,
+    count: usize,
+    stream: Stream,
+) -> c_int {
+    report(|| {
+        let (file, offsets) = (file.get("file")?, offsets.read("offsets", count)?);
+        Ok(file.write_from_device(&memory(buffers, count, stream)?, offsets)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_cuda_kv_put(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    values: Array<Buffer>,
+    count: usize,
+    options: Versioned<PutFields>,
+    results: Place<i64>,
+    stream: Stream,
+) -> c_int {
+    report(|| {
+        let (values, options) = (memory(values, count, stream)?, options.read()?.resolve()?);
+        for_each_key(kv, keys, count, results, move |kv, keys| {
+            Ok(kv.put_from_device(keys, &values, &options)?.into_iter().map(put_code).collect())
+        })?()
+    })
+}
+
+fn get(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    mut buffers: CudaMemory,
+    offsets: Array<usize>,
+    count: usize,
+    lengths: Place<i64>,
+    is_direct: bool,
+) -> Outcome {
+    let offsets =
+        if offsets.is_null() { None } else { Some(offsets.read("offsets", count)?.to_vec()) };
+    for_each_key(kv, keys, count, lengths, move |kv, keys| {
+        let lengths = match is_direct {
+            true => kv.get_direct_into_device(keys, offsets.as_deref(), &mut buffers)?,
+            false => kv.get_into_device(keys, offsets.as_deref(), &mut buffers)?,
+        };
+        Ok(lengths.into_iter().map(length).collect())
+    })?()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_cuda_kv_get(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    buffers: Array<Buffer>,
+    offsets: Array<usize>,
+    count: usize,
+    lengths: Place<i64>,
+    stream: Stream,
+) -> c_int {
+    report(|| get(kv, keys, memory(buffers, count, stream)?, offsets, count, lengths, false))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_cuda_kv_get_direct(
+    kv: Handle<Kv>,
+    keys: Array<Key>,
+    buffers: Array<Buffer>,
+    offsets: Array<usize>,
+    count: usize,
+    lengths: Place<i64>,
+    stream: Stream,
+) -> c_int {
+    report(|| get(kv, keys, memory(buffers, count, stream)?, offsets, count, lengths, true))
+}

@@ -1,0 +1,107 @@
+//! Between a file and a device.
+
+use tierio_transports::cuda::GpuDirect;
+use tierio_transports::report::DirectTraffic;
+use tierio_transports::to_usize;
+
+use super::pipeline::Pipeline;
+use super::plan::{Span, carve, steps};
+use super::{DeviceCopy, DeviceMemory};
+use crate::{Error, ErrorKind, File, Result};
+
+/// The disk's queue empties between steps, so they are large. But one step alone overlaps nothing.
+const MIN_STEP_BYTES: usize = 8 << 20;
+const WANTED_STEPS: usize = 4;
+
+fn lengths_of(memory: &dyn DeviceMemory, offsets: &[u64]) -> Result<Vec<usize>> {
+    let lengths = memory.lengths();
+    if lengths.len() != offsets.len() {
+        let message = format!("there are {} buffers but {} offsets", lengths.len(), offsets.len());
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    Ok(lengths)
+}
+
+fn plan(
+    pipeline: &Pipeline<'_>,
+    offsets: &[u64],
+    lengths: &[usize],
+) -> impl Iterator<Item = Vec<DeviceCopy>> + use<> {
+    let step_bytes = (lengths.iter().sum::<usize>() / WANTED_STEPS).max(MIN_STEP_BYTES);
+    let span = |buffer| Span { buffer, len: lengths[buffer], position: offsets[buffer] };
+    let spans: Vec<_> = (0..lengths.len()).map(span).collect();
+    steps(spans, step_bytes.min(pipeline.half_bytes))
+}
+
+fn positions(copies: &[DeviceCopy], offsets: &[u64]) -> Vec<u64> {
+    copies.iter().map(|copy| offsets[copy.buffer].saturating_add(copy.offset as u64)).collect()
+}
+
+impl File {
+    /// As [`Self::read_many_into`], to buffers on an accelerator. The bytes are there on return.
+    pub fn read_into_device(
+        &self,
+        memory: &mut dyn DeviceMemory,
+        offsets: &[u64],
+    ) -> Result<Vec<usize>> {
+        let (mut lengths, size) = (lengths_of(memory, offsets)?, self.size());
+        for (len, &offset) in lengths.iter_mut().zip(offsets) {
+            *len = to_usize(size.saturating_sub(offset)).min(*len);
+        }
+        let total_bytes = lengths.iter().sum::<usize>() as u64;
+        if total_bytes == 0 {
+            // It fails for a file that is closed or is not for reading.
+            return self.read_many_into(&mut [[0u8; 0]], &[0]).map(|_| lengths);
+        }
+        if self.read_by_cufile(memory, offsets, &lengths)? {
+            self.report(DirectTraffic { cufile_bytes: total_bytes, ..DirectTraffic::default() });
+            return Ok(lengths);
+        }
+        let mut pipeline = Pipeline::begin(memory)?;
+        let mut read_bytes = vec![0; lengths.len()];
+        for mut copies in plan(&pipeline, offsets, &lengths) {
+            let mut staged = carve(pipeline.free_half()?, &copies);
+            let got = self.read_many_into(&mut staged, &positions(&copies, offsets))?;
+            for (copy, len) in copies.iter_mut().zip(got) {
+                copy.staged.end = copy.staged.start + len;
+                read_bytes[copy.buffer] += len;
+            }
+            pipeline.upload(copies)?;
+        }
+        self.report(pipeline.finish()?);
+        Ok(read_bytes)
+    }
+
+    fn read_by_cufile(
+        &self,
+        memory: &dyn DeviceMemory,
+        offsets: &[u64],
+        lengths: &[usize],
+    ) -> Result<bool> {
+        let Some(direct) = memory.as_cuda().and_then(|to| GpuDirect::plan(to, offsets, lengths))
+        else {
+            return Ok(false);
+        };
+        match self.unchecked() {
+            Ok(file) => Ok(file.is_some_and(|file| direct.read(&file))),
+            Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
+            // The other way may do without the node.
+            Err(_) => Ok(false),
+        }
+    }
+
+    /// As [`Self::write_many_from`], from buffers on an accelerator.
+    pub fn write_from_device(&self, memory: &dyn DeviceMemory, offsets: &[u64]) -> Result<()> {
+        let lengths = lengths_of(memory, offsets)?;
+        if lengths.iter().all(|&len| len == 0) {
+            return self.write_many_from(&vec![[0u8; 0]; lengths.len()], offsets);
+        }
+        let mut pipeline = Pipeline::begin(memory)?;
+        pipeline.download(plan(&pipeline, offsets, &lengths), |copies, half| {
+            let staged: Vec<_> = copies.iter().map(|copy| &half[copy.staged.clone()]).collect();
+            self.write_many_from(&staged, &positions(copies, offsets))
+        })?;
+        self.report(pipeline.finish()?);
+        Ok(())
+    }
+}

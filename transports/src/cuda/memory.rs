@@ -1,0 +1,87 @@
+//! The caller's buffers on a GPU.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+
+use super::driver::{Driver, Gpu};
+use super::sys::cuda::CUstream;
+
+struct Part {
+    address: u64,
+    /// Where it lies in its buffer.
+    range: Range<usize>,
+}
+
+/// Buffers on one NVIDIA GPU, each in any number of parts.
+pub struct CudaMemory {
+    /// `None` if the buffers have no bytes.
+    pub(super) gpu: Option<&'static Gpu>,
+    pub(super) stream: CUstream,
+    buffers: Vec<Vec<Part>>,
+}
+
+// SAFETY: a stream's handle belongs to no thread.
+unsafe impl Send for CudaMemory {}
+// SAFETY: as for `Send`, and the driver's calls are thread-safe.
+unsafe impl Sync for CudaMemory {}
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(ErrorKind::InvalidInput, message)
+}
+
+impl CudaMemory {
+    /// Each buffer is a list of parts, as addresses and lengths. A call on them comes after all
+    /// that was queued on `stream` before it, and its copies are complete when it returns.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is null, for the default stream, or a `cudaStream_t` of the GPU's primary context,
+    /// which is the one that the CUDA runtime uses. It and the parts outlive the result.
+    pub unsafe fn from_raw(
+        buffers: impl IntoIterator<Item = impl IntoIterator<Item = (u64, usize)>>,
+        stream: *mut c_void,
+    ) -> io::Result<Self> {
+        let mut memory = Self { gpu: None, stream, buffers: Vec::new() };
+        let (driver, mut ordinal) = (Driver::get()?, None);
+        for buffer in buffers {
+            let (mut parts, mut start) = (Vec::new(), 0usize);
+            for (address, len) in buffer.into_iter().filter(|&(_, len)| len > 0) {
+                for byte in [address, address.saturating_add(len as u64 - 1)] {
+                    let outside = || format!("the {len} bytes at {address:#x} are not on a GPU");
+                    let owner = driver.owner(byte)?.ok_or_else(|| invalid(outside()))?;
+                    let first = *ordinal.get_or_insert(owner);
+                    if owner != first {
+                        let both = format!("GPU {first} and GPU {owner}");
+                        return Err(invalid(format!("one call has buffers on {both}")));
+                    }
+                }
+                parts.push(Part { address, range: start..start + len });
+                start += len;
+            }
+            memory.buffers.push(parts);
+        }
+        memory.gpu = ordinal.map(|ordinal| driver.gpu(ordinal)).transpose()?;
+        Ok(memory)
+    }
+
+    #[doc(hidden)]
+    pub fn buffer_lengths(&self) -> Vec<usize> {
+        self.buffers.iter().map(|parts| parts.last().map_or(0, |part| part.range.end)).collect()
+    }
+
+    /// The address of each piece of `range`, and where in the buffer that piece lies.
+    pub(super) fn pieces(
+        &self,
+        buffer: usize,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (u64, Range<usize>)> {
+        let parts = &self.buffers[buffer];
+        let first = parts.partition_point(|part| part.range.end <= range.start);
+        parts[first..].iter().map_while(move |part| {
+            let (start, end) = (range.start.max(part.range.start), range.end.min(part.range.end));
+            (start < end).then(|| (part.address + (start - part.range.start) as u64, start..end))
+        })
+    }
+}
