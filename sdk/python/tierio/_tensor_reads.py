@@ -1,0 +1,154 @@
+"""Turns the wanted tensors of a file into jobs of a few reads each, and runs those ahead."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from ._native import File
+from ._staging import bytes_of, current_stream, on_stream, use_on_this_thread
+from ._tensor_memory import PAGE_BYTES, Layout, Mapping
+from ._tensor_slices import BLOCK_BYTES, Rows, Run, Wanted
+
+Named = tuple[str, torch.Tensor]
+
+READ_AHEAD_BYTES = 256 << 20
+# While one thread has the kernel clear pages or checks blocks, the others keep the disk busy.
+THREADS = 4
+MAX_JOB_BYTES = 64 << 20
+# Of rows that a thread holds while it picks their columns.
+SCRATCH_BYTES = 8 << 20
+
+_local = threading.local()
+
+
+@dataclass
+class Read:
+    """To the bytes of `memory` from `at` on."""
+
+    memory: torch.Tensor
+    at: int
+    source: Run | Rows
+
+
+@dataclass
+class Job:
+    file: File
+    reads: list[Read] = field(default_factory=list)
+    # Of the file.
+    size: int = 0
+    # The tensors that are whole once this job and those before it are done.
+    completes: deque[Named] = field(default_factory=deque)
+
+    def add_run(self, memory: torch.Tensor, at: int, run: Run) -> None:
+        self.size += run.size
+        last = self.reads[-1] if self.reads else None
+        if last and last.memory is memory and isinstance(last.source, Run):
+            offset, size = last.source
+            if (last.at + size, offset + size) == (at, run.offset):
+                last.source = Run(offset, size + run.size)
+                return
+        self.reads.append(Read(memory, at, run))
+
+    def run(self, device: torch.device, stream: object) -> None:
+        reads, self.reads = self.reads, []
+        with torch.inference_mode(), on_stream(device, stream):
+            runs = [(read, read.source) for read in reads if isinstance(read.source, Run)]
+            buffers = [read.memory[read.at : read.at + run.size] for read, run in runs]
+            self.file.read_many_into(buffers, [run.offset for _, run in runs])
+            for read in reads:
+                if isinstance(read.source, Rows):
+                    self._pick(read.memory[read.at :], read.source)
+
+    def _pick(self, memory: torch.Tensor, rows: Rows) -> None:
+        if not hasattr(_local, "scratch"):
+            _local.scratch = Mapping(SCRATCH_BYTES + PAGE_BYTES).bytes
+        whole = _local.scratch[rows.offset % PAGE_BYTES :][: math.prod(rows.shape)]
+        self.file.read_many_into([whole], [rows.offset])
+        kept = whole.view(rows.shape)[tuple(slice(one.start, one.stop) for one in rows.box)]
+        memory[: kept.numel()].view(kept.shape).copy_(kept)
+
+
+def _allocate(
+    wanted: list[Wanted], device: torch.device
+) -> Iterator[tuple[Wanted, torch.Tensor, torch.Tensor, int]]:
+    """Each with its tensor, and with the bytes in which that lies and where. One at a time."""
+    on_cpu = device.type == "cpu"
+    layout = Layout([(one.size, one.offset_in_place()) for one in wanted]) if on_cpu else None
+    for index, one in enumerate(wanted):
+        if layout and one.size:
+            tensor = layout.take(index, one.size, one.entry.dtype).view(one.shape)
+            yield one, tensor, layout.mapping.bytes, layout.places[index]
+        else:
+            tensor = torch.empty(one.shape, dtype=one.entry.dtype, device=device)
+            yield one, tensor, bytes_of(tensor) if one.size else tensor, 0
+
+
+def plan(file: File, wanted: list[Wanted], device: torch.device, read_ahead: int) -> Iterator[Job]:
+    job_bytes = max(1, min(MAX_JOB_BYTES, read_ahead // THREADS) // BLOCK_BYTES) * BLOCK_BYTES
+    job = Job(file)
+    for one, tensor, memory, at in _allocate(wanted, device):
+        for piece in () if device.type == "meta" else one.pieces():
+            for part in _cut(piece, job_bytes):
+                if job.size >= job_bytes or (job.size and part.offset % job_bytes == 0):
+                    yield job
+                    job = Job(file)
+                if isinstance(part, Run):
+                    job.add_run(memory, at, part)
+                    at += part.size
+                else:
+                    job.reads.append(Read(memory, at, part))
+                    job.size += math.prod(part.shape)
+                    at += math.prod(map(len, part.box))
+        job.completes.append((one.entry.name, tensor))
+    yield job
+
+
+def _cut(piece: Run | Rows, job_bytes: int) -> Iterator[Run | Rows]:
+    if isinstance(piece, Run):
+        # Between blocks, or two jobs would read the same one.
+        offset, size = piece
+        while size:
+            part = Run(offset, min(size, job_bytes - offset % job_bytes))
+            offset, size = offset + part.size, size - part.size
+            yield part
+        return
+    row_bytes = math.prod(piece.shape[1:])
+    step = min(SCRATCH_BYTES, job_bytes) // row_bytes
+    for first in range(0, piece.shape[0], step):
+        count = min(step, piece.shape[0] - first)
+        shape, box = (count, *piece.shape[1:]), (range(count), *piece.box[1:])
+        yield Rows(piece.offset + first * row_bytes, shape, box)
+
+
+def run_ahead(
+    jobs: Iterable[Job], device: torch.device, read_ahead: int
+) -> Generator[Named, None, None]:
+    started: deque[tuple[Job, Future[None]]] = deque()
+    ahead_bytes = 0
+
+    def finish_oldest() -> Iterator[Named]:
+        nonlocal ahead_bytes
+        job, future = started.popleft()
+        future.result()
+        ahead_bytes -= job.size
+        while job.completes:
+            yield job.completes.popleft()
+
+    threads = ThreadPoolExecutor(THREADS, "tierio-load", use_on_this_thread, (device,))
+    try:
+        for job in jobs:
+            while started and ahead_bytes + job.size > read_ahead:
+                yield from finish_oldest()
+            # Memory that torch has just handed out may still be in use by work on this stream.
+            stream = None if device.type == "cpu" else current_stream(device)
+            started.append((job, threads.submit(job.run, device, stream)))
+            ahead_bytes += job.size
+        while started:
+            yield from finish_oldest()
+    finally:
+        threads.shutdown(cancel_futures=True)
