@@ -7,6 +7,8 @@ INSTALL_WHEEL := -m pip install --quiet --root-user-action ignore --force-reinst
 LIBCLANG_14 ?= /usr/lib/llvm-14/lib
 MOONCAKE_VERSION := 0.3.13.post1
 MOONCAKE := target/mooncake/.installed-$(MOONCAKE_VERSION)
+RUNAI_VERSION := 0.18.0
+RUNAI := target/runai/.installed-$(RUNAI_VERSION)
 export PATH := $(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
 
 # The tests make mount namespaces and loop devices. Only they run as root, not the build.
@@ -16,7 +18,7 @@ RUNNER := --config 'target."cfg(unix)".runner = ["sudo", "--preserve-env", "env"
 endif
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks ubs-io tools
-.PHONY: bench bench-load bench-kv bench-writes bench-pool bench-frameworks
+.PHONY: bench bench-load bench-kv bench-writes bench-pool bench-frameworks bench-tensors
 
 # The tests mostly wait, so more of them run at once than there are cores.
 test: lint package
@@ -36,9 +38,9 @@ lint: tools
 	ruff format --check .
 	ruff check .
 	mypy
-	shellcheck .ci/run tools/*.sh tools/soft-urma/*.sh tools/rxe-vm
+	shellcheck .ci/run tools/*.sh tools/soft-*/*.sh tools/rxe-vm
 
-bench: bench-kv bench-writes bench-pool bench-frameworks bench-load
+bench: bench-kv bench-writes bench-pool bench-frameworks bench-tensors bench-load
 
 bench-load: tools
 	cargo build --locked --release
@@ -52,6 +54,16 @@ bench-writes: package
 
 bench-frameworks: frameworks-package
 	$(FRAMEWORKS)/python/bin/python -m benches.frameworks $(BENCH)
+
+bench-tensors: package $(RUNAI)
+	PYTHONPATH=$(dir $(RUNAI)) $(VENV)/bin/python -m benches.tensors $(BENCH)
+
+# Without dependencies, since it uses the tools' PyTorch.
+$(RUNAI): | tools
+	rm -rf $(@D)
+	python -m pip install --quiet --root-user-action ignore --no-deps --target $(@D) \
+		runai-model-streamer==$(RUNAI_VERSION) humanize==4.17.0
+	touch $@
 
 # Measuring a real fabric needs neither the peers nor root.
 ifneq ($(findstring --fabric,$(BENCH)),)

@@ -2,6 +2,8 @@
 
 import mmap
 
+_MADV_POPULATE_WRITE = 23
+
 
 def back_free_memory(size: int) -> None:
     """Touch and free memory, so that every load starts from the same state.
@@ -12,3 +14,11 @@ def back_free_memory(size: int) -> None:
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
     if size:
         mmap.mmap(-1, size, flags).close()
+
+
+def back_free_huge_pages(size: int) -> None:
+    """The same in huge pages, which is quicker and leaves them whole for the load."""
+    if size:
+        with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_POPULATE_WRITE)
