@@ -56,11 +56,11 @@ def allocate(size: int) -> SharedBuffer:
     """Memory that the pool's bytes land in with no copy. It is zeroed, and starts on a page."""
 
 def import_buffer(fd: int) -> SharedBuffer:
-    """As `allocate`, of a dma-buf or of a memfd that is sealed against shrinking. `fd` is copied."""
+    """As `allocate`, of a dma-buf or of a memfd sealed against shrinking. `fd` is copied."""
 
 @final
 class SharedBuffer:
-    """Take parts of it with `memoryview` or `torch.frombuffer`. Make a few large ones, and keep them."""
+    """Take parts of it with `memoryview` or `torch.frombuffer`. Keep a few large ones."""
 
     def __len__(self) -> int: ...
     @type_check_only  # Python 3.11 has the protocol, but not the method.
