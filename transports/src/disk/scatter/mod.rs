@@ -21,6 +21,10 @@ use layout::Layout;
 
 const MAX_READS: u32 = 64;
 const MAX_BYTES_IN_FLIGHT: usize = 32 << 20;
+/// The kernel joins neighbours that are submitted together, and a disk has less to do for one
+/// large request.
+const BATCH_BYTES: usize = 4 << 20;
+const BATCH_READS: usize = 16;
 const BOUNCE_BYTES: usize = 16 << 20;
 const THREADS_WITHOUT_RING: usize = 8;
 
@@ -69,8 +73,9 @@ impl Scatter {
         let pid = std::process::id();
         let kept = RING.try_with(Cell::take).ok().flatten().filter(|(owner, _)| *owner == pid);
         let ring = kept.map_or_else(|| super::ring::open(MAX_READS).ok(), |(_, ring)| ring);
-        let (slots, tally) = Default::default();
-        let mut reads = Reads { ring, bounce: &self.bounce, slots, count: 0, bytes: 0, tally };
+        let (slots, batch, tally) = Default::default();
+        let mut reads =
+            Reads { ring, bounce: &self.bounce, slots, batch, count: 0, bytes: 0, tally };
         let outcome = submit(&mut reads);
         reads.drain();
         let _ = RING.try_with(|kept| kept.set(Some((pid, reads.ring.take()))));
@@ -82,6 +87,8 @@ pub struct Reads<'s, 'a> {
     ring: Option<IoUring>,
     bounce: &'s Arc<Arena>,
     slots: Vec<Option<Layout<'a>>>,
+    /// Of those, the ones that the ring has yet to be given, and their bytes.
+    batch: (Vec<usize>, usize),
     count: usize,
     bytes: usize,
     tally: Tally,
@@ -123,15 +130,25 @@ impl<'a> Reads<'_, 'a> {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        let layout = self.slots[slot].insert(layout);
-        if let Some(ring) = &mut self.ring {
+        self.batch.0.push(slot);
+        self.batch.1 += self.slots[slot].insert(layout).page_bytes();
+        if self.batch.0.len() == BATCH_READS || self.batch.1 >= BATCH_BYTES {
+            self.submit();
+        }
+    }
+
+    fn submit(&mut self) {
+        let (batch, _) = std::mem::take(&mut self.batch);
+        let Some(ring) = self.ring.as_mut().filter(|_| !batch.is_empty()) else { return };
+        for slot in batch {
+            let layout = self.slots[slot].as_mut().expect("it has been started");
             let entry = layout.next_entry().user_data(slot as u64);
             // SAFETY: the slot keeps the file and the memory until the completion has arrived, and
             // `self` waits for that even as it is dropped.
             unsafe { ring.submission().push(&entry) }.expect("there is a place for every read");
-            // What it does not take now goes with the next wait.
-            let _ = ring.submit();
         }
+        // What it does not take now goes with the next wait.
+        let _ = ring.submit();
     }
 
     fn take(&mut self, slot: usize) -> Layout<'a> {
@@ -142,6 +159,9 @@ impl<'a> Reads<'_, 'a> {
 
     /// For one read at least to take a step.
     fn wait(&mut self) {
+        if self.ring.is_none() || self.batch.0.len() == self.count {
+            self.submit();
+        }
         let Some(ring) = &mut self.ring else { return self.run_on_threads() };
         let completion = loop {
             if let Some(completion) = ring.completion().next() {
@@ -211,6 +231,7 @@ impl<'a> Reads<'_, 'a> {
 
     fn drain(&mut self) {
         while self.count > 0 {
+            self.submit();
             self.wait();
         }
     }
