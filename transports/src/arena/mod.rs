@@ -58,17 +58,17 @@ pub struct Arena {
 impl Arena {
     /// Rounds `capacity_bytes` down to whole buffers of the largest size.
     pub fn new(capacity_bytes: usize) -> io::Result<Arc<Self>> {
-        Self::map(capacity_bytes).map(Arc::new)
+        Self::map("tierio-arena", capacity_bytes).map(Arc::new)
     }
 
     /// As [`Self::new`], for this process alone. It holds no descriptor.
     pub fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { memfd: None, ..Self::map(capacity_bytes)? }))
+        Ok(Arc::new(Self { memfd: None, ..Self::map("tierio-scratch", capacity_bytes)? }))
     }
 
-    fn map(capacity_bytes: usize) -> io::Result<Self> {
+    fn map(name: &str, capacity_bytes: usize) -> io::Result<Self> {
         let capacity_bytes = capacity_bytes - capacity_bytes % MAX_BUFFER_BYTES;
-        let memfd = sealed_memfd("tierio-arena", capacity_bytes)?;
+        let memfd = sealed_memfd(name, capacity_bytes)?;
         let mut space = Buddy::default();
         space.give(0..capacity_bytes);
         Ok(Self {
