@@ -137,7 +137,7 @@ int tierio_file_write(const tierio_file *file, const tierio_buffer *buffers,
                       const uint64_t *offsets, size_t count);
 
 /* A mount publishes what has been written at a sync or a close, and not at a discard. The last two
- * wait for the file's submitted calls, and free it whatever they return. */
+ * wait for the file's submitted writes, and free it whatever they return. */
 int tierio_file_sync(const tierio_file *file);
 int tierio_file_close(tierio_file *file);
 int tierio_file_discard(tierio_file *file);

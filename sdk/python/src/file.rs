@@ -11,7 +11,7 @@ use crate::buffers::Access;
 use crate::calls::Answer;
 use crate::device::Buffers;
 use crate::errors::InvalidArgument;
-use crate::{detached, has_raised};
+use crate::stopping::{Switch, detached, should_stop};
 
 fn offset(offset: i64) -> PyResult<u64> {
     size("an offset", offset).map(|offset| offset as u64)
@@ -63,6 +63,7 @@ pub struct File {
     path: PathBuf,
     /// Locked only under the GIL, so no other thread can hold it across a fork.
     file: Mutex<Option<Arc<tierio_sdk::File>>>,
+    switch: Switch,
 }
 
 #[pyfunction]
@@ -72,9 +73,9 @@ pub fn open(py: Python<'_>, path: PathBuf, mode: &str) -> PyResult<File> {
         return Err(InvalidArgument::new_err(format!(r#"the mode is "r" or "w", not {mode:?}"#)));
     }
     let mut options = Options::default();
-    options.should_stop = Some(has_raised);
+    options.should_stop = Some(should_stop);
     let file = detached(py, || tierio_sdk::File::open_with(&path, mode == "w", None, &options))?;
-    Ok(File { path, file: Mutex::new(Some(file.into())) })
+    Ok(File { path, file: Mutex::new(Some(file.into())), switch: Switch::default() })
 }
 
 impl File {
@@ -83,9 +84,17 @@ impl File {
         file.ok_or_else(|| InvalidArgument::new_err(format!("{:?} is closed", self.path)))
     }
 
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce() -> tierio_sdk::Result<T> + Send,
+    ) -> PyResult<T> {
+        detached(py, || self.switch.during(call))
+    }
+
     fn transfer(&self, buffers: &Any<'_>, offsets: Vec<i64>, access: Access) -> PyResult<Answer> {
         let (file, mut transfer) = (self.opened()?, Transfer::new(buffers, offsets, access)?);
-        detached(buffers.py(), || transfer.run(&file))
+        self.call(buffers.py(), || transfer.run(&file))
     }
 
     fn end(
@@ -93,6 +102,10 @@ impl File {
         py: Python<'_>,
         how: fn(tierio_sdk::File) -> tierio_sdk::Result<()>,
     ) -> PyResult<()> {
+        if self.switch.is_on_this_thread() {
+            let cause = format!("{:?} cannot be closed from within its own call", self.path);
+            return Err(InvalidArgument::new_err(cause));
+        }
         let file = self.file.lock().unwrap_or_else(PoisonError::into_inner).take();
         detached(py, || file.and_then(tierio_sdk::File::when_idle).map_or(Ok(()), how))
     }
@@ -108,7 +121,7 @@ impl File {
     #[pyo3(signature = (buffer, offset=0))]
     fn read_into(&self, buffer: &Any<'_>, offset: i64) -> PyResult<usize> {
         let (file, mut transfer) = (self.opened()?, Transfer::one(buffer, offset, Access::Write)?);
-        Ok(detached(buffer.py(), || transfer.read(&file))?[0])
+        Ok(self.call(buffer.py(), || transfer.read(&file))?[0])
     }
 
     fn read_many_into(&self, buffers: &Any<'_>, offsets: Vec<i64>) -> PyResult<Answer> {
@@ -118,7 +131,7 @@ impl File {
     #[pyo3(signature = (buffer, offset=0))]
     fn write_from(&self, buffer: &Any<'_>, offset: i64) -> PyResult<()> {
         let (file, mut transfer) = (self.opened()?, Transfer::one(buffer, offset, Access::Read)?);
-        detached(buffer.py(), || transfer.write(&file))
+        self.call(buffer.py(), || transfer.write(&file))
     }
 
     fn write_many_from(&self, buffers: &Any<'_>, offsets: Vec<i64>) -> PyResult<()> {
@@ -136,6 +149,10 @@ impl File {
 
     fn discard(&self, py: Python<'_>) -> PyResult<()> {
         self.end(py, tierio_sdk::File::discard)
+    }
+
+    fn _interrupt(&self) {
+        self.switch.throw();
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

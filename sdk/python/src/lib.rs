@@ -8,8 +8,8 @@ mod file;
 mod kv;
 mod queue;
 mod shared_buffer;
+mod stopping;
 
-use std::cell::Cell;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyOSError;
@@ -19,6 +19,7 @@ use tierio_sdk::{ErrorKind, Options};
 use arguments::Any;
 use buffers::Access;
 use file::Transfer;
+use stopping::{detached, should_stop};
 
 mod errors {
     pyo3::import_exception!(tierio._errors, Error);
@@ -43,26 +44,6 @@ fn exception(error: tierio_sdk::Error) -> PyErr {
         ErrorKind::File => PyOSError::new_err((error.os_error(), message)),
         _ => errors::Error::new_err(message),
     }
-}
-
-thread_local! {
-    /// Not on a queue's threads, which must never wait for the GIL.
-    static IS_CALLER: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs Python's signal handlers. What one raises is left for [`detached`] to find.
-fn has_raised() -> bool {
-    let run_handlers = |py: Python<'_>| py.check_signals().map_err(|error| error.restore(py));
-    IS_CALLER.get() && Python::try_attach(run_handlers).is_some_and(|outcome| outcome.is_err())
-}
-
-/// Runs `call` without the GIL.
-fn detached<T: Send>(
-    py: Python<'_>,
-    call: impl FnOnce() -> tierio_sdk::Result<T> + Send,
-) -> PyResult<T> {
-    IS_CALLER.set(true);
-    py.detach(call).map_err(|error| PyErr::take(py).unwrap_or_else(|| exception(error)))
 }
 
 #[pyclass(frozen, module = "tierio")]
@@ -107,7 +88,7 @@ fn connect(
     let mut options = Options::default();
     (options.cache_dir, options.config, options.program) = (cache_dir, config, program);
     (options.start, options.timeout) = (start, arguments::seconds("timeout", timeout)?);
-    options.should_stop = Some(has_raised);
+    options.should_stop = Some(should_stop);
     detached(py, || tierio_sdk::Node::connect(options)).map(Node)
 }
 

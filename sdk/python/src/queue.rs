@@ -12,8 +12,9 @@ use crate::arguments::{Any, Keys, put_options, seconds, size};
 use crate::buffers::Access;
 use crate::calls::{Answer, Call};
 use crate::errors::InvalidArgument;
+use crate::exception;
 use crate::file::{File, Transfer};
-use crate::{detached, exception};
+use crate::stopping::{Switch, detached};
 
 const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(100);
 
@@ -41,12 +42,15 @@ pub struct Queue {
     kv: Option<Kv>,
     /// Locked only under the GIL, so no other thread can hold it across a fork.
     calls: Mutex<Option<Arc<Calls>>>,
+    /// Each transfer of a file has a clone until it ends.
+    switch: Switch,
 }
 
 impl Queue {
     pub fn start(kv: Option<Kv>, threads: i64) -> PyResult<Self> {
         let threads = size("threads", threads)?;
-        Ok(Self { kv, calls: Mutex::new(Some(Calls::new(threads).map_err(exception)?.into())) })
+        let calls = Mutex::new(Some(Calls::new(threads).map_err(exception)?.into()));
+        Ok(Self { kv, calls, switch: Switch::default() })
     }
 
     fn calls(&self) -> PyResult<Arc<Calls>> {
@@ -68,9 +72,9 @@ impl Queue {
 
     fn submit_transfer(&self, file: &File, mut transfer: Transfer) -> PyResult<Ticket> {
         transfer.buffers.check_for_queue()?;
-        let file = file.opened()?;
+        let (file, switch) = (file.opened()?, self.switch.clone());
         let run = move || -> Finished {
-            let answer = transfer.run(&file);
+            let answer = switch.during(|| transfer.run(&file));
             (Box::new(transfer), answer)
         };
         self.calls()?.submit(run).map_err(exception)
@@ -160,11 +164,20 @@ impl Queue {
         finished.into_iter().map(complete).collect()
     }
 
-    fn close(&self, py: Python<'_>) {
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(mut calls) = self.calls.lock().unwrap_or_else(PoisonError::into_inner).take()
         else {
-            return;
+            return Ok(());
         };
+        // A read may wait for its origin for minutes. A forked child, which may not poll, has none.
+        let mut outcome = Ok(());
+        while outcome.is_ok()
+            && self.switch.has_clones()
+            && calls.poll(0, Some(Duration::ZERO)).is_ok()
+        {
+            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+            outcome = py.check_signals().inspect_err(|_| self.switch.throw());
+        }
         // A thread that is polling lets go shortly. The buffers are the caller's again on return,
         // so this thread must be the one that waits for the calls.
         py.detach(move || {
@@ -177,14 +190,18 @@ impl Queue {
                 std::thread::sleep(CHECK_SIGNALS_EVERY / 10);
             }
         });
+        outcome
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Any<'_>) {
-        self.close(py);
+    #[pyo3(signature = (kind, *_exception))]
+    fn __exit__(&self, kind: &Any<'_>, _exception: &Any<'_>) -> PyResult<()> {
+        if !kind.is_none() {
+            self.switch.throw();
+        }
+        self.close(kind.py())
     }
 }

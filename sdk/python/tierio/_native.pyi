@@ -91,10 +91,13 @@ class File:
         """Make what has been written survive a crash. A mount publishes it."""
 
     def close(self) -> None:
-        """Wait for its calls, and close it. A mount publishes what has been written."""
+        """Wait for its writes, and close it. A mount publishes what has been written."""
 
     def discard(self) -> None:
         """Close it, and keep a mount from publishing what has been written since the last sync."""
+
+    def _interrupt(self) -> None:
+        """End its reads on all threads, now and from now on."""
 
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, *_exception: object) -> None:
@@ -274,4 +277,5 @@ class Queue:
         """Wait for every call, and drop their completions."""
 
     def __enter__(self) -> Self: ...
-    def __exit__(self, *_exception: object) -> None: ...
+    def __exit__(self, kind: object, *_exception: object) -> None:
+        """Close it. After an exception, reads of files are given up."""

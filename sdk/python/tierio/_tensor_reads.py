@@ -1,6 +1,7 @@
 """Turns the wanted tensors of a file into jobs of a few reads each, and runs those ahead."""
 
 import math
+import os
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ._errors import InvalidArgument
 from ._native import File
 from ._staging import bytes_of, current_stream, on_stream, use_on_this_thread
 from ._tensor_memory import PAGE_BYTES, Layout, Mapping
@@ -20,6 +22,8 @@ READ_AHEAD_BYTES = 256 << 20
 # While one thread has the kernel clear pages or checks blocks, the others keep the disk busy.
 THREADS = 4
 MAX_JOB_BYTES = 64 << 20
+# Each may hold a file open.
+MAX_JOBS_AHEAD = 64
 # Of rows that a thread holds while it picks their columns.
 SCRATCH_BYTES = 8 << 20
 
@@ -129,26 +133,47 @@ def run_ahead(
     jobs: Iterable[Job], device: torch.device, read_ahead: int
 ) -> Generator[Named, None, None]:
     started: deque[tuple[Job, Future[None]]] = deque()
-    ahead_bytes = 0
+    ahead_bytes, pid = 0, os.getpid()
 
     def finish_oldest() -> Iterator[Named]:
         nonlocal ahead_bytes
-        job, future = started.popleft()
+        job, future = started[0]
         future.result()
+        started.popleft()
         ahead_bytes -= job.size
         while job.completes:
             yield job.completes.popleft()
+            if os.getpid() != pid:
+                raise InvalidArgument("an iterator does not survive a fork; make another")
+
+    def start(job: Job) -> Future[None]:
+        # Memory that torch has just handed out may still be in use by work on this stream.
+        stream = None if device.type == "cpu" else current_stream(device)
+        try:
+            return threads.submit(job.run, device, stream)
+        except RuntimeError:
+            if threading.main_thread().is_alive():
+                raise
+        # Python's pools take no work once the main thread has returned.
+        job.run(device, stream)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     threads = ThreadPoolExecutor(THREADS, "tierio-load", use_on_this_thread, (device,))
     try:
         for job in jobs:
-            while started and ahead_bytes + job.size > read_ahead:
+            while started and (
+                ahead_bytes + job.size > read_ahead or len(started) == MAX_JOBS_AHEAD
+            ):
                 yield from finish_oldest()
-            # Memory that torch has just handed out may still be in use by work on this stream.
-            stream = None if device.type == "cpu" else current_stream(device)
-            started.append((job, threads.submit(job.run, device, stream)))
+            started.append((job, start(job)))
             ahead_bytes += job.size
         while started:
             yield from finish_oldest()
     finally:
-        threads.shutdown(cancel_futures=True)
+        # Or Ctrl-C would wait for an origin that has stalled.
+        for job, _ in started:
+            job.file._interrupt()
+        if os.getpid() == pid:
+            threads.shutdown(cancel_futures=True)

@@ -41,7 +41,7 @@ def iter_tensors(
     """
     if read_ahead < 0:
         raise InvalidArgument(f"read_ahead is negative: {read_ahead}")
-    return _load(find_model(model), device, select, read_ahead)
+    return _load(find_model(model), device, select, int(min(read_ahead, sys.maxsize)))
 
 
 def rank_slices(rank: int, world_size: int, dimensions: Mapping[str, int]) -> _Select:

@@ -49,15 +49,15 @@ impl SharedBuffer {
         Self::new(ClientMemory::allocate(len))
     }
 
-    /// Maps a dma-buf, or a memfd that is sealed against shrinking.
+    /// Maps a dma-buf, or a memfd that is sealed against shrinking. Any holes are filled.
     pub fn import(descriptor: OwnedFd) -> Result<Self> {
-        Self::new(ClientMemory::map(descriptor))
+        Self::new(ClientMemory::import(descriptor))
     }
 
     /// As [`Self::import`], for tierio's own libraries. The descriptor is copied.
     #[doc(hidden)]
     pub fn import_number(descriptor: RawFd) -> Result<Self> {
-        Self::new(tierio_transports::duplicate(descriptor).and_then(ClientMemory::map))
+        Self::new(tierio_transports::duplicate(descriptor).and_then(ClientMemory::import))
     }
 
     /// Its first byte, which may be written through for as long as no slice of it is in use.

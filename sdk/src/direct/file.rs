@@ -219,21 +219,23 @@ impl File {
     /// Outside a mount that is in the file already.
     pub fn discard(self) -> Result<()> {
         match self.access {
-            Access::Write if self.is_in_mount => {
+            // The draft is not a forked child's to give up.
+            Access::Write if self.is_in_mount && self.opened_by_pid == std::process::id() => {
                 badge::discard(&self.file).map_err(|error| failure("discard", &self.path, &error))
             }
             _ => Ok(()),
         }
     }
 
-    /// For tierio's own libraries: waits until the calls that were submitted have let go of it.
-    /// A forked child has none of their threads, and gets `None`.
+    /// For tierio's own libraries: waits until the writes that were submitted have let go of it.
+    /// It gives `None` if reads still hold it, or in a forked child, which has none of their threads.
     #[doc(hidden)]
     pub fn when_idle(mut shared: Arc<Self>) -> Option<Self> {
         loop {
             shared = match Arc::try_unwrap(shared) {
                 Ok(file) => return Some(file),
                 Err(shared) if shared.opened_by_pid != std::process::id() => return None,
+                Err(shared) if matches!(shared.access, Access::Read { .. }) => return None,
                 Err(shared) => shared,
             };
             std::thread::sleep(Duration::from_millis(1));

@@ -36,26 +36,49 @@ fn refusal(cause: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, cause.into())
 }
 
+/// The kernel charges a memfd only page by page, and would end some process to find more.
+fn require_room(len: usize) -> io::Result<()> {
+    let machine = rustix::system::sysinfo();
+    let machine_bytes = machine.totalram * u64::from(machine.mem_unit);
+    if len as u64 <= machine_bytes {
+        return Ok(());
+    }
+    let cause = format!("{len} bytes are more than the machine's memory of {machine_bytes}");
+    Err(io::Error::new(ErrorKind::OutOfMemory, cause))
+}
+
 impl ClientMemory {
-    /// Blocks while the kernel finds all of it, in huge pages where it can. It is zeroed.
+    /// As [`Self::import`], of a new memfd.
     pub fn allocate(len: usize) -> io::Result<Self> {
-        // The kernel charges a memfd only page by page, and would end some process to find more.
-        let machine = rustix::system::sysinfo();
-        let machine_bytes = machine.totalram * u64::from(machine.mem_unit);
-        if len as u64 > machine_bytes {
-            let cause =
-                format!("{len} bytes are more than the machine's memory of {machine_bytes}");
-            return Err(io::Error::new(ErrorKind::OutOfMemory, cause));
-        }
-        let memory = Self::map(sealed_memfd("tierio-buffer", len)?)?;
-        for start in (0..len).step_by(HUGE_PAGE_BYTES) {
-            memory.mapping.back(start..len.min(start + HUGE_PAGE_BYTES));
+        require_room(len)?;
+        Self::import(sealed_memfd("tierio-buffer", len)?)
+    }
+
+    /// For the client. Blocks while the kernel finds all of it, in huge pages where it can.
+    pub fn import(descriptor: OwnedFd) -> io::Result<Self> {
+        let memory = Self::open(descriptor)?;
+        if !memory.handle.is_dma_buf {
+            let len = memory.bytes();
+            require_room(len)?;
+            for start in (0..len).step_by(HUGE_PAGE_BYTES) {
+                memory.mapping.back(start..len.min(start + HUGE_PAGE_BYTES));
+            }
         }
         Ok(memory)
     }
 
-    /// What is neither of the two gives `InvalidInput`.
+    /// For the node, which would be charged for any holes that it filled.
     pub fn map(descriptor: OwnedFd) -> io::Result<Self> {
+        let backed_bytes = rustix::fs::fstat(&descriptor)?.st_blocks.cast_unsigned() * 512;
+        let memory = Self::open(descriptor)?;
+        match memory.handle.is_dma_buf || backed_bytes >= memory.bytes() as u64 {
+            true => Ok(memory),
+            false => Err(refusal("it has holes")),
+        }
+    }
+
+    /// What is neither of the two gives `InvalidInput`.
+    fn open(descriptor: OwnedFd) -> io::Result<Self> {
         let is_dma_buf = rustix::fs::fstatfs(&descriptor)?.f_type == DMA_BUF_MAGIC;
         let len = if is_dma_buf {
             rustix::fs::seek(&descriptor, SeekFrom::End(0))?
@@ -144,5 +167,21 @@ impl AsFd for MemoryHandle {
 impl Drop for CpuAccess {
     fn drop(&mut self) {
         self.0.sync(DMA_BUF_SYNC_RW | DMA_BUF_SYNC_END);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_memfd_gets_its_memory_from_the_client_and_never_from_the_node() {
+        let sparse = sealed_memfd("sparse", 3 * HUGE_PAGE_BYTES + 1).unwrap();
+        let copy = || sparse.try_clone().unwrap();
+        assert_eq!(ClientMemory::map(copy()).err().unwrap().to_string(), "it has holes");
+        ClientMemory::import(copy()).unwrap();
+        ClientMemory::map(copy()).unwrap();
+        let huge = ClientMemory::import(sealed_memfd("huge", 1 << 45).unwrap());
+        assert_eq!(huge.err().unwrap().kind(), ErrorKind::OutOfMemory);
     }
 }
