@@ -53,6 +53,9 @@ pub enum Command {
     /// Store, fetch and list KV values, starting a node if none is running
     #[command(subcommand)]
     Kv(KvCommand),
+    /// Add, drain and list the running node's raw devices
+    #[command(subcommand)]
+    Device(DeviceCommand),
     /// What the SDK runs to start a node.
     #[command(hide = true)]
     StartNode(NodeArgs),
@@ -103,6 +106,27 @@ pub enum KvCommand {
     },
     /// Wait until every value is safe on the disk
     Flush,
+}
+
+#[derive(Subcommand)]
+pub enum DeviceCommand {
+    /// Give the node a blank device, partition or file, which it keeps across restarts
+    Add {
+        /// PATH, or PATH:fast or PATH:capacity to set its class
+        #[arg(value_name = "PATH")]
+        device: String,
+        /// Destroy whatever it holds, unless that is this node's cache
+        #[arg(long)]
+        wipe: bool,
+    },
+    /// Move what fits to the other devices, and let this one go
+    Drain {
+        /// Its path, or the id that `device ls` shows
+        #[arg(value_name = "PATH")]
+        device: PathBuf,
+    },
+    /// List the devices
+    Ls(FormatArgs),
 }
 
 #[derive(Args)]
@@ -178,10 +202,29 @@ pub struct NodeArgs {
     pub scrub: Option<String>,
 
     #[command(flatten)]
+    pub devices: Box<DeviceArgs>,
+
+    #[command(flatten)]
     pub pool: Box<PoolArgs>,
 
     #[command(flatten)]
     pub lanes: Box<LaneArgs>,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Device options")]
+pub struct DeviceArgs {
+    /// Blank devices, partitions or files to cache on: PATH[:fast|:capacity],... It may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub device: Vec<String>,
+
+    /// Destroy whatever those hold, unless that is this node's cache
+    #[arg(long)]
+    pub device_wipe: bool,
+
+    /// How much each device may be written in a day [default: none]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub device_daily_writes: Option<String>,
 }
 
 #[derive(Args, Default)]

@@ -15,7 +15,7 @@ use crate::counter::Counter;
 use crate::entry::Kind;
 use crate::error::{Error, Result};
 use crate::fetch::Source;
-use crate::mirror::{self, Mirrors};
+use crate::mirror;
 use crate::object::{BLOCK_BYTES, Object, ObjectId};
 use crate::prefetch::{Load, Subjects, remembered_runs};
 use crate::tiers::{Ahead, Cache};
@@ -113,8 +113,7 @@ impl Selection {
                 .strip_prefix(name)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
-        let cached =
-            self.cache.disk.as_ref().map(|disk| disk.objects(is_under)).unwrap_or_default();
+        let cached = self.cache.local.objects(is_under);
         let any = !cached.is_empty();
         self.objects.extend(cached.into_iter().map(|object| (object.id, Arc::new(object))));
         any
@@ -130,9 +129,9 @@ impl Selection {
     }
 
     pub fn warmed_bytes(&self) -> u64 {
-        let progress = |(id, fetched): (&ObjectId, &u64)| match &self.cache.disk {
-            Some(disk) => disk.cached_bytes(*id),
-            None => *fetched,
+        let progress = |(id, fetched): (&ObjectId, &u64)| match self.cache.local.exists() {
+            true => self.cache.local.cached_bytes(*id),
+            false => *fetched,
         };
         self.warming.lock().iter().map(progress).sum::<u64>() + self.finished_bytes.get()
     }
@@ -141,7 +140,7 @@ impl Selection {
     pub async fn warm(&self) -> Result<Tally> {
         self.require_room()?;
         for id in self.objects.keys() {
-            self.cache.disk.iter().for_each(|disk| disk.touch(*id, self.load.id));
+            self.cache.local.touch(*id, self.load.id);
         }
         // A loader that starts meanwhile finds first what it needs first.
         let runs = remembered_runs(&self.cache, &self.sources, &self.subjects).await;
@@ -155,19 +154,23 @@ impl Selection {
         };
         let files = futures::stream::iter(self.sources.clone()).map(Ok);
         files.try_for_each_concurrent(FILES_AT_ONCE, warm).await?;
+        if self.objects.keys().any(|&id| self.cache.local.bytes_on_devices(id) > 0) {
+            let synced = self.cache.kv.sync_devices().await;
+            synced.map_err(|error| Error::Invalid(format!("cannot sync the devices: {error}")))?;
+        }
         Ok(self.total())
     }
 
     pub async fn pin(&self) -> Result<Tally> {
-        let Some(disk) = &self.cache.disk else {
+        if !self.cache.local.exists() {
             return Err(Error::Invalid("pins are kept on disk, and the node has --disk 0".into()));
-        };
+        }
         // First, so that a command which fails or is stopped leaves no half of a file pinned.
         self.warm().await?;
         self.set_pinned(true).await?;
         // Other loads may have evicted some meanwhile.
         for source in &self.sources {
-            if disk.cached_bytes(source.object.id) < source.object.size {
+            if self.cache.local.cached_bytes(source.object.id) < source.object.size {
                 self.warm_file(source).await?;
                 self.warming.lock().remove(&source.object.id);
             }
@@ -181,17 +184,15 @@ impl Selection {
 
     /// Evicts nothing if any of the files is pinned.
     pub async fn evict(&self) -> Result<Tally> {
-        let is_pinned = |id| self.cache.disk.as_ref().is_some_and(|disk| disk.is_pinned(id));
+        let is_pinned = |id| self.cache.local.is_pinned(id);
         if let Some(pinned) = self.objects.values().find(|object| is_pinned(object.id)) {
             return Err(Error::Invalid(format!("{:?} is pinned; unpin it first", pinned.name)));
         }
         self.cache.loads.reset(|id| self.objects.contains_key(&id)).await;
         let mut tally = Tally::default();
         for &id in self.objects.keys() {
-            let mut bytes = self.cache.memory.remove_object(id) as u64;
-            if let Some(disk) = &self.cache.disk {
-                bytes = bytes.max(disk.evict(id).await);
-            }
+            let in_memory = self.cache.memory.remove_object(id) as u64;
+            let bytes = in_memory.max(self.cache.local.evict(id).await);
             if bytes > 0 {
                 tally.add(bytes);
             }
@@ -200,29 +201,28 @@ impl Selection {
     }
 
     async fn set_pinned(&self, pinned: bool) -> Result<Tally> {
-        let mut tally = Tally::default();
-        let Some(disk) = &self.cache.disk else { return Ok(tally) };
-        for object in self.objects.values() {
-            match disk.set_pinned(object, pinned).await {
-                Ok(true) => tally.add(object.size),
-                Ok(false) => {}
-                Err(error) => {
-                    return Err(Error::Invalid(format!("cannot write to the cache disk: {error}")));
-                }
-            }
-        }
-        Ok(tally)
+        let objects: Vec<_> = self.objects.values().map(|object| &**object).collect();
+        let changed = self.cache.local.set_pinned(&objects, pinned).await;
+        let changed = changed
+            .map_err(|error| Error::Invalid(format!("cannot write to the cache disk: {error}")))?;
+        Ok(Tally {
+            files: changed.len() as u64,
+            bytes: changed.iter().map(|object| object.size).sum(),
+        })
     }
 
     fn require_room(&self) -> Result<()> {
         let objects = || self.objects.values().map(|object| &**object);
-        let (needed, room, cure) = match &self.cache.disk {
-            Some(disk) => (
+        let local = &self.cache.local;
+        let (needed, room, cure) = match local.exists() {
+            true => (
                 objects().map(mirror::cost).sum(),
-                disk.capacity_bytes.saturating_sub(disk.pinned_bytes_besides(objects())),
-                "raise --disk or unpin something",
+                local
+                    .capacity_bytes()
+                    .saturating_sub(local.pinned_bytes_besides(&Vec::from_iter(objects()))),
+                "raise --disk, add a device or unpin something",
             ),
-            None => (
+            false => (
                 objects().map(memory_cost).sum(),
                 self.cache.memory.ahead_capacity_bytes() as u64,
                 "raise --memory or give the node a disk",
@@ -242,28 +242,31 @@ impl Selection {
         // A second round makes good the blocks in which sealing has found damage.
         for _ in 0..2 {
             self.fetch_missing(vec![(source.clone(), 0..object.block_count())]).await?;
-            match &self.cache.disk {
-                Some(disk) if object.size > 0 => {
-                    // The backing is asked for because that finds a mirror changed behind our back.
-                    if self.write_missing(disk, source).await.map_err(naming(source))?
-                        && disk.seal(object.id).await
-                        && disk.backing(object.id).await.is_some()
-                    {
-                        return Ok(());
-                    }
+            if !self.cache.local.exists() || object.size == 0 {
+                // Some blocks may be on their way for other readers.
+                for index in 0..object.block_count() {
+                    self.cache.block(source, index, |_| ()).await.map_err(naming(source))?;
                 }
-                _ => {
-                    // Some blocks may be on their way for other readers.
-                    for index in 0..object.block_count() {
-                        self.cache.block(source, index, |_| ()).await.map_err(naming(source))?;
-                    }
-                    return Ok(());
-                }
+                return Ok(());
+            }
+            if self.write_missing(source).await.map_err(naming(source))?
+                && self.seal(object.id).await
+            {
+                return Ok(());
             }
         }
         let cause =
             "the cache disk did not keep it: it is full, failing, or taken by open files or KV";
         Err(naming(source)(Error::Invalid(cause.into())))
+    }
+
+    /// What is on devices is checked at each read instead.
+    async fn seal(&self, id: ObjectId) -> bool {
+        match self.cache.disk.as_ref().filter(|_| self.cache.local.bytes_on_devices(id) == 0) {
+            // The backing is asked for because that finds a mirror changed behind our back.
+            Some(mirrors) => mirrors.seal(id).await && mirrors.backing(id).await.is_some(),
+            None => true,
+        }
     }
 
     /// Fetches what the cache lacks of `runs`, in their order.
@@ -310,7 +313,8 @@ impl Selection {
     }
 
     /// Most blocks have been written behind by now. Returns whether the disk has them all.
-    async fn write_missing(&self, disk: &Arc<Mirrors>, source: &Arc<Source>) -> Result<bool> {
+    async fn write_missing(&self, source: &Arc<Source>) -> Result<bool> {
+        let disk = &self.cache.local;
         for index in 0..source.object.block_count() {
             if !disk.has((source.object.id, index)) {
                 let block = self.cache.block(source, index, |_| ()).await?;

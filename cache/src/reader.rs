@@ -43,9 +43,7 @@ pub struct Reader {
 
 impl Reader {
     pub(crate) fn new(cache: Arc<Cache>, catalog: Arc<Catalog>, member: Member) -> Self {
-        if let Some(disk) = &cache.disk {
-            disk.add_reader(member.source.object.id, member.source.load.id);
-        }
+        cache.local.add_reader(member.source.object.id, member.source.load.id);
         Self { cache, catalog, member }
     }
 
@@ -123,8 +121,6 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        if let Some(disk) = &self.cache.disk {
-            disk.remove_reader(self.member.source.object.id);
-        }
+        self.cache.local.remove_reader(self.member.source.object.id);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tierio_transports::anchor::Anchor;
@@ -10,12 +10,14 @@ use tierio_transports::arena::Arena;
 use tierio_transports::disk::DiskIo;
 use tierio_transports::report::{CachedFile, DiskStats, MemoryStats, OwedStats, PoolStats};
 use tierio_transports::to_usize;
+use tokio_util::task::TaskTracker;
 
 use crate::error::Result;
 use crate::fetch::{Source, Span};
+use crate::file_tier::FileTier;
 use crate::flights::{Claim, Flights, Status};
 use crate::health::Health;
-use crate::kv::{self, Kv};
+use crate::kv::{self, DeviceSettings, Kv};
 use crate::memory::{Memory, OnDisk};
 use crate::mirror::Mirrors;
 use crate::object::{Block, BlockKey, Object};
@@ -35,9 +37,10 @@ pub struct CacheSettings {
     pub memory_bytes: u64,
     /// `None` is half of the space that the cache has or could have.
     pub disk_bytes: Option<u64>,
+    pub devices: DeviceSettings,
     pub verify_always: bool,
     pub scrub_interval: Duration,
-    /// Without it, what KV has on the disk is neither read nor changed.
+    /// Without it, what KV has on the disk and all that is on devices is neither read nor changed.
     pub serves_kv: bool,
     pub pool: Option<PoolSettings>,
 }
@@ -47,6 +50,8 @@ pub struct Cache {
     pub(crate) settings: CacheSettings,
     pub(crate) memory: Arc<Memory>,
     pub(crate) disk: Option<Arc<Mirrors>>,
+    /// Those and the devices together.
+    pub(crate) local: Arc<FileTier>,
     pub(crate) loads: Loads,
     pub(crate) staging: Arc<Staging>,
     pub(crate) journal: Journal,
@@ -73,13 +78,15 @@ impl Cache {
         let rails = settings.pool.as_ref().and_then(|pool| pool.rails(&arena));
         let (memory, health) = (Arc::new(Memory::new(arena)), Arc::new(Health::default()));
         let wants_disk = settings.disk_bytes != Some(0);
-        let kv_io = (wants_disk && settings.serves_kv).then(disk_io);
-        let found = kv::Found::read(settings.directory.join("kv"), &memory, kv_io, &health)?;
+        let devices = settings.serves_kv.then_some(&settings.devices);
+        let found =
+            kv::Found::read(settings.directory.join("kv"), &memory, wants_disk, devices, &health)?;
         let disk = wants_disk.then(|| open_disk(&settings, found.disk_bytes(), &memory, health));
         let disk = disk.and_then(|opened| {
             opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
         });
         let kv = found.start(memory.clone(), disk.clone());
+        let local = FileTier::new(disk.clone(), kv.clone(), memory.clone());
         let staging = Staging::new(&settings.directory, kv.clone(), disk.clone());
         let journal = Journal::recover(staging.clone())?;
         let loads = Loads::new(&settings.directory.join("orders"));
@@ -88,7 +95,10 @@ impl Cache {
         let cache = Arc::new_cyclic(|cache| {
             let pool = settings.pool.clone().map(|pool| {
                 let disk_bytes = disk.as_ref().map_or(0, |disk| disk.capacity_bytes);
-                let capacity_bytes = settings.memory_bytes.saturating_add(disk_bytes);
+                let capacity_bytes = settings
+                    .memory_bytes
+                    .saturating_add(disk_bytes)
+                    .saturating_add(kv.device_bytes());
                 Pool::new(pool, &settings.directory, capacity_bytes, rails, &memory, cache.clone())
             });
             Self {
@@ -96,6 +106,7 @@ impl Cache {
                 settings,
                 memory,
                 disk,
+                local,
                 loads,
                 staging,
                 journal,
@@ -131,20 +142,15 @@ impl Cache {
             self.kv.share_before_leaving().await;
             pool.leave().await;
         }
-        let Some(disk) = &self.disk else { return };
-        self.kv.settle().await;
-        disk.background.close();
-        let progress = || {
-            let stats = disk.stats();
+        let on_devices = || self.kv.device_stats().iter().map(|one| one.written_bytes).sum::<u64>();
+        let in_mirrors = || {
+            let stats = self.disk_stats();
             stats.written_bytes + stats.verified_bytes
         };
-        loop {
-            let before = progress();
-            let finished =
-                tokio::time::timeout(STOP_PATIENCE, disk.background.wait()).await.is_ok();
-            if finished || progress() == before {
-                return;
-            }
+        while_progressing(&self.local.background, || on_devices() + in_mirrors()).await;
+        self.kv.settle().await;
+        if let Some(disk) = &self.disk {
+            while_progressing(&disk.background, in_mirrors).await;
         }
     }
 
@@ -166,7 +172,7 @@ impl Cache {
     }
 
     pub fn files(&self) -> Vec<CachedFile> {
-        self.disk.as_ref().map(|disk| disk.list()).unwrap_or_default()
+        self.local.list()
     }
 
     pub(crate) fn names_dir(&self) -> PathBuf {
@@ -174,7 +180,7 @@ impl Cache {
     }
 
     pub(crate) fn is_on_disk(&self, key: BlockKey) -> bool {
-        self.disk.as_ref().is_some_and(|disk| disk.has(key))
+        self.local.has(key)
     }
 
     pub(crate) fn has(&self, key: BlockKey) -> bool {
@@ -229,9 +235,9 @@ impl Cache {
         source: &Source,
         claim: Claim,
     ) -> std::result::Result<(), Claim> {
-        if let Some(disk) = self.disk.as_ref().filter(|disk| disk.has(claim.key)) {
+        if self.local.has(claim.key) {
             let buffer = self.memory.allocate(source.object.block_len(claim.key.1)).await;
-            if let Some(buffer) = disk.read(claim.key, buffer).await {
+            if let Some(buffer) = self.local.read(claim.key, buffer).await {
                 self.land_from_disk(claim, Arc::new(buffer));
                 return Ok(());
             }
@@ -259,9 +265,9 @@ impl Cache {
         ahead: bool,
     ) {
         let (key, len) = ((object.id, index), block.len());
-        if let Some(disk) = self.disk.as_ref().filter(|disk| disk.takes_writes()) {
+        if self.local.takes_writes() {
             self.memory.insert(key, block, OnDisk::Soon, ahead);
-            disk.write_behind(object.clone(), index, load.clone());
+            self.local.write_behind(object.clone(), index, load.clone());
             if !load.has_readers {
                 self.memory.note_served(key, len);
             }
@@ -274,13 +280,13 @@ impl Cache {
     /// Brings a block from the disk, if it is there and memory is to be had.
     pub(crate) fn read_ahead_from_disk(self: &Arc<Self>, source: &Source, index: usize) {
         let key = (source.object.id, index);
-        if let Some(disk) = self.disk.clone().filter(|disk| disk.has(key))
+        if self.local.has(key)
             && let Status::Claimed(claim) = self.status(key)
             && let Some(buffer) = self.memory.try_allocate_ahead(source.object.block_len(index))
         {
             let this = self.clone();
             tokio::spawn(async move {
-                if let Some(buffer) = disk.read(key, buffer).await {
+                if let Some(buffer) = this.local.read(key, buffer).await {
                     this.land_from_disk(claim, Arc::new(buffer));
                 }
             });
@@ -315,14 +321,14 @@ impl Cache {
     }
 }
 
-fn disk_io() -> DiskIo {
-    static TOLD: Once = Once::new();
-    DiskIo::on_ring().unwrap_or_else(|error| {
-        TOLD.call_once(|| {
-            tracing::info!("io_uring is not available, so disk I/O runs on threads: {error}");
-        });
-        DiskIo::on_threads()
-    })
+async fn while_progressing(work: &TaskTracker, progress: impl Fn() -> u64) {
+    work.close();
+    loop {
+        let before = progress();
+        if tokio::time::timeout(STOP_PATIENCE, work.wait()).await.is_ok() || progress() == before {
+            return;
+        }
+    }
 }
 
 fn open_disk(
@@ -338,7 +344,7 @@ fn open_disk(
         Anchor::open(&settings.directory.join("mirrors"))?,
         budget,
         kv_bytes,
-        disk_io(),
+        DiskIo::on_ring_or_threads(),
         memory.clone(),
         health,
     )?;

@@ -1,5 +1,6 @@
 //! The commands. All but `serve` are clients of a node.
 
+mod devices;
 mod kv;
 mod launch;
 mod manage;
@@ -40,6 +41,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
         Command::Evict(args) => manage::run(&cache_dir, Action::Evict, &args.paths),
         Command::Kv(command) => return kv::run(cache_dir, cli.config, command),
+        Command::Device(command) => devices::run(&cache_dir, command),
         Command::StartNode(args) => {
             let settings = sources.node(cache_dir, &args)?;
             launch::background_node(&settings, Lifetime::OnDemand)

@@ -12,20 +12,26 @@ use tierio_transports::wire::{Request, Response, WriteMode};
 use super::{connect, connect_or_stand_in, receive, unexpected};
 use crate::text::{count, print, printable, size};
 
-pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
+pub fn stats_as_json(cache_dir: &Path) -> Result<String> {
     let mut client = connect(cache_dir)?;
     client.send(&Request::Stats)?;
-    let text = match receive(&mut client)? {
-        Response::Stats(text) => text,
-        other => return Err(unexpected(&other)),
-    };
+    match receive(&mut client)? {
+        Response::Stats(text) => Ok(text),
+        other => Err(unexpected(&other)),
+    }
+}
+
+pub fn stats(cache_dir: &Path, json: bool) -> Result<()> {
+    let text = stats_as_json(cache_dir)?;
     match json {
         true => print(&format!("{:#}", serde_json::from_str::<serde_json::Value>(&text)?)),
         false => print(&describe(&serde_json::from_str(&text)?)),
     }
 }
 
-fn describe(Stats { node, memory, disk, kv, direct, owed, pool, mounts }: &Stats) -> String {
+fn describe(
+    Stats { node, memory, disk, devices, kv, direct, owed, pool, mounts }: &Stats,
+) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
     let of = |used, capacity| format!("{} of {}", size(used), size(capacity));
     let mut rows = vec![
@@ -67,6 +73,7 @@ fn describe(Stats { node, memory, disk, kv, direct, owed, pool, mounts }: &Stats
             "FAILING: the disk takes no writes, so new data stays only in memory".into(),
         ));
     }
+    rows.extend(devices.iter().flat_map(super::devices::describe));
     rows.extend(describe_kv(kv));
     rows.extend(describe_direct(direct));
     rows.extend(describe_owed(owed));

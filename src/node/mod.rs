@@ -1,5 +1,6 @@
 //! A node: one cache, the mounts on it, and the socket that commands and clients reach it by.
 
+mod devices;
 mod direct;
 pub mod directory;
 mod lifetime;

@@ -16,6 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
+use crate::settings::devices;
 
 /// A copy of the mount in another namespace keeps it alive after it has been unmounted here.
 const SESSION_ENDS_WITHIN: Duration = Duration::from_secs(3);
@@ -162,6 +163,10 @@ impl Node {
     pub fn refuse_conflicts(&self, asked: &BTreeMap<String, String>) -> Result<()> {
         let running = self.settings.in_force();
         for (name, value) in asked {
+            if name == devices::KEY {
+                self.require_devices(value)?;
+                continue;
+            }
             let actual = running.get(name).map_or("unset", String::as_str);
             if actual != value {
                 bail!(
@@ -169,6 +174,18 @@ impl Node {
                     self.settings.cache_dir().display()
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// It may have others too.
+    fn require_devices(&self, list: &str) -> Result<()> {
+        let wanted = devices::parse_list(list, Path::new(""))?;
+        if let Some(lacking) = wanted.iter().find(|one| !self.cache.kv.has_device(one)) {
+            bail!(
+                "the node in {} runs without --device {lacking}; leave it out, or use `tierio device add`",
+                self.settings.cache_dir().display()
+            );
         }
         Ok(())
     }

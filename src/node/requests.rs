@@ -12,7 +12,7 @@ use tierio_transports::local::Connection;
 use tierio_transports::report::{NodeStats, Stats};
 use tierio_transports::wire::{Action, Request, Response};
 
-use super::{Node, mounting, sessions};
+use super::{Node, devices, mounting, sessions};
 
 const FILES_PER_MESSAGE: usize = 1024;
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
@@ -57,6 +57,10 @@ async fn answer(
         }
         Request::KvSession => unreachable!("a session has taken over the connection"),
         Request::Retire => Ok(if node.retire() { Response::Ending } else { Response::Done }),
+        Request::AddDevice { device, wipe } => devices::add(node, device, wipe).await,
+        Request::DrainDevice { name, path } => {
+            devices::drain(node, &name, path.as_ref(), connection).await
+        }
         Request::Stats => Ok(Response::Stats(serde_json::to_string(&stats(node))?)),
         Request::ListFiles => {
             let mut files = node.cache.files().into_iter().peekable();
@@ -94,6 +98,7 @@ fn stats(node: &Node) -> Stats {
         },
         memory: node.cache.memory_stats(),
         disk: node.cache.disk_stats(),
+        devices: node.cache.kv.device_stats(),
         kv: node.cache.kv.stats(),
         direct: node.cache.direct_stats(),
         owed: node.cache.owed_stats(),

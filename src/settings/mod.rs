@@ -1,6 +1,7 @@
 //! Settings, resolved once: a flag, else a `TIERIO_*` variable, else a key in the TOML file.
 
 mod addresses;
+pub mod devices;
 mod lanes;
 mod machine;
 mod pool;
@@ -19,13 +20,17 @@ use tierio_transports::location::{self, variable};
 use tierio_transports::wire::MountRequest;
 
 use crate::cli::{MountArgs, NodeArgs};
+use devices::DeviceOptions;
 use pool::PoolOptions;
 
-const KEYS: [&str; 32] = [
+const KEYS: [&str; 35] = [
     "allow-other",
     "background-rate",
     "cache-dir",
     "connections",
+    "device",
+    "device-daily-writes",
+    "device-wipe",
     "disk",
     "foreground",
     "ib-background-sl",
@@ -56,7 +61,7 @@ const KEYS: [&str; 32] = [
     "write",
 ];
 /// These may be arrays in the file.
-const LIST_KEYS: [&str; 3] = ["ib-devices", "pool", "ub-devices"];
+const LIST_KEYS: [&str; 4] = ["device", "ib-devices", "pool", "ub-devices"];
 
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
 /// Outlasts the Hugging Face Hub's rate limit, whose window is five minutes.
@@ -186,6 +191,7 @@ impl Sources {
             disk_bytes: self.get("disk", args.disk.as_deref(), values::disk)?,
             verify_always: self.get("verify", args.verify.as_deref(), values::verify)?,
             scrub_interval: self.get("scrub", args.scrub.as_deref(), values::period)?,
+            devices: DeviceOptions::read(self, &args.devices)?,
             pool: PoolOptions::read(self, &args.pool, &args.lanes)?,
         })
     }
@@ -218,6 +224,7 @@ pub struct NodeSettings {
     pub disk_bytes: Option<u64>,
     verify_always: Option<bool>,
     scrub_interval: Option<Duration>,
+    devices: DeviceOptions,
     pool: PoolOptions,
 }
 
@@ -230,6 +237,7 @@ impl NodeSettings {
             disk_bytes: Some(u64::MAX),
             verify_always: None,
             scrub_interval: None,
+            devices: DeviceOptions::default(),
             pool: PoolOptions::default(),
         }
     }
@@ -244,6 +252,7 @@ impl NodeSettings {
             directory: self.cache_dir().into(),
             memory_bytes: *self.memory_bytes.insert(machine::memory_budget(self.memory_bytes)?),
             disk_bytes: self.disk_bytes,
+            devices: self.devices.resolve(),
             verify_always: *self.verify_always.get_or_insert(false),
             scrub_interval: *self.scrub_interval.get_or_insert(DEFAULT_SCRUB),
             serves_kv,
@@ -260,12 +269,18 @@ impl NodeSettings {
             ("verify", self.verify_always.map(verify)),
             ("scrub", self.scrub_interval.map(values::exact_time)),
         ];
-        let options = options.into_iter().chain(self.pool.spellings());
+        let options =
+            options.into_iter().chain(self.devices.spellings()).chain(self.pool.spellings());
         options.filter_map(|(name, value)| Some((name.into(), value?))).collect()
     }
 
     /// As `given`, with the pool's defaults too.
     pub fn in_force(&self) -> BTreeMap<String, String> {
-        Self { pool: self.pool.with_defaults(), ..self.clone() }.given()
+        Self {
+            devices: self.devices.with_defaults(),
+            pool: self.pool.with_defaults(),
+            ..self.clone()
+        }
+        .given()
     }
 }

@@ -14,6 +14,7 @@ const MAX_SIZE_BYTES: u64 = 1 << 60;
 const MAX_TIME: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 const MAX_CONNECTIONS: u32 = 1024;
 const MIN_RATE_BYTES: u64 = 1 << 20;
+const MIN_DAILY_WRITE_BYTES: u64 = 8 << 20;
 const MIN_SILENCE: Duration = Duration::from_millis(100);
 /// The rate that is written `none`.
 pub const NO_LIMIT: u64 = u64::MAX;
@@ -58,6 +59,11 @@ pub fn disk(text: &str) -> Result<u64> {
 
 pub fn quota(text: &str) -> Result<Option<u64>> {
     if text.eq_ignore_ascii_case("none") { Ok(None) } else { size(text).map(Some) }
+}
+
+pub fn daily_writes(text: &str) -> Result<u64> {
+    let Some(bytes) = quota(text)? else { return Ok(NO_LIMIT) };
+    at_least(bytes, MIN_DAILY_WRITE_BYTES).map_err(|error| anyhow!("{error}, or none"))
 }
 
 /// Bytes a second.

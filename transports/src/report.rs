@@ -5,12 +5,14 @@ use serde::{Deserialize, Serialize};
 use crate::net::Fabric;
 use crate::net::fabric::Device;
 use crate::wire::WriteMode;
+use crate::wire::devices::Class;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stats {
     pub node: NodeStats,
     pub memory: MemoryStats,
     pub disk: DiskStats,
+    pub devices: Vec<BlockDeviceStats>,
     pub kv: KvStats,
     pub direct: DirectStats,
     pub owed: OwedStats,
@@ -49,6 +51,47 @@ pub struct DiskStats {
     /// Writes fail or hang at present.
     pub failing: bool,
     pub engine: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceState {
+    Up,
+    /// It has had its writes for the day.
+    Resting,
+    Draining,
+    Away,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BlockDeviceStats {
+    pub id: String,
+    pub path: String,
+    pub class: Class,
+    pub state: DeviceState,
+    /// Why it is away.
+    pub error: Option<String>,
+    pub capacity_bytes: u64,
+    pub used_bytes: u64,
+    pub sector_bytes: Option<u32>,
+    pub write_streams: u8,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub rewritten_bytes: u64,
+    pub discarded_bytes: u64,
+    pub write_amplification: Option<f64>,
+    pub written_today_bytes: u64,
+    pub daily_write_bytes: Option<u64>,
+    pub read_latency: Option<Latency>,
+    pub write_latency: Option<Latency>,
+    pub errors: u64,
+    pub damage_found: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Latency {
+    pub median_us: u64,
+    pub p99_us: u64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

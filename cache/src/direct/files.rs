@@ -69,7 +69,7 @@ impl DirectSession {
         may_lend_disk: bool,
     ) -> Result<Vec<Place>> {
         let (cache, id) = (self.cache.clone(), reader.object().id);
-        let disk = cache.disk.as_ref().filter(|_| may_lend_disk);
+        let disk = Some(&cache.local).filter(|_| may_lend_disk);
         let most_lent = MAX_LENT_BLOCKS.min(cache.memory.capacity_blocks() / 16).max(1);
         for &index in blocks.iter().take(most_lent) {
             if !disk.is_some_and(|disk| disk.has((id, index))) {
@@ -82,9 +82,9 @@ impl DirectSession {
             let in_memory = cache.memory.get((id, index));
             let has_room = self.lent_blocks.len() < most_lent;
             if let Some(disk) = disk.filter(|_| in_memory.is_none() || !has_room)
-                && let Some(on_disk) = disk.lend_block((id, index)).await
+                && let Some(on_disk) = disk.lend((id, index)).await
             {
-                let stretches = [self.descriptors.lend(on_disk)].into();
+                let stretches = on_disk.into_iter().map(|one| self.descriptors.lend(one)).collect();
                 places.push(Place::Disk { start: 0, stretches });
                 continue;
             }

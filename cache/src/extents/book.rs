@@ -5,7 +5,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::format::{RecordAt, SegmentId};
+use super::format::{DeviceId, RecordAt, SegmentId, device_of, first_segment};
+use super::missed::Missed;
 use super::sectors::{self, BITMAP_BYTES, Head, RECORDS_PER_SECTOR, SECTOR_BYTES, Sector};
 
 pub type SectorId = (SegmentId, usize);
@@ -24,14 +25,26 @@ fn sectors_for(head: &Head) -> usize {
 pub struct Book {
     accounts: BTreeMap<SegmentId, Account>,
     dirty: BTreeSet<SectorId>,
+    pub missed: Missed,
+    /// That of the last commit.
+    sequence: u64,
     /// Counts changes.
     pub epoch: u64,
     pub last_clear_epoch: u64,
 }
 
 impl Book {
+    pub fn new(missed: Missed) -> Self {
+        Self { sequence: missed.last_sequence(), missed, ..Self::default() }
+    }
+
     /// `on_damage` is called for each sector that is neither whole nor blank.
-    pub fn read(file: &File, mut on_damage: impl FnMut()) -> io::Result<Self> {
+    pub fn read(
+        &mut self,
+        device: DeviceId,
+        file: &File,
+        mut on_damage: impl FnMut(),
+    ) -> io::Result<()> {
         let mut read = |segment, number| {
             let (position, mut sector) = (sectors::position(segment, number), [0; SECTOR_BYTES]);
             file.read_at(&mut sector, position)?;
@@ -44,28 +57,38 @@ impl Book {
             }
             Ok(decoded.map(|(head, bits)| (head, bits.to_vec())))
         };
-        let mut book = Self::default();
-        for segment in 0..sectors::segments_in(file.metadata()?.len()) {
+        let first = first_segment(device);
+        for segment in first..first + sectors::segments_in(file.metadata()?.len()) {
             let Some((head, mut bits)) = read(segment, 0)? else { continue };
             for number in 1..sectors_for(&head) {
                 let more = read(segment, number)?.filter(|(h, _)| h.generation == head.generation);
                 bits.extend(more.map_or_else(|| vec![0; BITMAP_BYTES], |(_, more)| more));
             }
-            book.accounts.insert(segment, Account { head, bits });
+            self.sequence = self.sequence.max(head.written);
+            self.accounts.insert(segment, Account { head, bits });
         }
-        Ok(book)
+        Ok(())
+    }
+
+    pub fn next_sequence(&mut self) -> u64 {
+        self.sequence += 1;
+        self.sequence
+    }
+
+    pub fn head(&self, segment: SegmentId) -> Option<Head> {
+        self.accounts.get(&segment).map(|account| account.head)
     }
 
     pub fn heads(&self) -> impl Iterator<Item = (SegmentId, Head)> {
         self.accounts.iter().map(|(&segment, account)| (segment, account.head))
     }
 
-    /// The indexes of the segment's records that count.
-    pub fn live(&self, segment: SegmentId) -> impl Iterator<Item = u16> {
-        let bits = &self.accounts[&segment].bits;
-        (0..=u16::MAX)
-            .take(bits.len() * 8)
-            .filter(|&index| bits[usize::from(index / 8)] & (1 << (index % 8)) != 0)
+    /// The indexes of the records that the segment had at `head` and that still count.
+    pub fn live(&self, segment: SegmentId, head: &Head) -> Vec<u16> {
+        let same = self.accounts.get(&segment).filter(|now| now.head.generation == head.generation);
+        let Some(Account { bits, .. }) = same else { return Vec::new() };
+        let is_set = |index: &u16| bits[usize::from(index / 8)] & (1 << (index % 8)) != 0;
+        (0..=u16::MAX).take(head.records).filter(is_set).collect()
     }
 
     pub fn is_live(&self, RecordAt { segment, index }: RecordAt) -> bool {
@@ -97,6 +120,30 @@ impl Book {
         self.last_clear_epoch = self.epoch;
     }
 
+    /// For a device whose file has gone.
+    pub fn forget(&mut self, device: DeviceId) {
+        self.accounts.retain(|&segment, _| device_of(segment) != device);
+        self.dirty.retain(|&(segment, _)| device_of(segment) != device);
+    }
+
+    pub fn note_departure(&mut self, device: DeviceId) {
+        self.missed.note_departure(device, self.sequence);
+        self.epoch += 1;
+    }
+
+    /// It has to last as a cleared bit does.
+    pub fn note_changed_key(&mut self, fingerprint: u64) {
+        if self.missed.note_key(fingerprint) {
+            self.epoch += 1;
+            self.last_clear_epoch = self.epoch;
+        }
+    }
+
+    pub fn end_missed(&mut self) {
+        self.missed.start_afresh();
+        self.epoch += 1;
+    }
+
     fn touch(&mut self, sector: SectorId) {
         self.dirty.insert(sector);
         self.epoch += 1;
@@ -114,6 +161,7 @@ impl Book {
     }
 
     pub fn write_again(&mut self, sectors: impl IntoIterator<Item = SectorId>) {
-        sectors.into_iter().for_each(|sector| self.touch(sector));
+        self.dirty.extend(sectors);
+        self.epoch += 1;
     }
 }

@@ -1,85 +1,55 @@
 //! Laying values and their records out at the end of the log. No I/O happens here.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tierio_transports::arena::{Lease, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
+use tierio_transports::arena::{Buffer, Lease, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
+use tierio_transports::checksum::checksum_of;
 use tierio_transports::disk::Pages;
 
-use super::format::{self, Extent, Extents, Record, RecordAt, SEGMENT_BYTES, SegmentId, narrow};
+use super::format::{self, DeviceId, Extent, Extents, Record, RecordAt, SEGMENT_BYTES, narrow};
+use super::log::{Log, Open, Stream, Volume};
 use super::sectors::{Head, MAX_RECORDS};
-use tierio_transports::checksum::checksum_of;
+use super::writes::{MAX_WRITE_BYTES, Writes};
 
-const MAX_EXTENT_BYTES: usize = MAX_BUFFER_BYTES;
+const MAX_EXTENT_BYTES: usize = MAX_WRITE_BYTES;
+/// A smaller value is read fast enough from one device, and is lost with fewer.
+pub const MIN_STRIPED_BYTES: usize = 4 * MAX_BUFFER_BYTES;
 /// A segment has only so many records, so the smallest are charged this much.
 pub const MIN_RECORD_BYTES: usize = SEGMENT_BYTES.div_ceil(MAX_RECORDS);
-
-struct Open {
-    segment: SegmentId,
-    head: Head,
-    data_bytes: usize,
-}
-
-/// Where the log goes on: the open segment, then the free ones.
-#[derive(Default)]
-pub struct Log {
-    open: Option<Open>,
-    pub free: Vec<SegmentId>,
-    opened: u64,
-}
-
-impl Log {
-    pub fn after(opened: u64) -> Self {
-        Self { opened, ..Self::default() }
-    }
-
-    pub fn open_segment(&self) -> Option<SegmentId> {
-        self.open.as_ref().map(|open| open.segment)
-    }
-
-    pub fn seal(&mut self) {
-        self.open = None;
-    }
-
-    pub fn available_bytes(&self) -> usize {
-        let in_open = self.open.as_ref().map_or(0, |Open { head, data_bytes, .. }| {
-            let by_records = (MAX_RECORDS - head.records) * MIN_RECORD_BYTES;
-            by_records.min(SEGMENT_BYTES - data_bytes - head.summary_bytes)
-        });
-        in_open + self.free.len() * SEGMENT_BYTES
-    }
-}
-
-pub enum Payload {
-    Pages(Pages),
-    /// Whole pages, at most a buffer's worth.
-    Bytes(Vec<u8>),
-}
 
 /// The log has no segment left.
 pub struct Full;
 
-/// What a commit has to write, and the heads of the segments after that.
+/// What a commit has for one device's open segment.
 #[derive(Default)]
-pub struct Writes {
-    pub payloads: Vec<(u64, Payload)>,
-    pub heads: Vec<(SegmentId, Head)>,
-}
-
-pub struct Commit<'a> {
-    log: &'a mut Log,
-    writes: Writes,
-    /// Copied data that ends where the open segment's data does.
+struct Pending {
+    /// Copied data that ends where the segment's data does.
     staged: Vec<u8>,
     records: Vec<u8>,
     record_count: usize,
     namespace: Option<String>,
 }
 
+/// It goes to one device of its group, but for stripes and for what does not fit there.
+pub struct Commit<'a> {
+    log: &'a mut Log,
+    group: &'a [DeviceId],
+    stream: Stream,
+    sequence: u64,
+    current: DeviceId,
+    pending: BTreeMap<DeviceId, Pending>,
+    writes: Writes,
+}
+
 impl<'a> Commit<'a> {
-    pub fn new(log: &'a mut Log) -> Self {
-        let (writes, staged, records, record_count, namespace) = Default::default();
-        Self { log, writes, staged, records, record_count, namespace }
+    /// The log has every device of `group`, which is not empty.
+    pub fn new(log: &'a mut Log, group: &'a [DeviceId], stream: Stream, sequence: u64) -> Self {
+        let (pending, writes) = Default::default();
+        let mut commit = Self { log, group, stream, sequence, current: group[0], pending, writes };
+        commit.choose(PAGE_BYTES, 0);
+        commit
     }
 
     /// A large value is written from where it lies.
@@ -88,20 +58,26 @@ impl<'a> Commit<'a> {
         if len <= MAX_SMALL_BYTES {
             return self.add_copy(value.chunks(0..len).next().unwrap_or_default(), true);
         }
-        self.add_extents(len, |commit, position, range| {
-            commit.end_staging();
-            let sum = checksum_of(value.chunks(range.clone()));
-            commit.pages_at(position, range.len()).push_lease(value.clone(), range.clone());
-            commit.open().data_bytes += range.len().next_multiple_of(PAGE_BYTES);
-            sum
+        self.add_extents(len, |commit, range| {
+            commit.next_pages(range.len()).push_lease(value.clone(), range.clone());
+            checksum_of(value.chunks(range))
+        })
+    }
+
+    pub fn add_block(&mut self, block: &Arc<Buffer>) -> Result<Extents, Full> {
+        if block.len() <= MAX_SMALL_BYTES {
+            return self.add_copy(block, true);
+        }
+        self.add_extents(block.len(), |commit, range| {
+            commit.next_pages(range.len()).push_buffer(block.clone(), range.clone());
+            checksum_of([&block[range]])
         })
     }
 
     /// `is_small` says that the bytes are a whole value that may share a page.
     pub fn add_copy(&mut self, bytes: &[u8], is_small: bool) -> Result<Extents, Full> {
         if !is_small {
-            return self.add_extents(bytes.len(), |commit, _, range| {
-                commit.pad_staged();
+            return self.add_extents(bytes.len(), |commit, range| {
                 commit.stage(&bytes[range.clone()]);
                 checksum_of([&bytes[range]])
             });
@@ -109,26 +85,31 @@ impl<'a> Commit<'a> {
         self.make_room(bytes.len(), 0)?;
         let Open { segment, data_bytes, .. } = *self.open();
         self.stage(bytes);
+        self.writes.note_data(self.current, bytes.len());
         let (offset, len) = (narrow(data_bytes), narrow(bytes.len()));
         Ok([Extent { segment, offset, len, checksum: checksum_of([bytes]) }].into())
     }
 
-    /// `place` takes each extent's position and range of the value, and gives its checksum.
+    /// `place` takes each extent's range of the value, and gives its checksum.
     fn add_extents(
         &mut self,
         len: usize,
-        mut place: impl FnMut(&mut Self, u64, Range<usize>) -> u64,
+        mut place: impl FnMut(&mut Self, Range<usize>) -> u64,
     ) -> Result<Extents, Full> {
         let (mut extents, mut start) = (Extents::new(), 0);
         while start < len {
-            self.pad_staged();
+            if len >= MIN_STRIPED_BYTES {
+                self.choose(PAGE_BYTES, 0);
+            }
             self.make_room(PAGE_BYTES, 0)?;
+            self.pad_staged();
             let Open { segment, data_bytes: offset, .. } = *self.open();
-            let room = self.frames_start(0) - offset;
+            let room = self.frames_start(self.current, 0) - offset;
             let range = start..len.min(start + room.min(MAX_EXTENT_BYTES));
             start = range.end;
+            self.writes.note_data(self.current, range.len());
             let len = narrow(range.len());
-            let checksum = place(self, format::position(segment, offset), range);
+            let checksum = place(self, range);
             extents.push(Extent { segment, offset: narrow(offset), len, checksum });
         }
         Ok(extents)
@@ -137,105 +118,134 @@ impl<'a> Commit<'a> {
     pub fn add_record(&mut self, mut record: Record<'_>) -> Result<RecordAt, Full> {
         let size = postcard::experimental::serialized_size(&record).expect("a record has a size");
         self.make_room(0, size)?;
-        if record.namespace == self.namespace.as_deref() {
+        let Open { segment, head, .. } = *self.open();
+        let pending = self.pending();
+        if record.namespace == pending.namespace.as_deref() {
             record.namespace = None;
         } else {
-            self.namespace = record.namespace.map(String::from);
+            pending.namespace = record.namespace.map(String::from);
         }
-        postcard::to_io(&record, &mut self.records).expect("a vector takes any record");
-        let Open { segment, head, .. } = *self.open();
-        let index = (head.records + self.record_count).try_into().expect("records are bounded");
-        self.record_count += 1;
+        postcard::to_io(&record, &mut pending.records).expect("a vector takes any record");
+        let index = (head.records + pending.record_count).try_into().expect("records are bounded");
+        pending.record_count += 1;
         Ok(RecordAt { segment, index })
     }
 
     pub fn finish(mut self) -> Writes {
-        self.end_frame();
+        while let Some(&device) = self.pending.keys().next() {
+            self.current = device;
+            self.end_frame();
+        }
         self.writes
     }
 
+    fn volume(&mut self) -> &mut Volume {
+        self.log.volumes.get_mut(&self.current).expect("the log has the group's devices")
+    }
+
     fn open(&mut self) -> &mut Open {
-        self.log.open.as_mut().expect("room has been made")
+        let stream = self.stream;
+        self.volume().open_mut(stream).as_mut().expect("room has been made")
+    }
+
+    fn pending(&mut self) -> &mut Pending {
+        self.pending.entry(self.current).or_default()
     }
 
     /// Where the open segment's data must end if its frame gains `record_bytes`.
-    fn frames_start(&self, record_bytes: usize) -> usize {
-        let frame_bytes = format::frame_bytes(self.records.len() + record_bytes);
-        let summary_bytes = self.log.open.as_ref().map_or(0, |open| open.head.summary_bytes);
-        SEGMENT_BYTES.saturating_sub(summary_bytes + frame_bytes)
+    fn frames_start(&self, device: DeviceId, record_bytes: usize) -> usize {
+        let pending_bytes = self.pending.get(&device).map_or(0, |one| one.records.len());
+        let open = self.log.volumes[&device].open(self.stream);
+        let summary_bytes = open.map_or(0, |open| open.head.summary_bytes);
+        SEGMENT_BYTES
+            .saturating_sub(summary_bytes + format::frame_bytes(pending_bytes + record_bytes))
+    }
+
+    /// Frames start on a page, so room for a page is still that after padding.
+    fn fits_open(&self, device: DeviceId, data_bytes: usize, record_bytes: usize) -> bool {
+        let pending_records = self.pending.get(&device).map_or(0, |one| one.record_count);
+        self.log.volumes[&device].open(self.stream).is_some_and(|open| {
+            open.data_bytes + data_bytes <= self.frames_start(device, record_bytes)
+                && open.head.records + pending_records < MAX_RECORDS
+        })
+    }
+
+    /// Turns to the best device that has this much room, if there is one.
+    fn choose(&mut self, data_bytes: usize, record_bytes: usize) {
+        let volumes = &self.log.volumes;
+        let with_room = self.group.iter().copied().filter(|device| {
+            volumes[device].free_segments() > 0 || self.fits_open(*device, data_bytes, record_bytes)
+        });
+        let rank = |device: &DeviceId| volumes[device].rank(self.writes.data_bytes_on(*device));
+        self.current = with_room.min_by_key(rank).unwrap_or(self.current);
     }
 
     fn make_room(&mut self, data_bytes: usize, record_bytes: usize) -> Result<(), Full> {
-        if self.log.open.as_ref().is_some_and(|open| {
-            open.data_bytes + data_bytes <= self.frames_start(record_bytes)
-                && open.head.records + self.record_count < MAX_RECORDS
-        }) {
-            return Ok(());
+        let fits = |this: &Self| this.fits_open(this.current, data_bytes, record_bytes);
+        if !fits(self) && self.volume().free_segments() == 0 {
+            self.choose(data_bytes, record_bytes);
         }
-        self.end_frame();
-        self.log.seal();
-        let segment = self.log.free.pop().ok_or(Full)?;
-        self.log.opened += 1;
-        let (generation, opened) = (fastrand::u64(..), self.log.opened);
-        let head = Head { generation, opened, summary_bytes: 0, records: 0 };
-        self.log.open = Some(Open { segment, head, data_bytes: 0 });
+        if !fits(self) {
+            let segment = self.volume().take_free().ok_or(Full)?;
+            self.end_frame();
+            let (generation, opened, stream) = (fastrand::u64(..), self.sequence, self.stream);
+            let head = Head { generation, opened, written: opened, summary_bytes: 0, records: 0 };
+            *self.volume().open_mut(stream) = Some(Open { segment, head, data_bytes: 0 });
+        }
+        // So that its frame is ended.
+        self.pending();
         Ok(())
     }
 
     fn stage(&mut self, bytes: &[u8]) {
-        self.staged.extend_from_slice(bytes);
+        self.pending().staged.extend_from_slice(bytes);
         self.open().data_bytes += bytes.len();
     }
 
     fn pad_staged(&mut self) {
-        let padding = self.staged.len().next_multiple_of(PAGE_BYTES) - self.staged.len();
-        if padding > 0 {
-            self.stage(&[0; PAGE_BYTES][..padding]);
-        }
+        let len = self.pending().staged.len();
+        self.stage(&[0; PAGE_BYTES][..len.next_multiple_of(PAGE_BYTES) - len]);
     }
 
     fn end_staging(&mut self) {
         self.pad_staged();
-        let staged = std::mem::take(&mut self.staged);
-        let Open { segment, data_bytes, .. } = *self.open();
-        self.write_bytes(format::position(segment, data_bytes - staged.len()), &staged);
+        let staged = std::mem::take(&mut self.pending().staged);
+        let offset = self.open().data_bytes - staged.len();
+        self.write_bytes(offset, &staged);
     }
 
     fn end_frame(&mut self) {
-        if self.log.open.is_none() {
+        if !self.pending.contains_key(&self.current) {
             return;
         }
         self.end_staging();
-        let (records, opened) = (std::mem::take(&mut self.records), self.log.opened);
+        let Pending { records, record_count, .. } =
+            self.pending.remove(&self.current).unwrap_or_default();
         let Open { segment, mut head, .. } = *self.open();
+        head.written = self.sequence;
         if !records.is_empty() {
-            let frame = format::frame(records, head.records, opened, head.generation);
+            let frame = format::frame(records, head.records, self.sequence, head.generation);
             head.summary_bytes += frame.len();
-            head.records += std::mem::take(&mut self.record_count);
-            self.write_bytes(format::position(segment, SEGMENT_BYTES - head.summary_bytes), &frame);
+            head.records += record_count;
+            self.write_bytes(SEGMENT_BYTES - head.summary_bytes, &frame);
         }
-        self.namespace = None;
         self.open().head = head;
         self.writes.heads.push((segment, head));
     }
 
-    fn write_bytes(&mut self, position: u64, bytes: &[u8]) {
-        let positions = (position..).step_by(MAX_BUFFER_BYTES);
-        let chunks = bytes.chunks(MAX_BUFFER_BYTES).map(|chunk| Payload::Bytes(chunk.into()));
-        self.writes.payloads.extend(positions.zip(chunks));
+    fn write_bytes(&mut self, offset: usize, bytes: &[u8]) {
+        let position = format::position(self.open().segment, offset);
+        let volume = &self.log.volumes[&self.current];
+        self.writes.add_bytes(&volume.device, volume.stream_for(self.stream), position, bytes);
     }
 
-    /// Neighbours share a write, up to the size of an extent.
-    fn pages_at(&mut self, position: u64, len: usize) -> &mut Pages {
-        let payloads = &mut self.writes.payloads;
-        if !matches!(payloads.last(), Some((start, Payload::Pages(pages)))
-            if start + pages.bytes() as u64 == position && pages.bytes() + len <= MAX_EXTENT_BYTES)
-        {
-            payloads.push((position, Payload::Pages(Pages::default())));
-        }
-        match payloads.last_mut() {
-            Some((_, Payload::Pages(pages))) => pages,
-            _ => unreachable!("the last payload is pages"),
-        }
+    /// The write that the next `len` bytes of the open segment belong to.
+    fn next_pages(&mut self, len: usize) -> &mut Pages {
+        self.end_staging();
+        let open = self.open();
+        let position = format::position(open.segment, open.data_bytes);
+        open.data_bytes += len.next_multiple_of(PAGE_BYTES);
+        let volume = &self.log.volumes[&self.current];
+        self.writes.pages_at(&volume.device, volume.stream_for(self.stream), position, len)
     }
 }

@@ -1,6 +1,6 @@
 //! The bytes of the store, format 1. Numbers are little-endian.
 //!
-//! The file is a label, and from `FIRST_SEGMENT_AT` on a row of segments. Data fills a segment from
+//! A device is a label, and from `FIRST_SEGMENT_AT` on a row of segments. Data fills a segment from
 //! its start, and summary *frames* from its end. Nothing in a segment is written twice.
 //!
 //! A frame is whole pages: records encoded with postcard, padding, and a trailer of
@@ -9,7 +9,7 @@
 //! |---|---|
 //! | 4 | the length of the records |
 //! | 4 | the index of the first record in the segment |
-//! | 8 | how many segments the store had opened. An extent in a later one has been overwritten |
+//! | 8 | the *sequence* of its commit. An extent in a segment that a later one opened has been overwritten |
 //! | 8 | checksum of the segment's generation and all of the above |
 
 use std::io;
@@ -25,18 +25,33 @@ use crate::pool::version::Tag;
 pub const SEGMENT_BYTES: usize = 8 << 20;
 const FIRST_SEGMENT_AT: u64 = 1 << 20;
 const MAGIC: &[u8; 12] = b"tierio store";
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 const TRAILER_BYTES: usize = 24;
 
+const INDEX_BITS: u32 = 24;
+pub const MAX_SEGMENTS: u32 = 1 << INDEX_BITS;
+/// The number of the store's own file in the cache directory.
+pub const DIRECTORY: DeviceId = 0;
+
+pub type DeviceId = u8;
+/// Its device in the high byte, and its place there in the rest.
 pub type SegmentId = u32;
 
+pub fn device_of(segment: SegmentId) -> DeviceId {
+    segment.to_be_bytes()[0]
+}
+
+pub fn first_segment(device: DeviceId) -> SegmentId {
+    SegmentId::from(device) << INDEX_BITS
+}
+
 pub fn position(segment: SegmentId, offset: usize) -> u64 {
-    FIRST_SEGMENT_AT + u64::from(segment) * SEGMENT_BYTES as u64 + offset as u64
+    FIRST_SEGMENT_AT + u64::from(segment % MAX_SEGMENTS) * SEGMENT_BYTES as u64 + offset as u64
 }
 
 pub fn segments_in(file_bytes: u64) -> SegmentId {
     let count = file_bytes.saturating_sub(FIRST_SEGMENT_AT).div_ceil(SEGMENT_BYTES as u64);
-    count.try_into().unwrap_or(SegmentId::MAX)
+    count.try_into().unwrap_or(SegmentId::MAX).min(MAX_SEGMENTS - 1)
 }
 
 /// For offsets, lengths and counts within a segment.
@@ -109,6 +124,12 @@ pub struct Record<'a> {
     pub tag: Option<Tag>,
 }
 
+impl Record<'_> {
+    pub fn value_bytes(&self) -> usize {
+        self.extents.iter().map(|extent| extent.len as usize).sum()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileFields {
     pub mode: u16,
@@ -122,12 +143,12 @@ pub fn frame_bytes(record_bytes: usize) -> usize {
     (record_bytes + TRAILER_BYTES).next_multiple_of(PAGE_BYTES)
 }
 
-pub fn frame(mut records: Vec<u8>, first_index: usize, opened: u64, generation: u64) -> Vec<u8> {
+pub fn frame(mut records: Vec<u8>, first_index: usize, sequence: u64, generation: u64) -> Vec<u8> {
     let len = records.len();
     records.resize(frame_bytes(len) - TRAILER_BYTES, 0);
     records.extend(narrow(len).to_le_bytes());
     records.extend(narrow(first_index).to_le_bytes());
-    records.extend(opened.to_le_bytes());
+    records.extend(sequence.to_le_bytes());
     records.extend(checksum(&[&generation.to_le_bytes(), &records]).to_le_bytes());
     records
 }
@@ -135,7 +156,7 @@ pub fn frame(mut records: Vec<u8>, first_index: usize, opened: u64, generation: 
 pub struct Frame<'a> {
     records: &'a [u8],
     pub first_index: usize,
-    pub opened: u64,
+    pub sequence: u64,
 }
 
 impl<'a> Frame<'a> {
@@ -162,7 +183,7 @@ impl<'a> Frame<'a> {
         (sum == u64::from_le_bytes(field(trailer, 16))).then(|| Self {
             records: &covered[..len],
             first_index: u32::from_le_bytes(field(trailer, 4)) as usize,
-            opened: u64::from_le_bytes(field(trailer, 8)),
+            sequence: u64::from_le_bytes(field(trailer, 8)),
         })
     }
 

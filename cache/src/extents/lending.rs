@@ -1,21 +1,18 @@
 //! Extents for a client to read by itself.
 
-use std::sync::Arc;
-
-use tierio_transports::disk::reopen_read_only;
-
-use super::{Extent, Store, format};
+use super::format::{self, DIRECTORY, device_of};
+use super::{Extent, Store};
 use crate::direct::OnDisk;
 
 impl Store {
     /// It does no I/O. The room may be reused at any time, which the checksum then shows.
     pub fn lend(&self, extent: &Extent) -> Option<OnDisk> {
-        let reopen = || reopen_read_only(&self.file).ok().map(Arc::new);
-        let file =
-            self.read_only.get_or_init(reopen).clone().filter(|_| self.health.takes_reads())?;
+        let device = self.device(device_of(extent.segment));
+        let device = device.filter(|one| one.number != DIRECTORY || self.health.takes_reads())?;
+        let file = device.attachment().ok()?.medium.read_only.clone()?;
         let (position, len) =
-            (format::position(extent.segment, extent.offset as usize), extent.len);
-        self.read_bytes.add(len as usize);
-        Some(OnDisk { file, position, len: len as usize, checksum: extent.checksum })
+            (format::position(extent.segment, extent.offset as usize), extent.len as usize);
+        device.meter.reads.bytes.add(len);
+        Some(OnDisk { file, position, len, checksum: extent.checksum })
     }
 }

@@ -1,20 +1,15 @@
 //! Extents on their way off the disk. Only bytes that match their checksum come out.
 
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tierio_transports::arena::{Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES, Run};
+use futures::future::join_all;
+use tierio_transports::arena::{Buffer, Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES, Run};
+use tierio_transports::checksum::checksum_of;
+use tierio_transports::disk::Room;
 
 use super::Store;
-use super::format::{self, Extent, narrow};
-use crate::health::OVERDUE_AFTER;
-use tierio_transports::checksum::checksum_of;
+use super::format::{self, Extent, SegmentId, device_of};
 
-/// Keeps the disk's queue short, so that a read which is overdue is the disk's fault.
-pub const BYTES_AT_ONCE: usize = 32 << 20;
-const MIN_CHARGE_BYTES: usize = BYTES_AT_ONCE / 128;
-const PATIENCE_PER_EXTENT: Duration = Duration::from_millis(50);
 /// Checking more than this would keep a worker from other clients' requests for too long.
 const MAX_INLINE_CHECK_BYTES: usize = 2 << 20;
 
@@ -24,6 +19,7 @@ pub enum ReadError {
     Mismatch,
     /// These two have been counted.
     Failed,
+    /// The device hangs or is away, and may come back with the bytes.
     Hung,
 }
 
@@ -33,6 +29,13 @@ fn position(extent: &Extent) -> u64 {
 
 fn pages(extent: &Extent) -> usize {
     (extent.len as usize).next_multiple_of(PAGE_BYTES)
+}
+
+/// A segment, an offset in it and a length, both in whole pages.
+type Place = (SegmentId, usize, usize);
+
+fn place(extent: &Extent) -> Place {
+    (extent.segment, extent.offset as usize, pages(extent))
 }
 
 /// Values that one read can bring: a value of any kind, or several of one extent each.
@@ -76,10 +79,11 @@ impl Neighbours {
         if self.are_small() { 16 * PAGE_BYTES } else { MAX_BUFFER_BYTES }
     }
 
-    fn places(&self) -> Vec<(u64, usize)> {
+    fn places(&self) -> Vec<Place> {
+        let (segment, offset, _) = place(&self.extents[0]);
         match self.drafts.len() {
-            1 => self.extents.iter().map(|extent| (position(extent), pages(extent))).collect(),
-            _ => vec![(position(&self.extents[0]), self.extents.iter().map(pages).sum())],
+            1 => self.extents.iter().map(place).collect(),
+            _ => vec![(segment, offset, self.extents.iter().map(pages).sum())],
         }
     }
 
@@ -114,14 +118,9 @@ impl Store {
                 })
                 .collect();
         }
-        let (this, places, Neighbours { extents, drafts }) =
-            (self.clone(), values.places(), values);
-        let reading = async move { this.io.read_drafts(this.file.clone(), &places, drafts).await };
-        let checked = match self
-            .read_in_turn(len, reading)
-            .await
-            .map(|drafts| Neighbours { extents, drafts })
-        {
+        let (places, Neighbours { extents, drafts }) = (values.places(), values);
+        let read = self.fill(drafts.into(), places).await;
+        let checked = match read.map(|drafts| Neighbours { extents, drafts }) {
             Ok(values) if len <= MAX_INLINE_CHECK_BYTES => Ok(values.check()),
             Ok(values) => {
                 tokio::task::spawn_blocking(|| values.check()).await.or(Err(ReadError::Hung))
@@ -131,21 +130,41 @@ impl Store {
         checked.unwrap_or_else(|error| (0..count).map(|_| Err(error)).collect())
     }
 
-    /// The bytes of each extent, all of one segment and in order there. Neighbours share a read.
-    pub async fn read_extents(
-        self: &Arc<Self>,
-        mut extents: &[Extent],
-    ) -> Vec<Result<Vec<u8>, ReadError>> {
+    /// `block` is as long as the extents together.
+    pub async fn read_block(
+        &self,
+        extents: &[Extent],
+        mut block: Buffer,
+    ) -> Result<Buffer, ReadError> {
+        if block.len() <= MAX_SMALL_BYTES {
+            block.copy_from_slice(&self.read_extents(extents).await.remove(0)?);
+            return Ok(block);
+        }
+        let block = self.fill(block.into(), extents.iter().map(place).collect()).await?;
+        let mut rest = &block[..];
+        let is_whole = extents.iter().all(|extent| {
+            rest.split_off(..extent.len as usize).map(|part| checksum_of([part]))
+                == Some(extent.checksum)
+        });
+        is_whole.then_some(block).ok_or(ReadError::Mismatch)
+    }
+
+    /// The bytes of each extent. Neighbours that come in their order share a read.
+    pub async fn read_extents(&self, mut extents: &[Extent]) -> Vec<Result<Vec<u8>, ReadError>> {
         let mut results = Vec::new();
         while let Some(first) = extents.first() {
             let end_of = |extent: &Extent| (extent.offset + extent.len - first.offset) as usize;
-            let count = extents.iter().take_while(|e| end_of(e) <= MAX_BUFFER_BYTES).count();
+            let is_near = |next: &&Extent| {
+                next.segment == first.segment
+                    && next.offset >= first.offset
+                    && end_of(next) <= MAX_BUFFER_BYTES
+            };
             let neighbours;
-            (neighbours, extents) = extents.split_at(count.max(1));
+            (neighbours, extents) =
+                extents.split_at(extents.iter().take_while(is_near).count().max(1));
             let len = neighbours.iter().map(end_of).max().unwrap_or(0);
-            let (this, start) = (self.clone(), position(first));
-            let read =
-                self.read_in_turn(len, async move { this.read_bytes_at(start, len).await }).await;
+            let room = Vec::with_capacity(len);
+            let read = self.read_into(room, first.segment, first.offset as usize, len).await;
             results.extend(neighbours.iter().map(|extent| {
                 let all = read.as_ref().map_err(|&error| error)?;
                 let bytes = &all[(extent.offset - first.offset) as usize..end_of(extent)];
@@ -156,48 +175,38 @@ impl Store {
         results
     }
 
-    async fn read_in_turn<T: Send + 'static>(
-        &self,
-        len: usize,
-        reading: impl Future<Output = io::Result<T>> + Send + 'static,
-    ) -> Result<T, ReadError> {
-        let _turn =
-            self.reads.acquire_many(narrow(len.clamp(MIN_CHARGE_BYTES, BYTES_AT_ONCE))).await;
-        if !self.health.takes_reads() {
-            return Err(ReadError::Hung);
-        }
-        let patience = OVERDUE_AFTER + PATIENCE_PER_EXTENT * narrow(len / MAX_BUFFER_BYTES);
-        match self.health.within(patience, &self.health.overdue_reads, reading).await {
-            Some(Ok(value)) => Ok(value),
-            Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                Err(ReadError::Mismatch)
-            }
-            Some(Err(error)) => {
-                self.health.read_failed(&error);
-                Err(ReadError::Failed)
-            }
-            None => Err(ReadError::Hung),
-        }
-    }
-
-    /// Any range of the file, unchecked.
-    pub(super) async fn read_bytes_at(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
-        self.read_into(Vec::with_capacity(len), position, len).await
-    }
-
+    /// Any range of a segment, unchecked.
     pub(super) async fn read_into(
         &self,
         mut bytes: Vec<u8>,
-        mut position: u64,
+        segment: SegmentId,
+        mut offset: usize,
         len: usize,
-    ) -> io::Result<Vec<u8>> {
+    ) -> Result<Vec<u8>, ReadError> {
+        let device = self.device(device_of(segment)).ok_or(ReadError::Hung)?;
         while bytes.len() < len {
-            let lead = tierio_transports::to_usize(position) % PAGE_BYTES;
-            let buffer = self.scratch_buffer(MAX_BUFFER_BYTES.min(lead + len - bytes.len())).await;
-            let buffer = self.io.read(self.file.clone(), position - lead as u64, buffer).await?;
+            let lead = offset % PAGE_BYTES;
+            let buffer = device.scratch_buffer(MAX_BUFFER_BYTES.min(lead + len - bytes.len()));
+            let buffer = buffer.await.or(Err(ReadError::Hung))?;
+            let place = (segment, offset - lead, buffer.padded_len());
+            let buffer: Buffer = self.fill(buffer.into(), vec![place]).await?;
             bytes.extend_from_slice(&buffer[lead..]);
-            position += (buffer.len() - lead) as u64;
+            offset += buffer.len() - lead;
         }
         Ok(bytes)
+    }
+
+    /// Each place is read by its own device's queue, all at once.
+    async fn fill<T>(&self, mut room: Room<T>, places: Vec<Place>) -> Result<T, ReadError> {
+        let read = |(segment, offset, len): Place| {
+            let (device, target) = (self.device(device_of(segment)), room.take(len));
+            async move {
+                device.ok_or(ReadError::Hung)?.read(format::position(segment, offset), target).await
+            }
+        };
+        // All are waited for, so that one which hangs is noticed.
+        let outcomes = join_all(places.into_iter().map(read).collect::<Vec<_>>()).await;
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+        room.finish().ok_or(ReadError::Hung)
     }
 }

@@ -1,18 +1,33 @@
-//! Reading the summaries at start. The values themselves are not read.
+//! Reading summaries, at start and when a device returns. The values themselves are not read.
 
-use std::collections::HashMap;
-use std::io;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use tokio::runtime::Handle;
 
-use super::Store;
-use super::format::{self, Frame, Record, RecordAt, SEGMENT_BYTES, SegmentId};
+use super::format::{DeviceId, Frame, Record, RecordAt, SEGMENT_BYTES, SegmentId, device_of};
 use super::sectors::Head;
+use super::{ReadError, Store};
 
 const SMALL_SUMMARIES_AT_ONCE: usize = 64;
 const SUMMARY_BYTES_AT_ONCE: usize = 24 << 20;
+
+/// A record whose bit was set when its summary was read.
+pub struct Scanned<'a> {
+    pub at: RecordAt,
+    pub record: Record<'a>,
+    /// That of its commit.
+    pub sequence: u64,
+    generation: u64,
+}
+
+impl Scanned<'_> {
+    /// Those that have the record or some of its value. One may be named often.
+    pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
+        let segments = self.record.extents.iter().map(|extent| extent.segment);
+        segments.chain([self.at.segment]).map(device_of)
+    }
+}
 
 impl Store {
     /// The segments in use, oldest first.
@@ -22,29 +37,50 @@ impl Store {
         segments
     }
 
-    /// Blocks while it shows `take` every record that counts, oldest first. Those that it does not
-    /// take, and those that cannot be read, stop counting.
-    pub fn scan(self: &Arc<Self>, mut take: impl FnMut(RecordAt, Record<'_>) -> bool) {
-        let segments = self.segments();
-        let opened: HashMap<_, _> = segments.iter().map(|(id, head)| (*id, head.opened)).collect();
+    /// Whether it has not been cleared, overwritten in part, or outdated while a device was away.
+    pub fn still_counts(&self, found: &Scanned<'_>, fingerprint: impl FnOnce() -> u64) -> bool {
+        let (book, Scanned { at, record, sequence, .. }) = (self.ledger.book(), found);
+        let is_intact = |segment| {
+            segment == at.segment || book.head(segment).is_some_and(|head| head.opened <= *sequence)
+        };
+        let is_on = |device| found.devices().any(|one| one == device);
+        book.head(at.segment).is_some_and(|head| head.generation == found.generation)
+            && book.is_live(*at)
+            && record.extents.iter().all(|extent| is_intact(extent.segment))
+            && !(book.missed.is_kept() && book.missed.voids(fingerprint(), *sequence, is_on))
+    }
+
+    /// Blocks while it shows `keep` the records of the segments that `is_wanted` picks, oldest
+    /// segment first. Those that it does not keep, and those that are damaged, stop counting.
+    pub fn scan(
+        self: &Arc<Self>,
+        is_wanted: impl Fn(SegmentId) -> bool,
+        mut keep: impl FnMut(Scanned<'_>) -> bool,
+    ) {
+        let mut segments = self.segments();
+        segments.retain(|&(segment, _)| is_wanted(segment));
         let largest = segments.iter().map(|(_, head)| head.summary_bytes).max().unwrap_or(0);
         let reads = segments.into_iter().map(|(segment, head)| {
             // Allocated here, since what other threads' heaps have grown to is not given back.
             let (this, room) = (self.clone(), Vec::with_capacity(head.summary_bytes));
+            // First, since a frame of an open segment may still be on its way.
+            let live = self.ledger.book().live(segment, &head);
             // A task, so that it goes on while this thread is busy with the summary before.
             let reading = tokio::spawn(async move {
-                let start = format::position(segment, SEGMENT_BYTES - head.summary_bytes);
-                this.read_into(room, start, head.summary_bytes).await
+                let start = SEGMENT_BYTES - head.summary_bytes;
+                this.read_into(room, segment, start, head.summary_bytes).await
             });
-            async move { (segment, head, reading.await.map_err(io::Error::other).flatten()) }
+            async move { (segment, head, live, reading.await.unwrap_or(Err(ReadError::Hung))) }
         });
         let at_once = SMALL_SUMMARIES_AT_ONCE.min(SUMMARY_BYTES_AT_ONCE / largest.max(1));
         let mut summaries = stream::iter(reads).buffered(at_once);
-        while let Some((segment, head, summary)) = Handle::current().block_on(summaries.next()) {
-            let live: Vec<u16> = self.ledger.book().live(segment).collect();
+        while let Some((segment, head, live, read)) = Handle::current().block_on(summaries.next()) {
+            if read.is_err() && !self.is_attached(device_of(segment)) {
+                continue;
+            }
             let (mut live, mut dropped) = (live.into_iter().peekable(), Vec::new());
-            let mut is_damaged = false;
-            for frame in Frame::all_in(&summary.unwrap_or_default(), head.generation) {
+            let (mut is_damaged, generation) = (false, head.generation);
+            for frame in Frame::all_in(&read.unwrap_or_default(), generation) {
                 for (index, record) in (frame.first_index..).zip(frame.records()) {
                     while let Some(lost) = live.next_if(|&next| usize::from(next) < index) {
                         is_damaged = true;
@@ -53,36 +89,23 @@ impl Store {
                     let Some(index) = live.next_if(|&next| usize::from(next) == index) else {
                         continue;
                     };
-                    let is_intact = record.extents.iter().all(|extent| {
-                        extent.segment == segment
-                            || opened.get(&extent.segment).is_some_and(|&at| at <= frame.opened)
-                    });
-                    if !(is_intact && take(RecordAt { segment, index }, record)) {
+                    let at = RecordAt { segment, index };
+                    if !keep(Scanned { at, record, sequence: frame.sequence, generation }) {
                         dropped.push(index);
                     }
                 }
             }
-            if is_damaged || live.peek().is_some() {
-                self.health.found_damage("a summary of the KV store");
-            }
+            is_damaged |= live.peek().is_some();
             let mut book = self.ledger.book();
-            dropped
-                .into_iter()
-                .chain(live)
-                .for_each(|index| book.set(RecordAt { segment, index }, false));
-        }
-    }
-
-    /// Blocks while it gives back the room of all segments that are not in use.
-    pub fn trim(&self) {
-        let in_use: Vec<_> = self.ledger.book().heads().map(|(segment, _)| segment).collect();
-        let end = format::segments_in(self.file.metadata().map_or(0, |metadata| metadata.len()));
-        let mut start = 0;
-        for segment in in_use.into_iter().chain([end]) {
-            if start < segment {
-                let _ = self.punch(start..segment);
+            // It may have been used again since it was read.
+            if book.head(segment).is_some_and(|now| now.generation == generation) {
+                let lost = dropped.into_iter().chain(live);
+                lost.for_each(|index| book.set(RecordAt { segment, index }, false));
+                drop(book);
+                if is_damaged {
+                    self.found_damage(segment, "a summary of the KV store");
+                }
             }
-            start = segment.saturating_add(1);
         }
     }
 }

@@ -60,6 +60,7 @@ impl Kv {
                         self.lend(&entry.extents(), wanted_range(want, len), descriptors)
                 {
                     (place, lent_extents) = (lent, lent_extents + entry.extents().len());
+                    self.note_read_from_disk(state, slot);
                     state.note_get(slot, now);
                     state.events.disk_hits += 1;
                 }
@@ -74,7 +75,7 @@ impl Kv {
     }
 
     fn lend(&self, extents: &Extents, wanted: Range<usize>, to: &mut Descriptors) -> Option<Place> {
-        let store = &self.disk.as_ref().filter(|_| !extents.is_empty())?.store;
+        let store = &self.disk().filter(|_| !extents.is_empty())?.store;
         let (mut start, mut end, mut stretches) = (0, 0, SmallVec::new());
         for extent in extents {
             let range = end..end + extent.len as usize;
@@ -83,6 +84,7 @@ impl Kv {
                 start = end;
             } else if range.start < wanted.end {
                 stretches.push(to.lend(store.lend(extent)?));
+                store.read_bytes.add(range.len());
             }
         }
         Some(Place::Disk { start, stretches })

@@ -97,6 +97,9 @@ pub enum Flag {
     ReadSinceWritten = 8,
     Pinned = 16,
     Orphan = 32,
+    /// It is a block of a file, which the policy does not know.
+    Block = 64,
+    ReadFromCapacity = 128,
 }
 
 #[derive(Default)]
@@ -125,6 +128,10 @@ impl Entry {
 
     pub fn is_free(&self) -> bool {
         self.key.len() == 0
+    }
+
+    pub fn is_block(&self) -> bool {
+        self.is(Flag::Block)
     }
 
     pub fn len(&self) -> usize {

@@ -9,7 +9,7 @@ impl Kv {
         let failed = |cause: &dyn std::fmt::Display| {
             Refusal::Disk(format!("some values are only in memory: {cause}"))
         };
-        let Some(disk) = &self.disk else {
+        let Some(disk) = self.disk() else {
             return self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(failed(cause)));
         };
         if disk.store.is_deleted() {
@@ -37,6 +37,11 @@ impl Kv {
             settled.await;
         };
         let synced = disk.store.sync().await;
+        if let Some(path) = disk.left_unsynced.lock().take() {
+            let problem =
+                format!("some values may be lost: {} left before it was synced", path.display());
+            return Err(Refusal::Disk(problem));
+        }
         if has_refused {
             return Err(failed(&*disk.last_refusal.lock()));
         }

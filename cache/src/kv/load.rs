@@ -54,6 +54,7 @@ impl Loader {
             self.start();
         }
         self.values.push(&extents, into);
+        self.kv.note_read_from_disk(state, slot);
         let (outcome, loading) = oneshot::channel();
         self.waiting.push(Waiting { slot, serial, extents, outcome });
         let loading = loading.shared();
@@ -79,7 +80,7 @@ impl Drop for Loader {
 
 impl Kv {
     async fn load(self: Arc<Self>, values: Neighbours, waiting: Vec<Waiting>) {
-        let store = &self.disk.as_ref().expect("a value that is not in memory is on disk").store;
+        let store = &self.disk().expect("a value that is not in memory is on disk").store;
         self.back(values.runs()).await;
         let reads = store.read_values(values).await;
 
@@ -98,7 +99,7 @@ impl Kv {
                 }
                 Err(error) => {
                     if error == ReadError::Mismatch {
-                        store.health.found_damage("a KV value");
+                        store.found_damage(extents[0].segment, "a KV value");
                     }
                     // Or lookups would promise it for ever. A disk that only hangs may come back.
                     if error != ReadError::Hung {

@@ -1,5 +1,8 @@
 //! KV: values under keys, in memory and in the extent store, within the node's budgets.
 
+mod blocks;
+mod committing;
+mod devices;
 mod direct;
 mod entry;
 mod expiry;
@@ -35,8 +38,8 @@ mod writer;
 
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -46,8 +49,10 @@ use tokio::sync::{Notify, OnceCell, watch};
 
 use crate::counter::Counter;
 use crate::extents::{self, Store};
+use crate::health::Health;
 use crate::memory::Memory;
 use crate::mirror::Mirrors;
+pub use devices::{DeviceSettings, Drain};
 use entry::Now;
 pub use files::KvFiles;
 use policy::Slot;
@@ -67,7 +72,8 @@ const SWEEPS_AT_MOST_APART: Duration = Duration::from_secs(600);
 
 struct Disk {
     store: Arc<Store>,
-    mirrors: Arc<Mirrors>,
+    /// The budget that the directory's file draws on, if there is one.
+    mirrors: Option<Arc<Mirrors>>,
     space: tokio::sync::Mutex<Space>,
     /// Has a receiver for each flush that is waiting.
     flushes: watch::Sender<()>,
@@ -75,14 +81,37 @@ struct Disk {
     /// Wakes flushes after each commit.
     settled: Notify,
     last_refusal: Mutex<String>,
+    was_failing: AtomicBool,
+    /// A device that has left with values which the next flush cannot vouch for.
+    left_unsynced: Mutex<Option<PathBuf>>,
+    /// How many commits have been laid out and not settled.
+    underway: watch::Sender<usize>,
+    upkeep: Notify,
+    written_bytes: Counter,
     rewritten_bytes: Counter,
 }
 
 impl Disk {
-    fn new(store: Arc<Store>, mirrors: Arc<Mirrors>, space: Space) -> Self {
-        let (flushes, hurry, settled, last_refusal, rewritten_bytes) = Default::default();
+    fn new(store: Arc<Store>, mirrors: Option<Arc<Mirrors>>, space: Space) -> Self {
+        let (flushes, hurry, settled, last_refusal, was_failing, left_unsynced) =
+            Default::default();
+        let (underway, upkeep, written_bytes, rewritten_bytes) = Default::default();
         let space = space.into();
-        Self { store, mirrors, space, flushes, hurry, settled, last_refusal, rewritten_bytes }
+        Self {
+            store,
+            mirrors,
+            space,
+            flushes,
+            hurry,
+            settled,
+            last_refusal,
+            was_failing,
+            left_unsynced,
+            underway,
+            upkeep,
+            written_bytes,
+            rewritten_bytes,
+        }
     }
 }
 
@@ -90,7 +119,12 @@ pub struct Kv {
     state: Mutex<State>,
     memory: Arc<Memory>,
     folder: PathBuf,
-    disk: Option<Disk>,
+    health: Arc<Health>,
+    /// A node without a disk budget gets one with its first device.
+    disk: OnceLock<Disk>,
+    daily_write_bytes: Option<u64>,
+    /// For adding a device, or pinning on one.
+    additions: tokio::sync::Mutex<()>,
     /// If there should have been one.
     why_no_disk: Option<String>,
     /// Without a disk, an earlier node's store is dropped at the first change.
@@ -109,14 +143,19 @@ impl Kv {
         folder: PathBuf,
         state: State,
         memory: Arc<Memory>,
+        health: Arc<Health>,
         disk: Option<Disk>,
         why_no_disk: Option<String>,
+        daily_write_bytes: Option<u64>,
     ) -> Self {
         Self {
             state: Mutex::new(state),
             memory,
             folder,
-            disk,
+            health,
+            disk: disk.map(OnceLock::from).unwrap_or_default(),
+            daily_write_bytes,
+            additions: tokio::sync::Mutex::default(),
             why_no_disk,
             store_discarded: OnceCell::new(),
             queued: Notify::new(),
@@ -127,6 +166,10 @@ impl Kv {
             sessions: AtomicUsize::new(0),
             pooled: pooled::Pooled::default(),
         }
+    }
+
+    fn disk(&self) -> Option<&Disk> {
+        self.disk.get()
     }
 
     /// The arena, for a client to map.
@@ -177,7 +220,7 @@ impl Kv {
 
     /// Returns once no value that has been replaced, deleted or evicted can come back.
     async fn make_changes_last(&self) -> Result<(), Refusal> {
-        let outcome = match &self.disk {
+        let outcome = match self.disk() {
             Some(disk) => disk.store.ledger.make_clears_last().await,
             None => {
                 let discard = || self.in_folder(extents::discard);
@@ -210,30 +253,30 @@ impl Kv {
 
     /// Lets the disk take what it can before the node ends.
     pub(crate) async fn settle(&self) {
-        let has_changed = self.disk.as_ref().is_some_and(|disk| {
+        let has_changed = self.disk().is_some_and(|disk| {
             self.state.lock().backlog.last_serial > 0 || disk.store.ledger.book().epoch > 0
         });
         if has_changed && let Err(Refusal::Disk(problem)) = self.flush().await {
             tracing::warn!("{problem}");
         }
+        self.save_devices().await;
     }
 
     pub fn stats(&self) -> KvStats {
         let (state, heap) = (self.state.lock(), &self.memory.values);
-        let markers =
-            state.namespace(pooled::DIRECTORIES).map_or(0, |id| state.table.namespaces[id].keys);
-        let namespaces =
-            state.table.namespaces.all().filter(|one| *one.name != *pooled::DIRECTORIES);
-        let namespaces = namespaces.map(|namespace| NamespaceStats {
+        let (hidden, namespaces): (Vec<_>, _) = (state.table.namespaces.all())
+            .partition(|one| [pooled::DIRECTORIES, blocks::BLOCKS].contains(&&*one.name));
+        let hidden_keys: usize = hidden.iter().map(|namespace| namespace.keys).sum();
+        let namespaces = namespaces.into_iter().map(|namespace| NamespaceStats {
             name: namespace.name.to_string(),
             keys: namespace.keys as u64,
             value_bytes: namespace.value_bytes as u64,
             quota_bytes: namespace.quota_bytes.map(|bytes| bytes as u64),
         });
-        let of_disk = |count: fn(&Disk) -> u64| self.disk.as_ref().map_or(0, count);
+        let of_disk = |count: fn(&Disk) -> u64| self.disk().map_or(0, count);
         KvStats {
-            keys: (state.table.len() - markers) as u64,
-            value_bytes: state.value_bytes as u64,
+            keys: (state.table.len() - hidden_keys) as u64,
+            value_bytes: state.bytes_of_values() as u64,
             pinned_keys: state.pins.len() as u64,
             memory_bytes: heap.used_bytes() as u64,
             lent_bytes: heap.lent_bytes() as u64,
@@ -242,9 +285,9 @@ impl Kv {
                 + state.table.len() * state.versions.bytes_per_key()
                 + state.files.memory_bytes()) as u64,
             unwritten_bytes: state.backlog.bytes as u64,
-            disk_bytes: of_disk(|disk| disk.mirrors.lent_bytes()),
+            disk_bytes: of_disk(|disk| disk.mirrors.as_ref().map_or(0, |one| one.lent_bytes())),
             read_bytes: of_disk(|disk| disk.store.read_bytes.get()),
-            written_bytes: of_disk(|disk| disk.store.written_bytes.get()),
+            written_bytes: of_disk(|disk| disk.written_bytes.get()),
             rewritten_bytes: of_disk(|disk| disk.rewritten_bytes.get()),
             connections: self.sessions.load(Ordering::Relaxed) as u64,
             events: state.events.clone(),

@@ -1,14 +1,21 @@
-//! Moving what is still of use out of a segment.
+//! Moving values, or those of their extents that are in the wrong place. They are served meanwhile,
+//! and one that changes under its move stays as it has become.
 
 use std::io;
 
 use tierio_transports::arena::MAX_SMALL_BYTES;
 
+use super::committing::{Cargo, Placed, Underway};
 use super::entry::Placement;
 use super::policy::Slot;
-use super::writer::{Label, Placed};
+use super::relabel::EXTENT_BYTES;
+use super::segments::{disk_bytes, shares};
+use super::state::State;
+use super::writer::Label;
 use super::{Disk, Kv};
-use crate::extents::{Commit, Extents, Log, ReadError, RecordAt, SegmentId};
+use crate::extents::{
+    Commit, DIRECTORY, DeviceId, Extent, Extents, Log, ReadError, RecordAt, SEGMENT_BYTES,
+};
 use crate::health::Health;
 
 struct Survivor {
@@ -17,13 +24,11 @@ struct Survivor {
     is_small: bool,
     record: RecordAt,
     extents: Extents,
-    /// The bytes of each extent that is in the segment, by its index among `extents`.
+    /// Each extent that moves, by its index among `extents`, with its bytes once they are read.
     moving: Vec<(usize, Vec<u8>)>,
-    is_damaged: bool,
 }
 
 impl Survivor {
-    /// Its extents in other segments stay where they are.
     fn add_to(&self, commit: &mut Commit<'_>) -> Placed {
         let mut extents = Extents::new();
         for (index, &extent) in self.extents.iter().enumerate() {
@@ -34,102 +39,180 @@ impl Survivor {
         }
         Ok((commit.add_record(self.label.record(&extents))?, extents))
     }
+
+    fn is_unchanged(&self, state: &State) -> bool {
+        let entry = &state.table[self.slot];
+        entry.placement.record() == Some(self.record)
+            && entry.extents() == self.extents
+            && !state.superseded.contains_key(&self.slot)
+    }
+
+    fn moving_bytes(&self) -> usize {
+        self.moving.iter().map(|&(index, _)| self.extents[index].len as usize).sum()
+    }
+}
+
+/// About a segment's worth at most.
+pub struct Move {
+    survivors: Vec<Survivor>,
+    /// What it needs of the log.
+    pub bytes: usize,
+}
+
+impl Move {
+    pub fn is_empty(&self) -> bool {
+        self.survivors.is_empty()
+    }
+}
+
+impl State {
+    /// The records of `slots` move, with the extents that `is_moved` picks.
+    pub fn plan_move(
+        &self,
+        slots: impl IntoIterator<Item = Slot>,
+        is_moved: impl Fn(&Extent) -> bool,
+    ) -> Move {
+        let (mut survivors, mut data_bytes, mut bytes) = (Vec::new(), 0, 0);
+        for slot in slots {
+            let entry = &self.table[slot];
+            let Some(record) = entry.placement.record() else { continue };
+            if data_bytes >= SEGMENT_BYTES {
+                break;
+            }
+            let (extents, mut moving) = (entry.extents(), Vec::new());
+            for (index, extent) in extents.iter().enumerate() {
+                if is_moved(extent) && data_bytes < SEGMENT_BYTES {
+                    data_bytes += extent.len as usize;
+                    moving.push((index, Vec::new()));
+                }
+            }
+            let (label, is_small) = (self.label(slot), entry.len() <= MAX_SMALL_BYTES);
+            let survivor = Survivor { slot, label, is_small, record, extents, moving };
+            bytes += disk_bytes(entry.key.len(), survivor.moving_bytes())
+                + survivor.extents.len() * EXTENT_BYTES;
+            survivors.push(survivor);
+        }
+        // Small values first, so that they share pages.
+        survivors.sort_by_key(|one| (!one.is_small, one.label.namespace.clone(), one.record.index));
+        Move { survivors, bytes }
+    }
+
+    /// For a value whose place on the disk is of no more use.
+    fn rewrite_or_evict(&mut self, slot: Slot) {
+        match self.table[slot].memory {
+            Some(_) => self.queue(slot),
+            None => self.evict(slot),
+        }
+    }
 }
 
 impl Kv {
-    /// Leaves the segment empty, unless it fails.
-    pub(super) async fn move_out(
+    /// Those that turn out damaged leave the move, and the disk.
+    pub(super) async fn read_move(&self, disk: &Disk, plan: &mut Move) -> io::Result<()> {
+        let mut wanted = Vec::new();
+        for (owner, survivor) in plan.survivors.iter().enumerate() {
+            let moving = survivor.moving.iter().enumerate();
+            wanted
+                .extend(moving.map(|(place, (index, _))| (owner, place, survivor.extents[*index])));
+        }
+        wanted.sort_by_key(|(.., extent)| (extent.segment, extent.offset));
+        let extents: Vec<_> = wanted.iter().map(|&(.., extent)| extent).collect();
+        let (reads, mut damaged) = (disk.store.read_extents(&extents).await, Vec::new());
+        for ((owner, place, extent), read) in wanted.into_iter().zip(reads) {
+            match read {
+                Ok(bytes) => plan.survivors[owner].moving[place].1 = bytes,
+                Err(ReadError::Hung) => return Err(Health::hung_error()),
+                Err(error) => damaged.push((owner, extent.segment, error)),
+            }
+        }
+        damaged.sort_by_key(|&(owner, ..)| std::cmp::Reverse(owner));
+        damaged.dedup_by_key(|(owner, ..)| *owner);
+        let mut state = self.state.lock();
+        for (owner, segment, error) in damaged {
+            let survivor = plan.survivors.remove(owner);
+            if survivor.is_unchanged(&state) {
+                if error == ReadError::Mismatch {
+                    disk.store.found_damage(segment, "a KV value");
+                }
+                state.rewrite_or_evict(survivor.slot);
+                self.queued.notify_one();
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn lay_out_move(
         &self,
         disk: &Disk,
         log: &mut Log,
-        segment: SegmentId,
-    ) -> io::Result<()> {
-        let mut survivors = self.survivors(segment);
-        if survivors.is_empty() {
-            return Ok(());
-        }
-        read_survivors(disk, segment, &mut survivors).await?;
-        let (damaged, survivors): (Vec<_>, _) = survivors.into_iter().partition(|s| s.is_damaged);
+        group: &[DeviceId],
+        cargo: Cargo,
+        plan: &Move,
+    ) -> Underway {
         let add_all =
-            |commit: &mut Commit<'_>| survivors.iter().map(|s| s.add_to(commit)).collect();
-        let placed = self.commit(disk, log, add_all).await?;
+            |commit: &mut Commit<'_>| plan.survivors.iter().map(|s| s.add_to(commit)).collect();
+        self.lay_out(disk, log, group, cargo, add_all)
+    }
+
+    /// Returns how many bytes have moved.
+    pub(super) async fn finish_move(
+        &self,
+        disk: &Disk,
+        plan: Move,
+        cargo: Cargo,
+        underway: Underway,
+    ) -> io::Result<usize> {
+        let mut written = underway.write(disk).await;
         // A value that was flushed must be safe in its new place before that counts, and that must
         // count for good before its old place is given up.
-        disk.store.sync_data().await?;
+        let devices = written.devices();
+        if written.placed.is_ok()
+            && let Err(error) = disk.store.sync_data(&devices).await
+        {
+            written.placed = Err(error);
+        }
+        let (mut moved, mut left, mut moved_bytes) = (Vec::new(), Vec::new(), 0);
         {
             let mut state = self.state.lock();
-            let placed = placed.into_iter().map(Result::ok);
-            let outcomes =
-                survivors.iter().zip(placed).chain(damaged.iter().map(|one| (one, None)));
-            for (Survivor { slot, record: old, moving, .. }, placed) in outcomes {
+            for (survivor, placed) in plan.survivors.iter().zip(written.settle(&mut state, disk)?) {
+                let &Survivor { slot, record: old, .. } = survivor;
                 match placed {
-                    _ if state.table[*slot].placement.record() != Some(*old) => {}
-                    Some((record, extents)) => {
-                        state.replace_placement(*slot, Placement::on_disk(record, &extents));
+                    _ if !survivor.is_unchanged(&state) => {}
+                    Ok((record, extents)) => {
+                        for (segment, _) in shares(&state.table[slot]) {
+                            state.segments.hold(segment);
+                            left.push(segment);
+                        }
+                        state.replace_placement(slot, Placement::on_disk(record, &extents));
                         // That of a value which has just been renamed may count no more.
-                        state.set_live(record, state.is_live(*old));
-                        state.superseded.insert(*slot, *old);
-                        disk.rewritten_bytes.add(moving.iter().map(|(_, bytes)| bytes.len()).sum());
+                        state.set_live(record, state.is_live(old));
+                        state.superseded.insert(slot, old);
+                        moved.push((slot, old));
+                        moved_bytes += survivor.moving_bytes();
                     }
-                    None if state.table[*slot].memory.is_some() => state.queue(*slot),
-                    None => state.evict(*slot),
+                    // The smallest disks have no other way to gain room.
+                    Err(_)
+                        if cargo == Cargo::Survivors
+                            && devices.iter().all(|&one| one == DIRECTORY) =>
+                    {
+                        state.rewrite_or_evict(slot);
+                    }
+                    Err(_) => {}
                 }
             }
         }
+        disk.rewritten_bytes.add(if cargo == Cargo::Survivors { moved_bytes } else { 0 });
         self.queued.notify_one();
-        let synced = disk.store.sync().await;
+        let synced = disk.store.sync_ledger().await;
         let mut state = self.state.lock();
-        for (_, record) in std::mem::take(&mut state.superseded) {
-            state.set_live(record, false);
-        }
-        synced
-    }
-
-    /// Small values first, so that they share pages.
-    fn survivors(&self, segment: SegmentId) -> Vec<Survivor> {
-        let state = self.state.lock();
-        let survivor = |(slot, _)| {
-            let entry = &state.table[slot];
-            Survivor {
-                slot,
-                label: state.label(slot),
-                is_small: entry.len() <= MAX_SMALL_BYTES,
-                record: entry.placement.record().expect("a member is on disk"),
-                extents: entry.extents(),
-                moving: Vec::new(),
-                is_damaged: false,
-            }
-        };
-        let mut survivors: Vec<_> = state.members(segment).into_iter().map(survivor).collect();
-        survivors.sort_by_key(|one| (!one.is_small, one.label.namespace.clone(), one.record.index));
-        survivors
-    }
-}
-
-async fn read_survivors(
-    disk: &Disk,
-    segment: SegmentId,
-    survivors: &mut [Survivor],
-) -> io::Result<()> {
-    let mut wanted = Vec::new();
-    for (owner, survivor) in survivors.iter().enumerate() {
-        let here = survivor.extents.iter().enumerate().filter(|(_, e)| e.segment == segment);
-        wanted.extend(here.map(|(index, &extent)| (owner, index, extent)));
-    }
-    wanted.sort_by_key(|(.., extent)| extent.offset);
-    let extents: Vec<_> = wanted.iter().map(|&(.., extent)| extent).collect();
-    for ((owner, index, _), read) in wanted.into_iter().zip(disk.store.read_extents(&extents).await)
-    {
-        match read {
-            Ok(bytes) => survivors[owner].moving.push((index, bytes)),
-            Err(ReadError::Hung) => return Err(Health::hung_error()),
-            Err(error) => {
-                if error == ReadError::Mismatch {
-                    disk.store.health.found_damage("a KV value");
-                }
-                survivors[owner].is_damaged = true;
+        for (slot, old) in moved {
+            if state.superseded.get(&slot) == Some(&old) {
+                state.superseded.remove(&slot);
+                state.set_live(old, false);
             }
         }
+        left.into_iter().for_each(|segment| state.segments.release(segment));
+        disk.store.ledger.write_soon();
+        synced.map(|()| moved_bytes)
     }
-    Ok(())
 }

@@ -3,17 +3,21 @@
 //! Where the disk is the larger tier, keys are evicted in the policy's order until some segment is
 //! nearly empty. Values of an age lie together and mostly go together, so little is left to move.
 //! Where memory is the larger, the oldest segment goes, and its values live on in memory.
+//! On devices, files go before keys while they have more of the room.
 
 use std::io;
 
+use super::committing::Cargo;
 use super::entry::{Flag, Now, Placement};
 use super::policy::Slot;
 use super::retention::Need;
-use super::segments::shares;
+use super::segments::{Scope, shares};
 use super::space::commit_bytes;
 use super::state::State;
 use super::{Disk, KEYS_PER_STEP, Kv};
-use crate::extents::{Log, SEGMENT_BYTES, SegmentId};
+use crate::extents::{DIRECTORY, DeviceId, Log, SEGMENT_BYTES, SegmentId, Stream, device_of};
+use crate::health::Health;
+use crate::prefetch::LoadId;
 
 /// Moving this much costs a quarter more writing than the puts alone.
 const CHEAP_MOVE_BYTES: usize = SEGMENT_BYTES / 5;
@@ -26,9 +30,19 @@ const MAX_SPARED_SEGMENTS: usize = 64;
 pub enum Purpose {
     /// Only a segment that is empty already.
     Tidy,
+    /// Values may move, but none is evicted.
+    Pack,
     Values,
-    /// As for values, but hot keys stay.
+    /// For mirrors. As for values, but hot keys stay.
     Files,
+    /// The same for a load's blocks on devices.
+    Blocks(LoadId),
+}
+
+impl Purpose {
+    fn spares_hot_keys(self) -> bool {
+        matches!(self, Self::Files | Self::Blocks(_))
+    }
 }
 
 enum Choice {
@@ -49,40 +63,55 @@ impl State {
     }
 
     /// Nothing is evicted while a quarter of the segments' room is dead and can be had by moving.
-    fn is_crowded(&self) -> bool {
-        self.segments.live_bytes > self.segments.len().saturating_sub(1) * SEGMENT_BYTES / 4 * 3
+    fn is_crowded(&self, devices: &[DeviceId]) -> bool {
+        let segments = self.segments.len(devices).saturating_sub(devices.len());
+        self.segments.live_bytes(devices) > segments * SEGMENT_BYTES / 4 * 3
     }
 
+    /// `is_left_behind` says that most keys are on other devices, where evicting would gain nothing.
     fn choose(
         &mut self,
-        open: Option<SegmentId>,
+        scope: &Scope,
         movable_bytes: usize,
         purpose: Purpose,
+        is_left_behind: bool,
     ) -> Choice {
         let now = Now::read();
+        let load = if let Purpose::Blocks(load) = purpose { Some(load) } else { None };
+        let has_files = |state: &Self| state.blocks.bytes > 0 && scope.devices != [DIRECTORY];
         for _ in 0..KEYS_PER_STEP {
-            let Some((segment, live_bytes)) = self.segments.emptiest(open) else {
+            let Some((segment, live_bytes)) = self.segments.emptiest(scope) else {
                 return Choice::None;
             };
             let can_move = purpose != Purpose::Tidy && commit_bytes(live_bytes) <= movable_bytes;
-            let is_worth_it = live_bytes <= CHEAP_MOVE_BYTES || !self.is_crowded();
+            let is_worth_it = live_bytes <= CHEAP_MOVE_BYTES || !self.is_crowded(&scope.devices);
             if live_bytes == 0 || (can_move && is_worth_it) {
                 return Choice::Segment(segment);
             }
-            if purpose == Purpose::Tidy {
+            let last_resort = if can_move { Choice::Segment(segment) } else { Choice::None };
+            if matches!(purpose, Purpose::Tidy | Purpose::Pack) {
                 return Choice::None;
             }
-            let is_expendable = |slot: &Slot, state: &Self| {
-                purpose == Purpose::Values || !state.table[*slot].is_hot(now)
-            };
-            if !self.disk_is_larger() {
-                return self.thin_oldest(open, movable_bytes, purpose, now);
+            if has_files(self) && 2 * self.blocks.bytes > self.value_bytes {
+                match self.evict_file(load) {
+                    true => return Choice::NotYet,
+                    false if load.is_some() => return last_resort,
+                    false => {}
+                }
             }
-            match self.next_victim(None, Need::plain(now)).filter(|slot| is_expendable(slot, self))
+            if !self.disk_is_larger() || is_left_behind {
+                return match self.thin_oldest(scope, movable_bytes, purpose, now) {
+                    Choice::None if has_files(self) && self.evict_file(load) => Choice::NotYet,
+                    other => other,
+                };
+            }
+            let victim = self.next_victim(None, Need::plain(now));
+            match victim
+                .filter(|&slot| !(purpose.spares_hot_keys() && self.table[slot].is_hot(now)))
             {
                 Some(slot) => self.evict(slot),
-                None if can_move => return Choice::Segment(segment),
-                None => return Choice::None,
+                None if has_files(self) && self.evict_file(load) => return Choice::NotYet,
+                None => return last_resort,
             }
         }
         Choice::NotYet
@@ -91,21 +120,23 @@ impl State {
     /// A value that was read since it was written gets one more round on the disk.
     fn thin_oldest(
         &mut self,
-        open: Option<SegmentId>,
+        scope: &Scope,
         movable_bytes: usize,
         purpose: Purpose,
         now: Now,
     ) -> Choice {
-        let first_round = self.segments.len().min(MAX_SPARED_SEGMENTS);
-        for round in 0..first_round + self.segments.len() {
-            let Some(segment) = self.segments.oldest(open) else { break };
+        let segments = self.segments.len(&scope.devices);
+        let first_round = segments.min(MAX_SPARED_SEGMENTS);
+        for round in 0..first_round + segments {
+            let Some(segment) = self.segments.oldest(scope) else { break };
             let is_first_round = round < first_round;
             let (kept, others): (Vec<_>, _) =
                 self.members(segment).into_iter().partition(|&(slot, _)| {
                     let entry = &self.table[slot];
                     let must_stay = entry.is(Flag::Pinned)
+                        || entry.is_block()
                         || (is_first_round && entry.is_held(now))
-                        || (purpose == Purpose::Files && entry.is_hot(now));
+                        || (purpose.spares_hot_keys() && entry.is_hot(now));
                     (must_stay && entry.memory.is_none())
                         || (is_first_round
                             && (entry.is(Flag::ReadSinceWritten) || entry.is(Flag::Pinned)))
@@ -121,6 +152,12 @@ impl State {
         Choice::None
     }
 
+    /// For a segment that is empty.
+    pub fn erase(&mut self, segment: SegmentId) {
+        self.segments.remove(segment);
+        self.ledger.iter().for_each(|ledger| ledger.book().erase(segment));
+    }
+
     pub fn drop_from_disk(&mut self, slot: Slot) {
         match self.table[slot].memory {
             Some(_) => self.place(slot, Placement::Nowhere),
@@ -130,33 +167,59 @@ impl State {
 }
 
 impl Kv {
-    /// Returns whether the log has gained room.
+    /// Returns whether the log has gained room on these devices.
     pub(super) async fn reclaim(
         &self,
         disk: &Disk,
         log: &mut Log,
+        group: &[DeviceId],
         purpose: Purpose,
     ) -> io::Result<bool> {
-        let available_bytes = log.available_bytes();
-        let segment = loop {
-            let movable_bytes = available_bytes.min(MAX_MOVE_BYTES);
-            let choice = self.state.lock().choose(log.open_segment(), movable_bytes, purpose);
-            match choice {
-                Choice::Segment(segment) => break segment,
-                Choice::NotYet => tokio::task::yield_now().await,
-                Choice::None => return Ok(false),
+        if disk.store.health.is_hung() {
+            return Err(Health::hung_error());
+        }
+        let available_bytes = log.available_bytes(group, Stream::Survivors);
+        let is_left_behind = group == [DIRECTORY] && self.device_segments(disk) > 0;
+        let scope = Scope { devices: group.into(), open: log.open_segments(group) };
+        // The segments of a device that is away pass for empty once its keys are shelved.
+        let require_up =
+            |devices: &[DeviceId]| match devices.iter().all(|&one| disk.store.is_up(one)) {
+                true => Ok(()),
+                false => Err(io::Error::other("a device has been set aside")),
+            };
+        let (segment, mut plan) = loop {
+            {
+                let (mut state, movable_bytes) =
+                    (self.state.lock(), available_bytes.min(MAX_MOVE_BYTES));
+                require_up(group)?;
+                match state.choose(&scope, movable_bytes, purpose, is_left_behind) {
+                    Choice::Segment(segment) => {
+                        let slots = state.members(segment).into_iter().map(|(slot, _)| slot);
+                        break (segment, state.plan_move(slots, |one| one.segment == segment));
+                    }
+                    Choice::NotYet => {}
+                    Choice::None => return Ok(false),
+                }
             }
+            tokio::task::yield_now().await;
         };
-        self.move_out(disk, log, segment).await?;
+        self.read_move(disk, &mut plan).await?;
+        if !plan.is_empty() {
+            let underway = self.lay_out_move(disk, log, group, Cargo::Survivors, &plan);
+            self.finish_move(disk, plan, Cargo::Survivors, underway).await?;
+        }
         {
             let mut state = self.state.lock();
+            require_up(&[device_of(segment)])?;
             state.release_formers_in(segment);
-            state.segments.remove(segment);
+            if !state.segments.is_empty(segment) {
+                return Ok(false);
+            }
+            state.erase(segment);
         }
-        disk.store.ledger.book().erase(segment);
-        log.free.push(segment);
+        log.free(segment);
         // Or after a crash its old summary would speak of bytes that have been overwritten.
         disk.store.ledger.write().await?;
-        Ok(log.available_bytes() > available_bytes)
+        Ok(log.available_bytes(group, Stream::Survivors) > available_bytes)
     }
 }

@@ -3,96 +3,127 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use tierio_transports::disk::DiskIo;
 use tierio_transports::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
 
-use super::entry::{Now, Placement};
+use super::blocks::BLOCKS;
+use super::devices::{DeviceSettings, Standing};
+use super::entry::{Flag, Now, Placement};
 use super::policy::Slot;
 use super::retention::Need;
 use super::space::Space;
 use super::state::State;
 use super::{Disk, Kv, quotas};
-use crate::extents::{Log, Record, RecordAt, SEGMENT_COST, Store};
+use crate::extents::{
+    DIRECTORY, DeviceId, Log, Record, RecordAt, Roster, SEGMENT_COST, Store, device_of,
+};
 use crate::health::Health;
 use crate::memory::Memory;
 use crate::mirror::Mirrors;
 
-/// What the disk holds for KV, before the budget is known.
+/// What the disk and the devices hold, before the budget is known.
 pub struct Found {
     folder: PathBuf,
     state: State,
-    /// `None` if no disk was asked for.
+    health: Arc<Health>,
+    /// `None` if there is neither.
     store: Option<io::Result<Arc<Store>>>,
+    new_devices: Vec<DeviceId>,
+    daily_write_bytes: Option<u64>,
 }
 
 impl Found {
-    /// Blocks. It fails only for a newer format, since a broken disk is no reason not to serve.
+    /// Blocks. It fails only for a newer format or a device that is refused, since a broken disk is
+    /// no reason not to serve. Without `devices` nothing is opened.
     pub fn read(
         folder: PathBuf,
         memory: &Memory,
-        io: Option<DiskIo>,
+        has_budget: bool,
+        devices: Option<&DeviceSettings>,
         health: &Arc<Health>,
     ) -> io::Result<Self> {
-        let quotas = quotas::read(&folder)?;
-        let store = match io.map(|io| Store::open(&folder, io, health.clone())) {
-            Some(Err(error)) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
+        use io::ErrorKind::{InvalidData, Unsupported};
+        let (quotas, mut pinned_files) = (quotas::read(&folder)?, Vec::new());
+        let open = |settings: &DeviceSettings| {
+            let roster = Roster::read(&folder)?;
+            pinned_files.clone_from(&roster.pinned_files);
+            let is_needed = has_budget || roster.devices.len() + settings.wanted.len() > 0;
+            is_needed.then(|| Store::open(&folder, roster, has_budget, health.clone())).transpose()
+        };
+        let store = match devices.map(open).and_then(Result::transpose) {
+            Some(Err(error)) if matches!(error.kind(), Unsupported | InvalidData) => {
+                return Err(error);
+            }
             other => other,
         };
-        let mut state = match &store {
-            Some(Ok(store)) => rebuild(store, memory),
-            _ => State::new(memory.values.clone(), None),
+        let (mut state, new_devices) = match (&store, devices) {
+            (Some(Ok(store)), Some(settings)) => {
+                let new_devices = store.gather(&settings.wanted, settings.wipe)?;
+                (rebuild(store, memory), new_devices)
+            }
+            _ => (State::new(memory.values.clone(), None), Vec::new()),
         };
         if let Some(Err(error)) = &store {
             health.write_failed(error);
         }
+        state.blocks.pinned.extend(pinned_files);
         state.fit_index(Need::plain(Now::read()));
         quotas.iter().for_each(|(name, &bytes)| _ = state.apply_quota(name, Some(bytes)));
-        Ok(Self { folder, state, store })
+        let daily_write_bytes = devices.and_then(|settings| settings.daily_write_bytes);
+        Ok(Self { folder, state, health: health.clone(), store, new_devices, daily_write_bytes })
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.state.segments.len() as u64 * SEGMENT_COST
+        self.state.segments.len(&[DIRECTORY]) as u64 * SEGMENT_COST
     }
 
     pub fn start(mut self, memory: Arc<Memory>, mirrors: Option<Arc<Mirrors>>) -> Arc<Kv> {
-        let (disk, why_no_disk) = match (self.store.take(), mirrors) {
-            (Some(Ok(store)), Some(mirrors)) => (Some(self.fit_budget(store, mirrors)), None),
-            (Some(Ok(_)), None) => {
+        let (disk, why_no_disk) = match self.store.take() {
+            Some(Ok(store)) if mirrors.is_some() || store.has_raw_devices() => {
+                (Some(self.fit_budget(store, mirrors)), None)
+            }
+            Some(Ok(_)) => {
                 self.forget_disk();
                 (None, Some("the disk tier could not be opened".into()))
             }
-            (Some(Err(error)), _) => {
-                (None, Some(format!("the store could not be opened: {error}")))
-            }
-            (None, _) => (None, None),
+            Some(Err(error)) => (None, Some(format!("the store could not be opened: {error}"))),
+            None => (None, None),
         };
-        let kv = Arc::new(Kv::new(self.folder, self.state, memory, disk, why_no_disk));
-        if let Some(disk) = &kv.disk {
+        let Self { folder, state, health, daily_write_bytes, .. } = self;
+        let kv =
+            Arc::new(Kv::new(folder, state, memory, health, disk, why_no_disk, daily_write_bytes));
+        if let Some(disk) = kv.disk() {
             kv.measure_disk(disk);
-            disk.mirrors.set_borrower(Arc::downgrade(&kv) as Weak<_>);
+            disk.mirrors.iter().for_each(|one| one.set_borrower(Arc::downgrade(&kv) as Weak<_>));
+            tokio::spawn(kv.clone().keep_writing());
+            kv.start_devices();
         }
-        tokio::spawn(kv.clone().keep_writing());
         tokio::spawn(kv.clone().keep_expiring());
         kv
     }
 
-    /// A budget that has been lowered costs the oldest segments.
-    fn fit_budget(&mut self, store: Arc<Store>, mirrors: Arc<Mirrors>) -> Disk {
+    /// A budget that has been lowered costs the oldest segments of the directory's file.
+    fn fit_budget(&mut self, store: Arc<Store>, mirrors: Option<Arc<Mirrors>>) -> Disk {
         let mut segments = store.segments();
-        let opened = segments.last().map_or(0, |(_, head)| head.opened);
-        let allowed = tierio_transports::to_usize(mirrors.lent_bytes() / SEGMENT_COST);
+        segments.retain(|&(segment, _)| device_of(segment) == DIRECTORY);
+        let lent_bytes = mirrors.as_ref().map_or(0, |mirrors| mirrors.lent_bytes());
+        let allowed = tierio_transports::to_usize(lent_bytes / SEGMENT_COST);
         for (segment, _) in segments.drain(..segments.len().saturating_sub(allowed)) {
             self.state.members(segment).into_iter().for_each(|(slot, _)| self.state.remove(slot));
-            self.state.segments.remove(segment);
-            store.ledger.book().erase(segment);
+            self.state.erase(segment);
         }
-        mirrors.repay(mirrors.lent_bytes() - self.disk_bytes());
+        mirrors.iter().for_each(|mirrors| mirrors.repay(lent_bytes - self.disk_bytes()));
         store.ledger.write_soon();
         store.trim();
+        let mut log = Log::default();
+        for device in store.device(DIRECTORY).into_iter().chain(store.raw_devices()) {
+            let is_new = self.new_devices.contains(&device.number);
+            log.add(device, is_new, |segment| self.state.segments.has(segment));
+        }
         let in_use: BTreeSet<_> = segments.iter().map(|&(segment, _)| segment).collect();
-        Disk::new(store, mirrors, Space::new(Log::after(opened), &in_use))
+        Disk::new(store, mirrors, Space::new(log, &in_use))
     }
 
     fn forget_disk(&mut self) {
@@ -113,43 +144,79 @@ struct Fingerprints {
 fn rebuild(store: &Arc<Store>, memory: &Memory) -> State {
     let mut state = State::new(memory.values.clone(), Some(store.ledger.clone()));
     store.segments().into_iter().for_each(|(segment, _)| state.segments.add(segment));
-    let (now, mut fingerprints) = (Now::read(), Fingerprints::default());
-    store.scan(|at, record| {
-        let Some(fingerprint) = state.restore(at, &record, now) else { return false };
-        fingerprints.own.push(fingerprint);
-        fingerprints.parents.push(record.parent.map_or(0, u64::from_le_bytes));
-        true
-    });
+    let (now, mut fingerprints, mut sequences) = (Now::read(), Fingerprints::default(), Vec::new());
+    store.scan(
+        |_| true,
+        |found| {
+            match state.standing_of(store, &found) {
+                Standing::Void => return false,
+                Standing::Shelved => return true,
+                Standing::Counts => {}
+            }
+            let Some(fingerprint) = state.restore(found.at, &found.record, now) else {
+                return false;
+            };
+            fingerprints.own.push(fingerprint);
+            fingerprints.parents.push(found.record.parent.map_or(0, u64::from_le_bytes));
+            sequences.push(found.sequence);
+            true
+        },
+    );
     // A crash while a value is moved leaves it two records.
-    for slot in state.table.index_all(&fingerprints.own) {
+    for slot in state.table.index_all(&fingerprints.own, &sequences) {
         state.unlink(slot);
     }
     state.restore_chains(&fingerprints);
-    drop(fingerprints);
+    drop((fingerprints, sequences));
+    for slot in 0..state.table.end() {
+        if state.table[slot].is_block() {
+            state.enter_block(slot);
+        }
+    }
+    state.absences.notes_changes = store.ledger.book().missed.is_kept();
+    for device in store.raw_devices() {
+        device.is_indexed.store(true, Ordering::Relaxed);
+        // It may have left half way through the scan.
+        if !device.is_up() && state.note_departure(device.number) {
+            state
+                .segments
+                .newest_first(device.number)
+                .into_iter()
+                .for_each(|one| _ = state.shelve(one));
+        }
+    }
     tierio_transports::release_freed_memory();
     state
 }
 
 impl State {
-    /// Gives the key the next slot, and returns its fingerprint.
-    fn restore(&mut self, at: RecordAt, record: &Record<'_>, now: Now) -> Option<u64> {
-        let len = record.extents.iter().map(|extent| extent.len as usize).sum();
+    pub fn is_worth_restoring(&self, record: &Record<'_>, now: Now) -> bool {
+        let len = record.value_bytes();
         let is_sound = (1..=MAX_KEY_BYTES).contains(&record.key.len())
             && !record.extents.is_empty()
             && len <= MAX_VALUE_BYTES;
         // With less memory than before, a value may be too large ever to load.
         let fits = len <= self.heap.limit_bytes();
-        if !is_sound || !fits || record.expires_at_ms.is_some_and(|at_ms| at_ms <= now.epoch_ms) {
-            return None;
-        }
-        let namespace = self.table.namespaces.find_or_add(record.namespace?)?;
+        is_sound && fits && record.expires_at_ms.is_none_or(|at_ms| at_ms > now.epoch_ms)
+    }
+
+    /// Gives the key the next slot, and returns its fingerprint.
+    fn restore(&mut self, at: RecordAt, record: &Record<'_>, now: Now) -> Option<u64> {
+        let name = record.namespace.filter(|_| self.is_worth_restoring(record, now))?;
+        let namespace = self.table.namespaces.find_or_add(name)?;
         let (slot, fingerprint) = self.table.push(namespace, record.key);
-        self.describe(slot, len, record.expires_at_ms);
+        self.restore_as(slot, at, record);
+        Some(fingerprint)
+    }
+
+    /// Makes a new entry what its record says.
+    pub fn restore_as(&mut self, slot: Slot, at: RecordAt, record: &Record<'_>) {
+        self.describe(slot, record.value_bytes(), record.expires_at_ms);
         self.table[slot].placement = Placement::on_disk(at, &record.extents);
+        self.table[slot].set(Flag::Block, record.namespace == Some(BLOCKS));
         self.segments.charge(slot, &self.table[slot]);
         record.file.iter().for_each(|&fields| self.files.restore(slot, fields));
         record.tag.iter().for_each(|&tag| self.versions.restore(slot, tag));
-        Some(fingerprint)
     }
 
     /// A parent that was moved is found after its children, and the policy must hear of it first.
@@ -157,7 +224,8 @@ impl State {
         let mut is_seen = fixedbitset::FixedBitSet::with_capacity(fingerprints.own.len());
         let mut line: Vec<Slot> = Vec::new();
         for slot in 0..self.table.end() {
-            let mut next = Some(slot).filter(|&slot| !self.table[slot].is_free());
+            let mut next = Some(slot)
+                .filter(|&slot| !self.table[slot].is_free() && !self.table[slot].is_block());
             while let Some(slot) = next.filter(|&slot| !is_seen.put(slot as usize)) {
                 line.push(slot);
                 next = self.recorded_parent(slot, fingerprints);

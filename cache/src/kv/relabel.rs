@@ -1,15 +1,16 @@
 //! Giving a value another key or other attributes. It gets a new record, and its bytes stay put.
 
+use super::committing::Placed;
 use super::entry::Placement;
 use super::policy::Slot;
 use super::segments::{disk_bytes, shares};
 use super::state::State;
-use super::writer::{Label, Placed};
+use super::writer::{Label, Setback};
 use crate::extents::{Commit, Extents, RecordAt};
 
 const MAX_COMMIT_LABEL_BYTES: usize = 256 << 10;
 /// At most, as a record spells it.
-const EXTENT_BYTES: usize = 24;
+pub const EXTENT_BYTES: usize = 24;
 
 pub struct Relabel {
     slot: Slot,
@@ -28,7 +29,9 @@ impl State {
     /// `key` is free. With `must_last`, the old record counts until the new one does.
     pub fn rename(&mut self, slot: Slot, key: &[u8], must_last: bool) {
         self.segments.refund(&shares(&self.table[slot]));
+        self.note_change_of(slot);
         self.table.rename(slot, key);
+        self.note_change_of(slot);
         self.segments.reserve(&shares(&self.table[slot]));
         if !must_last {
             let records = [self.table[slot].placement.record(), self.superseded.remove(&slot)];
@@ -62,6 +65,7 @@ impl State {
         let take = |&slot: &Slot| {
             let old = self.table[slot].placement.record()?;
             self.backlog.relabels.remove(&slot)?;
+            self.backlog.relabelling.insert(slot);
             Some(Relabel {
                 slot,
                 label: self.label(slot),
@@ -77,10 +81,18 @@ impl State {
         &mut self,
         &Relabel { slot, old, .. }: &Relabel,
         placed: Option<&(RecordAt, Extents)>,
+        setback: Setback,
     ) -> Option<(Slot, RecordAt)> {
         let is_outdated = self.backlog.relabels.contains_key(&slot);
+        self.backlog.relabelling.remove(&slot);
+        let record = self.table[slot].placement.record();
         match placed {
-            _ if is_outdated || self.table[slot].placement.record() != Some(old) => {}
+            _ if is_outdated || record.is_none() => {}
+            // It has been moved meanwhile, perhaps under its old name.
+            _ if record != Some(old) || setback == Setback::DeviceLeft => {
+                self.relabel(slot);
+                self.backlog.last_retry_serial = self.backlog.last_serial;
+            }
             Some((record, extents)) => {
                 let formers = self.take_formers(slot);
                 self.place(slot, Placement::on_disk(*record, extents));

@@ -157,7 +157,7 @@ impl Kv {
             Lack::Victims => return false,
             Lack::Disk => {
                 patience.for_clients_since = None;
-                self.disk.iter().for_each(|disk| disk.hurry.notify_one());
+                self.disk().iter().for_each(|disk| disk.hurry.notify_one());
             }
             Lack::Arena | Lack::Loans => {
                 let since = patience.for_clients_since.get_or_insert_with(Instant::now);
@@ -198,7 +198,7 @@ impl Kv {
         let this = self.clone();
         tokio::task::spawn_blocking(move || {
             let heap = &this.memory.values;
-            let held_bytes = this.state.lock().value_bytes.max(heap.slab_bytes());
+            let held_bytes = this.state.lock().bytes_of_values().max(heap.slab_bytes());
             let end = heap.limit_bytes().min(2 * held_bytes);
             // From the far end, so as not to work on the very pages that a client is waiting for.
             for start in (0..end).step_by(HUGE_PAGE_BYTES).rev() {

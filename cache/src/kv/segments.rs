@@ -7,7 +7,7 @@ use tierio_transports::arena::{MAX_SMALL_BYTES, PAGE_BYTES};
 
 use super::entry::Entry;
 use super::policy::Slot;
-use crate::extents::{MIN_RECORD_BYTES, SegmentId};
+use crate::extents::{DeviceId, MIN_RECORD_BYTES, SegmentId, device_of};
 
 /// Segments whose use differs by less count as equally empty, which spares most updates.
 const FILL_STEP_BYTES: usize = 64 << 10;
@@ -47,6 +47,8 @@ struct Usage {
     live_bytes: usize,
     /// Higher is newer.
     rank: u64,
+    /// How many commits and moves keep it from being reclaimed.
+    holds: usize,
     /// Every key that has been in it. Some may have left, or be listed twice.
     members: Vec<Slot>,
 }
@@ -57,51 +59,90 @@ impl Usage {
     }
 }
 
+#[derive(Default)]
+struct OnDevice {
+    by_fill: BTreeSet<(usize, u64, SegmentId)>,
+    by_rank: BTreeMap<u64, SegmentId>,
+    live_bytes: usize,
+    holds: usize,
+}
+
+/// The segments of some devices, but for those that are open.
+pub struct Scope {
+    pub devices: Vec<DeviceId>,
+    pub open: Vec<SegmentId>,
+}
+
 /// The segments that have been written to.
 #[derive(Default)]
 pub struct Segments {
     usage: BTreeMap<SegmentId, Usage>,
-    by_fill: BTreeSet<(usize, u64, SegmentId)>,
-    by_rank: BTreeMap<u64, SegmentId>,
+    devices: BTreeMap<DeviceId, OnDevice>,
     last_rank: u64,
-    pub live_bytes: usize,
 }
 
 impl Segments {
-    pub fn len(&self) -> usize {
-        self.usage.len()
+    fn on<'a>(&'a self, devices: &'a [DeviceId]) -> impl Iterator<Item = &'a OnDevice> {
+        devices.iter().filter_map(|device| self.devices.get(device))
+    }
+
+    pub fn len(&self, devices: &[DeviceId]) -> usize {
+        self.on(devices).map(|device| device.by_rank.len()).sum()
+    }
+
+    pub fn live_bytes(&self, devices: &[DeviceId]) -> usize {
+        self.on(devices).map(|device| device.live_bytes).sum()
+    }
+
+    pub fn has(&self, segment: SegmentId) -> bool {
+        self.usage.contains_key(&segment)
+    }
+
+    /// Nothing is in it, or on its way there or out of it.
+    pub fn is_empty(&self, segment: SegmentId) -> bool {
+        self.usage.get(&segment).is_some_and(|usage| usage.live_bytes + usage.holds == 0)
     }
 
     pub fn add(&mut self, segment: SegmentId) {
-        if !self.usage.contains_key(&segment) {
+        if !self.has(segment) {
             self.last_rank += 1;
-            let usage = Usage { live_bytes: 0, rank: self.last_rank, members: Vec::new() };
-            self.by_fill.insert(usage.fill(segment));
-            self.by_rank.insert(usage.rank, segment);
+            let usage =
+                Usage { live_bytes: 0, rank: self.last_rank, holds: 0, members: Vec::new() };
+            let device = self.devices.entry(device_of(segment)).or_default();
+            device.by_fill.insert(usage.fill(segment));
+            device.by_rank.insert(usage.rank, segment);
             self.usage.insert(segment, usage);
         }
     }
 
     pub fn remove(&mut self, segment: SegmentId) {
+        assert!(self.is_empty(segment), "a segment is erased only once it is empty");
         let usage = self.usage.remove(&segment).expect("the segment is in use");
-        assert_eq!(usage.live_bytes, 0, "a segment is erased only once it is empty");
-        self.by_fill.remove(&usage.fill(segment));
-        self.by_rank.remove(&usage.rank);
+        let device = self.devices.entry(device_of(segment)).or_default();
+        device.by_fill.remove(&usage.fill(segment));
+        device.by_rank.remove(&usage.rank);
     }
 
     fn change(&mut self, segment: SegmentId, change: impl FnOnce(&mut Usage)) {
         let usage = self.usage.get_mut(&segment).expect("the segment is in use");
-        let before = usage.fill(segment);
+        let device = self.devices.entry(device_of(segment)).or_default();
+        let (fill, Usage { live_bytes, rank, holds, .. }) = (usage.fill(segment), &*usage);
+        let (live_bytes, rank, holds) = (*live_bytes, *rank, *holds);
         change(usage);
-        if usage.fill(segment) != before {
-            self.by_fill.remove(&before);
-            self.by_fill.insert(usage.fill(segment));
+        device.live_bytes = device.live_bytes - live_bytes + usage.live_bytes;
+        device.holds = device.holds - holds + usage.holds;
+        if usage.fill(segment) != fill {
+            device.by_fill.remove(&fill);
+            device.by_fill.insert(usage.fill(segment));
+        }
+        if usage.rank != rank {
+            device.by_rank.remove(&rank);
+            device.by_rank.insert(usage.rank, segment);
         }
     }
 
     pub fn charge(&mut self, slot: Slot, entry: &Entry) {
         for (segment, bytes) in shares(entry) {
-            self.live_bytes += bytes;
             self.change(segment, |usage| {
                 usage.live_bytes += bytes;
                 // Doubling would leave up to half of each list unused.
@@ -116,38 +157,58 @@ impl Segments {
     /// For what belongs to no key, and is not moved.
     pub fn reserve(&mut self, shares: &Shares) {
         for &(segment, bytes) in shares {
-            self.live_bytes += bytes;
             self.change(segment, |usage| usage.live_bytes += bytes);
         }
     }
 
     pub fn refund(&mut self, shares: &Shares) {
         for &(segment, bytes) in shares {
-            self.live_bytes -= bytes;
             self.change(segment, |usage| usage.live_bytes -= bytes);
         }
+    }
+
+    pub fn hold(&mut self, segment: SegmentId) {
+        self.change(segment, |usage| usage.holds += 1);
+    }
+
+    pub fn release(&mut self, segment: SegmentId) {
+        self.change(segment, |usage| usage.holds -= 1);
+    }
+
+    pub fn is_any_held(&self, device: DeviceId) -> bool {
+        self.devices.get(&device).is_some_and(|device| device.holds > 0)
     }
 
     pub fn make_newest(&mut self, segment: SegmentId) {
         self.last_rank += 1;
         let rank = self.last_rank;
-        self.by_rank.remove(&self.usage[&segment].rank);
-        self.by_rank.insert(rank, segment);
         self.change(segment, |usage| usage.rank = rank);
     }
 
     pub fn past_members(&self, segment: SegmentId) -> Vec<Slot> {
-        self.usage[&segment].members.clone()
+        self.usage.get(&segment).map(|usage| usage.members.clone()).unwrap_or_default()
+    }
+
+    fn is_eligible(&self, segment: SegmentId, scope: &Scope) -> bool {
+        !scope.open.contains(&segment) && self.usage[&segment].holds == 0
     }
 
     /// With its live bytes.
-    pub fn emptiest(&self, besides: Option<SegmentId>) -> Option<(SegmentId, usize)> {
-        let mut segments = self.by_fill.iter().map(|&(_, _, segment)| segment);
-        let segment = segments.find(|&segment| Some(segment) != besides)?;
+    pub fn emptiest(&self, scope: &Scope) -> Option<(SegmentId, usize)> {
+        let first =
+            |on: &OnDevice| on.by_fill.iter().copied().find(|one| self.is_eligible(one.2, scope));
+        let (.., segment) = self.on(&scope.devices).filter_map(first).min()?;
         Some((segment, self.usage[&segment].live_bytes))
     }
 
-    pub fn oldest(&self, besides: Option<SegmentId>) -> Option<SegmentId> {
-        self.by_rank.values().copied().find(|&segment| Some(segment) != besides)
+    pub fn oldest(&self, scope: &Scope) -> Option<SegmentId> {
+        let first = self.on(&scope.devices).filter_map(|on| {
+            on.by_rank.iter().find(|&(_, &segment)| self.is_eligible(segment, scope))
+        });
+        first.min().map(|(_, &segment)| segment)
+    }
+
+    pub fn newest_first(&self, device: DeviceId) -> Vec<SegmentId> {
+        self.on(&[device]).flat_map(|on| on.by_rank.values().rev().copied()).collect()
     }
 }

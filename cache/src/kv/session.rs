@@ -132,13 +132,16 @@ impl Kv {
 
     async fn delete(self: &Arc<Self>, batch: &Batch) -> Result<KvResponse, Refusal> {
         batch.check()?;
-        let flags = match self.pool() {
-            Some(_) => self.delete_in_pool(&batch.namespace, &batch.keys()).await,
-            None => self.flag_each(batch, |state, slot| {
-                state.remove(slot);
-                true
+        let mut flags = Vec::with_capacity(batch.count());
+        match self.pool() {
+            Some(_) => flags = self.delete_in_pool(&batch.namespace, &batch.keys()).await,
+            None => self.for_each_key(batch, |state, index, slot, _| {
+                // It may be on a device that is away.
+                state.note_change(&batch.namespace, batch.key(index));
+                flags.push(slot.map(|slot| state.remove(slot)).is_some());
+                Ok::<_, Refusal>(())
             })?,
-        };
+        }
         self.make_changes_last().await?;
         Ok(KvResponse::Flags(flags))
     }

@@ -6,6 +6,8 @@ use std::sync::{Arc, Weak};
 use tierio_transports::arena::{Draft, Heap, Lease};
 use tierio_transports::report::KvEvents;
 
+use super::blocks::Blocks;
+use super::devices::Absences;
 use super::entry::{Flag, Now, Placement};
 use super::expiry::Expiry;
 use super::files::FileIndex;
@@ -23,8 +25,8 @@ use crate::extents::{Ledger, RecordAt};
 #[derive(Default)]
 pub struct Backlog {
     pub last_serial: u64,
-    /// The first serial of the values that are being written.
-    pub writing_from: Option<u64>,
+    /// The first serial of each batch that is being written.
+    pub writing_from: Vec<u64>,
     /// Of those that are queued or being written.
     pub bytes: usize,
     pub refused_values: usize,
@@ -32,10 +34,20 @@ pub struct Backlog {
     pub last_retry_serial: u64,
     /// Keys whose record, written or on its way, has an old name or old attributes. With a serial.
     pub relabels: BTreeMap<Slot, u64>,
+    /// Their new records are being written.
+    pub relabelling: BTreeSet<Slot>,
     /// The disk did not take their new records. A flush tries again.
     pub refused_relabels: BTreeSet<Slot>,
     /// How many flushes have begun.
     pub flushes: u64,
+}
+
+impl Backlog {
+    pub fn has_old_label(&self, slot: Slot) -> bool {
+        self.relabels.contains_key(&slot)
+            || self.relabelling.contains(&slot)
+            || self.refused_relabels.contains(&slot)
+    }
 }
 
 pub struct State {
@@ -56,9 +68,14 @@ pub struct State {
     pub superseded: HashMap<Slot, RecordAt>,
     pub formers: HashMap<Slot, Vec<Former>>,
     pub files: FileIndex,
+    pub blocks: Blocks,
+    pub absences: Absences,
+    /// They are to move up to a fast device.
+    pub rising: BTreeSet<Slot>,
     pub versions: Versions,
     pub watches: Vec<Weak<Watch>>,
     pub events: KvEvents,
+    /// With the blocks'.
     pub value_bytes: usize,
     /// What the disk is sure to hold, with the room that reclaiming needs taken off.
     pub disk_holds_bytes: usize,
@@ -83,6 +100,9 @@ impl State {
             superseded: HashMap::new(),
             formers: HashMap::new(),
             files: FileIndex::default(),
+            blocks: Blocks::default(),
+            absences: Absences::default(),
+            rising: BTreeSet::new(),
             versions: Versions::default(),
             watches: Vec::new(),
             events: KvEvents::default(),
@@ -105,6 +125,10 @@ impl State {
         self.disk_holds_bytes > self.heap.limit_bytes()
     }
 
+    pub fn bytes_of_values(&self) -> usize {
+        self.value_bytes - self.blocks.bytes
+    }
+
     pub fn namespace(&self, name: &str) -> Option<Group> {
         self.table.namespaces.find(name)
     }
@@ -121,6 +145,7 @@ impl State {
 
     /// Gives the key a value in memory, in place of any other.
     pub fn set_value(&mut self, slot: Slot, value: Draft, expires_at_ms: Option<u64>) {
+        self.note_change_of(slot);
         // So that a key which is replaced again and again still reaches the disk.
         let keeps_turn = matches!(self.table[slot].placement, Placement::Queued { .. });
         if keeps_turn {
@@ -228,6 +253,8 @@ impl State {
 
     /// Returns the key's fingerprint. The policy is for the caller to tell.
     pub fn unlink(&mut self, slot: Slot) -> u64 {
+        self.note_change_of(slot);
+        self.note_block_gone(slot);
         self.drop_value(slot);
         self.describe(slot, 0, None);
         self.pins.forget(slot);
@@ -240,12 +267,18 @@ impl State {
 
     /// For a key that is deleted, expired or damaged.
     pub fn remove(&mut self, slot: Slot) {
+        let is_block = self.table[slot].is_block();
         self.unlink(slot);
-        self.policy.remove(slot);
+        if !is_block {
+            self.policy.remove(slot);
+        }
     }
 
     /// For a key that there is no room for.
     pub fn evict(&mut self, slot: Slot) {
+        if self.table[slot].is_block() {
+            return self.remove(slot);
+        }
         let fingerprint = self.unlink(slot);
         self.policy.evict(slot, fingerprint);
         self.events.evictions += 1;

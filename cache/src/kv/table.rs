@@ -164,9 +164,9 @@ impl Table {
         (slot, fingerprint(self.namespaces[namespace].seed, key))
     }
 
-    /// `fingerprints` has one for each slot. A shard at a time stays within the processor's cache,
-    /// however many keys there are. Returns the slots whose key is in a later slot too.
-    pub fn index_all(&mut self, fingerprints: &[u64]) -> Vec<Slot> {
+    /// There is a fingerprint and a sequence for each slot. A shard at a time stays within the processor's cache,
+    /// however many keys there are. Returns the slots whose key is also in one with a later sequence.
+    pub fn index_all(&mut self, fingerprints: &[u64], sequences: &[u64]) -> Vec<Slot> {
         let mut by_shard = vec![Vec::new(); SHARDS];
         for (slot, &hash) in (0..).zip(fingerprints) {
             let (shard, tag) = split(hash);
@@ -180,6 +180,9 @@ impl Table {
                     old.tag == tag && self.is_at(old.slot, self[slot].namespace, self.key(slot))
                 };
                 match table.find_mut(spread(tag), is_same) {
+                    Some(old) if sequences[old.slot as usize] > sequences[slot as usize] => {
+                        outdated.push(slot);
+                    }
                     Some(old) => outdated.push(std::mem::replace(old, new).slot),
                     None => _ = table.insert_unique(spread(tag), new, |one| spread(one.tag)),
                 }

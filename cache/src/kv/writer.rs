@@ -2,16 +2,21 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tierio_transports::arena::{Lease, MAX_SMALL_BYTES};
+use tokio::task::JoinSet;
 
+use super::committing::{Cargo, Placed, Underway};
 use super::entry::{Flag, Placement};
 use super::policy::Slot;
+use super::reclaim::Purpose;
+use super::relabel::Relabel;
 use super::segments::disk_bytes;
 use super::state::State;
 use super::{Disk, Kv};
-use crate::extents::{Commit, Extents, FileFields, Full, Log, Record, RecordAt, SEGMENT_BYTES};
+use crate::extents::{Commit, Extents, FileFields, Record, RecordAt, SEGMENT_BYTES};
 use crate::pool::version::Tag;
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
@@ -20,6 +25,8 @@ const MAX_COMMIT_VALUES: usize = 8192;
 /// file that is renamed before its turn needs only one record.
 const LINGER: Duration = Duration::from_millis(50);
 const SMALL_COMMIT_BYTES: usize = 256 << 10;
+/// A device has work while the next commit is checksummed and the last one settled.
+const COMMITS_PER_DEVICE: usize = 3;
 
 /// What a record says of a key.
 pub struct Label {
@@ -51,16 +58,36 @@ struct Outgoing {
     value: Arc<Lease>,
 }
 
-pub type Placed = Result<(RecordAt, Extents), Full>;
+/// Values and new records on their way to the disk.
+struct Batch {
+    /// The first of their serials.
+    from: u64,
+    values: Vec<Outgoing>,
+    relabels: Vec<Relabel>,
+    /// How many devices were up before it.
+    devices_up: usize,
+    commit: io::Result<Underway>,
+}
+
+/// Why a value was not written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setback {
+    Refusal,
+    /// Another may take it.
+    DeviceLeft,
+    /// The last device of a node without a disk budget has been drained.
+    NoDisk,
+}
 
 impl State {
     pub fn label(&self, slot: Slot) -> Label {
         let entry = &self.table[slot];
+        let parent = if entry.is_block() { None } else { self.policy.parent(slot) };
         Label {
             namespace: self.table.namespaces[entry.namespace].name.clone(),
             key: self.table.key(slot).into(),
             expires_at_ms: entry.expires_at_ms(),
-            parent: self.policy.parent(slot).map(|parent| self.table.fingerprint_of(parent)),
+            parent: parent.map(|parent| self.table.fingerprint_of(parent)),
             file: self.files.fields(slot),
             tag: Some(self.versions.tag(slot)).filter(|tag| *tag != Tag::default()),
         }
@@ -68,18 +95,21 @@ impl State {
 
     /// The serial of the first value that the disk has neither taken nor refused.
     pub fn first_unsettled(&self) -> Option<u64> {
+        self.backlog.writing_from.iter().copied().chain(self.first_waiting()).min()
+    }
+
+    fn first_waiting(&self) -> Option<u64> {
         let oldest = self.residents.queued.oldest().map(|slot| &self.table[slot].placement);
         let queued = match oldest {
             Some(&Placement::Queued { serial }) => Some(serial),
             _ => None,
         };
         let relabels = self.backlog.relabels.values().copied();
-        relabels.chain(queued).chain(self.backlog.writing_from).min()
+        relabels.chain(queued).min()
     }
 
     /// Takes one value or more, and says what they need of the disk.
     fn take_queued(&mut self, limit_bytes: usize) -> (Vec<Outgoing>, usize) {
-        self.backlog.writing_from = self.first_unsettled();
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while let Some(slot) =
             self.residents.queued.oldest().filter(|_| batch.len() < MAX_COMMIT_VALUES)
@@ -109,10 +139,15 @@ impl State {
         &mut self,
         outgoing: &Outgoing,
         placed: Option<&(RecordAt, Extents)>,
+        setback: Setback,
     ) -> Option<(Slot, RecordAt)> {
         let slot = self.is_being_written(outgoing).then_some(outgoing.slot)?;
         let Some((record, extents)) = placed else {
-            self.place(slot, Placement::Refused);
+            match setback {
+                Setback::Refusal => self.place(slot, Placement::Refused),
+                Setback::DeviceLeft => self.queue_again(slot),
+                Setback::NoDisk => self.place(slot, Placement::Nowhere),
+            }
             return None;
         };
         self.place(slot, Placement::on_disk(*record, extents));
@@ -122,6 +157,12 @@ impl State {
             self.set_live(*record, true);
             (slot, *record)
         })
+    }
+
+    /// A flush that is waiting for the value goes on doing so.
+    pub fn queue_again(&mut self, slot: Slot) {
+        self.queue(slot);
+        self.backlog.last_retry_serial = self.backlog.last_serial;
     }
 
     pub fn queue_refused(&mut self) {
@@ -142,31 +183,34 @@ impl State {
 
 impl Kv {
     pub(super) async fn keep_writing(self: Arc<Self>) {
-        let Some(disk) = &self.disk else { return };
-        let mut was_failing = false;
+        let Some(disk) = self.disk() else { return };
+        let mut landings = JoinSet::new();
         loop {
-            let (is_idle, bytes) = {
+            let (values, relabels, bytes) = {
                 let state = self.state.lock();
-                let is_idle = state.residents.queued.len() + state.backlog.relabels.len() == 0;
-                (is_idle, state.backlog.bytes)
+                (state.residents.queued.len(), state.backlog.relabels.len(), state.backlog.bytes)
             };
-            if is_idle {
+            while landings.try_join_next().is_some() {}
+            if values + relabels == 0 {
                 disk.settled.notify_waiters();
                 self.queued.notified().await;
+                continue;
+            }
+            // A key's records must count in the order of its names, so those go one commit at a time.
+            let at_once =
+                if relabels > 0 { 0 } else { COMMITS_PER_DEVICE * self.classes(disk).all().len() };
+            if landings.len() >= at_once.max(1) {
+                landings.join_next().await;
                 continue;
             }
             if bytes < self.batch_bytes() && disk.flushes.receiver_count() == 0 {
                 let _ = tokio::time::timeout(LINGER, disk.hurry.notified()).await;
             }
-            let outcome = self.write_some(disk).await;
-            let is_failing = disk.store.health.is_failing();
-            match outcome {
-                Ok(()) if was_failing && !is_failing => self.state.lock().queue_refused(),
-                Ok(()) => {}
-                Err(error) => *disk.last_refusal.lock() = error.to_string(),
+            let Some(batch) = self.begin_batch(disk, landings.is_empty()).await else { continue };
+            match batch.relabels.is_empty() {
+                true => drop(landings.spawn(self.clone().land(batch))),
+                false => self.clone().land(batch).await,
             }
-            was_failing = is_failing;
-            disk.settled.notify_waiters();
             tokio::task::coop::consume_budget().await;
         }
     }
@@ -187,26 +231,30 @@ impl Kv {
 
     fn wake_writer_at(&self, enough_bytes: usize) {
         self.queued.notify_one();
-        if let Some(disk) = &self.disk
+        if let Some(disk) = self.disk()
             && self.state.lock().backlog.bytes >= enough_bytes
         {
             disk.hurry.notify_one();
         }
     }
 
-    async fn write_some(&self, disk: &Disk) -> io::Result<()> {
+    async fn begin_batch(&self, disk: &Disk, with_relabels: bool) -> Option<Batch> {
         let mut space = disk.space.lock().await;
+        let devices_up = self.classes(disk).all().len();
         // A small disk would have to be emptied for a large commit.
         let limit_bytes = MAX_COMMIT_BYTES.min(self.measure_disk(disk) / 16);
-        let (mut batch, bytes) = self.state.lock().take_queued(limit_bytes);
-        let (slots, label_bytes) = self.state.lock().due_relabels();
-        // Together, small values share pages, and records the name of their namespace.
-        batch.sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));
-        let room = async {
-            disk.store.health.require_writes()?;
-            self.make_disk_room(disk, &mut space, bytes + label_bytes).await
+        let (from, (mut values, bytes), (slots, label_bytes)) = {
+            let mut state = self.state.lock();
+            let from = state.first_waiting()?;
+            state.backlog.writing_from.push(from);
+            let taken = state.take_queued(limit_bytes);
+            (from, taken, if with_relabels { state.due_relabels() } else { Default::default() })
         };
-        let room = room.await;
+        // Together, small values share pages, and records the name of their namespace.
+        values
+            .sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));
+        let group =
+            self.allot(disk, &mut space, bytes + label_bytes, Cargo::Values, Purpose::Values).await;
         // Only now, since making room moves values.
         let relabels = self.state.lock().take_relabels(&slots);
         let fill = |commit: &mut Commit<'_>| {
@@ -214,57 +262,62 @@ impl Kv {
                 let extents = commit.add_value(value)?;
                 Ok((commit.add_record(label.record(&extents))?, extents))
             };
-            let mut placed: Vec<Placed> = batch.iter().map(add).collect();
+            let mut placed: Vec<Placed> = values.iter().map(add).collect();
             placed.extend(relabels.iter().map(|relabel| relabel.add_to(commit)));
             placed
         };
-        let placed = match room {
-            Ok(()) => self.commit(disk, &mut space.log, fill).await,
+        let commit =
+            group.map(|group| self.lay_out(disk, &mut space.log, &group, Cargo::Values, fill));
+        Some(Batch { from, values, relabels, devices_up, commit })
+    }
+
+    async fn land(self: Arc<Self>, Batch { from, values, relabels, devices_up, commit }: Batch) {
+        let Some(disk) = self.disk() else { return };
+        let written = match commit {
+            Ok(underway) => Ok(underway.write(disk).await),
             Err(error) => Err(error),
         };
-
-        let place_of = |index: usize| placed.as_ref().ok()?[index].as_ref().ok();
         let mut landed = Vec::new();
         {
             let mut state = self.state.lock();
-            for (index, outgoing) in batch.iter().enumerate() {
-                landed.extend(state.settle(outgoing, place_of(index)));
+            let placed = written.and_then(|written| written.settle(&mut state, disk));
+            let setback = match &placed {
+                Err(_) if disk.mirrors.is_none() && !disk.store.has_raw_devices() => {
+                    Setback::NoDisk
+                }
+                Err(_) if self.classes(disk).all().len() < devices_up => Setback::DeviceLeft,
+                _ => Setback::Refusal,
+            };
+            let place_of = |index: usize| placed.as_ref().ok()?[index].as_ref().ok();
+            for (index, outgoing) in values.iter().enumerate() {
+                landed.extend(state.settle(outgoing, place_of(index), setback));
             }
-            for (index, relabel) in (batch.len()..).zip(&relabels) {
-                landed.extend(state.settle_relabel(relabel, place_of(index)));
+            for (index, relabel) in (values.len()..).zip(&relabels) {
+                landed.extend(state.settle_relabel(relabel, place_of(index), setback));
             }
             landed.retain(|(slot, _)| state.formers.contains_key(slot));
-        }
-        disk.store.ledger.write_soon();
-        drop(batch);
-        self.retire_formers(disk, &landed).await;
-        self.state.lock().backlog.writing_from = None;
-        placed.and_then(|all| all.iter().all(Result::is_ok).then_some(()).ok_or_else(no_room))
-    }
-
-    /// Writes what `fill` adds. The records count only once the caller has made them live.
-    pub(super) async fn commit(
-        &self,
-        disk: &Disk,
-        log: &mut Log,
-        fill: impl FnOnce(&mut Commit<'_>) -> Vec<Placed>,
-    ) -> io::Result<Vec<Placed>> {
-        let mut commit = Commit::new(log);
-        // It checksums every byte, and other clients' requests must not wait for that.
-        let placed = tokio::task::block_in_place(|| fill(&mut commit));
-        let writes = commit.finish();
-        let written = disk.store.write(writes.payloads).await;
-        let mut state = self.state.lock();
-        for (segment, head) in writes.heads {
-            state.segments.add(segment);
-            if written.is_ok() {
-                disk.store.ledger.book().set_head(segment, head);
+            let whole = placed
+                .and_then(|all| all.iter().all(Result::is_ok).then_some(()).ok_or_else(no_room));
+            let is_failing = disk.store.health.is_failing();
+            match (whole, disk.was_failing.swap(is_failing, Ordering::Relaxed)) {
+                (Ok(()), true) if !is_failing => state.queue_refused(),
+                (Ok(()), _) => {}
+                (Err(error), _) => *disk.last_refusal.lock() = error.to_string(),
             }
         }
-        written.inspect_err(|_| log.seal()).map(|()| placed)
+        disk.store.ledger.write_soon();
+        drop(values);
+        self.retire_formers(disk, &landed).await;
+        {
+            let writing_from = &mut self.state.lock().backlog.writing_from;
+            writing_from.iter().position(|&one| one == from).map(|at| writing_from.swap_remove(at));
+        }
+        self.queued.notify_one();
+        disk.settled.notify_waiters();
     }
 }
 
 pub fn no_room() -> io::Error {
-    io::Error::other("the disk has no room for them; raise --disk, or unpin something")
+    let cause = "the disk has no room for them; raise --disk, or unpin something";
+    io::Error::new(io::ErrorKind::StorageFull, cause)
 }

@@ -138,6 +138,9 @@ impl Mirrors {
             let key = (object.id, index);
             let Some(data) = this.memory.get(key) else { return };
             let written = this.write_in_turn(&object, index, data, &load).await;
+            if !written {
+                load.note_disk_refused();
+            }
             this.memory.note_written(key, if written { OnDisk::Yes } else { OnDisk::No });
         });
     }
@@ -179,7 +182,7 @@ impl Mirrors {
         }
         let removal =
             (!evicted.is_empty()).then(|| self.blocking(move |this| this.remove_evicted(&evicted)));
-        let written = match reservation {
+        match reservation {
             Reservation::Granted(mirror) => {
                 let this = self.clone();
                 let writing = async move {
@@ -192,11 +195,7 @@ impl Mirrors {
             }
             Reservation::Present => true,
             Reservation::BeingWritten | Reservation::NoRoom => false,
-        };
-        if !written {
-            load.note_disk_refused();
         }
-        written
     }
 
     async fn write_reserved(

@@ -10,6 +10,7 @@ mod index;
 mod lending;
 mod verify;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -220,7 +221,7 @@ impl Mirrors {
         index.records().map(|record| &record.mirror.object).filter(|o| wanted(o)).cloned().collect()
     }
 
-    pub fn list(&self) -> Vec<CachedFile> {
+    pub fn list(&self) -> HashMap<ObjectId, CachedFile> {
         let describe = |record: &index::Record| CachedFile {
             name: record.mirror.object.name.clone(),
             size_bytes: record.mirror.object.size,
@@ -228,7 +229,7 @@ impl Mirrors {
             complete: record.seal.is_some(),
             pinned: record.pinned,
         };
-        self.index.lock().records().map(describe).collect()
+        self.index.lock().records().map(|one| (one.mirror.object.id, describe(one))).collect()
     }
 
     pub fn stats(&self) -> DiskStats {

@@ -43,6 +43,7 @@ pub struct Load {
     pub id: LoadId,
     /// False for warming, whose blocks need not stay in memory once the disk has them.
     pub has_readers: bool,
+    pub is_elsewhere: bool,
     disk_refused: AtomicBool,
 }
 
@@ -51,13 +52,19 @@ impl Load {
         Arc::new(Self {
             id: LoadId(fastrand::u64(..)),
             has_readers,
+            is_elsewhere: false,
             disk_refused: AtomicBool::new(false),
         })
     }
 
     /// Stands for another node's load, whose blocks this node keeps.
     pub fn elsewhere(id: LoadId) -> Arc<Self> {
-        Arc::new(Self { id, has_readers: true, disk_refused: AtomicBool::new(false) })
+        Arc::new(Self {
+            id,
+            has_readers: true,
+            is_elsewhere: true,
+            disk_refused: AtomicBool::new(false),
+        })
     }
 
     pub fn note_disk_refused(&self) {

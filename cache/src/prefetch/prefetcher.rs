@@ -170,9 +170,7 @@ impl Prefetcher {
                     this.catalog.resolve(&this.subject.path(place)).await
                 && let Ok(source) = this.add(place, &path, &entry)
             {
-                if let Some(disk) = &this.cache.disk {
-                    disk.touch(source.object.id, this.load.id);
-                }
+                this.cache.local.touch(source.object.id, this.load.id);
                 this.wake(&mut this.state.lock());
             }
         };
@@ -235,7 +233,7 @@ impl Prefetcher {
         let mut state = self.state.lock();
         let window_blocks = self.window_blocks();
         let fits =
-            self.cache.disk.as_ref().is_some_and(|disk| state.disk_cost <= disk.capacity_bytes);
+            self.cache.local.exists() && state.disk_cost <= self.cache.local.capacity_bytes();
         let limits = Limits {
             window_blocks,
             whole: fits && !self.load.disk_refused.load(Ordering::Relaxed),

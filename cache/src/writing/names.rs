@@ -113,10 +113,8 @@ impl OriginFiles {
             .filter(|old| Some(&old.kind) != entry.as_ref().map(|new| &new.kind));
         self.view.catalog.note(path, entry).await;
         // Nothing will ask for it again, and its room is better spent than on files that may be.
-        if let (Some(old), Some(disk)) =
-            (replaced.as_ref().and_then(version_of), &self.view.cache.disk)
-        {
-            disk.evict_if_unused(old.object).await;
+        if let Some(old) = replaced.as_ref().and_then(version_of) {
+            self.view.cache.local.evict_if_unused(old.object).await;
         }
         if let Some(parent) = path.parent().filter(|_| self.view.link.is_file_system()) {
             self.view.catalog.outdate(parent);

@@ -3,10 +3,13 @@
 //! An operation owns its file and buffer until the kernel has let go of them, even if its caller
 //! has stopped waiting. Whole pages are moved, so files may be opened with `O_DIRECT`.
 
+mod medium;
 mod operation;
 mod pages;
 mod ring;
+mod room;
 pub mod scatter;
+mod sysfs;
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -14,15 +17,18 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::arena::{Buffer, Draft};
+use crate::arena::Buffer;
+pub use medium::{Lifetime, Medium, devices_of_size, peek};
 use operation::{Direction, Operation};
 pub use pages::Pages;
 pub(crate) use pages::Part;
 use ring::Ring;
+pub use room::{Room, Target};
+pub use sysfs::Traits;
 
 const QUEUE_DEPTH: u32 = 64;
 
@@ -68,6 +74,16 @@ impl DiskIo {
         Ok(Self { ring: Some(Ring::start(QUEUE_DEPTH)?), ..Self::on_threads() })
     }
 
+    pub fn on_ring_or_threads() -> Self {
+        static TOLD: Once = Once::new();
+        Self::on_ring().unwrap_or_else(|error| {
+            TOLD.call_once(|| {
+                tracing::info!("io_uring is not available, so disk I/O runs on threads: {error}");
+            });
+            Self::on_threads()
+        })
+    }
+
     pub fn on_threads() -> Self {
         Self { ring: None, depth: Arc::new(Semaphore::new(QUEUE_DEPTH as usize)) }
     }
@@ -84,29 +100,28 @@ impl DiskIo {
         Ok(Arc::into_inner(buffer).expect("a finished operation has let go"))
     }
 
-    /// Fills the drafts' pages, end to end, from these places in the file, which are whole pages.
-    pub async fn read_drafts(
-        &self,
-        file: Arc<File>,
-        places: &[(u64, usize)],
-        drafts: Vec<Draft>,
-    ) -> io::Result<Vec<Draft>> {
-        let drafts = Arc::new(drafts);
-        let reads: Vec<_> = {
-            let parts = drafts.iter().flat_map(Draft::pages).collect();
-            let mut rest = Pages { parts, owners: vec![drafts.clone()] };
-            let read = |&(offset, needed_bytes)| {
-                let pages = rest.split_off_front(needed_bytes);
-                self.run(file.clone(), offset, pages, Direction::Read { needed_bytes })
-            };
-            places.iter().map(read).collect()
-        };
-        futures::future::try_join_all(reads).await?;
-        Ok(Arc::into_inner(drafts).expect("finished operations have let go"))
+    pub async fn fill(&self, file: Arc<File>, offset: u64, target: Target) -> io::Result<()> {
+        let direction = Direction::Read { needed_bytes: target.bytes() };
+        self.run(file, offset, target.0, direction).await
     }
 
     pub async fn write(&self, file: Arc<File>, offset: u64, pages: Pages) -> io::Result<()> {
-        self.run(file, offset, pages, Direction::Write).await
+        self.write_in_stream(file, offset, pages, 0).await
+    }
+
+    /// A device numbers its write streams from 1, and 0 is none. Only io_uring can name one.
+    pub async fn write_in_stream(
+        &self,
+        file: Arc<File>,
+        offset: u64,
+        pages: Pages,
+        stream: u8,
+    ) -> io::Result<()> {
+        self.run(file, offset, pages, Direction::Write { stream }).await
+    }
+
+    pub fn has_streams(&self) -> bool {
+        self.ring.is_some()
     }
 
     async fn run(

@@ -21,7 +21,9 @@ pub enum Direction {
     Read {
         needed_bytes: usize,
     },
-    Write,
+    Write {
+        stream: u8,
+    },
 }
 
 pub struct Operation {
@@ -29,6 +31,7 @@ pub struct Operation {
     offset: u64,
     pages: Pages,
     is_read: bool,
+    stream: u8,
     missing_bytes: usize,
     done: oneshot::Sender<io::Result<()>>,
     _place: OwnedSemaphorePermit,
@@ -44,11 +47,11 @@ impl Operation {
         done: oneshot::Sender<io::Result<()>>,
         place: OwnedSemaphorePermit,
     ) -> Self {
-        let (is_read, missing_bytes) = match direction {
-            Direction::Read { needed_bytes } => (true, needed_bytes),
-            Direction::Write => (false, pages.bytes()),
+        let (is_read, stream, missing_bytes) = match direction {
+            Direction::Read { needed_bytes } => (true, 0, needed_bytes),
+            Direction::Write { stream } => (false, stream, pages.bytes()),
         };
-        Self { file, offset, pages, is_read, missing_bytes, done, _place: place }
+        Self { file, offset, pages, is_read, stream, missing_bytes, done, _place: place }
     }
 
     fn next_parts(&self) -> (*const libc::iovec, u16) {
@@ -61,7 +64,10 @@ impl Operation {
         let (fd, (parts, count)) = (types::Fd(self.file.as_raw_fd()), self.next_parts());
         match self.is_read {
             true => opcode::Readv::new(fd, parts, count.into()).offset(self.offset).build(),
-            false => opcode::Writev::new(fd, parts, count.into()).offset(self.offset).build(),
+            false => opcode::Writev::new(fd, parts, count.into())
+                .offset(self.offset)
+                .write_stream(self.stream)
+                .build(),
         }
     }
 

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::arena::{Buffer, Lease};
+use crate::arena::{Buffer, Lease, PAGE_BYTES};
 
 /// Laid out as the kernel's `iovec`.
 #[repr(C)]
@@ -42,6 +42,15 @@ impl Pages {
     pub fn push_lease(&mut self, lease: Arc<Lease>, range: Range<usize>) {
         self.parts.extend(lease.pages(range));
         self.owners.push(lease);
+    }
+
+    /// As [`Self::push_lease`].
+    pub fn push_buffer(&mut self, buffer: Arc<Buffer>, range: Range<usize>) {
+        let mut all = Self::from(buffer);
+        all.split_off_front(range.start);
+        let wanted = all.split_off_front(range.len().next_multiple_of(PAGE_BYTES));
+        self.parts.extend(wanted.parts);
+        self.owners.extend(wanted.owners);
     }
 
     pub fn bytes(&self) -> usize {

@@ -3,6 +3,7 @@
 //! They are encoded with postcard, which numbers variants and fields by position. Within one
 //! protocol version, variants may be added at the end of an enum and nothing else may change.
 
+pub mod devices;
 pub mod direct;
 pub mod kv;
 
@@ -46,6 +47,15 @@ pub enum Request {
     KvSession,
     /// Ends a node that was started on demand, if nothing is using it.
     Retire,
+    AddDevice {
+        device: devices::Wanted,
+        wipe: bool,
+    },
+    /// By its id, or else by its path.
+    DrainDevice {
+        name: OsString,
+        path: OsString,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -120,5 +130,13 @@ pub enum Response {
         is_supervised: bool,
         /// Only then is a buffer worth registering.
         has_pool: bool,
+    },
+    DeviceAdded {
+        class: devices::Class,
+        capacity_bytes: u64,
+    },
+    Drained {
+        moved_bytes: u64,
+        dropped_bytes: u64,
     },
 }

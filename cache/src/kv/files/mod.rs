@@ -148,7 +148,7 @@ impl Store for KvFiles {
     }
 
     fn space(&self) -> Space {
-        self.kv.disk.iter().for_each(|disk| _ = self.kv.measure_disk(disk));
+        self.kv.disk().iter().for_each(|disk| _ = self.kv.measure_disk(disk));
         self.space_in(&self.kv.state.lock())
     }
 

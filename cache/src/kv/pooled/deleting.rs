@@ -27,6 +27,7 @@ impl Kv {
                         own.is_some()
                             || verdict.remote.is_some_and(|one| one.found.version >= floor),
                     );
+                    state.note_change(namespace, key);
                     own.into_iter().for_each(|slot| state.remove(slot));
                     changes.push(state.deletion_of(namespace, key));
                 }

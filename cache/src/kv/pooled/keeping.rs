@@ -144,6 +144,7 @@ impl State {
 
     pub fn void_older(&mut self, namespace: &str, key: &[u8], version: Version, now: Now) {
         self.versions.raise_floor(namespace, key, version);
+        self.note_change(namespace, key);
         let own = self.find_to_replace(namespace, key, now);
         if let Some(slot) = own.filter(|&slot| self.versions.tag(slot).version < version) {
             self.remove(slot);

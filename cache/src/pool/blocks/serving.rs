@@ -49,7 +49,7 @@ impl Pool {
                 })
             }
             BlockCall::Share { object, index, load } => {
-                let known_size = cache.disk.as_ref().and_then(|disk| disk.size_of(object.id));
+                let known_size = cache.local.size_of(object.id);
                 if object.size > MAX_OBJECT_BYTES
                     || index >= object.block_count()
                     || known_size.is_some_and(|size| size != object.size)
@@ -111,7 +111,7 @@ impl Pool {
         if let Some(block) = in_memory() {
             return Some(block);
         }
-        let disk = cache.disk.as_ref()?;
+        let disk = &cache.local;
         let buffer = self.allocate_soon(cache, disk.block_len(key)?).await?;
         // The caller is better served by its origin than by a disk that hangs.
         let reading = tokio::spawn({

@@ -1,0 +1,49 @@
+//! Room that several reads fill, from any files.
+
+use std::sync::Arc;
+
+use super::Pages;
+use crate::arena::{Buffer, Draft};
+
+/// It owns the room, so nothing but its reads can reach that.
+pub struct Room<T> {
+    owner: Arc<T>,
+    rest: Pages,
+}
+
+/// Pages that one read alone may fill.
+pub struct Target(pub(super) Pages);
+
+impl Target {
+    pub fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+}
+
+impl From<Vec<Draft>> for Room<Vec<Draft>> {
+    /// Their pages, end to end.
+    fn from(drafts: Vec<Draft>) -> Self {
+        let (parts, room) = (drafts.iter().flat_map(Draft::pages).collect(), Arc::new(drafts));
+        Self { rest: Pages { parts, owners: vec![room.clone()] }, owner: room }
+    }
+}
+
+impl From<Buffer> for Room<Buffer> {
+    fn from(buffer: Buffer) -> Self {
+        let room = Arc::new(buffer);
+        Self { rest: room.clone().into(), owner: room }
+    }
+}
+
+impl<T> Room<T> {
+    /// The next `bytes`, which are whole pages.
+    pub fn take(&mut self, bytes: usize) -> Target {
+        Target(self.rest.split_off_front(bytes))
+    }
+
+    /// `None` while a read has not let go.
+    pub fn finish(self) -> Option<T> {
+        drop(self.rest);
+        Arc::into_inner(self.owner)
+    }
+}
