@@ -208,8 +208,8 @@ impl Kv {
             }
             let Some(batch) = self.begin_batch(disk, landings.is_empty()).await else { continue };
             match batch.relabels.is_empty() {
-                true => drop(landings.spawn(self.clone().land(batch))),
-                false => self.clone().land(batch).await,
+                true => drop(landings.spawn(self.clone().finish_batch(batch))),
+                false => self.clone().finish_batch(batch).await,
             }
             tokio::task::coop::consume_budget().await;
         }
@@ -271,7 +271,10 @@ impl Kv {
         Some(Batch { from, values, relabels, devices_up, commit })
     }
 
-    async fn land(self: Arc<Self>, Batch { from, values, relabels, devices_up, commit }: Batch) {
+    async fn finish_batch(
+        self: Arc<Self>,
+        Batch { from, values, relabels, devices_up, commit }: Batch,
+    ) {
         let Some(disk) = self.disk() else { return };
         let written = match commit {
             Ok(underway) => Ok(underway.write(disk).await),

@@ -1,6 +1,7 @@
 //! What a UBS-IO configuration file means for the node.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -61,8 +62,15 @@ impl Settings {
         }
         match self.0.remove(DISKS).as_deref() {
             Some("") if is_free(DISKS, "TIERIO_DISK") => options.node_flags.push("--disk=0".into()),
-            Some(paths) if !paths.is_empty() && is_free(DISKS, CACHE_DIR_VARIABLE) => {
-                options.cache_dir = cache_dir(paths, &mut ignored)?;
+            Some(paths) if !paths.is_empty() => {
+                let Disks { directory, devices, others } = Disks::among(paths)?;
+                if directory.is_some() && is_free(DISKS, CACHE_DIR_VARIABLE) {
+                    options.cache_dir = directory;
+                }
+                if !devices.is_empty() && is_free(DISKS, "TIERIO_DEVICE") {
+                    options.node_flags.push(format!("--device={}", devices.join(",")));
+                }
+                ignored.extend(others);
             }
             _ => {}
         }
@@ -71,19 +79,31 @@ impl Settings {
     }
 }
 
-/// In the first of `paths` that is a directory.
-fn cache_dir(paths: &str, ignored: &mut Vec<String>) -> Result<Option<PathBuf>, String> {
-    let mut chosen = None;
-    for path in paths.split(':').map(str::trim).filter(|path| !path.is_empty()) {
-        let found =
-            std::fs::metadata(path).map_err(|error| format!("{DISKS} has {path:?}: {error}"))?;
-        match (found.is_dir(), &chosen) {
-            (true, None) => chosen = Some(Path::new(path).join("tierio")),
-            (true, Some(_)) => ignored.push(format!("{path:?} in {DISKS} (one directory is used)")),
-            (false, _) => ignored.push(format!("{path:?} in {DISKS} (it is not a directory)")),
+#[derive(Default)]
+struct Disks {
+    /// In the first path that is a directory.
+    directory: Option<PathBuf>,
+    devices: Vec<String>,
+    /// What is ignored, and why.
+    others: Vec<String>,
+}
+
+impl Disks {
+    fn among(paths: &str) -> Result<Self, String> {
+        let mut disks = Self::default();
+        for path in paths.split(':').map(str::trim).filter(|path| !path.is_empty()) {
+            let found = std::fs::metadata(path)
+                .map_err(|error| format!("{DISKS} has {path:?}: {error}"))?;
+            let mut ignore = |why| disks.others.push(format!("{path:?} in {DISKS} ({why})"));
+            match found.file_type() {
+                kind if kind.is_block_device() => disks.devices.push(path.into()),
+                kind if !kind.is_dir() => ignore("it is not a directory or a block device"),
+                _ if disks.directory.is_some() => ignore("one directory is used"),
+                _ => disks.directory = Some(Path::new(path).join("tierio")),
+            }
         }
+        Ok(disks)
     }
-    Ok(chosen)
 }
 
 pub fn options() -> Result<Options, String> {

@@ -177,9 +177,23 @@ fn the_configuration_gives_capacity_and_path_and_the_rest_is_named() {
     assert_eq!([world.stat("/memory/capacity_bytes"), world.stat("/kv/keys")], [2 << 30, 1]);
     assert_eq!(
         caller.said(),
-        "ignoring in ubsio.conf: \"ssd1/file\" in ubsio.disk.path (it is not a directory), \
+        "ignoring in ubsio.conf: \"ssd1/file\" in ubsio.disk.path (it is not a directory or a block device), \
          \"ssd1\" in ubsio.disk.path (one directory is used), ubsio.wcache.evict_water_level"
     );
+}
+
+#[test]
+fn block_devices_in_the_path_become_the_nodes_devices() {
+    let mut world = world_with_caller();
+    let devices = ["a", "b"].map(|name| device::Loop::new(&world, name, 64 * MIB));
+    let text = format!("ubsio.disk.path = {}:{}", devices[0].path, devices[1].path);
+    let mut caller = configured(&world, text.as_bytes());
+    world.cache = world.root.join("home/.cache/tierio");
+    world.adopt_node();
+    assert_eq!([caller.last_result(), caller.call("put", "key")], [0, 0]);
+    world.run(&["kv", "flush"]);
+    assert!(world.stat("/devices/0/used_bytes") + world.stat("/devices/1/used_bytes") > 0);
+    assert_eq!((world.stat("/kv/disk_bytes"), caller.said()), (0, String::new()));
 }
 
 #[test]

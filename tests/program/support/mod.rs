@@ -1,4 +1,5 @@
 pub mod bucket;
+pub mod device;
 pub mod disk;
 pub mod server;
 pub mod weights;

@@ -3,6 +3,8 @@
 mod allotting;
 mod draining;
 mod outages;
+#[cfg(test)]
+mod power_cuts;
 mod shelving;
 mod tiering;
 mod upkeep;
