@@ -18,7 +18,7 @@ RUNNER := --config 'target."cfg(unix)".runner = ["sudo", "--preserve-env", "env"
 endif
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks ubs-io tools
-.PHONY: bench bench-load bench-kv bench-writes bench-pool bench-frameworks bench-tensors
+.PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
 
 # The tests mostly wait, so more of them run at once than there are cores.
 test: lint package
@@ -40,7 +40,7 @@ lint: tools
 	mypy
 	shellcheck .ci/run tools/*.sh tools/soft-*/*.sh tools/rxe-vm
 
-bench: bench-kv bench-writes bench-pool bench-frameworks bench-tensors bench-load
+bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-load
 
 bench-load: tools
 	cargo build --locked --release
@@ -48,6 +48,9 @@ bench-load: tools
 
 bench-kv: package
 	$(VENV)/bin/python -m benches.kv $(if $(TRACE),--trace $(TRACE)) $(BENCH)
+
+bench-devices: package
+	$(AS_ROOT) $(VENV)/bin/python -m benches.devices $(if $(TRACE),--trace $(TRACE)) $(BENCH)
 
 bench-writes: package
 	$(VENV)/bin/python -m benches.writes $(BENCH)
