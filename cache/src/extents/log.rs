@@ -1,6 +1,6 @@
 //! Where the log goes on: each device's open segments, and its free ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -43,7 +43,7 @@ pub(super) struct Volume {
     pub device: Arc<Device>,
     open: [Option<Open>; 3],
     /// Free and not yet discarded, oldest first. They are used first, which spares the discard.
-    freed: Vec<(SegmentId, Instant)>,
+    freed: VecDeque<(SegmentId, Instant)>,
     blank: Vec<SegmentId>,
 }
 
@@ -66,7 +66,7 @@ impl Volume {
     }
 
     pub fn take_free(&mut self) -> Option<SegmentId> {
-        self.freed.pop().map(|(segment, _)| segment).or_else(|| self.blank.pop())
+        self.freed.pop_back().map(|(segment, _)| segment).or_else(|| self.blank.pop())
     }
 
     /// The lowest goes first: the least busy, and of those the emptiest for its size.
@@ -96,7 +96,7 @@ impl Log {
         let (free, now) = (device.segments().rev().filter(|&one| !is_used(one)), Instant::now());
         let (freed, blank) = match is_new {
             true => (free.map(|segment| (segment, now)).collect(), Vec::new()),
-            false => (Vec::new(), free.collect()),
+            false => (VecDeque::new(), free.collect()),
         };
         self.volumes.insert(device.number, Volume { device, open: [None; 3], freed, blank });
     }
@@ -133,7 +133,7 @@ impl Log {
 
     pub fn free(&mut self, segment: SegmentId) {
         if let Some(volume) = self.volumes.get_mut(&device_of(segment)) {
-            volume.freed.push((segment, Instant::now()));
+            volume.freed.push_back((segment, Instant::now()));
         }
     }
 

@@ -1,7 +1,9 @@
 //! KV: values under keys, in memory and in the extent store, within the node's budgets.
 
+mod backlog;
 mod blocks;
 mod committing;
+mod condemned;
 mod devices;
 mod direct;
 mod entry;

@@ -5,13 +5,13 @@ use std::io;
 
 use tierio_transports::arena::MAX_SMALL_BYTES;
 
+use super::backlog::Label;
 use super::committing::{Cargo, Placed, Underway};
 use super::entry::Placement;
 use super::policy::Slot;
 use super::relabel::EXTENT_BYTES;
 use super::segments::{disk_bytes, shares};
 use super::state::State;
-use super::writer::Label;
 use super::{Disk, Kv};
 use crate::extents::{
     Commit, DIRECTORY, DeviceId, Extent, Extents, Log, ReadError, RecordAt, SEGMENT_BYTES,

@@ -3,7 +3,7 @@
 //! Where the disk is the larger tier, keys are evicted in the policy's order until some segment is
 //! nearly empty. Values of an age lie together and mostly go together, so little is left to move.
 //! Where memory is the larger, the oldest segment goes, and its values live on in memory.
-//! On devices, files go before keys while they have more of the room.
+//! On devices, keys are only [condemned](super::condemned) until then, and files go first while they have more of the room.
 
 use std::io;
 
@@ -63,9 +63,17 @@ impl State {
     }
 
     /// Nothing is evicted while a quarter of the segments' room is dead and can be had by moving.
-    fn is_crowded(&self, devices: &[DeviceId]) -> bool {
-        let segments = self.segments.len(devices).saturating_sub(devices.len());
+    fn is_crowded(&self, Scope { devices, open }: &Scope) -> bool {
+        let unfinished = open.len().max(1) + self.segments.holds(devices);
+        let segments = self.segments.len(devices).saturating_sub(unfinished);
         self.segments.live_bytes(devices) > segments * SEGMENT_BYTES / 4 * 3
+    }
+
+    /// Moving the rest of a segment is in vain if that is the next to go. Returns whether it was.
+    fn condemn_next_if_in(&mut self, segment: SegmentId, now: Now) -> bool {
+        let victim = self.next_victim(None, Need::plain(now));
+        let is_in = |&slot: &Slot| shares(&self.table[slot]).iter().any(|share| share.0 == segment);
+        victim.filter(is_in).map(|slot| self.condemn(slot)).is_some()
     }
 
     /// `is_left_behind` says that most keys are on other devices, where evicting would gain nothing.
@@ -78,18 +86,28 @@ impl State {
     ) -> Choice {
         let now = Now::read();
         let load = if let Purpose::Blocks(load) = purpose { Some(load) } else { None };
-        let has_files = |state: &Self| state.blocks.bytes > 0 && scope.devices != [DIRECTORY];
+        let on_devices = scope.devices != [DIRECTORY];
+        let has_files = |state: &Self| state.blocks.bytes > 0 && on_devices;
         for _ in 0..KEYS_PER_STEP {
             let Some((segment, live_bytes)) = self.segments.emptiest(scope) else {
                 return Choice::None;
             };
-            let can_move = purpose != Purpose::Tidy && commit_bytes(live_bytes) <= movable_bytes;
-            let is_worth_it = live_bytes <= CHEAP_MOVE_BYTES || !self.is_crowded(&scope.devices);
-            if live_bytes == 0 || (can_move && is_worth_it) {
+            let is_crowded = self.is_crowded(scope);
+            match purpose {
+                _ if self.segments.is_empty(segment) => return Choice::Segment(segment),
+                Purpose::Tidy => return Choice::None,
+                _ => {}
+            }
+            let can_move = live_bytes == 0 || commit_bytes(live_bytes) <= movable_bytes;
+            if can_move && (live_bytes <= CHEAP_MOVE_BYTES || !is_crowded) {
+                let is_evicting = is_crowded && on_devices && purpose == Purpose::Values;
+                if is_evicting && live_bytes > 0 && self.condemn_next_if_in(segment, now) {
+                    continue;
+                }
                 return Choice::Segment(segment);
             }
             let last_resort = if can_move { Choice::Segment(segment) } else { Choice::None };
-            if matches!(purpose, Purpose::Tidy | Purpose::Pack) {
+            if purpose == Purpose::Pack {
                 return Choice::None;
             }
             if has_files(self) && 2 * self.blocks.bytes > self.value_bytes {
@@ -109,7 +127,7 @@ impl State {
             match victim
                 .filter(|&slot| !(purpose.spares_hot_keys() && self.table[slot].is_hot(now)))
             {
-                Some(slot) => self.evict(slot),
+                Some(slot) => self.condemn(slot),
                 None if has_files(self) && self.evict_file(load) => return Choice::NotYet,
                 None => return last_resort,
             }
@@ -194,6 +212,7 @@ impl Kv {
                 require_up(group)?;
                 match state.choose(&scope, movable_bytes, purpose, is_left_behind) {
                     Choice::Segment(segment) => {
+                        state.evict_condemned_in(segment);
                         let slots = state.members(segment).into_iter().map(|(slot, _)| slot);
                         break (segment, state.plan_move(slots, |one| one.segment == segment));
                     }

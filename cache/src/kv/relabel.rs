@@ -1,11 +1,11 @@
 //! Giving a value another key or other attributes. It gets a new record, and its bytes stay put.
 
+use super::backlog::{Label, Setback};
 use super::committing::Placed;
 use super::entry::Placement;
 use super::policy::Slot;
 use super::segments::{disk_bytes, shares};
 use super::state::State;
-use super::writer::{Label, Setback};
 use crate::extents::{Commit, Extents, RecordAt};
 
 const MAX_COMMIT_LABEL_BYTES: usize = 256 << 10;
@@ -28,6 +28,7 @@ impl Relabel {
 impl State {
     /// `key` is free. With `must_last`, the old record counts until the new one does.
     pub fn rename(&mut self, slot: Slot, key: &[u8], must_last: bool) {
+        self.pardon(slot);
         self.segments.refund(&shares(&self.table[slot]));
         self.note_change_of(slot);
         self.table.rename(slot, key);

@@ -34,6 +34,7 @@ impl State {
 
     /// A put of a key that is there shows that it is wanted, but not that it is read.
     pub fn note_put(&mut self, slot: Slot) {
+        self.pardon(slot);
         self.policy.refresh(slot);
         self.end_hold(slot);
     }
@@ -49,6 +50,7 @@ impl State {
     /// Lookups and the get that follows them are one use.
     fn note_read(&mut self, slot: Slot, now: Now) {
         match self.table[slot].is_held(now) {
+            _ if self.pardon(slot) => {}
             true => self.policy.refresh(slot),
             false => self.policy.reuse(slot),
         }
@@ -70,7 +72,11 @@ impl State {
 
     /// Returns whether there was a key to evict.
     pub fn evict_one(&mut self, namespace: Option<Group>, need: Need) -> bool {
-        self.next_victim(namespace, need).map(|slot| self.evict(slot)).is_some()
+        let condemned = self.any_condemned(namespace, need);
+        condemned
+            .or_else(|| self.next_victim(namespace, need))
+            .map(|slot| self.evict(slot))
+            .is_some()
     }
 
     pub fn next_victim(&mut self, namespace: Option<Group>, need: Need) -> Option<Slot> {
@@ -99,7 +105,8 @@ impl State {
             self.policy.set_aside(slot);
         };
         for slot in need.spared.into_iter().flatten().filter(|_| has_spared) {
-            if !self.table[slot].is(Flag::Pinned) && !self.table[slot].is(Flag::SetAside) {
+            let entry = &self.table[slot];
+            if self.policy.has(slot) && !entry.is(Flag::Pinned) && !entry.is(Flag::SetAside) {
                 self.policy.restore(slot);
             }
         }

@@ -45,6 +45,8 @@ pub fn shares(entry: &Entry) -> Shares {
 
 struct Usage {
     live_bytes: usize,
+    /// The part of them that need not be moved.
+    condemned_bytes: usize,
     /// Higher is newer.
     rank: u64,
     /// How many commits and moves keep it from being reclaimed.
@@ -55,7 +57,14 @@ struct Usage {
 
 impl Usage {
     fn fill(&self, segment: SegmentId) -> (usize, u64, SegmentId) {
-        (self.live_bytes.div_ceil(FILL_STEP_BYTES), self.rank, segment)
+        // Of those that need nothing moved, one that is really empty costs no value.
+        let steps =
+            self.movable_bytes().div_ceil(FILL_STEP_BYTES) + usize::from(self.live_bytes > 0);
+        (steps, self.rank, segment)
+    }
+
+    fn movable_bytes(&self) -> usize {
+        self.live_bytes - self.condemned_bytes
     }
 }
 
@@ -106,8 +115,13 @@ impl Segments {
     pub fn add(&mut self, segment: SegmentId) {
         if !self.has(segment) {
             self.last_rank += 1;
-            let usage =
-                Usage { live_bytes: 0, rank: self.last_rank, holds: 0, members: Vec::new() };
+            let usage = Usage {
+                live_bytes: 0,
+                condemned_bytes: 0,
+                rank: self.last_rank,
+                holds: 0,
+                members: Vec::new(),
+            };
             let device = self.devices.entry(device_of(segment)).or_default();
             device.by_fill.insert(usage.fill(segment));
             device.by_rank.insert(usage.rank, segment);
@@ -167,6 +181,18 @@ impl Segments {
         }
     }
 
+    pub fn condemn(&mut self, shares: &Shares, is_so: bool) {
+        for &(segment, bytes) in shares {
+            self.change(segment, |Usage { condemned_bytes: all, .. }| {
+                *all = if is_so { *all + bytes } else { *all - bytes };
+            });
+        }
+    }
+
+    pub fn holds(&self, devices: &[DeviceId]) -> usize {
+        self.on(devices).map(|device| device.holds).sum()
+    }
+
     pub fn hold(&mut self, segment: SegmentId) {
         self.change(segment, |usage| usage.holds += 1);
     }
@@ -176,7 +202,7 @@ impl Segments {
     }
 
     pub fn is_any_held(&self, device: DeviceId) -> bool {
-        self.devices.get(&device).is_some_and(|device| device.holds > 0)
+        self.holds(&[device]) > 0
     }
 
     pub fn make_newest(&mut self, segment: SegmentId) {
@@ -193,12 +219,12 @@ impl Segments {
         !scope.open.contains(&segment) && self.usage[&segment].holds == 0
     }
 
-    /// With its live bytes.
+    /// With the bytes that would have to be moved.
     pub fn emptiest(&self, scope: &Scope) -> Option<(SegmentId, usize)> {
         let first =
             |on: &OnDevice| on.by_fill.iter().copied().find(|one| self.is_eligible(one.2, scope));
         let (.., segment) = self.on(&scope.devices).filter_map(first).min()?;
-        Some((segment, self.usage[&segment].live_bytes))
+        Some((segment, self.usage[&segment].movable_bytes()))
     }
 
     pub fn oldest(&self, scope: &Scope) -> Option<SegmentId> {

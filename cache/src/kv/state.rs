@@ -1,12 +1,14 @@
 //! Every key, and where its value is. One lock covers it, and no I/O happens under that.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
 use tierio_transports::arena::{Draft, Heap, Lease};
 use tierio_transports::report::KvEvents;
 
+use super::backlog::Backlog;
 use super::blocks::Blocks;
+use super::condemned::Condemned;
 use super::devices::Absences;
 use super::entry::{Flag, Now, Placement};
 use super::expiry::Expiry;
@@ -22,34 +24,6 @@ use super::versions::Versions;
 use super::watches::Watch;
 use crate::extents::{Ledger, RecordAt};
 
-#[derive(Default)]
-pub struct Backlog {
-    pub last_serial: u64,
-    /// The first serial of each batch that is being written.
-    pub writing_from: Vec<u64>,
-    /// Of those that are queued or being written.
-    pub bytes: usize,
-    pub refused_values: usize,
-    /// The last serial that a refused value has been given for another try.
-    pub last_retry_serial: u64,
-    /// Keys whose record, written or on its way, has an old name or old attributes. With a serial.
-    pub relabels: BTreeMap<Slot, u64>,
-    /// Their new records are being written.
-    pub relabelling: BTreeSet<Slot>,
-    /// The disk did not take their new records. A flush tries again.
-    pub refused_relabels: BTreeSet<Slot>,
-    /// How many flushes have begun.
-    pub flushes: u64,
-}
-
-impl Backlog {
-    pub fn has_old_label(&self, slot: Slot) -> bool {
-        self.relabels.contains_key(&slot)
-            || self.relabelling.contains(&slot)
-            || self.refused_relabels.contains(&slot)
-    }
-}
-
 pub struct State {
     pub table: Table,
     pub policy: Policy,
@@ -58,6 +32,7 @@ pub struct State {
     pub expiry: Expiry,
     pub pins: Pins,
     pub orphans: BTreeSet<(Group, Slot)>,
+    pub condemned: Condemned,
     pub backlog: Backlog,
     /// Reads from the disk of values that are still current.
     pub loads: HashMap<Slot, Load>,
@@ -93,6 +68,7 @@ impl State {
             expiry: Expiry::default(),
             pins: Pins::default(),
             orphans: BTreeSet::new(),
+            condemned: Condemned::new(),
             backlog: Backlog::default(),
             loads: HashMap::new(),
             last_load: 0,
@@ -207,6 +183,7 @@ impl State {
 
     /// As [`Self::place`], but leaves the ledger alone.
     pub fn replace_placement(&mut self, slot: Slot, placement: Placement) -> Placement {
+        self.pardon(slot);
         self.residents.remove(&mut self.table, slot);
         let entry = &mut self.table[slot];
         self.segments.refund(&shares(entry));
@@ -255,6 +232,7 @@ impl State {
     pub fn unlink(&mut self, slot: Slot) -> u64 {
         self.note_change_of(slot);
         self.note_block_gone(slot);
+        self.lift_sentence(slot);
         self.drop_value(slot);
         self.describe(slot, 0, None);
         self.pins.forget(slot);
@@ -267,9 +245,8 @@ impl State {
 
     /// For a key that is deleted, expired or damaged.
     pub fn remove(&mut self, slot: Slot) {
-        let is_block = self.table[slot].is_block();
         self.unlink(slot);
-        if !is_block {
+        if self.policy.has(slot) {
             self.policy.remove(slot);
         }
     }
@@ -280,7 +257,9 @@ impl State {
             return self.remove(slot);
         }
         let fingerprint = self.unlink(slot);
-        self.policy.evict(slot, fingerprint);
+        if self.policy.has(slot) {
+            self.policy.evict(slot, fingerprint);
+        }
         self.events.evictions += 1;
     }
 

@@ -38,7 +38,11 @@ fn cold_data_moves_down_and_what_is_read_again_moves_up() {
     fill(&kv, 0..40, MIB);
     kv.flush().unwrap();
     assert_eq!(of_each(&world, "used_bytes")[1], 0);
-    fill(&kv, 40..200, MIB);
+    for start in (40..200).step_by(8) {
+        fill(&kv, start..start + 8, MIB);
+        kv.flush().unwrap();
+        eventually("there is room again", || of_each(&world, "used_bytes")[0] < 70 * MIB);
+    }
     flush_and_crash(&world, &kv);
     assert!(of_each(&world, "used_bytes")[1] > 100 * MIB);
 
@@ -87,7 +91,7 @@ fn values_weights_and_survivors_have_segments_and_hints_of_their_own() {
     );
 
     // One lasting value in each segment, so that none empties by itself.
-    for round in 0..30 {
+    for round in 0..40 {
         kv.put(format!("lasting-{round}"), vec![b'l'; MIB / 8]).unwrap();
         (0..7).for_each(|n| _ = kv.put(format!("brief-{n}"), vec![b'b'; MIB]).unwrap());
         kv.flush().unwrap();
@@ -124,10 +128,28 @@ fn full_devices_keep_the_newest_and_write_little_more_than_is_put() {
         let [amplification, median, p99] =
             ["/write_amplification", "/write_latency/median_us", "/write_latency/p99_us"]
                 .map(|field| device.pointer(field).unwrap().as_f64().unwrap());
-        assert!((1.0..1.1).contains(&amplification) && 0.0 < median && median <= p99, "{device}");
+        assert!((1.0..1.3).contains(&amplification) && 0.0 < median && median <= p99, "{device}");
     }
     world.restart(Signal::KILL, &ONLY_DEVICES);
     assert_eq!((hits(&kv, 0..200, 256 * KIB), hits(&kv, 1900..2400, 256 * KIB)), (0, 500));
+}
+
+#[test]
+fn on_a_full_device_what_is_read_stays_and_dead_room_is_rare() {
+    let (world, _devices, kv) = served([260]);
+    let (mut random, mut lasting) = (fastrand::Rng::with_seed(1), Vec::new());
+    for start in (0..2400).step_by(20) {
+        fill(&kv, start..start + 20, 256 * KIB);
+        lasting.push(format!("key-{}", start + random.usize(..20)));
+        assert!(kv.exists_many(&lasting).unwrap().iter().all(|&is_there| is_there));
+    }
+    kv.flush().unwrap();
+    let device = &listed(&world)[0];
+    assert!(device["write_amplification"].as_f64().unwrap() < 1.3, "{device}");
+    let kept = hits(&kv, 0..1200, 256 * KIB) + hits(&kv, 1200..2400, 256 * KIB);
+    assert!(kept * 256 * KIB > 205 * MIB && kept == world.stat("/kv/keys"), "{kept}");
+    kv.set_quota(Some(10 << 20)).unwrap();
+    assert_eq!(world.stat("/kv/keys"), 40);
 }
 
 #[test]

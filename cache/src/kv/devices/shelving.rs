@@ -135,17 +135,13 @@ impl State {
         (self.fit_quota(name, None, record.value_bytes(), need) && self.fit_index(need))
             .then_some(())?;
         let namespace = self.table.namespaces.find_or_add(name)?;
-        let (slot, hash) = self.table.insert(namespace, record.key);
+        let (slot, _) = self.table.insert(namespace, record.key);
         self.restore_as(slot, *at, record);
         if self.table[slot].is_block() {
             self.enter_block(slot);
             return Some(());
         }
-        let parent = record
-            .parent
-            .and_then(|parent| self.table.find_by_fingerprint(u64::from_le_bytes(parent)));
-        let parent = parent.filter(|&one| one != slot && self.table[one].namespace == namespace);
-        self.policy.insert(slot, namespace, hash, parent);
+        self.enter_policy(slot, record.parent.map(u64::from_le_bytes));
         self.list_key(slot);
         Some(())
     }

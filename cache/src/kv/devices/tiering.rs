@@ -100,13 +100,15 @@ impl Kv {
                 return Ok(true);
             }
             let scope = Scope { devices: fast.clone(), open: log.open_segments(fast) };
-            let Some(segment) = self.state.lock().segments.oldest(&scope) else { return Ok(false) };
+            let mut state = self.state.lock();
+            let Some(segment) = state.segments.oldest(&scope) else { return Ok(false) };
+            state.evict_condemned_in(segment);
             segment
         };
         let is_hot = |state: &State, slot: Slot| state.table[slot].is(Flag::ReadSinceWritten);
         let hot = self.plan_out_of(segment, is_hot);
         let cold = self.plan_out_of(segment, |state, slot| !is_hot(state, slot));
-        let has_members = {
+        {
             let mut state = self.state.lock();
             if !state.segments.has(segment) {
                 return Ok(true);
@@ -116,8 +118,7 @@ impl Kv {
             members
                 .iter()
                 .for_each(|&(slot, _)| state.table[slot].set(Flag::ReadSinceWritten, false));
-            !members.is_empty()
-        };
+        }
         if hot.bytes > SEGMENT_BYTES / 2 {
             return Ok(true);
         }
@@ -127,7 +128,7 @@ impl Kv {
             let rest = self.plan_out_of(segment, |_, _| true);
             self.relocate(disk, rest, capacity, Cargo::Migrants, Purpose::Values).await?;
         }
-        Ok(moved_bytes > 0 || (has_members && self.state.lock().segments.is_empty(segment)))
+        Ok(moved_bytes > 0 || self.state.lock().segments.is_empty(segment))
     }
 
     /// Returns whether there may be more to do.

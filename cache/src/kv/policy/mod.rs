@@ -138,6 +138,10 @@ impl Policy {
         self.entries.get(entry.parent as usize)?.predates(entry).then_some(entry.parent)
     }
 
+    pub fn has(&self, slot: Slot) -> bool {
+        self.entries.get(slot as usize).is_some_and(Entry::is_live)
+    }
+
     pub fn has_children(&self, slot: Slot) -> bool {
         self.entries[slot as usize].children > 0
     }
