@@ -71,7 +71,10 @@ def replay(folder: Path, trace: Trace, blocks: int) -> tuple[int, float, float]:
 
 
 def run(folder: Path, path: Path | None) -> None:
-    workloads = [("Conversations", conversations(6000), 8192), ("Zipf", skewed(200_000, 200_000), 8192)]
+    workloads = [
+        ("Conversations", conversations(6000), 8192),
+        ("Zipf", skewed(200_000, 200_000), 8192),
+    ]
     if path:
         trace = [json.loads(line)["hash_ids"] for line in path.read_text().splitlines()]
         workloads += [("The trace", trace, blocks) for blocks in (4096, 8192, 16384)]

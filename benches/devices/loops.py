@@ -46,7 +46,14 @@ def throttled(devices: Sequence[str], rate: int) -> Iterator[list[str]]:
 
 
 def only(devices: Sequence[str], memory: str) -> list[str]:
-    return ["--memory", memory, "--disk", "0", "--device", ",".join(f"{one}:fast" for one in devices)]
+    return [
+        "--memory",
+        memory,
+        "--disk",
+        "0",
+        "--device",
+        ",".join(f"{one}:fast" for one in devices),
+    ]
 
 
 class Traffic:

@@ -42,10 +42,13 @@ struct Model {
 }
 
 impl Model {
-    async fn check(&mut self, kv: &Arc<Kv>, is_whole: bool, round: usize) {
+    async fn check(&mut self, kv: &Arc<Kv>, cut: &CancellationToken, is_whole: bool, round: usize) {
         for (name, key) in (0..).zip(&mut self.keys) {
             let got = Getting::own_value(kv, NAMESPACE, &[name]).await;
             let got = got.map(|value| Vec::from_iter(value.chunks(0..value.bytes())).concat());
+            if cut.is_cancelled() {
+                return;
+            }
             if got.is_none() && !is_whole {
                 // Room that is needed meanwhile may cost the rest of a value that is partly away.
                 key.allowed.insert(None);
@@ -153,7 +156,7 @@ fn after_each_power_cut_every_value_is_whole_or_absent_and_every_flushed_one_pre
         let entered = runtime.enter();
         let kv = start(root, if round % 200 < 100 { Class::Fast } else { Class::Capacity });
         runtime.block_on(async {
-            cut.run_until_cancelled(model.check(&kv, away.is_none(), round)).await;
+            cut.run_until_cancelled(model.check(&kv, &cut, away.is_none(), round)).await;
             cut.run_until_cancelled(model.work(&kv, &cut)).await;
         });
         rewritten_bytes += kv.stats().rewritten_bytes;
