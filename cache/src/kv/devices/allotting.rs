@@ -113,6 +113,12 @@ impl Kv {
         if !can_hold(log, group, bytes) {
             return Err(devices_are_full());
         }
+        // Each keeps a segment to move survivors into. Left alone without one, it could only evict.
+        for device in group.chunks(1).filter(|_| group.len() > 1 && purpose != Purpose::Tidy) {
+            while log.free_segments(device) < 2
+                && self.reclaim(disk, log, device, Purpose::Pack).await?
+            {}
+        }
         let fits = |log: &Log| log.available_bytes(group, cargo.stream()) >= bytes + SEGMENT_BYTES;
         let mut may_seal = purpose == Purpose::Values;
         while log.free_segments(group) < wanted_segments(log, group, bytes) || !fits(log) {
