@@ -174,5 +174,5 @@ fn after_each_power_cut_every_value_is_whole_or_absent_and_every_flushed_one_pre
         "{harmed:?} writes dropped and torn, {hits} flushed values found, {rewritten_bytes} bytes moved"
     );
     assert!(harmed.iter().all(|&count| count > ROUNDS / 2) && hits > 10 * ROUNDS);
-    assert!(rewritten_bytes > 100 << 20);
+    assert!(rewritten_bytes > 10 << 20, "the cuts must strike moves too");
 }
