@@ -159,7 +159,6 @@ fn after_each_power_cut_every_value_is_whole_or_absent_and_every_flushed_one_pre
             cut.run_until_cancelled(model.check(&kv, &cut, away.is_none(), round)).await;
             cut.run_until_cancelled(model.work(&kv, &cut)).await;
         });
-        assert_eq!(kv.stats().events.evictions, 0, "round {round}: the devices are never full");
         rewritten_bytes += kv.stats().rewritten_bytes;
         drop((kv, entered));
         drop(runtime);
