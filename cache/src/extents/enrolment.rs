@@ -39,6 +39,21 @@ fn back_margin_at(medium: &Medium) -> u64 {
     (medium.size_bytes - MARGIN_BYTES as u64) / PAGE_BYTES as u64 * PAGE_BYTES as u64
 }
 
+/// If the back margin stops short of it. A backup of a partition table is in the very last sector.
+fn last_page_at(medium: &Medium) -> Option<u64> {
+    let end = back_margin_at(medium) + MARGIN_BYTES as u64;
+    (medium.traits.sector_bytes.is_some() && end < medium.size_bytes)
+        .then(|| medium.size_bytes - PAGE_BYTES as u64)
+}
+
+fn read_back_margin(medium: &Medium) -> io::Result<Vec<u8>> {
+    let mut back = medium.read(back_margin_at(medium), MARGIN_BYTES)?;
+    if let Some(at) = last_page_at(medium) {
+        back.extend(medium.read(at, PAGE_BYTES)?);
+    }
+    Ok(back)
+}
+
 fn write_label(medium: &Medium, label: Label) -> io::Result<()> {
     PLACES.iter().try_for_each(|&at| medium.write(at as u64, &label.bytes()))?;
     medium.file.sync_data()
@@ -47,11 +62,7 @@ fn write_label(medium: &Medium, label: Label) -> io::Result<()> {
 fn clear_margins(medium: &Medium) -> io::Result<()> {
     let blank = vec![0; MARGIN_BYTES];
     [back_margin_at(medium), 0].iter().try_for_each(|&at| medium.write(at, &blank))?;
-    // A backup of a partition table is in the very last sector.
-    let end = back_margin_at(medium) + MARGIN_BYTES as u64;
-    if medium.traits.sector_bytes.is_some() && end < medium.size_bytes {
-        medium.write(medium.size_bytes - PAGE_BYTES as u64, &blank[..PAGE_BYTES])?;
-    }
+    last_page_at(medium).into_iter().try_for_each(|at| medium.write(at, &blank[..PAGE_BYTES]))?;
     medium.file.sync_data()
 }
 
@@ -78,7 +89,7 @@ impl Store {
         let content = match label {
             Some(label) if label.node == self.node => None,
             Some(_) => Some("the cache of another tierio node"),
-            None => content_of(&front, &medium.read(back_margin_at(&medium), MARGIN_BYTES)?),
+            None => content_of(&front, &read_back_margin(&medium)?),
         };
         if let Some((content, flag)) = content.zip(wipe_flag) {
             return Err(refusal(format!("it holds {content}; to destroy that, give {flag}")));
@@ -90,14 +101,12 @@ impl Store {
         Ok(Candidate { path, class: wanted.class, medium, known })
     }
 
-    /// Its records are for the caller to read, if it is known.
+    /// One that is known is left for the caller to look for there, which does not wait if it hangs.
     pub fn enrol(&self, candidate: Candidate) -> io::Result<Arc<Device>> {
         let Candidate { path, class, medium, known } = candidate;
         if let Some(device) = known {
-            write_label(&medium, device.label)?;
             class.into_iter().for_each(|class| device.set_class(class));
-            device.look_at(path.clone());
-            device.attach(path, medium);
+            device.look_at(path);
             return Ok(device);
         }
         let number = (1..=MAX_DEVICES).find(|&number| self.device(number).is_none());

@@ -70,18 +70,22 @@ impl Label {
             return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
         }
         let [node, device] = [24, 32].map(|at| u64::from_le_bytes(field(page, at)));
-        Ok(Some(Self { node, device }).filter(|label| page.starts_with(&label.bytes())))
+        // Partitioning tools keep the boot code of the first sector, which is where the label is.
+        let is_all = |label: &Self| {
+            let rest = page[..PAGE_BYTES].strip_prefix(&label.bytes()[..]);
+            rest.is_some_and(is_blank)
+        };
+        Ok(Some(Self { node, device }).filter(is_all))
     }
 
-    /// The copy stands in for a first page that is damaged, but not for one that is someone else's.
+    /// The copy stands in for a first page that is damaged. Neither counts beside someone else's data.
     pub fn in_margin(front: &[u8]) -> io::Result<Option<Self>> {
         let [first, copy] = PLACES;
-        match Self::in_page(&front[first..])? {
-            None if is_blank(&front[PAGE_BYTES..copy]) && signature_in(front).is_none() => {
-                Self::in_page(&front[copy..])
-            }
-            found => Ok(found),
+        let label = Self::in_page(&front[first..])?;
+        if !is_blank(&front[PAGE_BYTES..copy]) || signature_in(front).is_some() {
+            return Ok(None);
         }
+        if label.is_some() { Ok(label) } else { Self::in_page(&front[copy..]) }
     }
 }
 
@@ -120,6 +124,15 @@ mod tests {
         assert_eq!(found((0, b"damage")).unwrap(), Some(LABEL));
         assert_eq!(found((0x1fe, b"\x55\xaa")).unwrap(), None);
         assert_eq!(found((0x9000, b"unknown")).unwrap(), None);
+    }
+
+    #[test]
+    fn a_label_that_a_new_owner_has_left_in_place_does_not_count() {
+        let label = LABEL.bytes();
+        for theirs in [(0x1fe, &b"\x55\xaa"[..]), (0x218, b"LVM2 001"), (0x9000, b"unknown")] {
+            let front = margin(&[(PLACES[0], &label), (PLACES[1], &label), theirs]);
+            assert_eq!(Label::in_margin(&front).unwrap(), None);
+        }
     }
 
     #[test]

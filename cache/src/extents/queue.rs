@@ -4,6 +4,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -169,6 +170,11 @@ impl Device {
                 let has_shrunk = error.kind() == io::ErrorKind::UnexpectedEof;
                 if has_shrunk { io::Error::other("it has vanished") } else { error }
             })?;
+            if owned.medium.traits.sector_bytes.is_none()
+                && owned.medium.file.metadata()?.nlink() == 0
+            {
+                return Err(io::Error::other("it has been deleted"));
+            }
             let is_ours = Label::in_page(&page)? == Some(label);
             is_ours.then_some(()).ok_or_else(|| io::Error::other("its label has been overwritten"))
         });

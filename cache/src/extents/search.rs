@@ -103,11 +103,9 @@ impl Store {
         let mut added = Vec::new();
         for (path, candidate) in candidates {
             let (this, is_new) = (self.clone(), candidate.known.is_none());
-            match Handle::current().block_on(blocking(move || this.enrol(candidate))) {
-                Ok(device) => added.extend(is_new.then_some(device.number)),
-                Err(error) if is_new => return Err(about(path)(error)),
-                Err(_) => {}
-            }
+            let enrolled = Handle::current().block_on(blocking(move || this.enrol(candidate)));
+            let device = enrolled.map_err(about(path))?;
+            added.extend(is_new.then_some(device.number));
         }
         let look = |device: Arc<Device>| async move {
             if !device.is_attached()

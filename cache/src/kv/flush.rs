@@ -6,6 +6,16 @@ use super::Kv;
 
 impl Kv {
     pub(super) async fn flush(&self) -> Result<(), Refusal> {
+        let outcome = self.write_and_sync().await;
+        let Some(path) = self.disk().and_then(|disk| disk.left_unsynced.lock().take()) else {
+            return outcome;
+        };
+        let path = path.display();
+        Err(Refusal::Disk(format!("some values may be lost: {path} left before it was synced")))
+    }
+
+    /// As [`Self::flush`], but what has been lost is left for that to tell.
+    pub(super) async fn write_and_sync(&self) -> Result<(), Refusal> {
         let failed = |cause: &dyn std::fmt::Display| {
             Refusal::Disk(format!("some values are only in memory: {cause}"))
         };
@@ -37,11 +47,6 @@ impl Kv {
             settled.await;
         };
         let synced = disk.store.sync().await;
-        if let Some(path) = disk.left_unsynced.lock().take() {
-            let problem =
-                format!("some values may be lost: {} left before it was synced", path.display());
-            return Err(Refusal::Disk(problem));
-        }
         if has_refused {
             return Err(failed(&*disk.last_refusal.lock()));
         }

@@ -127,6 +127,7 @@ pub struct Kv {
     daily_write_bytes: Option<u64>,
     /// For adding a device, or pinning on one.
     additions: tokio::sync::Mutex<()>,
+    file_pin_changes: tokio::sync::Mutex<()>,
     /// If there should have been one.
     why_no_disk: Option<String>,
     /// Without a disk, an earlier node's store is dropped at the first change.
@@ -158,6 +159,7 @@ impl Kv {
             disk: disk.map(OnceLock::from).unwrap_or_default(),
             daily_write_bytes,
             additions: tokio::sync::Mutex::default(),
+            file_pin_changes: tokio::sync::Mutex::default(),
             why_no_disk,
             store_discarded: OnceCell::new(),
             queued: Notify::new(),

@@ -21,6 +21,10 @@ use crate::prefetch::LoadId;
 
 /// Moving this much costs a quarter more writing than the puts alone.
 const CHEAP_MOVE_BYTES: usize = SEGMENT_BYTES / 5;
+/// On devices, what a segment moves less than this, a later one may move more. Values then stay
+/// longer, at the same bound on the writing.
+const USUAL_MOVE_BYTES: usize = SEGMENT_BYTES / 16 * 3;
+const MAX_MOVE_CREDIT_BYTES: usize = 4 * SEGMENT_BYTES;
 /// Moving more would gain next to nothing.
 const MAX_MOVE_BYTES: usize = SEGMENT_BYTES / 8 * 7;
 /// Bounds the time under the lock when every value has been read.
@@ -99,10 +103,16 @@ impl State {
                 _ => {}
             }
             let can_move = live_bytes == 0 || commit_bytes(live_bytes) <= movable_bytes;
-            if can_move && (live_bytes <= CHEAP_MOVE_BYTES || !is_crowded) {
-                let is_evicting = is_crowded && on_devices && purpose == Purpose::Values;
+            let is_evicting = is_crowded && on_devices && purpose == Purpose::Values;
+            let credit_bytes = if is_evicting { self.move_credit_bytes } else { 0 };
+            let cheap_bytes = CHEAP_MOVE_BYTES + credit_bytes.min(CHEAP_MOVE_BYTES);
+            if can_move && (live_bytes <= cheap_bytes || !is_crowded) {
                 if is_evicting && live_bytes > 0 && self.condemn_next_if_in(segment, now) {
                     continue;
+                }
+                if is_evicting {
+                    let left_bytes = (credit_bytes + USUAL_MOVE_BYTES).saturating_sub(live_bytes);
+                    self.move_credit_bytes = left_bytes.min(MAX_MOVE_CREDIT_BYTES);
                 }
                 return Choice::Segment(segment);
             }

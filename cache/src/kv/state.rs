@@ -52,6 +52,8 @@ pub struct State {
     pub events: KvEvents,
     /// With the blocks'.
     pub value_bytes: usize,
+    /// What reclaiming on devices has moved less than it might have.
+    pub move_credit_bytes: usize,
     /// What the disk is sure to hold, with the room that reclaiming needs taken off.
     pub disk_holds_bytes: usize,
     pub heap: Arc<Heap>,
@@ -83,6 +85,7 @@ impl State {
             watches: Vec::new(),
             events: KvEvents::default(),
             value_bytes: 0,
+            move_credit_bytes: 0,
             disk_holds_bytes: 0,
             heap,
             ledger,

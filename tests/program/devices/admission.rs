@@ -111,6 +111,28 @@ fn a_device_that_holds_anything_is_refused_untouched_unless_it_is_to_be_wiped() 
 }
 
 #[test]
+fn a_device_that_has_been_partitioned_since_is_no_longer_the_nodes() {
+    let (world, [device], _kv) = served([100]);
+    world.signal_node(Signal::TERM);
+    device.partition(32 * MIB);
+    let before = device.bytes();
+    world.refused(&["serve", "--device", &device.path], &["a partition table"]);
+    world.serve(&ONLY_DEVICES);
+    assert!(states(&world) == ["away"] && device.bytes() == before);
+}
+
+#[test]
+fn a_copy_of_a_device_is_refused_and_a_deleted_file_is_set_aside() {
+    let world = World::new();
+    blank_file(&world.root.join("own"), 64 * MIB);
+    world.serve(&only(&["own"]));
+    succeed(world.command("cp").args(["own", "copy"]));
+    world.refused(&["device", "add", "copy"], &["a copy of", "own"]);
+    std::fs::remove_file(world.root.join("own")).unwrap();
+    await_states(&world, &["away"]);
+}
+
+#[test]
 fn bad_devices_and_settings_are_refused_by_name() {
     let world = World::new();
     [("small", MIB), ("good", 64 * MIB)]

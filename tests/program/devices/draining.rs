@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::*;
 
 #[test]
-fn a_drain_under_load_loses_nothing_and_leaves_the_device_blank() {
+fn a_drain_under_load_loses_nothing_and_leaves_the_device_free_for_another_node() {
     let (world, [first, second], kv) = served([200, 200]);
     let third = Loop::new(&world, "third", 200 * MIB);
     fill(&kv, 0..60, MIB);
@@ -92,11 +92,12 @@ fn a_node_without_a_disk_gains_one_with_its_first_device_and_loses_it_with_its_l
 
 #[test]
 fn a_device_that_is_away_is_given_up_by_its_id() {
-    let (world, [lost, _other], kv) = served([100, 100]);
+    let (world, [lost, other], kv) = served([100, 100]);
     fill(&kv, 0..40, MIB);
     flush_and_crash(&world, &kv);
     lost.unplug();
     await_states(&world, &["away", "up"]);
+    world.refused(&["device", "drain", &other.path], &[&lost.path, "striped over both"]);
     world.run(&["device", "drain", listed(&world)[0]["id"].as_str().unwrap()]);
     let left = hits(&kv, 0..40, MIB);
     kv.delete_many(&keys(0..40)).unwrap();

@@ -166,6 +166,23 @@ fn a_device_that_hangs_holds_up_no_other_and_is_taken_back() {
 }
 
 #[test]
+fn a_node_starts_without_a_named_device_that_hangs() {
+    let world = World::new();
+    let mut host = World::another();
+    let freezer = Disk::for_cache(&mut host, 200 * MIB);
+    let [hung, other] = [freezer.path.join("hung"), world.root.join("other")];
+    [&hung, &other].iter().for_each(|path| blank_file(path, 64 * MIB));
+    let options = only(&[hung.to_str().unwrap(), other.to_str().unwrap()]);
+    world.serve(&options);
+    world.signal_node(Signal::TERM);
+    freezer.freeze();
+    world.serve(&options);
+    assert_eq!(states(&world), ["away", "up"]);
+    freezer.thaw();
+    await_states(&world, &["up", "up"]);
+}
+
+#[test]
 fn damage_on_a_device_costs_only_what_it_hits() {
     let (world, [device], kv) = served([100]);
     fill(&kv, 0..20, MIB);

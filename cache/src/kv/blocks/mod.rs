@@ -174,7 +174,7 @@ impl Kv {
         mut ids: Vec<ObjectId>,
         pinned: bool,
     ) -> io::Result<Vec<ObjectId>> {
-        let _turn = self.additions.lock().await;
+        let _turn = self.file_pin_changes.lock().await;
         let all = {
             let set = &mut self.state.lock().blocks.pinned;
             ids.retain(|id| if pinned { set.insert(*id) } else { set.remove(id) });

@@ -69,12 +69,19 @@ impl Kv {
 
     async fn drain(&self, disk: &Disk, device: &Arc<Device>, moved: &Counter) -> io::Result<u64> {
         let (_turn, number, was_up) = (device.turn.lock().await, device.number, device.is_up());
+        // The keys of such values are out of the index, so they would be dropped unseen.
+        if was_up && let Some(away) = disk.store.raw_devices().iter().find(|other| !other.is_up()) {
+            return Err(io::Error::other(format!(
+                "{} is away, and values may be striped over both; bring that back or drain it first",
+                away.path().display()
+            )));
+        }
         self.shelve_unless_up(disk, device).await;
         // Whoever had the log before us was the last to write there.
         disk.space.lock().await.log.seal(&[number]);
         if was_up {
             // Values that are being replaced count there until their successors are safe.
-            let _ = self.flush().await;
+            let _ = self.write_and_sync().await;
             for purpose in [Purpose::Values, Purpose::Pack] {
                 self.move_all(disk, device, purpose, moved).await?;
             }

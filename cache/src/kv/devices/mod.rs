@@ -9,7 +9,9 @@ mod shelving;
 mod tiering;
 mod upkeep;
 
+use std::fs::Metadata;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -30,6 +32,11 @@ pub struct DeviceSettings {
     pub wanted: Vec<Wanted>,
     pub wipe: bool,
     pub daily_write_bytes: Option<u64>,
+}
+
+fn is_same(a: &Metadata, b: &Metadata) -> bool {
+    let place = |of: &Metadata| if of.is_file() { (of.dev(), of.ino()) } else { (of.rdev(), 0) };
+    place(a) == place(b)
 }
 
 impl Kv {
@@ -95,6 +102,16 @@ impl Kv {
         let disk = self.open_disk_for_devices().await?;
         let device = match disk.store.device_at(wanted.path.as_ref()).await? {
             Some(device) => {
+                if let Ok(attachment) = device.attachment()
+                    && !is_same(
+                        &attachment.medium.file.metadata()?,
+                        &Path::new(&wanted.path).metadata()?,
+                    )
+                {
+                    let own = device.path();
+                    let cause = format!("it is a copy of {}, or another way to it", own.display());
+                    return Err(io::Error::other(cause));
+                }
                 device.look_at(wanted.path.into());
                 self.bring_back(disk, &device).await?;
                 wanted.class.into_iter().for_each(|class| device.set_class(class));

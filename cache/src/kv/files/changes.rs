@@ -130,7 +130,7 @@ impl KvFiles {
 
     /// The change is made by now. A disk that refuses it costs the file at a restart, as it does a put.
     async fn outlast_formers(&self) {
-        let _ = self.kv.flush().await;
+        let _ = self.kv.write_and_sync().await;
     }
 
     /// Old values never come back after this. With `must_last`, new ones do.

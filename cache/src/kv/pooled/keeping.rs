@@ -68,7 +68,7 @@ impl Kv {
         }
         // A disk that fails here is reported by the next flush.
         if has_formers {
-            let _ = self.flush().await;
+            let _ = self.write_and_sync().await;
         }
         let _ = self.make_changes_last().await;
         taken
