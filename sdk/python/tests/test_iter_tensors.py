@@ -42,6 +42,7 @@ def reads(monkeypatch):
         def __init__(self, path):
             self.file = open_file(path)
             self.size, self.read_into = self.file.size, self.file.read_into
+            self._interrupt = self.file._interrupt
 
         def read_many_into(self, buffers, offsets):
             sizes.extend(buffer.nbytes for buffer in buffers)

@@ -108,12 +108,20 @@ def test_clients_that_start_a_node_at_once_share_one(server):
     assert len(server.kv().keys()) == 8
 
 
-def test_a_client_lets_go_of_a_dead_nodes_memory(server, kv):
+def mapped_arenas():
+    with open("/proc/self/maps") as maps:
+        return {line.split()[4] for line in maps if "tierio-arena" in line}
+
+
+def test_a_client_lets_go_of_a_dead_nodes_memory(server):
+    # Those of earlier tests' clients that have yet to be collected.
+    others = mapped_arenas()
+    server.start("--memory", "256M")
+    kv = server.kv()
     for _ in range(3):
         kv.put("k", b"v")
         kv.pin("k")
         server.stop()
         server.start()
     kv.put("k", b"v")
-    with open("/proc/self/maps") as maps:
-        assert maps.read().count("tierio-arena") == 1
+    assert len(mapped_arenas() - others) == 1
