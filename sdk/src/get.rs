@@ -52,6 +52,10 @@ impl<T: Sink + ?Sized> Sink for &mut T {
     }
 }
 
+pub fn capacity(sink: &mut (impl Sink + ?Sized)) -> usize {
+    sink.parts_mut().map(|part| part.len()).sum()
+}
+
 /// A value where it lies, in the node's memory.
 pub struct Value<'a> {
     arena: &'a SharedArena,
@@ -77,8 +81,7 @@ impl Value<'_> {
 
     /// Copies from `offset` until the value or the sink ends, and returns how many bytes that was.
     pub fn copy_to(&self, offset: usize, sink: &mut (impl Sink + ?Sized)) -> usize {
-        let capacity: usize = sink.parts_mut().map(|part| part.len()).sum();
-        let mut copier = Copier::for_value(capacity.min(self.len.saturating_sub(offset)));
+        let mut copier = Copier::for_value(capacity(sink).min(self.len.saturating_sub(offset)));
         let (mut parts, mut part) = (sink.parts_mut(), &mut [][..]);
         let mut copied_bytes = 0;
         for mut run in slice_runs(self.runs, offset..self.len) {
@@ -122,11 +125,8 @@ impl Kv {
         keys: &[impl AsRef<[u8]>],
         buffers: &mut [impl Sink],
     ) -> Result<Vec<Option<usize>>> {
-        let batch = self.batch(keys)?;
-        batch.check_one_each(buffers.len(), "buffers").map_err(Error::refused)?;
-        let capacities =
-            buffers.iter_mut().map(|sink| sink.parts_mut().map(|part| part.len()).sum());
-        let capacities = capacities.collect();
+        let batch = self.batch_to_get(keys, buffers.len(), None)?;
+        let capacities = buffers.iter_mut().map(capacity).collect();
         self.read_each(batch, capacities, |index, value| value.copy_to(0, &mut buffers[index]))
     }
 
@@ -138,12 +138,25 @@ impl Kv {
         offsets: &[usize],
         buffers: &mut [impl Sink],
     ) -> Result<Vec<Option<usize>>> {
-        let batch = self.batch(keys)?;
-        batch.check_one_each(buffers.len(), "buffers").map_err(Error::refused)?;
-        batch.check_one_each(offsets.len(), "offsets").map_err(Error::refused)?;
+        let batch = self.batch_to_get(keys, buffers.len(), Some(offsets))?;
         let copy =
             |index: usize, value: &Value<'_>| value.copy_to(offsets[index], &mut buffers[index]);
         self.read_each(batch, Vec::new(), copy)
+    }
+
+    /// Each key must have a buffer, and an offset if any are given.
+    pub(crate) fn batch_to_get(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        buffers: usize,
+        offsets: Option<&[usize]>,
+    ) -> Result<Batch> {
+        let batch = self.batch(keys)?;
+        batch.check_one_each(buffers, "buffers").map_err(Error::refused)?;
+        if let Some(offsets) = offsets {
+            batch.check_one_each(offsets.len(), "offsets").map_err(Error::refused)?;
+        }
+        Ok(batch)
     }
 
     pub(crate) fn read_each<T>(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse};
 
-use crate::session::{Attempt, Failure, Session, misfit};
+use crate::session::{Attempt, Failure, Session, misfit, stopped};
 use crate::{Error, Node, Result};
 
 /// The keys of one namespace. A call on many keys has a result for each, in their order.
@@ -142,7 +142,7 @@ impl Kv {
             while let KvResponse::Waiting = session.receive()? {
                 has_begun = true;
                 if self.node.should_stop() {
-                    return Err(Failure::Broken(std::io::ErrorKind::ConnectionAborted.into()));
+                    return Err(stopped());
                 }
             }
             Ok(())

@@ -28,6 +28,11 @@ pub fn misfit<E: From<io::Error>>() -> E {
     io::Error::other("its answer does not fit the request").into()
 }
 
+/// For a wait that `should_stop` has ended.
+pub fn stopped() -> Failure {
+    Failure::Broken(io::ErrorKind::ConnectionAborted.into())
+}
+
 pub struct Session {
     pub client: Client,
     pub arena: Arc<SharedArena>,

@@ -62,6 +62,13 @@ impl<T> Array<T> {
     }
 }
 
+impl Array<usize> {
+    /// The offsets of a get, which may be NULL.
+    pub fn copy_if_given(&self, count: usize) -> Outcome<Option<Vec<usize>>> {
+        (!self.is_null()).then(|| Ok(self.read("offsets", count)?.to_vec())).transpose()
+    }
+}
+
 /// Where results go.
 #[repr(transparent)]
 pub struct Place<T>(*mut T);

@@ -60,8 +60,7 @@ pub fn get(
     is_direct: bool,
 ) -> Outcome<Call> {
     let mut buffers = buffers.copy(count)?;
-    let offsets =
-        if offsets.is_null() { None } else { Some(offsets.read("offsets", count)?.to_vec()) };
+    let offsets = offsets.copy_if_given(count)?;
     for_each_key(kv, keys, count, lengths, move |kv, keys| {
         let lengths = match offsets {
             _ if is_direct => kv.get_direct_into(keys, offsets.as_deref(), &mut buffers)?,

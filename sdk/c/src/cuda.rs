@@ -78,8 +78,7 @@ fn get(
     lengths: Place<i64>,
     is_direct: bool,
 ) -> Outcome {
-    let offsets =
-        if offsets.is_null() { None } else { Some(offsets.read("offsets", count)?.to_vec()) };
+    let offsets = offsets.copy_if_given(count)?;
     for_each_key(kv, keys, count, lengths, move |kv, keys| {
         let lengths = match is_direct {
             true => kv.get_direct_into_device(keys, offsets.as_deref(), &mut buffers)?,

@@ -7,7 +7,8 @@ use tierio_transports::to_usize;
 use super::pipeline::Pipeline;
 use super::plan::{Span, carve, steps};
 use super::{DeviceCopy, DeviceMemory};
-use crate::{Error, ErrorKind, File, Result};
+use crate::direct::require_one_each;
+use crate::{ErrorKind, File, Result};
 
 /// The disk's queue empties between steps, so they are large. But one step alone overlaps nothing.
 const MIN_STEP_BYTES: usize = 8 << 20;
@@ -15,11 +16,7 @@ const WANTED_STEPS: usize = 4;
 
 fn lengths_of(memory: &dyn DeviceMemory, offsets: &[u64]) -> Result<Vec<usize>> {
     let lengths = memory.lengths();
-    if lengths.len() != offsets.len() {
-        let message = format!("there are {} buffers but {} offsets", lengths.len(), offsets.len());
-        return Err(Error::new(ErrorKind::Invalid, message));
-    }
-    Ok(lengths)
+    require_one_each(lengths.len(), offsets).map(|()| lengths)
 }
 
 fn plan(

@@ -56,11 +56,8 @@ impl<'a, K: AsRef<[u8]>> Get<'a, K> {
         offsets: Option<&'a [usize]>,
         memory: &dyn DeviceMemory,
     ) -> Result<Self> {
-        let (batch, capacities) = (kv.batch(keys)?, memory.lengths());
-        batch.check_one_each(capacities.len(), "buffers").map_err(Error::refused)?;
-        batch
-            .check_one_each(offsets.map_or(keys.len(), <[_]>::len), "offsets")
-            .map_err(Error::refused)?;
+        let capacities = memory.lengths();
+        kv.batch_to_get(keys, capacities.len(), offsets)?;
         Ok(Self { kv, keys, offsets, capacities })
     }
 

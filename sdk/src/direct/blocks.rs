@@ -8,10 +8,7 @@ use tierio_transports::to_usize;
 use tierio_transports::wire::direct::BLOCK_BYTES;
 
 use crate::Sink;
-
-pub fn capacity(sink: &mut (impl Sink + ?Sized)) -> usize {
-    sink.parts_mut().map(|part| part.len()).sum()
-}
+use crate::get::capacity;
 
 /// Hands out a sink's bytes in order. The sink stands for the bytes from `offset` on.
 pub struct Cutter<'a, I> {

@@ -267,7 +267,7 @@ impl File {
     }
 }
 
-fn require_one_each(buffers: usize, offsets: &[u64]) -> Result<()> {
+pub fn require_one_each(buffers: usize, offsets: &[u64]) -> Result<()> {
     if buffers == offsets.len() {
         return Ok(());
     }

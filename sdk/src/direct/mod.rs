@@ -8,17 +8,16 @@ mod landing;
 mod lender;
 mod values;
 
-use std::io;
 use std::path::Path;
 
 use tierio_transports::report::DirectTraffic;
 use tierio_transports::wire::direct::{DirectRequest, DirectResponse};
 use tierio_transports::wire::kv::{KvRequest, KvResponse};
 
-use crate::session::{Attempt, Failure, Session, misfit};
+use crate::session::{Attempt, Session, misfit, stopped};
 use crate::{Node, Result, Sink, Source};
 pub use buffer::SharedBuffer;
-pub use file::File;
+pub use file::{File, require_one_each};
 
 impl Session {
     fn ask_direct(&mut self, node: &Node, request: DirectRequest) -> Attempt<DirectResponse> {
@@ -82,8 +81,4 @@ impl Node {
             Ok(())
         });
     }
-}
-
-fn stopped() -> Failure {
-    Failure::Broken(io::ErrorKind::ConnectionAborted.into())
 }

@@ -4,11 +4,12 @@ use tierio_transports::report::DirectTraffic;
 use tierio_transports::wire::direct::{DirectRequest, DirectResponse, Place, Want};
 use tierio_transports::wire::kv::Batch;
 
-use super::blocks::{capacity, cutter};
+use super::blocks::cutter;
 use super::disk::{self, Descriptors, Stopper};
 use super::landing::Landings;
+use crate::get::capacity;
 use crate::session::{Attempt, Failure, Session, misfit};
-use crate::{Error, Kv, Result, Sink};
+use crate::{Kv, Result, Sink};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
@@ -30,11 +31,7 @@ impl Kv {
         offsets: Option<&[usize]>,
         buffers: &mut [impl Sink],
     ) -> Result<Vec<Option<usize>>> {
-        let batch = self.batch(keys)?;
-        batch.check_one_each(buffers.len(), "buffers").map_err(Error::refused)?;
-        batch
-            .check_one_each(offsets.map_or(keys.len(), <[_]>::len), "offsets")
-            .map_err(Error::refused)?;
+        let batch = self.batch_to_get(keys, buffers.len(), offsets)?;
         let _access = super::buffer::begin_access(buffers)?;
         let outcomes = self.node.call(|session| {
             let mut traffic = DirectTraffic::default();
