@@ -1,6 +1,7 @@
 """A node to measure, and taking turns."""
 
 import json
+import os
 import statistics
 import subprocess
 import sysconfig
@@ -20,6 +21,7 @@ KEY_BYTES = 100
 # Each size of value, with the keys of a batch.
 BATCHES = {64 * KIB: 128, MIB: 128, 16 * MIB: 16}
 PROGRAM = Path(sysconfig.get_path("scripts")) / "tierio"
+NO_LOG = Path(os.devnull)
 
 
 @dataclass
@@ -28,9 +30,12 @@ class Served:
     process: subprocess.Popen[bytes]
     node: tierio.Node
 
+    def command(self, *arguments: str | Path, env: Mapping[str, str] | None = None) -> bytes:
+        command: list[str | Path] = [PROGRAM, *arguments, "--cache-dir", self.cache_dir]
+        return subprocess.check_output(command, env=env)
+
     def stats(self, section: str = "kv") -> Any:
-        command = [str(PROGRAM), "stats", "--json", "--cache-dir", str(self.cache_dir)]
-        return json.loads(subprocess.check_output(command))[section]
+        return json.loads(self.command("stats", "--json"))[section]
 
     def resident_bytes(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -38,8 +43,9 @@ class Served:
 
 
 @contextmanager
-def running(command: Sequence[str | Path]) -> Iterator[subprocess.Popen[bytes]]:
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def running(command: Sequence[str | Path], log: Path = NO_LOG) -> Iterator[subprocess.Popen[bytes]]:
+    with log.open("ab") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output)
     try:
         yield process
     finally:
@@ -48,10 +54,12 @@ def running(command: Sequence[str | Path]) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def served(folder: Path, *options: str, prefix: Sequence[str] = ()) -> Iterator[Served]:
+def served(
+    folder: Path, *options: str, prefix: Sequence[str] = (), log: Path = NO_LOG
+) -> Iterator[Served]:
     """The node ends by `kill -9`. `prefix` is a command that becomes it, as `nsenter` does."""
     cache_dir = folder / "cache"
-    with running([*prefix, PROGRAM, "serve", "--cache-dir", cache_dir, *options]) as process:
+    with running([*prefix, PROGRAM, "serve", "--cache-dir", cache_dir, *options], log) as process:
         while True:
             try:
                 node = tierio.connect(cache_dir, start=False, timeout=600)
@@ -61,6 +69,23 @@ def served(folder: Path, *options: str, prefix: Sequence[str] = ()) -> Iterator[
                     raise
                 time.sleep(0.002)
         yield Served(cache_dir, process, node)
+
+
+def bucket_environment(url: str, home: Path) -> dict[str, str]:
+    """For a command that is to reach the bucket at `url`, and none of the user's own."""
+    return {
+        "PATH": os.environ["PATH"],
+        "HOME": str(home),
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": "bench",
+        "AWS_SECRET_ACCESS_KEY": "bench",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def forget_settings() -> None:
+    for name in [n for n in os.environ if n.startswith(("TIERIO_", "MC_", "MOONCAKE_"))]:
+        del os.environ[name]
 
 
 def make_keys(start: int, count: int) -> list[bytes]:

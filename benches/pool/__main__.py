@@ -5,10 +5,10 @@ happens in network namespaces of its own, which needs root. Only --fabric uses a
 """
 
 import argparse
-import os
 import tempfile
 from pathlib import Path
 
+from ..common import forget_settings
 from . import cold, fabric, faults, gets, network
 
 PARTS = ("gets", "cold", "faults")
@@ -30,8 +30,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.fabric:
         network.isolate()
-        for name in [n for n in os.environ if n.startswith(("TIERIO_", "MC_", "MOONCAKE_"))]:
-            del os.environ[name]
+        forget_settings()
     for part in ["fabric"] if options.fabric else options.parts:
         with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:
             folder = Path(name)

@@ -62,14 +62,7 @@ class Fleet:
     def loader(self, host: network.Host, pool: list[str]) -> Iterator[Loader]:
         """It may be left dead or frozen, so it is not asked to unmount."""
         home = self.folder / host.address
-        environment = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(home),
-            "AWS_ENDPOINT_URL": self.origin,
-            "AWS_ACCESS_KEY_ID": "bench",
-            "AWS_SECRET_ACCESS_KEY": "bench",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        environment = common.bucket_environment(self.origin, home)
         options = ["--memory", "1G", "--disk", str(2 * self.model_bytes), *pool]
         mountpoint = home / "mnt"
         with ExitStack() as stack:

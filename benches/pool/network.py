@@ -20,7 +20,7 @@ def isolate() -> None:
     """From here on there is only loopback, and mounts end with the benchmark."""
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS | CLONE_NEWNET):
         cause = os.strerror(ctypes.get_errno())
-        raise SystemExit(f"cannot make namespaces: {cause}; use `make bench-pool`")
+        raise SystemExit(f"cannot make namespaces: {cause}; that takes root")
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     ip("link set lo up")
 
