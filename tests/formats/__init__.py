@@ -1,0 +1,1 @@
+"""Cache directories of each format version, and how they are made."""
