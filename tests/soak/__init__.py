@@ -1,0 +1,1 @@
+"""Three pooled nodes under load and faults, with every byte checked."""

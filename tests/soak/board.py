@@ -1,0 +1,68 @@
+"""What the soak and its clients share: who has written what, and which faults are in force."""
+
+import ctypes
+from ctypes import Structure, c_bool, c_double, c_int64
+
+NODES = 3
+MAX_CLIENTS = 32
+MODEL_FILES = 32
+# Tells a hang from a slow machine. The longest fault lasts a tenth of it.
+HANG_SECONDS = 120
+
+
+class Spell(Structure):
+    """A fault's count of beginnings and ends, so it is odd while the fault is in force."""
+
+    _fields_ = [("count", c_int64)]
+
+    def begin(self):
+        self.count |= 1
+
+    def end(self):
+        self.count += self.count % 2
+
+    def watch(self):
+        """Gives a call that tells whether the fault has been in force at any time since now."""
+        before = self.count
+        return lambda: before % 2 == 1 or self.count != before
+
+
+class Troubles(Structure):
+    """What lets a node's clients see errors. No other fault may reach them."""
+
+    _fields_ = [("absence", Spell), ("unwritable_disk", Spell), ("dead_disk", Spell)]
+
+
+class Versions(Structure):
+    """Of a name with one writer: the last that was begun, and the oldest that may be read."""
+
+    _fields_ = [("begun", c_int64), ("floor", c_int64)]
+
+
+class Client(Structure):
+    _fields_ = [
+        ("seen_at", c_double),
+        ("rest", c_int64),
+        ("checks", c_int64),
+        ("checked_bytes", c_int64),
+        ("writes", c_int64),
+        ("excused_errors", c_int64),
+        ("versions", Versions * 256),
+    ]
+
+
+class Board(Structure):
+    _fields_ = [
+        ("rest", Spell),
+        # From a partition until all members are up and owe nothing, gets may give older values.
+        ("division", Spell),
+        ("is_ending", c_bool),
+        ("troubles", Troubles * NODES),
+        ("model_versions", Versions * MODEL_FILES),
+        ("clients", Client * MAX_CLIENTS),
+    ]
+
+
+def die_with_parent():
+    set_parent_death_signal, kill = 1, 9
+    ctypes.CDLL(None).prctl(set_parent_death_signal, kill)

@@ -1,0 +1,185 @@
+"""Each fault lasts for the given seconds, and beyond them until it is seen to have struck."""
+
+import contextlib
+import signal
+
+from benches.common import MIB
+
+from . import content, disks
+from .board import MODEL_FILES
+from .cluster import MORTAL, WITH_DEVICE
+from .nodes import MOUNTS, CommandError
+
+
+def ask(node, question):
+    """Another fault may have the node, which then has no answer."""
+    try:
+        return question(node.stats())
+    except CommandError:
+        return None
+
+
+def rises(node, counter):
+    """Gives a call that tells whether a counter of `disk` has risen, even after a restart."""
+    before = ask(node, lambda stats: stats["disk"][counter])
+    return lambda: ask(node, lambda stats: stats["disk"][counter]) not in (None, 0, before)
+
+
+def fail_origin(fault, cluster, rng, seconds):
+    origin, before = cluster.origin, cluster.origin.struck
+    origin.fault = fault
+    cluster.wait(seconds)
+    cluster.until(f"a request meets {fault}", lambda: origin.struck > before)
+    origin.fault = None
+
+
+def replace_files(cluster, rng, seconds):
+    for _ in range(4):
+        cluster.origin.replace(cluster.board, rng.randrange(MODEL_FILES))
+        cluster.wait(seconds / 4)
+
+
+def evict_files(node, cluster, rng, seconds):
+    for number in rng.sample(range(MODEL_FILES), 4):
+        # It is refused while the node is away, or if nothing of the file is cached.
+        with contextlib.suppress(CommandError):
+            node.command("evict", f"s3://models/{content.model_name(number)}")
+        cluster.wait(seconds / 4)
+
+
+def kill_clients(cluster, rng, seconds):
+    for client in rng.sample(cluster.clients, 4):
+        cluster.wait(rng.uniform(0, seconds / 2))
+        cluster.note(f"kill {client}")
+        cluster.kill_client(client)
+        cluster.start_client(client, rng.random())
+
+
+def fill_disk(node, cluster, rng, seconds):
+    trouble = cluster.board.troubles[node.number].unwritable_disk
+    writers = [client for client in cluster.clients if client.node == node.number]
+
+    def refusals():
+        return sum(client.record.excused_errors for client in writers)
+
+    with node.disk_lock:
+        trouble.begin()
+        has_failed, before = rises(node, "errors"), refusals()
+        with node.disk.full() as fill:
+            fill()
+            cluster.wait(seconds)
+            cluster.until(
+                f"{node} finds its disk full", lambda: fill() or has_failed() or refusals() > before
+            )
+        trouble.end()
+
+
+def freeze_disk(node, cluster, rng, seconds):
+    with node.disk_lock, node.disk.frozen():
+        cluster.wait(seconds)
+
+
+def unplug_device(cluster, rng, seconds):
+    node = cluster.nodes[WITH_DEVICE]
+    disks.limit_size(node.device, disks.PAGE)
+    cluster.wait(seconds)
+    cluster.until(
+        "the device is away", lambda: ask(node, lambda s: s["devices"][0]["state"] == "away")
+    )
+    disks.limit_size(node.device, 0)
+
+
+def rot_disks(cluster, rng, seconds):
+    """Only on the node without passthrough, which alone promises to notice."""
+    node = cluster.nodes[WITH_DEVICE]
+    is_found = rises(node, "damage_found")
+
+    def spread():
+        for _ in range(8):
+            disks.rot(node.device_image, rng, start=MIB)
+        cached = sorted(node.home.cache_dir.glob("mirrors/*/*"))
+        for path in rng.sample(cached, min(8, len(cached))):
+            with contextlib.suppress(FileNotFoundError):
+                disks.rot(path, rng)
+
+    cluster.until(f"{node} finds damage", lambda: spread() or is_found())
+
+
+def restart(node, cluster, rng):
+    node.start(verifies_always=node.number == WITH_DEVICE or rng.random() < 0.5)
+    troubles = cluster.board.troubles[node.number]
+
+    def is_mounted(mount):
+        """A mount is refused while its origin fails, unless it remembers enough."""
+        struck, was_unwritable = cluster.origin.struck, troubles.unwritable_disk.watch()
+        try:
+            node.mount(mount)
+        except CommandError as error:
+            if cluster.origin.struck == struck and not was_unwritable():
+                raise
+            cluster.note(error)
+            return False
+        return True
+
+    for mount in MOUNTS:
+        cluster.until(f"{node} mounts {mount}", lambda mount=mount: is_mounted(mount))
+    # A client that has waited for a node in vain fails at once for a moment longer.
+    cluster.wait(0.5)
+    troubles.absence.end()
+    cluster.await_whole_pool()
+
+
+def kill_node(node, cluster, rng, seconds):
+    cluster.board.troubles[node.number].absence.begin()
+    node.kill()
+    cluster.wait(seconds / 2)
+    restart(node, cluster, rng)
+
+
+def fail_disk(cluster, rng, seconds):
+    """All I/O fails, and then the machine is reset."""
+    node = cluster.nodes[MORTAL]
+    troubles = cluster.board.troubles[node.number]
+    with node.disk_lock:
+        has_failed = rises(node, "errors")
+        troubles.unwritable_disk.begin()
+        troubles.dead_disk.begin()
+        if not node.verifies_always:
+            # What the kernel reads by passthrough fails with the disk.
+            troubles.absence.begin()
+        node.disk.fail()
+        cluster.wait(seconds)
+        cluster.until(f"{node} finds its disk dead", has_failed)
+        troubles.absence.begin()
+        node.kill()
+        node.disk.recover()
+        troubles.unwritable_disk.end()
+        troubles.dead_disk.end()
+    restart(node, cluster, rng)
+
+
+def divide(node, cluster, seconds, part, join):
+    other = cluster.nodes[node.number - 1]
+    cluster.board.division.begin()
+    part()
+    cluster.wait(seconds)
+    cluster.until(
+        f"{other} misses {node}",
+        lambda: not all(member["up"] for member in other.stats()["pool"]["members"]),
+    )
+    join()
+    cluster.await_whole_pool()
+    cluster.board.division.end()
+
+
+def cut_off(node, cluster, rng, seconds):
+    """From the origin too."""
+    divide(node, cluster, seconds, node.host.cut_off, node.host.connect)
+
+
+def stop_node(node, cluster, rng, seconds):
+    send = node.process.send_signal
+    try:
+        divide(node, cluster, seconds, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT))
+    finally:
+        send(signal.SIGCONT)

@@ -1,0 +1,95 @@
+"""What a node holds while its clients rest, and whether that grows."""
+
+import contextlib
+import os
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from benches.common import KIB, MIB
+
+from .nodes import MOUNTS
+
+# Fewer rests than this show warming up, not a trend.
+RESTS_FOR_TREND = 12
+
+
+class Footprint(NamedTuple):
+    # Beside the arena, whose size is fixed.
+    heap_bytes: int
+    cached_file_descriptors: int
+    other_descriptors: int
+    threads: int
+
+    def __str__(self):
+        return (
+            f"{self.heap_bytes / MIB:.1f} MiB, {self.cached_file_descriptors:.0f}"
+            f"+{self.other_descriptors:.0f} descriptors, {self.threads:.0f} threads"
+        )
+
+
+# The first two are the manual's limits.
+LIMITS = Footprint(100 * MIB, 256, 256, 128)
+# How far the medians of a node that does not grow may lie apart. Idle connections come and go.
+NOISE = Footprint(4 * MIB, 32, 12, 8)
+
+
+def descriptors(node):
+    targets = []
+    for path in Path(f"/proc/{node.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(path))
+    return targets
+
+
+def footprint(node):
+    lines = Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
+    status = {name: value.split() for name, value in (line.split(":", 1) for line in lines)}
+    heap_bytes = (int(status["RssAnon"][0]) + int(status["VmSwap"][0])) * KIB
+    held = descriptors(node)
+    cached = sum("/mirrors/" in target for target in held)
+    return Footprint(heap_bytes, cached, len(held) - cached, int(status["Threads"][0]))
+
+
+def median(footprints):
+    return Footprint(*map(statistics.median, zip(*footprints, strict=True)))
+
+
+class History:
+    def __init__(self, node):
+        self.node, self.unused = node, footprint(node)
+        self.process, self.rests = None, []
+
+    def record(self):
+        if self.node.process is not self.process:
+            self.process, self.rests = self.node.process, []
+        self.rests.append(now := footprint(self.node))
+        for name, value, limit in zip(Footprint._fields, now, LIMITS, strict=True):
+            assert value <= limit, f"{self.node} is beyond its limit of {name}: {now}"
+        return now
+
+    def check_trend(self):
+        """Compares the second quarter of its life with the last. The first is for warming up."""
+        if len(self.rests) < RESTS_FOR_TREND:
+            return f"{self.node} lived through {len(self.rests)} rests, too few for a trend"
+        quarter = len(self.rests) // 4
+        early, late = median(self.rests[quarter : 2 * quarter]), median(self.rests[-quarter:])
+        trend = f"{self.node} went from {early} to {late} in {len(self.rests)} rests"
+        for name, before, after, noise in zip(Footprint._fields, early, late, NOISE, strict=True):
+            assert after <= before + noise, f"{name} grew: {trend}"
+        return trend
+
+    def check_release(self, cluster):
+        """Without clients and mounts it holds what it began with, however short the soak was."""
+        node = self.node
+        for mount in MOUNTS:
+            node.command("unmount", node.home.mountpoint(mount))
+        try:
+            cluster.until(
+                f"{node} is back at its {self.unused.other_descriptors} other descriptors",
+                lambda: footprint(node).other_descriptors <= self.unused.other_descriptors + 2,
+            )
+        except AssertionError as error:
+            error.add_note(f"It holds {sorted(descriptors(node))}")
+            raise
+        cluster.until(f"{node} has nothing on loan", lambda: not node.stats()["kv"]["lent_bytes"])

@@ -1,0 +1,143 @@
+"""Writers of files: in place or by a rename, with or without `fsync`."""
+
+import contextlib
+import errno
+import os
+
+from . import content
+from .board import NODES
+from .client import Client
+
+FILES = 12
+TEMPORARY = ".tmp"
+
+
+class Writer(Client):
+    MOUNT = None
+    WRITES = True
+
+    @property
+    def folder(self):
+        return self.homes[self.node].mountpoint(self.MOUNT)
+
+    def name_of(self, owner, slot):
+        return f"{self.MOUNT}-{owner}-{slot}"
+
+    def step(self):
+        choice, slot = self.rng.random(), self.rng.randrange(FILES)
+        # An owed file has no other copy than the disk's.
+        excuses = [self.troubles.absence.watch(), self.troubles.dead_disk.watch()]
+        try:
+            if choice < 0.4:
+                excuses.append(self.troubles.unwritable_disk.watch())
+                self.write(slot)
+            elif choice < 0.43:
+                excuses.append(self.troubles.unwritable_disk.watch())
+                self.remove_leftovers()
+            else:
+                self.read(slot)
+        except OSError as error:
+            self.excuse(error, *excuses)
+
+    def publish(self, slot):
+        name, versions = self.name_of(self.node, slot), self.record.versions[slot]
+        versions.begun += 1
+        data, path = memoryview(content.value(name, versions.begun)), self.folder / name
+        is_renamed = self.rng.random() < 0.5
+        draft = path.with_name(f"{name}.{versions.begun}{TEMPORARY}") if is_renamed else path
+        with draft.open("wb", buffering=0) as file:
+            while data:
+                data = data[file.write(data[: self.rng.choice([999, 65_536, 2 << 20])]) :]
+            if self.rng.random() < 0.3:
+                self.sync(file)
+        if is_renamed:
+            draft.replace(path)
+        self.record.writes += 1
+        return versions
+
+    def sync(self, file):
+        os.fsync(file.fileno())
+
+    def remove_leftovers(self):
+        for path in self.folder.glob(f"{self.MOUNT}-{self.node}-*{TEMPORARY}"):
+            path.unlink(missing_ok=True)
+
+
+class BucketWriter(Writer):
+    """Whatever was closed must never be lost, whichever fault follows."""
+
+    PAUSE_SECONDS = 0.3
+
+    def write(self, slot):
+        versions = self.publish(slot)
+        versions.floor = versions.begun
+
+    def read(self, slot):
+        self.check(self.folder, slot)
+
+    def check(self, folder, slot):
+        name, versions = self.name_of(self.node, slot), self.record.versions[slot]
+        if versions.floor:
+            try:
+                data = (folder / name).read_bytes()
+            except OSError as error:
+                error.add_note(f"{name}: {versions.floor} returned, {versions.begun} was begun")
+                raise
+            content.check_value(name, data, versions.floor, versions)
+            self.count_check(data)
+
+    def check_bucket(self):
+        """The soak calls this once nothing is owed."""
+        bucket = self.homes[self.node].bucket(self.MOUNT)
+        for slot in range(FILES):
+            self.check(bucket, slot)
+        conflicts = [path.name for path in bucket.glob("*.conflict-*")]
+        assert not conflicts, f"{self} is the only writer, and yet there are {conflicts}"
+
+    def come_to_rest(self):
+        for slot in range(FILES):
+            self.read(slot)
+
+
+class BackWriter(BucketWriter):
+    MOUNT = "back"
+
+
+class ThroughWriter(BucketWriter):
+    MOUNT = "through"
+
+    def write(self, slot):
+        super().write(slot)
+        self.check(self.homes[self.node].bucket(self.MOUNT), slot)
+
+
+class KvFileWriter(Writer):
+    """Reads every node's files. Any may have been evicted."""
+
+    MOUNT = "kv"
+
+    def write(self, slot):
+        was_divided = self.board.division.watch()
+        with contextlib.suppress(FileNotFoundError):
+            versions = self.publish(slot)
+            if not was_divided():
+                versions.floor = versions.begun
+
+    def sync(self, file):
+        """It is a flush, which tells of any member's fault since the last one."""
+        try:
+            super().sync(file)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            self.record.excused_errors += 1
+
+    def read(self, slot):
+        owner, was_divided = self.rng.randrange(NODES), self.board.division.watch()
+        name = self.name_of(owner, slot)
+        versions = self.board.clients[self.peers[owner]].versions[slot]
+        floor = versions.floor
+        with contextlib.suppress(FileNotFoundError):
+            data = (self.folder / name).read_bytes()
+            content.check_value(name, data, 0 if was_divided() else floor, versions)
+            self.count_check(data)
