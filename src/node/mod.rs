@@ -75,6 +75,7 @@ pub fn start(
         Resource::Nofile,
         Rlimit { current: descriptors.maximum, ..descriptors },
     );
+    tierio_transports::limit_idle_memory();
     // Everything that the node makes is its user's alone.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
 

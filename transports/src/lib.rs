@@ -45,3 +45,19 @@ pub fn release_freed_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// Keeps the allocator from hoarding. Left alone, glibc takes the largest block that was ever freed
+/// as its measure, which here is a FUSE buffer of 16 MiB. The next such buffers are then zeroed by
+/// hand and so wholly resident, and each thread's arena keeps up to twice as much that is free.
+#[allow(unsafe_code)]
+pub fn limit_idle_memory() {
+    #[cfg(target_env = "gnu")]
+    {
+        // Above a block's size, since those are allocated all the time.
+        const THRESHOLD_BYTES: libc::c_int = 4 << 20;
+        for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+            // SAFETY: it only sets a number, under the allocator's lock.
+            unsafe { libc::mallopt(parameter, THRESHOLD_BYTES) };
+        }
+    }
+}

@@ -30,6 +30,20 @@ fn mounts_share_one_node_and_one_copy_and_the_last_ends_it() {
 }
 
 #[test]
+fn the_buffers_of_idle_mounts_take_no_memory() {
+    let (world, _bucket) = World::with_bucket();
+    world.mount("s3://b", &[]);
+    let with_one_kib = world.node_status("RssAnon:");
+    for name in ["m0", "m1", "m2", "m3", "m4", "m5", "m6", "m7"] {
+        world.run(&["mount", "s3://b", name]);
+        world.run(&["unmount", name]);
+        world.run(&["mount", "s3://b", name]);
+    }
+    // Each thread of a mount has a buffer of 16 MiB.
+    assert!(world.node_status("RssAnon:") < with_one_kib + 15 * KIB);
+}
+
+#[test]
 fn mounts_made_at_the_same_time_find_one_node() {
     let (world, _bucket) = World::with_bucket();
     let names = ["m0", "m1", "m2", "m3", "m4", "m5"];
