@@ -61,6 +61,7 @@ pub enum Reservation {
 #[derive(Default)]
 pub struct Index {
     records: HashMap<ObjectId, Record>,
+    /// Without the pinned, or each eviction would have to pass them all.
     by_age: BTreeSet<(u64, ObjectId)>,
     readers: HashMap<ObjectId, usize>,
     pub used_bytes: u64,
@@ -132,8 +133,13 @@ impl Index {
         };
         record.pinned = pinned;
         let cost = cost(&record.mirror.object);
-        self.pinned_bytes =
-            if pinned { self.pinned_bytes + cost } else { self.pinned_bytes - cost };
+        if pinned {
+            self.pinned_bytes += cost;
+            self.by_age.remove(&(record.used_at_ms, id));
+        } else {
+            self.pinned_bytes -= cost;
+            self.by_age.insert((record.used_at_ms, id));
+        }
     }
 
     /// Returns how long it had been unused, in milliseconds.
@@ -141,8 +147,9 @@ impl Index {
         let (record, now) = (self.records.get_mut(&id)?, now_ms());
         let before = std::mem::replace(&mut record.used_at_ms, now);
         record.load = Some(load);
-        self.by_age.remove(&(before, id));
-        self.by_age.insert((now, id));
+        if self.by_age.remove(&(before, id)) {
+            self.by_age.insert((now, id));
+        }
         Some(now.saturating_sub(before))
     }
 
@@ -172,9 +179,8 @@ impl Index {
     ) -> bool {
         while self.used_bytes > limit_bytes {
             let victim = self.by_age.iter().map(|(_, id)| *id).find(|id| {
-                let record = &self.records[id];
-                let is_own = load.is_some() && record.load == load;
-                !record.pinned && !is_own && !self.readers.contains_key(id)
+                let is_own = load.is_some() && self.records[id].load == load;
+                !is_own && !self.readers.contains_key(id)
             });
             let Some(record) = victim.and_then(|id| self.remove(id)) else { return false };
             evicted.push(record.mirror);
@@ -273,6 +279,17 @@ mod tests {
         }
         assert!((0..3).all(|shard| index.get(object(shard).id).unwrap().is_whole()));
         assert!(write(&mut index, 9, 0, 2, Some(1)));
+    }
+
+    #[test]
+    fn a_pinned_mirror_is_out_of_the_way_of_eviction_until_it_is_unpinned() {
+        let (mut index, id) = (Index::default(), object(0).id);
+        write(&mut index, 0, 0, 0, Some(1));
+        index.set_pinned(id, true);
+        index.touch(id, LoadId(1));
+        assert!(index.by_age.is_empty());
+        index.set_pinned(id, false);
+        assert!(index.shrink_to(0, None, &mut Vec::new()) && index.get(id).is_none());
     }
 
     proptest! {
