@@ -1,6 +1,7 @@
 //! Sealing and scrubbing. The kernel checks nothing on passthrough, so a mirror is handed over only
 //! after it has been synced and read back whole, and is read back again from time to time.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use futures::StreamExt;
 
 use super::files::Mirror;
 use super::format::{self, Seal, Stamp};
-use super::{Backing, Mirrors, now_ms};
+use super::{Backing, Mirrors, VERIFICATIONS_AT_ONCE, now_ms};
 use crate::object::ObjectId;
 
 const READS_AT_ONCE: usize = 4;
@@ -23,6 +24,13 @@ const ROUNDS_PER_INTERVAL: u32 = 16;
 enum Purpose {
     Seal,
     Scrub,
+}
+
+/// Small files are read faster than they are synced, and a task for each would take kilobytes.
+#[derive(Default)]
+pub(super) struct Unsealed {
+    waiting: VecDeque<Arc<Mirror>>,
+    sealers: usize,
 }
 
 impl Mirrors {
@@ -47,8 +55,25 @@ impl Mirrors {
     }
 
     pub(super) fn seal_later(self: &Arc<Self>, mirror: Arc<Mirror>) {
-        let this = self.clone();
-        self.background.spawn(async move { this.verify(&mirror, Purpose::Seal).await });
+        let mut unsealed = self.unsealed.lock();
+        unsealed.waiting.push_back(mirror);
+        if unsealed.sealers < VERIFICATIONS_AT_ONCE {
+            unsealed.sealers += 1;
+            let this = self.clone();
+            self.background.spawn(async move {
+                while let Some(mirror) = this.next_unsealed() {
+                    this.verify(&mirror, Purpose::Seal).await;
+                }
+            });
+        }
+    }
+
+    /// A sealer that gets none ends.
+    fn next_unsealed(&self) -> Option<Arc<Mirror>> {
+        let mut unsealed = self.unsealed.lock();
+        let next = unsealed.waiting.pop_front();
+        unsealed.sealers -= usize::from(next.is_none());
+        next
     }
 
     /// Returns whether the object's mirror is sealed now.
