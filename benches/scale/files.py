@@ -4,59 +4,75 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from .. import common
 from ..common import GIB, KIB, Served
-from ..devices.loops import loop_device
 from ..pattern import require_same
 from ..pool.network import detach
 from .meter import Meter
 
-FILES_PER_DIRECTORY, THREADS = 1000, 4
+FILES_PER_DIRECTORY, WORKERS = 1000, 16
 # A page of data and one of its map.
 MIRROR_BYTES = 8 * KIB
+# With the inodes, and the node's and the kernel's names.
+MEMORY_BYTES_PER_FILE = 13 * KIB
+CONTENTS = 997
 STALL_SECONDS = 120
+# Or names would expire only in the longer run.
+TTL = "--ttl=1d"
 
 
 @contextmanager
 def own_file_system(meter: Meter) -> Iterator[None]:
-    """It has inodes enough, keeps tiny files in them, and is quicker to drop than to empty."""
-    size = GIB + meter.size * (MIRROR_BYTES + 4 * KIB)
-    with loop_device(meter.folder.with_suffix(".img"), size) as device:
-        layout = ["-b4096", "-I256", "-Oinline_data", f"-N{4 * meter.size + 10_000}"]
-        subprocess.run(["mkfs.ext4", "-q", *layout, device], check=True)
-        subprocess.run(["mount", "-o", "noinit_itable", device, meter.folder], check=True)
-        try:
-            yield
-        finally:
-            detach(meter.folder)
+    """In memory, since a million syncs of a disk would hide what the node itself costs."""
+    needed = meter.size * MEMORY_BYTES_PER_FILE
+    available = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * KIB
+    if available < needed:
+        raise SystemExit(f"{meter.size:,} files need {needed // GIB} GiB of memory; try --factor")
+    options = f"-osize={GIB + needed},nr_inodes=0"
+    subprocess.run(["mount", "-ttmpfs", options, "tmpfs", meter.folder], check=True)
+    try:
+        yield
+    finally:
+        detach(meter.folder)
+
+
+def content_of(name: str) -> bytes:
+    return b"%08d" % (int(name.split("/")[1]) % CONTENTS)
 
 
 def make_origin(meter: Meter, per_directory: int) -> tuple[str, list[str]]:
-    """Each file holds its own name."""
+    """Files with the same content are hard links, which a mount takes for so many files."""
     root = meter.folder / "origin"
     names = [f"{number // per_directory:04}/{number:08}" for number in range(meter.size)]
     for name in names[::per_directory]:
         (root / name).parent.mkdir(parents=True)
-    for name in names:
-        with open(f"{root}/{name}", "wb", buffering=0) as file:
-            file.write(name.encode())
+    for number, name in enumerate(names):
+        if number < CONTENTS:
+            (root / name).write_bytes(content_of(name))
+        else:
+            os.link(f"{root}/{names[number % CONTENTS]}", f"{root}/{name}")
     return str(root), names
 
 
-def read_all(folder: Path, names: Sequence[str]) -> None:
-    def read(part: slice) -> None:
-        for name in names[part]:
-            handle = os.open(f"{folder}/{name}", os.O_RDONLY)
-            require_same(os.read(handle, KIB), name.encode(), name)
-            os.close(handle)
+def stat(folder: Path, name: str) -> None:
+    require_count(f"bytes of {name}", os.stat(f"{folder}/{name}").st_size, len(content_of(name)))
 
-    with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(read, common.batches(len(names), 250)))
+
+def read(folder: Path, name: str) -> None:
+    handle = os.open(f"{folder}/{name}", os.O_RDONLY)
+    require_same(os.read(handle, KIB), content_of(name), name)
+    os.close(handle)
+
+
+def to_each(act: Callable[[Path, str], None], folder: Path, names: Sequence[str]) -> None:
+    """By several processes, as a data loader does it."""
+    with ProcessPoolExecutor(WORKERS) as workers:
+        list(workers.map(partial(act, folder), names, chunksize=250))
 
 
 def require_count(what: str, actual: int, expected: int) -> None:
@@ -77,27 +93,28 @@ def await_verified(node: Served, size: int) -> None:
 def go_through(meter: Meter, per_directory: int) -> None:
     with own_file_system(meter):
         origin, names = make_origin(meter, per_directory)
-        size = sum(map(len, names))
+        size = sum(len(content_of(name)) for name in names)
         options = "--memory=128M", f"--disk={GIB + meter.size * MIRROR_BYTES}"
-        with meter.node(*options) as node, meter.mounted(node, origin) as folder:
-            with meter.step("Walk", node):
+        with meter.node(*options) as node:
+            with meter.mounted(node, origin, TTL) as folder, meter.step("Walk", node):
                 found = sum(len(files) for _, _, files in os.walk(folder))
             require_count("files found", found, meter.size)
-            with meter.step("`stat`", node):
-                found = sum(os.stat(f"{folder}/{name}").st_size for name in names)
-            require_count("bytes by stat", found, size)
-            with meter.step("Read and cache", node):
-                read_all(folder, names)
-                await_verified(node, size)
+            # On a new mount, whose names the kernel does not have from the walk.
+            with meter.mounted(node, origin, TTL) as folder:
+                with meter.step("`stat`", node):
+                    to_each(stat, folder, names)
+                with meter.step("Read and cache", node):
+                    to_each(read, folder, names)
+                    await_verified(node, size)
             with meter.step("`tierio ls`", node):
                 listing = node.command("ls", "--json")
             require_count("files listed", len(json.loads(listing)), meter.size)
         with (
             meter.node(*options, step="Restart after `kill -9`") as node,
-            meter.mounted(node, origin) as folder,
+            meter.mounted(node, origin, TTL) as folder,
         ):
             with meter.step("Read from the cache", node):
-                read_all(folder, names)
+                to_each(read, folder, names)
             (mount,) = node.stats("mounts")
             require_count("bytes fetched again", mount["origin"]["fetched_bytes"], 0)
 
@@ -115,10 +132,10 @@ def beside_pins(meter: Meter) -> None:
     with own_file_system(meter):
         origin, names = make_origin(meter, meter.size // 2)
         options = "--memory=128M", f"--disk={meter.size * MIRROR_BYTES * 6 // 10}"
-        with meter.node(*options) as node, meter.mounted(node, origin) as folder:
+        with meter.node(*options) as node, meter.mounted(node, origin, TTL) as folder:
             with meter.step("Pin half", node):
                 node.command("pin", (folder / names[0]).parent)
             with meter.step("Read the others", node):
-                read_all(folder, names[meter.size // 2 :])
+                to_each(read, folder, names[meter.size // 2 :])
             if not node.stats("disk")["evicted_files"]:
                 raise SystemExit("nothing was evicted")

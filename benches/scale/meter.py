@@ -15,6 +15,8 @@ from ..pool.network import detach
 
 # What caches, a fuller file system and the machine's noise may add. A quadratic cost gives 10.
 TOLERATED_RATIO = 1.5
+# A shorter time says nothing, and may be zero.
+TICK_SECONDS = 0.01
 
 
 class Cost(NamedTuple):
@@ -72,7 +74,8 @@ def report(unit: str, usual: Meter, large: Meter) -> None:
     slower = []
     for step, small in usual.costs.items():
         big = large.costs[step]
-        ratio = Cost(*(after / before / growth for before, after in zip(small, big, strict=True)))
+        pairs = zip(small, big, strict=True)
+        ratio = Cost(*(after / max(before, TICK_SECONDS) / growth for before, after in pairs))
         times = (f"{cost.seconds:.2f} s ({cost.cpu_seconds:.2f} s)" for cost in (small, big))
         common.print_row(step, *times, f"{ratio.seconds:.2f} ({ratio.cpu_seconds:.2f})")
         slower += [step] if max(ratio) > TOLERATED_RATIO else []
