@@ -27,12 +27,12 @@ def unusual_size(size):
     return size + PAGE * (1 + secrets.randbelow(1400))
 
 
-def limit_size(device, size):
-    """All I/O beyond `size` fails, but what is there stays. Zero lifts the limit."""
+def set_plugged(device, is_plugged):
+    """Unplugged, it is limited to less than a sector. All I/O fails, but what it holds stays."""
     with open(device, "rb") as file:
         status = bytearray(STATUS_BYTES)
         fcntl.ioctl(file, LOOP_GET_STATUS64, status)
-        struct.pack_into("Q", status, SIZE_LIMIT_AT, size)
+        struct.pack_into("Q", status, SIZE_LIMIT_AT, 0 if is_plugged else 1)
         fcntl.ioctl(file, LOOP_SET_STATUS64, status)
 
 
@@ -100,7 +100,7 @@ class FileSystem:
             run("fsfreeze", "--unfreeze", self.path)
 
     def fail(self):
-        limit_size(self.device, PAGE)
+        set_plugged(self.device, False)
 
     def recover(self):
         """With what had reached the device when it failed, as after a power cut.

@@ -2,11 +2,12 @@
 
 import contextlib
 import signal
+import subprocess
 
 from benches.common import MIB
 
 from . import content, disks
-from .board import MODEL_FILES
+from .board import HANG_SECONDS, MODEL_FILES
 from .cluster import MORTAL, WITH_DEVICE
 from .nodes import MOUNTS, CommandError
 
@@ -81,12 +82,12 @@ def freeze_disk(node, cluster, rng, seconds):
 
 def unplug_device(cluster, rng, seconds):
     node = cluster.nodes[WITH_DEVICE]
-    disks.limit_size(node.device, disks.PAGE)
+    disks.set_plugged(node.device, False)
     cluster.wait(seconds)
     cluster.until(
         "the device is away", lambda: ask(node, lambda s: s["devices"][0]["state"] == "away")
     )
-    disks.limit_size(node.device, 0)
+    disks.set_plugged(node.device, True)
 
 
 def rot_disks(cluster, rng, seconds):
@@ -122,7 +123,14 @@ def restart(node, cluster, rng):
         return True
 
     for mount in MOUNTS:
+        # The names that a node remembers may lack its last writes before a crash, as the manual
+        # says. So the bucket of a writer answers until it has been listed again.
+        cluster.origin.spared = node.home.bucket(mount)
         cluster.until(f"{node} mounts {mount}", lambda mount=mount: is_mounted(mount))
+        if cluster.origin.spared.exists():
+            listing = ["ls", node.home.mountpoint(mount)]
+            subprocess.run(listing, stdout=subprocess.DEVNULL, timeout=HANG_SECONDS, check=True)
+    cluster.origin.spared = None
     # A client that has waited for a node in vain fails at once for a moment longer.
     cluster.wait(0.5)
     troubles.absence.end()

@@ -5,6 +5,7 @@ import random
 import socket
 import struct
 import time
+from urllib.parse import urlsplit
 
 from benches.pool.network import BRIDGE_ADDRESS
 from tools import slow_s3
@@ -29,8 +30,13 @@ class Handler(slow_s3.Handler):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         raise ConnectionAbortedError
 
+    def strikes(self, fault):
+        return self.locate(urlsplit(self.path).path)[0] != self.server.spared and (
+            self.server.strikes(fault)
+        )
+
     def begin(self):
-        strikes = self.server.strikes
+        strikes = self.strikes
         if strikes("stalls"):
             time.sleep(STALL_SECONDS)
             self.reset()
@@ -41,12 +47,12 @@ class Handler(slow_s3.Handler):
         return super().begin()
 
     def reply(self, status, body="", **headers):
-        if self.command not in ("GET", "HEAD") and self.server.strikes("lost answers"):
+        if self.command not in ("GET", "HEAD") and self.strikes("lost answers"):
             self.reset()
         super().reply(status, body, **headers)
 
     def send_paced(self, fd, start, end):
-        if self.server.strikes("cut bodies"):
+        if self.strikes("cut bodies"):
             end, self.close_connection = self.server.rng.randrange(start, end + 1), True
         super().send_paced(fd, start, end)
 
@@ -56,7 +62,7 @@ class Origin(slow_s3.Server):
         root.mkdir()
         options = slow_s3.parse([str(root), "--host", BRIDGE_ADDRESS, "--latency", "5"])
         super().__init__(options, Handler)
-        self.root = root
+        self.root, self.spared = root, None
         self.rng, self.fault, self.struck = random.Random(seed), None, 0
 
     def strikes(self, fault):

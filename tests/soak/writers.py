@@ -81,7 +81,9 @@ class BucketWriter(Writer):
             try:
                 data = (folder / name).read_bytes()
             except OSError as error:
-                error.add_note(f"{name}: {versions.floor} returned, {versions.begun} was begun")
+                # The last call of a writer that was killed may replace it only now.
+                if error.errno == errno.ESTALE and versions.begun > versions.floor:
+                    return
                 raise
             content.check_value(name, data, versions.floor, versions)
             self.count_check(data)
