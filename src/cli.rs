@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueHint};
 
 /// An I/O cache for model serving
 #[derive(Parser)]
@@ -40,6 +40,22 @@ pub enum Command {
     Serve(NodeArgs),
     /// Show what the node holds and has done
     Stats(FormatArgs),
+    /// Show that live, with trends and the busiest files
+    Top {
+        /// How often to look [default: 1s]
+        #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+        interval: Option<String>,
+    },
+    /// Check the machine, the node, origins and peers, and say how to mend what they lack
+    Doctor {
+        /// Origins to try, besides those that are mounted
+        #[arg(value_name = "ORIGIN", value_hint = ValueHint::DirPath)]
+        origins: Vec<OsString>,
+        #[command(flatten)]
+        format: FormatArgs,
+    },
+    /// Measure the cache directory's disk, and the pool
+    Bench(BenchArgs),
     /// List the files in the disk cache
     Ls(FormatArgs),
     /// Fetch files into the cache
@@ -56,6 +72,13 @@ pub enum Command {
     /// Add, drain and list the running node's raw devices
     #[command(subcommand)]
     Device(DeviceCommand),
+    /// Print the script that completes commands in a shell
+    Completions {
+        /// The shell to print it for
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, for `man -l -`
+    Manual,
     /// What the SDK runs to start a node.
     #[command(hide = true)]
     StartNode(NodeArgs),
@@ -145,6 +168,7 @@ pub struct KeyArgs {
 #[derive(Args)]
 pub struct MountArgs {
     /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, hf://[OWNER/NAME[@REVISION]], or kv://NAMESPACE
+    #[arg(value_hint = ValueHint::DirPath)]
     pub origin: OsString,
 
     /// An empty directory. It is made if it is missing
@@ -201,6 +225,14 @@ pub struct NodeArgs {
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     pub scrub: Option<String>,
 
+    /// Serve /metrics for Prometheus, and /ready, at this address
+    #[arg(long, value_name = "HOST:PORT")]
+    pub metrics: Option<String>,
+
+    /// The bearer token that /metrics asks for. Needed to serve it beyond loopback
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub metrics_key_file: Option<OsString>,
+
     #[command(flatten)]
     pub devices: Box<DeviceArgs>,
 
@@ -239,7 +271,7 @@ pub struct PoolArgs {
     pub pool: Option<String>,
 
     /// The secret that all nodes share. Needed to listen beyond loopback
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub pool_key_file: Option<OsString>,
 
     /// Encrypt what goes between nodes. Needs a key, and tcp://
@@ -313,6 +345,16 @@ pub struct LaneArgs {
     /// rc, rm, rc-ctp or rm-ctp [default: the first of these that the device offers]
     #[arg(long, value_name = "MODE")]
     pub ub_mode: Option<String>,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    /// How much to write to each, and read back [default: 1G]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub size: Option<String>,
+
+    #[command(flatten)]
+    pub format: FormatArgs,
 }
 
 #[derive(Args)]

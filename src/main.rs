@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod node;
 mod settings;
+mod supervisor;
 mod text;
 
 use std::process::ExitCode;

@@ -46,3 +46,56 @@ pub fn size(bytes: u64) -> String {
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
+
+pub fn rate(bytes_per_second: u64) -> String {
+    format!("{}/s", size(bytes_per_second))
+}
+
+pub fn time(us: u64) -> String {
+    match us {
+        ..1000 => format!("{us} µs"),
+        1000..9950 => format!("{:.1} ms", us as f64 / 1e3),
+        9950..999_500 => format!("{:.0} ms", us as f64 / 1e3),
+        _ => format!("{:.1} s", us as f64 / 1e6),
+    }
+}
+
+/// Rounding never makes a part look like none or all.
+pub fn percent(part: u64, whole: u64) -> String {
+    match part as f64 * 100.0 / whole as f64 {
+        _ if whole == 0 => "-".into(),
+        share if part > 0 && share < 1.0 => "<1%".into(),
+        share if part < whole && share > 99.0 => ">99%".into(),
+        share => format!("{share:.0}%"),
+    }
+}
+
+/// `text` after `lead`, broken between words to fit a terminal. Other output gets one line.
+pub fn wrapped(lead: &str, text: &str) -> String {
+    let columns = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_col.into());
+    let room = usize::checked_sub(columns, lead.len()).filter(|&room| room >= 20);
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if room.is_none_or(|room| line.len() + word.len() < room) => {
+                line.extend([" ", word]);
+            }
+            _ => lines.push(word.into()),
+        }
+    }
+    format!("{lead}{}", lines.join(&format!("\n{:1$}", "", lead.len())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_and_times_are_short_and_honest() {
+        let shares =
+            [(0, 0), (0, 9), (1, 999), (1, 3), (998, 999), (9, 9)].map(|(a, b)| percent(a, b));
+        assert_eq!(shares, ["-", "0%", "<1%", "33%", ">99%", "100%"]);
+        let times = [999, 1250, 9999, 999_999].map(time);
+        assert_eq!(times, ["999 µs", "1.2 ms", "10 ms", "1.0 s"]);
+    }
+}

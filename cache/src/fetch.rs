@@ -17,6 +17,7 @@ use crate::origin::FileAt;
 use crate::pool::blocks::Fill;
 use crate::prefetch::Load;
 use crate::tiers::Cache;
+use crate::usage::Tier;
 
 const SILENT_AFTER: Duration = Duration::from_millis(500);
 
@@ -140,8 +141,10 @@ impl Span {
         let range = start..object.block_range(last.key.1).end;
 
         link.counters.requests.add(1);
+        let asked = Instant::now();
         let request = link.origin.read(FileAt { path, version, size: object.size }, range);
         let mut body = retry.patiently(noting_silence(slot, request)).await?;
+        cache.usage.note_answer(Tier::Origin, asked);
         let mut block_began = Instant::now();
         while !self.blocks.is_empty() {
             let cut_short = || Err(Error::unavailable("the origin ended its answer early"));
@@ -150,6 +153,7 @@ impl Span {
             slot.set_silent(false);
             self.fill.iter().for_each(|fill| fill.note_progress());
             link.counters.fetched_bytes.add(chunk.len());
+            cache.usage.note_bytes(Tier::Origin, chunk.len());
             link.counters.prefetched_bytes.add(if slot.is_prefetch() { chunk.len() } else { 0 });
             if self.take(cache, &chunk, slot.is_prefetch()).await? {
                 // Whole blocks only: the start of one is lost again at each stall.
@@ -181,7 +185,7 @@ impl Span {
                 self.filled_bytes = 0;
                 buffer.clear_padding();
                 let (index, block) = (claim.key.1, Arc::new(buffer));
-                cache.land(&self.source, claim, block.clone(), ahead);
+                cache.land(&self.source, claim, block.clone(), Tier::Origin, ahead);
                 self.fill.iter().for_each(|fill| fill.share(&self.source, index, &block));
             }
         }

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tierio_transports::arena::Buffer;
 use tierio_transports::report::CachedFile;
@@ -17,6 +18,7 @@ use crate::memory::{Memory, OnDisk};
 use crate::mirror::{self, Mirrors};
 use crate::object::{Block, BlockKey, Object, ObjectId};
 use crate::prefetch::{Load, LoadId};
+use crate::usage::{Tier, Usage};
 
 const WRITES_AT_ONCE: usize = 16;
 
@@ -26,13 +28,19 @@ pub struct FileTier {
     mirrors: Option<Arc<Mirrors>>,
     devices: Arc<Kv>,
     memory: Arc<Memory>,
+    usage: Arc<Usage>,
     writes: Semaphore,
 }
 
 impl FileTier {
-    pub fn new(mirrors: Option<Arc<Mirrors>>, devices: Arc<Kv>, memory: Arc<Memory>) -> Arc<Self> {
+    pub fn new(
+        mirrors: Option<Arc<Mirrors>>,
+        devices: Arc<Kv>,
+        memory: Arc<Memory>,
+        usage: Arc<Usage>,
+    ) -> Arc<Self> {
         let (background, writes) = (TaskTracker::new(), Semaphore::new(WRITES_AT_ONCE));
-        Arc::new(Self { background, mirrors, devices, memory, writes })
+        Arc::new(Self { background, mirrors, devices, memory, usage, writes })
     }
 
     pub fn exists(&self) -> bool {
@@ -75,10 +83,12 @@ impl FileTier {
 
     /// Gives only bytes that match their checksum.
     pub async fn read(&self, key: BlockKey, buffer: Buffer) -> Option<Buffer> {
-        match self.mirrors.as_ref().filter(|mirrors| mirrors.has(key)) {
+        let asked = Instant::now();
+        let block = match self.mirrors.as_ref().filter(|mirrors| mirrors.has(key)) {
             Some(mirrors) => mirrors.read(key, buffer).await,
             None => self.devices.read_block(key, buffer).await,
-        }
+        };
+        block.inspect(|block| self.usage.note_read(Tier::Disk, block.len(), asked))
     }
 
     /// Its stretches, end to end, for a client to read and check by itself.

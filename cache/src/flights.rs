@@ -32,6 +32,10 @@ pub enum Status {
 }
 
 impl Flights {
+    pub fn has(&self, key: BlockKey) -> bool {
+        self.0.lock().contains_key(&key)
+    }
+
     /// `in_memory` is asked under the lock, since a block enters memory before its flight ends.
     pub fn join_or_claim(
         &self,

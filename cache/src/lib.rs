@@ -32,6 +32,8 @@ mod reader;
 mod staging;
 mod store;
 mod tiers;
+mod timer;
+mod usage;
 mod view;
 mod writing;
 
@@ -43,13 +45,14 @@ pub use entry::{Access, Entry, Kind, Listing, MAX_NAME_BYTES, SET_GROUP_ID, Vers
 pub use error::{Error, Result};
 pub use kv::{DeviceSettings, Drain, Kv, KvFiles, KvSession};
 pub use manage::{Selection, Tally};
-pub use mirror::{Backing, Stamp};
+pub use mirror::Stamp;
 pub use object::ObjectId;
 pub use origin::{Address, Environment};
 pub use path_locks::{PathGuard, PathLocks, Reach};
-pub use reader::{Piece, Reader};
+pub use reader::{Backing, Piece, Reader};
 pub use staging::{Stage, holds_owed_files};
 pub use store::{Content, Cursor, Names, Opened, Publication, Rejected, Shape, Space, Stat, Store};
 pub use tiers::{Cache, CacheSettings, MIN_MEMORY_BYTES};
-pub use view::{View, ViewSettings};
+pub use timer::Timer;
+pub use view::{View, ViewSettings, check_origin};
 pub use writing::OriginFiles;

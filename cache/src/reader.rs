@@ -1,7 +1,9 @@
 //! An open file: one version of it, for as long as it stays open.
 
+use std::fs::File;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures::future::try_join_all;
@@ -10,10 +12,11 @@ use tierio_transports::to_usize;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
-use crate::mirror::Backing;
+use crate::mirror::Stamp;
 use crate::object::{BLOCK_BYTES, Block, Object};
 use crate::prefetch::Member;
 use crate::tiers::Cache;
+use crate::usage::{Tier, Usage};
 
 /// Part of the answer to a read.
 pub enum Piece {
@@ -35,6 +38,21 @@ impl Deref for Piece {
     }
 }
 
+/// A sealed mirror, for the kernel to read by itself.
+pub struct Backing {
+    pub file: File,
+    pub stamp: Stamp,
+    object: Arc<Object>,
+    usage: Arc<Usage>,
+}
+
+impl Backing {
+    /// The kernel has taken it, so this is the last that the node sees of the read.
+    pub fn note_use(&self) {
+        self.usage.note_passthrough(&self.object);
+    }
+}
+
 pub struct Reader {
     cache: Arc<Cache>,
     catalog: Arc<Catalog>,
@@ -51,7 +69,7 @@ impl Reader {
         &self.member.source.path
     }
 
-    pub(crate) fn object(&self) -> &Object {
+    pub(crate) fn object(&self) -> &Arc<Object> {
         &self.member.source.object
     }
 
@@ -63,9 +81,14 @@ impl Reader {
     /// The whole file on the local disk, if the kernel may read that unchecked.
     pub async fn backing(&self) -> Option<Backing> {
         let disk = self.cache.disk.as_ref().filter(|_| !self.cache.settings.verify_always)?;
-        let backing = disk.backing(self.member.source.object.id).await?;
+        let (file, stamp) = disk.backing(self.object().id).await?;
         self.member.read_if_index().await;
-        Some(backing)
+        Some(Backing {
+            file,
+            stamp,
+            object: self.object().clone(),
+            usage: self.cache.usage.clone(),
+        })
     }
 
     /// All `len` bytes at `offset`, or as many as the file has there.
@@ -84,6 +107,8 @@ impl Reader {
         blocks.clone().for_each(|index| self.member.touch(index));
         self.member.read_if_index().await;
 
+        let asked = Instant::now();
+        let is_in_memory = self.cache.memory.get((object.id, blocks.start)).is_some();
         let pieces = if blocks.len() == 1 {
             vec![Piece::InBlock(self.block(blocks.start).await?, part_of(blocks.start))]
         } else {
@@ -102,10 +127,17 @@ impl Reader {
             }
             pieces
         };
-        for index in blocks {
-            self.cache.memory.note_served((object.id, index), part_of(index).len());
+        if is_in_memory && blocks.len() == 1 {
+            self.cache.usage.note_answer(Tier::Memory, asked);
         }
+        blocks.for_each(|index| self.note_served(index, part_of(index).len()));
         Ok(pieces)
+    }
+
+    /// So many bytes of a block have gone from memory to whoever reads this.
+    pub(crate) fn note_served(&self, index: usize, len: usize) {
+        self.cache.memory.note_served((self.object().id, index), len);
+        self.cache.usage.note_served(self.object(), index, len, Tier::Memory);
     }
 
     pub(crate) async fn block(&self, index: usize) -> Result<Block> {

@@ -14,7 +14,7 @@ use crate::attributes::{Attributes, Change};
 use crate::direct::Lendable;
 use crate::entry::{Access, Kind};
 use crate::error::{Error, Result};
-use crate::mirror::Backing;
+use crate::reader::Backing;
 use crate::reader::Piece;
 use crate::staging::Stage;
 

@@ -8,7 +8,9 @@ use std::time::Duration;
 use tierio_transports::anchor::Anchor;
 use tierio_transports::arena::Arena;
 use tierio_transports::disk::DiskIo;
-use tierio_transports::report::{CachedFile, DiskStats, MemoryStats, OwedStats, PoolStats};
+use tierio_transports::report::{
+    CachedFile, DiskStats, FileStats, MemoryStats, OwedStats, PoolStats, Tiers,
+};
 use tierio_transports::to_usize;
 use tokio_util::task::TaskTracker;
 
@@ -25,6 +27,7 @@ use crate::pool::blocks::SPAN_BLOCKS;
 use crate::pool::{Pool, PoolSettings};
 use crate::prefetch::{Load, Loads};
 use crate::staging::Staging;
+use crate::usage::{Tier, Usage};
 use crate::writing::Journal;
 
 pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
@@ -57,6 +60,7 @@ pub struct Cache {
     pub(crate) journal: Journal,
     pub(crate) pool: Option<Arc<Pool>>,
     pub(crate) direct: crate::direct::Direct,
+    pub(crate) usage: Arc<Usage>,
     flights: Flights,
     names: Option<Anchor>,
 }
@@ -85,8 +89,9 @@ impl Cache {
         let disk = disk.and_then(|opened| {
             opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
         });
-        let kv = found.start(memory.clone(), disk.clone());
-        let local = FileTier::new(disk.clone(), kv.clone(), memory.clone());
+        let usage = Arc::new(Usage::default());
+        let kv = found.start(memory.clone(), disk.clone(), usage.clone());
+        let local = FileTier::new(disk.clone(), kv.clone(), memory.clone(), usage.clone());
         let staging = Staging::new(&settings.directory, kv.clone(), disk.clone());
         let journal = Journal::recover(staging.clone())?;
         let loads = Loads::new(&settings.directory.join("orders"));
@@ -112,6 +117,7 @@ impl Cache {
                 journal,
                 pool,
                 direct,
+                usage,
                 flights,
                 names,
             }
@@ -152,6 +158,17 @@ impl Cache {
         if let Some(disk) = &self.disk {
             while_progressing(&disk.background, in_mirrors).await;
         }
+    }
+
+    pub fn tier_stats(&self) -> Tiers {
+        self.usage.tier_stats()
+    }
+
+    pub fn file_stats(&self) -> FileStats {
+        let is_on_disk = |id| self.local.cached_bytes(id) > 0;
+        let is_near = |key| self.flights.has(key) || self.memory.get(key).is_some();
+        self.usage.write_off(is_on_disk, is_near);
+        self.usage.file_stats()
     }
 
     pub fn memory_stats(&self) -> MemoryStats {
@@ -238,20 +255,29 @@ impl Cache {
         if self.local.has(claim.key) {
             let buffer = self.memory.allocate(source.object.block_len(claim.key.1)).await;
             if let Some(buffer) = self.local.read(claim.key, buffer).await {
-                self.land_from_disk(claim, Arc::new(buffer));
+                self.land_from_disk(&source.object, claim, Arc::new(buffer));
                 return Ok(());
             }
         }
         Err(claim)
     }
 
-    fn land_from_disk(&self, claim: Claim, block: Block) {
+    fn land_from_disk(&self, object: &Arc<Object>, claim: Claim, block: Block) {
+        self.usage.note_arrival(object, claim.key.1, Tier::Disk, false);
         self.memory.insert(claim.key, block.clone(), OnDisk::Yes, false);
         claim.deliver(block);
     }
 
     /// For a block from the origin or the pool.
-    pub(crate) fn land(&self, source: &Source, claim: Claim, block: Block, ahead: bool) {
+    pub(crate) fn land(
+        &self,
+        source: &Source,
+        claim: Claim,
+        block: Block,
+        from: Tier,
+        ahead: bool,
+    ) {
+        self.usage.note_arrival(&source.object, claim.key.1, from, ahead);
         self.keep(&source.object, claim.key.1, &source.load, block.clone(), ahead);
         claim.deliver(block);
     }
@@ -284,10 +310,10 @@ impl Cache {
             && let Status::Claimed(claim) = self.status(key)
             && let Some(buffer) = self.memory.try_allocate_ahead(source.object.block_len(index))
         {
-            let this = self.clone();
+            let (this, object) = (self.clone(), source.object.clone());
             tokio::spawn(async move {
                 if let Some(buffer) = this.local.read(key, buffer).await {
-                    this.land_from_disk(claim, Arc::new(buffer));
+                    this.land_from_disk(&object, claim, Arc::new(buffer));
                 }
             });
         }

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tierio_transports::report::{OriginStats, OwedTo};
+use tierio_transports::wire::OriginCheck;
 
 use crate::catalog::{Catalog, Folder, Known, Remembered};
 use crate::entry::{Entry, Listing};
@@ -18,6 +19,7 @@ use crate::tiers::Cache;
 
 /// Someone is waiting at a prompt, so this is far shorter than a reader's timeout.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+const CHECK_GIVEN_UP_AFTER: Duration = Duration::from_secs(8);
 const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ViewSettings {
@@ -35,6 +37,7 @@ pub struct View {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) subjects: Arc<Subjects>,
     kernel_read_ahead_bytes: AtomicUsize,
+    opened_with: (Address, Environment, origin::Use),
     /// Why the origin could not be reached, if the view was opened from remembered names.
     pub outage_at_start: Option<Error>,
     pub root: Entry,
@@ -60,7 +63,7 @@ impl View {
             return Err(Error::Invalid(cause.into()));
         }
         let folder = Folder::of(&cache.names_dir(), &link.origin.identity());
-        let checked = link.ask(root_path, CHECK_TIMEOUT, || link.origin.check()).await;
+        let checked = check(&link).await;
         let is_unmounted =
             |error: &Error| matches!((address, error), (Address::Directory(_), Error::NotFound(_)));
         let (commit, outage_at_start) = match checked {
@@ -104,9 +107,16 @@ impl View {
             catalog,
             subjects: Subjects::new(),
             kernel_read_ahead_bytes,
+            opened_with: (address.clone(), environment.clone(), usage),
             outage_at_start,
             root,
         })
+    }
+
+    /// As [`check_origin`], with the view's own credentials.
+    pub async fn check(&self) -> OriginCheck {
+        let (address, environment, usage) = &self.opened_with;
+        check_as(address, environment, *usage).await
     }
 
     /// Ends the view's requests, and stores what it has learnt of names and loads.
@@ -167,6 +177,29 @@ impl View {
     pub fn stats(&self) -> OriginStats {
         self.link.stats()
     }
+}
+
+/// Asks whether the origin is there and lets us in.
+pub async fn check_origin(address: &Address, environment: &Environment) -> OriginCheck {
+    check_as(address, environment, origin::Use { private: true, writable: false }).await
+}
+
+/// Over a link of its own, since one that is in use may know the answer already.
+async fn check_as(address: &Address, environment: &Environment, usage: origin::Use) -> OriginCheck {
+    let checking = async {
+        let origin = origin::open(address, environment, usage).await?;
+        let link = Link::new(address.to_string(), origin, Slots::new(1, 1), CHECK_TIMEOUT);
+        let asked = Instant::now();
+        check(&link).await?;
+        Ok((*address != Address::HubCache).then(|| asked.elapsed()))
+    };
+    let answer = tokio::time::timeout(CHECK_GIVEN_UP_AFTER, checking).await;
+    let answer = answer.unwrap_or(Err(Error::Stalled(CHECK_GIVEN_UP_AFTER)));
+    OriginCheck { name: address.to_string(), answer: answer.map_err(|error| error.to_string()) }
+}
+
+async fn check(link: &Link) -> Result<()> {
+    link.ask(Path::new(""), CHECK_TIMEOUT, || link.origin.check()).await
 }
 
 impl Drop for View {

@@ -7,6 +7,7 @@ mod errno;
 mod handles;
 pub mod mountpoint;
 mod passthrough;
+mod probe;
 mod read_only;
 mod serving;
 mod session;
@@ -14,4 +15,5 @@ pub mod signal_masks;
 mod tally;
 mod writable;
 
+pub use probe::probe;
 pub use session::{Files, Mount};

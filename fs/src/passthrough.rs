@@ -44,12 +44,13 @@ impl Openers {
     }
 
     pub fn add(&mut self, backing: Option<Backing>, mount: &Passthrough, reply: &ReplyOpen) {
-        if let Some(backing) = backing.filter(|_| self.count == 0) {
+        if let Some(backing) = backing.as_ref().filter(|_| self.count == 0) {
             match reply.open_backing(&backing.file) {
                 Ok(id) => self.passthrough = Some((id, backing.stamp)),
                 Err(error) => mount.failed(&error),
             }
         }
+        backing.iter().filter(|_| self.passthrough.is_some()).for_each(Backing::note_use);
         self.add_plain();
     }
 

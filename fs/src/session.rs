@@ -148,7 +148,7 @@ impl Mount {
         Ok(Self { mountpoint: mountpoint.into(), files, device, served, id, ended })
     }
 
-    /// For a mount that has ended: publishes what was still on its way.
+    /// For a mount that has ended: finishes the closes under way, and discards unfinished drafts.
     pub async fn release_files(&self) {
         if let Served::Writable(shared) = &self.served {
             shared.close().await;
@@ -221,6 +221,7 @@ impl Mount {
             passthrough_opens: tally.passthrough_opens.get(),
             served_bytes: tally.served_bytes.get(),
             failed_reads: tally.failed_reads.get(),
+            read_latency: tally.reads.latency(),
             written_bytes: tally.written_bytes.get(),
             discarded_files: tally.discarded_files.get(),
             uploads: if let Files::Origin(files) = &*self.files {
@@ -238,7 +239,7 @@ fn widen_read_ahead(device: &str) -> bool {
     std::fs::write(setting, READ_AHEAD_KIB.to_string()).is_ok()
 }
 
-fn explain(error: io::Error) -> io::Error {
+pub(crate) fn explain(error: io::Error) -> io::Error {
     let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     let device = std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse");
     io::Error::other(match device {

@@ -1,9 +1,10 @@
 //! What a mount has done, and what has gone wrong.
 
 use std::io::IoSlice;
+use std::time::Instant;
 
 use fuser::{Errno, ReplyData};
-use tierio_cache::{Counter, Error, Piece};
+use tierio_cache::{Counter, Error, Piece, Timer};
 
 use crate::errno::errno;
 
@@ -15,6 +16,7 @@ pub struct Tally {
     pub passthrough_opens: Counter,
     pub served_bytes: Counter,
     pub failed_reads: Counter,
+    pub reads: Timer,
     pub written_bytes: Counter,
     pub discarded_files: Counter,
     failures: Counter,
@@ -35,13 +37,19 @@ impl Tally {
         errno
     }
 
-    pub fn answer_read(&self, outcome: Result<Vec<Piece>, Errno>, reply: ReplyData) {
-        let pieces = match outcome {
+    pub async fn answer_read(
+        &self,
+        read: impl Future<Output = Result<Vec<Piece>, Errno>>,
+        reply: ReplyData,
+    ) {
+        let asked = Instant::now();
+        let pieces = match read.await {
             Ok(pieces) => pieces,
             Err(errno) => return reply.error(errno),
         };
         let slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
         self.served_bytes.add(slices.iter().map(|slice| slice.len()).sum());
+        self.reads.note(asked.elapsed());
         reply.data_vectored(&slices);
     }
 }

@@ -1,17 +1,16 @@
-//! `device add`, `drain` and `ls`, and the devices in `stats`.
+//! `device add`, `drain` and `ls`.
 
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Result;
-use tierio_transports::report::{BlockDeviceStats, DeviceState, Latency, Stats};
+use tierio_transports::report::{BlockDeviceStats, Stats};
 use tierio_transports::wire::{Request, Response};
 
 use super::progress::Progress;
-use super::{connect, receive, report, unexpected};
+use super::{connect, receive, stats, unexpected};
 use crate::cli::DeviceCommand;
 use crate::settings::devices;
-use crate::text::{count, print, printable, size};
+use crate::text::{print, printable, size};
 
 pub fn run(cache_dir: &Path, command: DeviceCommand) -> Result<()> {
     match command {
@@ -52,17 +51,8 @@ fn drain(cache_dir: &Path, device: &Path) -> Result<()> {
     print(&format!("drained {}: {moved} moved, {dropped} dropped", device.display()))
 }
 
-fn state(device: &BlockDeviceStats) -> &'static str {
-    match device.state {
-        DeviceState::Up => "up",
-        DeviceState::Resting => "resting",
-        DeviceState::Draining => "draining",
-        DeviceState::Away => "away",
-    }
-}
-
 fn list(cache_dir: &Path, json: bool) -> Result<()> {
-    let Stats { devices, .. } = serde_json::from_str(&report::stats_as_json(cache_dir)?)?;
+    let Stats { devices, .. } = stats::fetch(cache_dir)?;
     if json {
         return print(&serde_json::to_string_pretty(&devices)?);
     }
@@ -74,47 +64,8 @@ fn list(cache_dir: &Path, json: bool) -> Result<()> {
         let BlockDeviceStats { id, class, path, error, .. } = device;
         let [capacity, used] = [device.capacity_bytes, device.used_bytes].map(size);
         let cause = error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
-        let (state, place) = (state(device), printable(&format!("{path}{cause}")));
+        let (state, place) = (device.state.name(), printable(&format!("{path}{cause}")));
         print(&format!("{id}  {class:8}  {state:8}  {capacity:>10}  {used:>10}  {place}"))?;
     }
     Ok(())
-}
-
-pub fn describe(device: &BlockDeviceStats) -> Vec<(&'static str, String)> {
-    let BlockDeviceStats { path, class, .. } = device;
-    let [used, capacity, read, written, today] = [
-        device.used_bytes,
-        device.capacity_bytes,
-        device.read_bytes,
-        device.written_bytes,
-        device.written_today_bytes,
-    ]
-    .map(size);
-    let budget = device.daily_write_bytes.map(|bytes| format!(" of {}", size(bytes)));
-    let amplification =
-        device.write_amplification.map(|ratio| format!(", write amplification {ratio:.2}"));
-    let [budget, amplification] = [budget, amplification].map(Option::unwrap_or_default);
-    let latency = |of: Option<Latency>| match of {
-        Some(Latency { median_us, p99_us }) => {
-            let [median, p99] = [median_us, p99_us].map(Duration::from_micros);
-            format!("{median:.1?} (99% within {p99:.1?})")
-        }
-        None => "none".into(),
-    };
-    let (errors, damage) = (count(device.errors, "error"), count(device.damage_found, "time"));
-    let mut rows = vec![
-        ("device", format!("{path}, {class}, {}: {used} of {capacity}", state(device))),
-        ("", format!("{read} read, {written} written ({today}{budget} today){amplification}")),
-        (
-            "",
-            format!(
-                "reads {}, writes {}",
-                latency(device.read_latency),
-                latency(device.write_latency)
-            ),
-        ),
-        ("", format!("{errors}, damage found {damage}")),
-    ];
-    rows.extend(device.error.iter().map(|error| ("", format!("AWAY: {error}"))));
-    rows
 }

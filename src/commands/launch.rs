@@ -16,6 +16,8 @@ type Outcome = std::result::Result<(), String>;
 pub fn background_node(settings: &NodeSettings, lifetime: Lifetime) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("background-node").current_dir("/");
+    // A service manager is waiting to hear from this command, and not from the node.
+    command.env_remove(crate::supervisor::SOCKET_VARIABLE);
     // Credentials belong to the mount that brought them, and must not serve a later one.
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(Environment::configures_origins) {

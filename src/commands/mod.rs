@@ -1,19 +1,25 @@
 //! The commands. All but `serve` are clients of a node.
 
+mod bench;
 mod devices;
+mod doctor;
 mod kv;
 mod launch;
+mod list;
 mod manage;
+mod manual;
 mod mount;
 mod paths;
-mod pool_report;
 mod progress;
-mod report;
+mod stats;
+mod top;
 mod unmount;
+mod visitor;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tierio_transports::local::{Client, Waiting, is_absent};
@@ -24,9 +30,17 @@ use crate::node::{self, Lifetime};
 use crate::settings::{NodeSettings, Sources};
 use crate::text;
 
+const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+
 pub fn run(cli: Cli) -> Result<ExitCode> {
-    if let Command::BackgroundNode = cli.command {
-        return launch::run_background_node().map(|()| ExitCode::SUCCESS);
+    let without_settings = match cli.command {
+        Command::BackgroundNode => Some(launch::run_background_node()),
+        Command::Completions { shell } => Some(manual::completions(shell)),
+        Command::Manual => Some(manual::manual()),
+        _ => None,
+    };
+    if let Some(outcome) = without_settings {
+        return outcome.map(|()| ExitCode::SUCCESS);
     }
     let sources = Sources::load(cli.config.clone())?;
     let cache_dir = sources.cache_dir(cli.cache_dir)?;
@@ -34,8 +48,13 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Command::Mount(args) => mount::mount(&sources, cache_dir, &args),
         Command::Unmount { mountpoint } => unmount::run(&cache_dir, &mountpoint),
         Command::Serve(args) => serve(sources.node(cache_dir, &args)?),
-        Command::Stats(format) => report::stats(&cache_dir, format.json),
-        Command::Ls(format) => report::list(&cache_dir, format.json),
+        Command::Stats(format) => stats::run(&cache_dir, format.json),
+        Command::Top { interval } => top::run(&cache_dir, interval.as_deref()),
+        Command::Doctor { origins, format } => {
+            return doctor::run(&sources, cache_dir, &origins, format.json);
+        }
+        Command::Bench(args) => bench::run(&sources, cache_dir, &args),
+        Command::Ls(format) => list::run(&cache_dir, format.json),
         Command::Warm(args) => manage::run(&cache_dir, Action::Warm, &args.paths),
         Command::Pin(args) => manage::run(&cache_dir, Action::Pin, &args.paths),
         Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
@@ -47,7 +66,9 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
             launch::background_node(&settings, Lifetime::OnDemand)
         }
         Command::CacheDir => text::print_bytes(cache_dir.as_os_str().as_bytes()),
-        Command::BackgroundNode => unreachable!("it reads no settings, and was run above"),
+        Command::BackgroundNode | Command::Completions { .. } | Command::Manual => {
+            unreachable!("it reads no settings, and was run above")
+        }
     }?;
     Ok(ExitCode::SUCCESS)
 }
@@ -69,19 +90,48 @@ fn serve(settings: NodeSettings) -> Result<()> {
 }
 
 fn try_connect(cache_dir: &Path) -> Result<Option<Client>> {
-    Client::connect(cache_dir, Waiting::default()).map_err(|error| match error.raw_os_error() {
-        Some(_) => anyhow!("cannot use {}: {error}; check --cache-dir", cache_dir.display()),
-        None => anyhow!("cannot use the node in {}: {error}", cache_dir.display()),
+    connect_waiting(cache_dir, Waiting::default())
+}
+
+/// For commands that must be able to say that the node hangs.
+fn connect_briefly(cache_dir: &Path) -> Result<Option<Client>> {
+    connect_waiting(cache_dir, Waiting { timeout: Some(ANSWER_WITHIN), should_stop: None })
+}
+
+fn connect_waiting(cache_dir: &Path, waiting: Waiting) -> Result<Option<Client>> {
+    let directory = cache_dir.display();
+    Client::connect(cache_dir, waiting).map_err(|error| match error.raw_os_error() {
+        _ if error.kind() == std::io::ErrorKind::WouldBlock => silent_node(),
+        Some(_) => anyhow!("cannot use {directory}: {error}; check --cache-dir"),
+        None => anyhow!("cannot use the node in {directory}: {error}"),
     })
 }
 
+fn silent_node() -> anyhow::Error {
+    anyhow!(
+        "the node has not answered for {ANSWER_WITHIN:?}; it hangs, or is still reading its cache"
+    )
+}
+
+fn no_node(cache_dir: &Path) -> anyhow::Error {
+    anyhow!(
+        "no node is running in {}; start one with `tierio mount` or `tierio serve`, or check --cache-dir",
+        cache_dir.display()
+    )
+}
+
 fn connect(cache_dir: &Path) -> Result<Client> {
-    try_connect(cache_dir)?.with_context(|| {
-        format!(
-            "no node is running in {}; start one with `tierio mount` or `tierio serve`, or check --cache-dir",
-            cache_dir.display()
-        )
-    })
+    try_connect(cache_dir)?.ok_or_else(|| no_node(cache_dir))
+}
+
+fn running_settings(cache_dir: &Path) -> Result<Option<NodeSettings>> {
+    let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(None) };
+    client.send(&Request::Settings)?;
+    match receive(&mut client)? {
+        Response::Settings(text) => serde_json::from_str(&text)
+            .context("the running node is another version of tierio; restart it"),
+        other => Err(unexpected(&other)),
+    }
 }
 
 /// With no node running, one runs inside this command for as long as that takes.
@@ -112,6 +162,7 @@ fn receive(client: &mut Client) -> Result<Response> {
                 node::log::FILE_NAME
             )
         }
+        Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Err(silent_node()),
         other => Ok(other?),
     }
 }

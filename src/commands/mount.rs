@@ -14,7 +14,7 @@ use super::{await_end, launch, paths, try_connect, unexpected, unmount};
 use crate::cli::MountArgs;
 use crate::node::{self, Lifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
-use crate::text;
+use crate::{supervisor, text};
 
 /// For a node that holds the cache directory and does not listen.
 const NODE_APPEARS_WITHIN: Duration = Duration::from_secs(10);
@@ -47,6 +47,9 @@ pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<
     let mounted = request_mount(&settings, request, foreground, &mut own_node);
     if mounted.is_ok() {
         made.keep();
+        if foreground {
+            supervisor::say_ready();
+        }
     }
     match (mounted, own_node) {
         // It goes on for as long as any mount needs it, even if that is not ours.

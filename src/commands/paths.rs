@@ -30,6 +30,11 @@ pub fn resolve(path: &Path) -> Result<PathBuf> {
     Ok(resolved)
 }
 
+/// Where `path` is, or would be made.
+pub fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|level| level.exists()).unwrap_or(path)
+}
+
 pub fn check_layout(origin: Option<&Path>, mountpoint: &Path, cache_dir: &Path) -> Result<()> {
     let (shown, cache_dir) = (mountpoint.display(), resolve(cache_dir)?);
     let cache = cache_dir.display();

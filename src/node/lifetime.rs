@@ -55,6 +55,12 @@ impl Node {
         !self.ending.is_cancelled() && self.lifetime != Lifetime::OneCommand
     }
 
+    /// One that `mount` started is of no use without a mount.
+    pub fn is_ready(&self) -> bool {
+        let users = self.users.lock();
+        self.takes_users() && (self.lifetime != Lifetime::WhileUsed || users.mounts.serves_any())
+    }
+
     /// Gives `None` if the node is ending.
     pub fn begin_session(self: &Arc<Self>) -> Result<Option<SessionUser>> {
         let mut users = self.users.lock();

@@ -5,11 +5,13 @@ mod direct;
 pub mod directory;
 mod lifetime;
 pub mod log;
+mod metrics;
 mod mounting;
 mod mounts;
 mod requests;
 mod sessions;
 mod signals;
+mod stopping;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::settings::NodeSettings;
+use crate::supervisor;
 pub use lifetime::Lifetime;
 use lifetime::Users;
 use log::Log;
@@ -35,7 +38,6 @@ pub use signals::StopSignals;
 
 /// Directory origins take a thread for each call, and a hung call keeps it.
 const MAX_BLOCKING_THREADS: usize = 8192;
-const LAST_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 struct Node {
@@ -45,6 +47,7 @@ struct Node {
     lifetime: Lifetime,
     started: Instant,
     instance: u64,
+    metrics: Option<Arc<metrics::Server>>,
     users: Mutex<Users>,
     user_left: Notify,
     ending: CancellationToken,
@@ -67,7 +70,7 @@ pub fn start(
     lifetime: Lifetime,
     log_to_file: bool,
 ) -> Result<Option<Started>> {
-    let cache_settings = settings.resolve(lifetime != Lifetime::OneCommand)?;
+    let (cache_settings, metrics) = settings.resolve(lifetime != Lifetime::OneCommand)?;
     let Some(lock) = directory::claim(settings.cache_dir())? else { return Ok(None) };
     let log = Log::start(log_to_file.then_some(settings.cache_dir()))?;
     let descriptors = rustix::process::getrlimit(Resource::Nofile);
@@ -84,6 +87,7 @@ pub fn start(
         .enable_all()
         .build()?;
     let entered = runtime.enter();
+    let metrics = metrics.map(metrics::Server::bind).transpose()?.map(Arc::new);
     // Before the cache, so that other commands wait for a long recovery instead of giving up.
     let listener = Listener::bind(settings.cache_dir()).with_context(|| {
         format!(
@@ -105,6 +109,7 @@ pub fn start(
         lifetime,
         started: Instant::now(),
         instance: fastrand::u64(..),
+        metrics,
         users,
         user_left,
         ending,
@@ -122,23 +127,24 @@ impl Started {
     pub fn run(self, own_mount: Option<&Path>) {
         let Self { node, listener, mut stop_signals, runtime, log, lock } = self;
         runtime.block_on(async {
+            if let Some(server) = node.metrics.clone() {
+                tokio::spawn(server.run(node.clone()));
+            }
+            if node.lifetime == Lifetime::UntilStopped {
+                supervisor::say_ready();
+            }
             tokio::select! {
                 () = accept(&node, &listener) => {}
                 () = until_stopped(&node, &mut stop_signals, own_mount) => {}
                 () = node.ending.cancelled() => {}
             }
             node.ending.cancel();
-            let finish = async {
-                node.answers_owed.close();
-                node.detach_all().await;
-                let _ = tokio::time::timeout(LAST_ANSWERS_WITHIN, node.answers_owed.wait()).await;
-                // A mount that was being made may have been finished meanwhile.
-                node.detach_all().await;
-                node.cache.settle().await;
-            };
+            if node.lifetime != Lifetime::OneCommand {
+                supervisor::say_stopping();
+            }
             tokio::select! {
-                () = finish => {}
-                _ = stop_signals.received() => tracing::info!("stopped without waiting for the disk"),
+                () = node.stop() => {}
+                _ = stop_signals.received() => tracing::info!("stopped without waiting for uploads or the disk"),
             }
         });
         log.flush_queue();

@@ -28,6 +28,10 @@ pub struct Mounts {
 }
 
 impl Mounts {
+    pub fn serves_any(&self) -> bool {
+        self.active.iter().any(|active| !active.mount.has_ended())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.active.is_empty() && self.starting.is_empty()
     }
@@ -225,7 +229,6 @@ impl Node {
             if spawn_blocking(move || detaching.detach()).await.unwrap_or(false) {
                 tracing::info!(mountpoint = ?mount.mountpoint, "detached, since the node is ending");
             }
-            mount.files.close().await;
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use futures::future::join_all;
 use tierio_cache::{Error, Selection, Tally};
 use tierio_fs::Files;
 use tierio_transports::local::Connection;
@@ -61,7 +62,13 @@ async fn answer(
         Request::DrainDevice { name, path } => {
             devices::drain(node, &name, path.as_ref(), connection).await
         }
-        Request::Stats => Ok(Response::Stats(serde_json::to_string(&stats(node))?)),
+        Request::Stats => Ok(Response::Stats(serde_json::to_string(&node.stats())?)),
+        Request::Settings => Ok(Response::Settings(serde_json::to_string(&node.settings)?)),
+        Request::CheckOrigins => {
+            let mounts = node.mounts();
+            let checks = mounts.iter().filter_map(|mount| Some(mount.files.view()?.check()));
+            while_connected(connection, join_all(checks)).await.map(Response::Origins)
+        }
         Request::ListFiles => {
             let mut files = node.cache.files().into_iter().peekable();
             while files.peek().is_some() {
@@ -88,22 +95,28 @@ pub async fn while_connected<T>(
     }
 }
 
-fn stats(node: &Node) -> Stats {
-    Stats {
-        node: NodeStats {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            cache_dir: node.settings.cache_dir().display().to_string(),
-            uptime_seconds: node.started.elapsed().as_secs(),
-        },
-        memory: node.cache.memory_stats(),
-        disk: node.cache.disk_stats(),
-        devices: node.cache.kv.device_stats(),
-        kv: node.cache.kv.stats(),
-        direct: node.cache.direct_stats(),
-        owed: node.cache.owed_stats(),
-        pool: node.cache.pool_stats(),
-        mounts: node.mounts().iter().map(|mount| mount.stats()).collect(),
+impl Node {
+    pub fn stats(&self) -> Stats {
+        let cache = &self.cache;
+        Stats {
+            node: NodeStats {
+                version: env!("CARGO_PKG_VERSION").into(),
+                pid: std::process::id(),
+                cache_dir: self.settings.cache_dir().display().to_string(),
+                uptime_seconds: self.started.elapsed().as_secs(),
+                metrics: self.metrics.as_ref().map(|server| server.address.to_string()),
+            },
+            tiers: cache.tier_stats(),
+            files: cache.file_stats(),
+            memory: cache.memory_stats(),
+            disk: cache.disk_stats(),
+            devices: cache.kv.device_stats(),
+            kv: cache.kv.stats(),
+            direct: cache.direct_stats(),
+            owed: cache.owed_stats(),
+            pool: cache.pool_stats(),
+            mounts: self.mounts().iter().map(|mount| mount.stats()).collect(),
+        }
     }
 }
 

@@ -16,7 +16,7 @@ fn after_scheme<'a>(text: &'a str, scheme: &str) -> Option<&'a str> {
     given.eq_ignore_ascii_case(scheme).then_some(rest)
 }
 
-fn address(text: &str) -> Result<Address> {
+pub fn address(text: &str) -> Result<Address> {
     let mut address: Address = text.parse().map_err(|problem: String| anyhow!(problem))?;
     if let Ok(ip) = address.host.parse::<IpAddr>() {
         address.host = ip.to_string();

@@ -2,8 +2,11 @@
 
 mod addresses;
 pub mod devices;
+mod file;
+mod keys;
 mod lanes;
 mod machine;
+mod metrics;
 mod pool;
 mod ub;
 pub mod values;
@@ -13,7 +16,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use tierio_cache::{CacheSettings, Environment, MIN_MEMORY_BYTES};
 use tierio_transports::location::{self, variable};
@@ -21,52 +24,17 @@ use tierio_transports::wire::MountRequest;
 
 use crate::cli::{MountArgs, NodeArgs};
 use devices::DeviceOptions;
+pub use file::misspelt_variables;
+use file::variable_for;
+use metrics::MetricsOptions;
+pub use metrics::MetricsSettings;
 use pool::PoolOptions;
-
-const KEYS: [&str; 35] = [
-    "allow-other",
-    "background-rate",
-    "cache-dir",
-    "connections",
-    "device",
-    "device-daily-writes",
-    "device-wipe",
-    "disk",
-    "foreground",
-    "ib-background-sl",
-    "ib-background-tc",
-    "ib-devices",
-    "ib-gid-index",
-    "ib-mtu",
-    "ib-pkey-index",
-    "ib-port",
-    "ib-sl",
-    "ib-tc",
-    "listen",
-    "memory",
-    "no-evict",
-    "pool",
-    "pool-key-file",
-    "pool-timeout",
-    "pool-tls",
-    "replicas",
-    "scrub",
-    "timeout",
-    "ttl",
-    "ub-devices",
-    "ub-eid-index",
-    "ub-mode",
-    "ub-port",
-    "verify",
-    "write",
-];
-/// These may be arrays in the file.
-const LIST_KEYS: [&str; 4] = ["device", "ib-devices", "pool", "ub-devices"];
 
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
 /// Outlasts the Hugging Face Hub's rate limit, whose window is five minutes.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 const DEFAULT_CONNECTIONS: usize = 24;
+const VISITOR_MEMORY_BYTES: u64 = 256 << 20;
 const DEFAULT_SCRUB: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// An option's name, and the one spelling of its value if it has one.
@@ -76,39 +44,6 @@ pub struct Sources {
     file: Option<(PathBuf, BTreeMap<String, String>)>,
 }
 
-fn variable_for(key: &str) -> String {
-    format!("TIERIO_{}", key.to_uppercase().replace('-', "_"))
-}
-
-fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
-    let text = std::fs::read_to_string(path)?;
-    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        anyhow!(
-            "line {}: {}; write each setting like memory = \"8G\"",
-            before.matches('\n').count() + 1,
-            error.message()
-        )
-    })?;
-    let mut settings = BTreeMap::new();
-    for (spelt, value) in table {
-        let key = spelt.replace('_', "-");
-        if !KEYS.contains(&key.as_str()) {
-            bail!("there is no setting {spelt:?}; the settings are {}", KEYS.join(", "));
-        }
-        let plain =
-            |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
-        let text = match value.as_array().filter(|_| LIST_KEYS.contains(&key.as_str())) {
-            Some(items) => items.iter().map(plain).collect::<Vec<_>>().join(","),
-            None => plain(&value),
-        };
-        if settings.insert(key, text).is_some() {
-            bail!("{spelt:?} is given twice; remove one");
-        }
-    }
-    Ok(settings)
-}
-
 impl Sources {
     pub fn load(config: Option<PathBuf>) -> Result<Self> {
         let Some(path) = config.or_else(|| variable(location::CONFIG_VARIABLE).map(PathBuf::from))
@@ -116,7 +51,7 @@ impl Sources {
             return Ok(Self { file: None });
         };
         let settings =
-            read_file(&path).with_context(|| format!("cannot use {}", path.display()))?;
+            file::read(&path).with_context(|| format!("cannot use {}", path.display()))?;
         Ok(Self { file: Some((path, settings)) })
     }
 
@@ -191,6 +126,7 @@ impl Sources {
             disk_bytes: self.get("disk", args.disk.as_deref(), values::disk)?,
             verify_always: self.get("verify", args.verify.as_deref(), values::verify)?,
             scrub_interval: self.get("scrub", args.scrub.as_deref(), values::period)?,
+            metrics: MetricsOptions::read(self, args)?,
             devices: DeviceOptions::read(self, &args.devices)?,
             pool: PoolOptions::read(self, &args.pool, &args.lanes)?,
         })
@@ -225,7 +161,8 @@ pub struct NodeSettings {
     verify_always: Option<bool>,
     scrub_interval: Option<Duration>,
     devices: DeviceOptions,
-    pool: PoolOptions,
+    pub pool: PoolOptions,
+    metrics: MetricsOptions,
 }
 
 impl NodeSettings {
@@ -239,7 +176,22 @@ impl NodeSettings {
             scrub_interval: None,
             devices: DeviceOptions::default(),
             pool: PoolOptions::default(),
+            metrics: MetricsOptions::default(),
         }
+    }
+
+    /// For a node in `cache_dir` that uses the same pool, and keeps and offers nothing.
+    pub fn for_visitor(&self, cache_dir: &Path) -> Self {
+        Self {
+            memory_bytes: Some(VISITOR_MEMORY_BYTES.min(self.memory_budget().unwrap_or(u64::MAX))),
+            disk_bytes: Some(0),
+            pool: self.pool.without_listening(),
+            ..Self::stand_in(cache_dir)
+        }
+    }
+
+    pub fn memory_budget(&self) -> Result<u64> {
+        machine::memory_budget(self.memory_bytes)
     }
 
     pub fn cache_dir(&self) -> &Path {
@@ -247,17 +199,18 @@ impl NodeSettings {
     }
 
     /// Fills in all but the pool's options and the disk, whose default depends on what the cache holds.
-    pub fn resolve(&mut self, serves_kv: bool) -> Result<CacheSettings> {
-        Ok(CacheSettings {
+    pub fn resolve(&mut self, serves_kv: bool) -> Result<(CacheSettings, Option<MetricsSettings>)> {
+        let cache = CacheSettings {
             directory: self.cache_dir().into(),
-            memory_bytes: *self.memory_bytes.insert(machine::memory_budget(self.memory_bytes)?),
+            memory_bytes: *self.memory_bytes.insert(self.memory_budget()?),
             disk_bytes: self.disk_bytes,
             devices: self.devices.resolve(),
             verify_always: *self.verify_always.get_or_insert(false),
             scrub_interval: *self.scrub_interval.get_or_insert(DEFAULT_SCRUB),
             serves_kv,
             pool: self.pool.resolve()?,
-        })
+        };
+        Ok((cache, self.metrics.resolve()?))
     }
 
     /// By name, each in the one spelling that its value has.
@@ -269,8 +222,11 @@ impl NodeSettings {
             ("verify", self.verify_always.map(verify)),
             ("scrub", self.scrub_interval.map(values::exact_time)),
         ];
-        let options =
-            options.into_iter().chain(self.devices.spellings()).chain(self.pool.spellings());
+        let options = options
+            .into_iter()
+            .chain(self.metrics.spellings())
+            .chain(self.devices.spellings())
+            .chain(self.pool.spellings());
         options.filter_map(|(name, value)| Some((name.into(), value?))).collect()
     }
 

@@ -1,25 +1,19 @@
 //! The settings of a node's pool: where it listens, who its members are, and what guards them.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
-use std::net::ToSocketAddrs;
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tierio_cache::pool::{Discovery, PoolSettings};
-use tierio_transports::net::{self, Address, Fabric, Key, urma};
+use tierio_transports::net::{self, Address, Fabric, Key, urma, verbs};
 
 use super::lanes::LaneOptions;
-use super::{Sources, Spelling, addresses, ub, values};
+use super::{Sources, Spelling, addresses, keys, ub, values};
 use crate::cli::{LaneArgs, PoolArgs};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 const DEFAULT_REPLICAS: u8 = 1;
-const MIN_KEY_BYTES: usize = 16;
-const MAX_KEY_FILE_BYTES: usize = 64 << 10;
 const HOW_TO_MAKE_A_KEY: &str = "make one with `(umask 077; head -c 32 /dev/urandom | base64 > pool.key)`, and copy it to every node";
 
 /// Passed between processes, so it has the key's path and never the key.
@@ -43,7 +37,7 @@ impl PoolOptions {
             members: sources.unless_empty("pool", &args.pool, addresses::pool)?,
             key_file: key_file.context("cannot use --pool-key-file")?.map(Into::into),
             tls: sources.get("pool-tls", args.pool_tls.then_some("true"), values::switch)?,
-            timeout: sources.unless_empty("pool-timeout", &args.pool_timeout, values::silence)?,
+            timeout: sources.unless_empty("pool-timeout", &args.pool_timeout, values::moment)?,
             replicas: sources.unless_empty(
                 "replicas",
                 &args.replicas,
@@ -60,10 +54,33 @@ impl PoolOptions {
         self.listen.is_some() || self.members.is_some()
     }
 
+    pub fn has_members(&self) -> bool {
+        self.members.is_some()
+    }
+
+    fn listed(&self) -> &[Address] {
+        if let Some(Discovery::List(addresses)) = &self.members { addresses } else { &[] }
+    }
+
+    /// Whether any address is on that fabric.
+    pub fn names(&self, fabric: Fabric) -> bool {
+        self.listen.iter().chain(self.listed()).any(|address| address.fabric == Some(fabric))
+    }
+
+    pub fn devices(&self) -> (&verbs::Settings, &urma::Settings) {
+        (&self.lanes.verbs, &self.ub)
+    }
+
+    pub fn without_listening(&self) -> Self {
+        Self { listen: None, ..self.clone() }
+    }
+
     /// Options are checked against one another only here, since a `mount` that joins a node may
     /// repeat any part of them.
     pub fn resolve(&self) -> Result<Option<PoolSettings>> {
-        let key = self.key_file.as_ref().map(|path| read_key(path.as_ref())).transpose()?;
+        let read =
+            |path: &OsString| keys::read("--pool-key-file", path.as_ref(), HOW_TO_MAKE_A_KEY);
+        let key = self.key_file.as_ref().map(read).transpose()?.map(|secret| Key::derive(&secret));
         let tls = self.tls.unwrap_or(false);
         if tls {
             ensure!(key.is_some(), "--pool-tls needs --pool-key-file; {HOW_TO_MAKE_A_KEY}");
@@ -71,7 +88,8 @@ impl PoolOptions {
         self.check_fabrics(tls)?;
         if let (Some(listen), None) = (&self.listen, &key) {
             ensure!(
-                is_loopback(listen).with_context(|| format!("cannot resolve --listen {listen}"))?,
+                keys::is_loopback(listen)
+                    .with_context(|| format!("cannot resolve --listen {listen}"))?,
                 "--listen {listen} is beyond loopback, and so needs --pool-key-file; {HOW_TO_MAKE_A_KEY}"
             );
         }
@@ -91,12 +109,8 @@ impl PoolOptions {
     }
 
     fn check_fabrics(&self, tls: bool) -> Result<()> {
-        let listed = match &self.members {
-            Some(Discovery::List(addresses)) => addresses.as_slice(),
-            _ => &[],
-        };
         let mut one_sided = (self.listen.iter().map(|address| ("--listen", address)))
-            .chain(listed.iter().map(|address| ("--pool", address)))
+            .chain(self.listed().iter().map(|address| ("--pool", address)))
             .filter(|(_, address)| address.fabric.is_some_and(|fabric| fabric != Fabric::Tcp));
         let Some((flag, first)) = one_sided.next() else { return Ok(()) };
         ensure!(
@@ -133,29 +147,6 @@ impl PoolOptions {
         ];
         own.into_iter().chain(self.lanes.spellings()).chain(ub::spellings(&self.ub))
     }
-}
-
-fn is_loopback(address: &Address) -> Result<bool> {
-    let mut sockets = (address.host.as_str(), address.port).to_socket_addrs()?;
-    Ok(sockets.all(|socket| socket.ip().to_canonical().is_loopback()))
-}
-
-/// Whitespace around it is no part of it, since editors and `echo` add a newline.
-fn read_key(path: &Path) -> Result<Key> {
-    let (name, mut bytes) = (format!("--pool-key-file {}", path.display()), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(MAX_KEY_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| anyhow!("cannot read {name}: {error}; {HOW_TO_MAKE_A_KEY}"))?;
-    ensure!(
-        bytes.len() <= MAX_KEY_FILE_BYTES,
-        "{name} is over 64 KiB, and so not a key; {HOW_TO_MAKE_A_KEY}"
-    );
-    let secret = bytes.trim_ascii();
-    ensure!(
-        secret.len() >= MIN_KEY_BYTES,
-        "{name} has under {MIN_KEY_BYTES} bytes; {HOW_TO_MAKE_A_KEY}"
-    );
-    Ok(Key::derive(secret))
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ const MAX_TIME: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 const MAX_CONNECTIONS: u32 = 1024;
 const MIN_RATE_BYTES: u64 = 1 << 20;
 const MIN_DAILY_WRITE_BYTES: u64 = 8 << 20;
-const MIN_SILENCE: Duration = Duration::from_millis(100);
+const MIN_MOMENT: Duration = Duration::from_millis(100);
 /// The rate that is written `none`.
 pub const NO_LIMIT: u64 = u64::MAX;
 
@@ -105,9 +105,9 @@ pub fn period(text: &str) -> Result<Duration> {
     Ok(time)
 }
 
-pub fn silence(text: &str) -> Result<Duration> {
+pub fn moment(text: &str) -> Result<Duration> {
     let time = time(text)?;
-    ensure!(time >= MIN_SILENCE, "is too short; give at least {}", exact_time(MIN_SILENCE));
+    ensure!(time >= MIN_MOMENT, "is too short; give at least {}", exact_time(MIN_MOMENT));
     Ok(time)
 }
 

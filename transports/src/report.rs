@@ -10,6 +10,8 @@ use crate::wire::devices::Class;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stats {
     pub node: NodeStats,
+    pub tiers: Tiers,
+    pub files: FileStats,
     pub memory: MemoryStats,
     pub disk: DiskStats,
     pub devices: Vec<BlockDeviceStats>,
@@ -20,12 +22,65 @@ pub struct Stats {
     pub mounts: Vec<MountStats>,
 }
 
+impl Stats {
+    /// The keys of gets that each tier had, and last those that none had.
+    pub fn kv_gets(&self) -> [u64; 4] {
+        let KvEvents { memory_hits, disk_hits, misses, .. } = self.kv.events;
+        [memory_hits, disk_hits, self.pool.as_ref().map_or(0, |pool| pool.kv_hits), misses]
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NodeStats {
     pub version: String,
     pub pid: u32,
     pub cache_dir: String,
     pub uptime_seconds: u64,
+    /// Where it serves metrics.
+    pub metrics: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Tiers {
+    pub memory: TierStats,
+    pub disk: TierStats,
+    pub pool: TierStats,
+    pub origin: TierStats,
+}
+
+impl Tiers {
+    pub fn named(&self) -> [(&'static str, &TierStats); 4] {
+        let Self { memory, disk, pool, origin } = self;
+        [("memory", memory), ("disk", disk), ("pool", pool), ("origin", origin)]
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TierStats {
+    /// Of what readers of files were given, the part that this tier was the first to have.
+    pub served_file_bytes: u64,
+    /// Files and KV, whether or not anyone has read them yet.
+    pub read_bytes: u64,
+    pub read_bytes_per_second: u64,
+    pub latency: Option<Latency>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileStats {
+    pub spared_bytes: u64,
+    pub passthrough_bytes: u64,
+    pub prefetched_bytes: u64,
+    pub prefetch_used_bytes: u64,
+    pub prefetch_wasted_bytes: u64,
+    pub busiest: Vec<BusyFile>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BusyFile {
+    pub name: String,
+    pub served_bytes: u64,
+    pub fetched_bytes: u64,
+    pub bytes_per_second: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,6 +118,19 @@ pub enum DeviceState {
     Away,
 }
 
+impl DeviceState {
+    pub const ALL: [Self; 4] = [Self::Up, Self::Resting, Self::Draining, Self::Away];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Resting => "resting",
+            Self::Draining => "draining",
+            Self::Away => "away",
+        }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BlockDeviceStats {
     pub id: String,
@@ -92,6 +160,37 @@ pub struct BlockDeviceStats {
 pub struct Latency {
     pub median_us: u64,
     pub p99_us: u64,
+    /// For the metrics, which the node writes itself.
+    #[serde(skip)]
+    pub all: Histogram,
+}
+
+const BUCKET_BOUNDS_US: [u64; 19] = [
+    10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000, 5_000_000, 10_000_000,
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Histogram {
+    pub count: u64,
+    pub sum_us: u64,
+    counts: [u64; BUCKET_BOUNDS_US.len()],
+}
+
+impl Histogram {
+    pub fn add(&mut self, took_us: u64) {
+        (self.count, self.sum_us) = (self.count + 1, self.sum_us + took_us);
+        let bucket = BUCKET_BOUNDS_US.partition_point(|&bound_us| bound_us < took_us);
+        self.counts.get_mut(bucket).into_iter().for_each(|count| *count += 1);
+    }
+
+    /// Times in microseconds, each with how many operations took no longer.
+    pub fn buckets(&self) -> impl Iterator<Item = (u64, u64)> + use<> {
+        BUCKET_BOUNDS_US.into_iter().zip(self.counts).scan(0, |within, (bound_us, count)| {
+            *within += count;
+            Some((bound_us, *within))
+        })
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -108,6 +207,9 @@ pub struct KvStats {
     pub written_bytes: u64,
     pub rewritten_bytes: u64,
     pub connections: u64,
+    pub get_latency: Option<Latency>,
+    pub put_latency: Option<Latency>,
+    pub lookup_latency: Option<Latency>,
     #[serde(flatten)]
     pub events: KvEvents,
     pub namespaces: Vec<NamespaceStats>,
@@ -183,6 +285,7 @@ pub struct MountStats {
     pub passthrough_opens: u64,
     pub served_bytes: u64,
     pub failed_reads: u64,
+    pub read_latency: Option<Latency>,
     pub written_bytes: u64,
     /// Their writers were killed, or could not publish them.
     pub discarded_files: u64,

@@ -1,6 +1,7 @@
 //! Where the blocks of an open file are.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::{FutureExt, StreamExt};
 use tierio_transports::arena::{Lease, slice_runs};
@@ -11,6 +12,7 @@ use super::DirectSession;
 use crate::error::{Error, Result};
 use crate::object::{BLOCK_BYTES, Block};
 use crate::reader::Reader;
+use crate::usage::Tier;
 
 /// Of memory, and so how many are asked of the origin at once before prefetch has taken over.
 const MAX_LENT_BLOCKS: usize = 8;
@@ -86,6 +88,8 @@ impl DirectSession {
             {
                 let stretches = on_disk.into_iter().map(|one| self.descriptors.lend(one)).collect();
                 places.push(Place::Disk { start: 0, stretches });
+                let object = reader.object();
+                cache.usage.note_served(object, index, object.block_len(index), Tier::Disk);
                 continue;
             }
             // Clients that each held one block while waiting for another could hold all of memory.
@@ -94,7 +98,7 @@ impl DirectSession {
                 None if places.is_empty() => reader.block(index).await?,
                 _ => break,
             };
-            cache.memory.note_served((id, index), block.len());
+            reader.note_served(index, block.len());
             places.push(self.lend_block(block));
         }
         Ok(places)
@@ -121,11 +125,15 @@ impl DirectSession {
                 let landing = self.cache.direct.buffers.find(&target)?;
                 let key = (object.id, index);
                 let is_wanted = landing.bytes() == object.block_len(index) && !self.cache.has(key);
-                Some(is_wanted && pool.land_block(key, &landing).await)
+                let (asked, usage) = (Instant::now(), &self.cache.usage);
+                (is_wanted && pool.land_block(key, &landing).await).then(|| {
+                    usage.note_answer(Tier::Pool, asked);
+                    usage.note_served(object, index, landing.bytes(), Tier::Pool);
+                })
             }
         };
         let landings = futures::stream::iter(blocks).map(land).buffered(LANDINGS_AT_ONCE);
-        Ok(DirectResponse::Landed(landings.map(|landed| landed == Some(true)).collect().await))
+        Ok(DirectResponse::Landed(landings.map(|landed| landed.is_some()).collect().await))
     }
 
     pub async fn unchecked(&mut self, file: Lendable) -> DirectResponse {

@@ -7,39 +7,28 @@ use tierio_transports::report::Latency;
 
 use crate::calendar::now_ms;
 use crate::counter::Counter;
+use crate::timer::Timer;
 
 const DAY_MS: u64 = 24 * 3600 * 1000;
-/// The last so many operations speak for a device's latency.
-const SAMPLES: usize = 1024;
 
 #[derive(Default)]
 pub struct Traffic {
     pub bytes: Counter,
-    operations: Counter,
-    samples_us: Mutex<Vec<u32>>,
+    timer: Timer,
 }
 
 impl Traffic {
     pub fn note(&self, bytes: usize, took: Duration) {
         self.bytes.add(bytes);
-        let place = tierio_transports::to_usize(self.operations.add(1)) % SAMPLES;
-        let took_us = took.as_micros().try_into().unwrap_or(u32::MAX);
-        let mut samples = self.samples_us.lock();
-        match samples.get_mut(place) {
-            Some(sample) => *sample = took_us,
-            None => samples.push(took_us),
-        }
+        self.timer.note(took);
     }
 
     pub fn operations(&self) -> u64 {
-        self.operations.get()
+        self.timer.count()
     }
 
     pub fn latency(&self) -> Option<Latency> {
-        let mut samples = self.samples_us.lock().clone();
-        samples.sort_unstable();
-        let at = |percent: usize| samples.get(samples.len() * percent / 100).map(|&us| us.into());
-        Some(Latency { median_us: at(50)?, p99_us: at(99)? })
+        self.timer.latency()
     }
 }
 
@@ -91,14 +80,5 @@ mod tests {
     fn each_day_starts_from_nothing() {
         let meter = Meter::resuming((7, 100));
         assert_eq!([meter.add_on(7, 5), meter.add_on(8, 5)], [(7, 105), (8, 5)]);
-    }
-
-    #[test]
-    fn latency_is_that_of_the_last_operations() {
-        let traffic = Traffic::default();
-        assert_eq!(traffic.latency(), None);
-        let took_us = std::iter::repeat_n(9999, 5000).chain(0..SAMPLES as u64);
-        took_us.for_each(|us| traffic.note(1, Duration::from_micros(us)));
-        assert_eq!(traffic.latency(), Some(Latency { median_us: 512, p99_us: 1013 }));
     }
 }

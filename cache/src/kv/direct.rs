@@ -6,14 +6,14 @@ use std::ops::Range;
 use futures::future::join_all;
 use smallvec::SmallVec;
 use tierio_transports::arena::MAX_SMALL_BYTES;
-use tierio_transports::net::Lane;
 use tierio_transports::wire::direct::{Place, Want};
 use tierio_transports::wire::kv::{Batch, Refusal};
 
 use super::Kv;
-use super::pooled::{Pulled, Purpose, Verdict, pull};
+use super::pooled::{Pulled, Purpose, Verdict};
 use crate::direct::{Descriptors, Landing};
 use crate::extents::Extents;
+use crate::usage::Tier;
 
 /// Keeps an answer within the size of a message. Values beyond it are left to ordinary gets.
 const MAX_LENT_EXTENTS: usize = 1 << 19;
@@ -85,6 +85,7 @@ impl Kv {
             } else if range.start < wanted.end {
                 stretches.push(to.lend(store.lend(extent)?));
                 store.read_bytes.add(range.len());
+                self.usage.note_bytes(Tier::Disk, range.len());
             }
         }
         Some(Place::Disk { start, stretches })
@@ -112,7 +113,7 @@ impl Kv {
             }
         }
         let pulls = by_holders.into_values().map(|(holders, indexes, mut values)| async move {
-            pull(holders, Lane::Demand, &batch.namespace, &mut values).await;
+            self.pull_for_reader(holders, &batch.namespace, &mut values).await;
             indexes.into_iter().zip(values).filter(|(_, value)| value.is_filled())
         });
         let landed: Vec<_> =

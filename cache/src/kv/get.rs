@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::FutureExt;
 use tierio_transports::arena::Lease;
@@ -15,6 +16,7 @@ use super::retention::Need;
 use super::room::{Lack, Patience};
 use super::state::State;
 use super::{KEYS_PER_STEP, Kv};
+use crate::usage::Tier;
 
 /// A value that keeps being replaced under its read is a miss in the end.
 const MAX_LOOKS: usize = 8;
@@ -25,13 +27,6 @@ enum Fetch {
     Miss,
     InMemory(Arc<Lease>),
     From(Tier, Loading),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Tier {
-    Memory,
-    Disk,
-    Pool,
 }
 
 pub struct Getting {
@@ -80,12 +75,17 @@ impl Getting {
         }
     }
 
+    pub fn is_finished(&self) -> bool {
+        self.done == self.batch.count()
+    }
+
     pub async fn step(&mut self) -> Result<KvResponse, Refusal> {
+        let asked = Instant::now();
         self.lent.clear();
         self.fetch_ahead();
         let (mut values, mut lent_bytes) = (Vec::new(), 0);
         let mut hits = [0; 3];
-        while self.done < self.batch.count() {
+        while !self.is_finished() {
             let is_ready = match self.ahead.front() {
                 Some((Fetch::From(_, loading), _)) => {
                     matches!(
@@ -115,8 +115,12 @@ impl Getting {
             events.disk_hits += hits[Tier::Disk as usize] as u64;
         }
         self.kv.pool().map(|pool| pool.kv_hits.add(hits[Tier::Pool as usize]));
+        if hits[Tier::Memory as usize] == values.len() {
+            self.kv.usage.note_answer(Tier::Memory, asked);
+        }
         // The disk works on while the client copies.
         if lent_bytes > 0 {
+            self.kv.usage.note_bytes(Tier::Memory, lent_bytes);
             self.fetch_ahead();
         }
         Ok(KvResponse::Values(values))

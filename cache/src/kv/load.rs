@@ -1,6 +1,7 @@
 //! Bringing values from the disk into memory. All who want one meanwhile share its read.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::Shared;
@@ -11,6 +12,7 @@ use super::Kv;
 use super::policy::Slot;
 use super::state::State;
 use crate::extents::{Extents, Neighbours, ReadError};
+use crate::usage::Tier;
 
 #[derive(Clone)]
 pub enum Loaded {
@@ -82,7 +84,9 @@ impl Kv {
     async fn load(self: Arc<Self>, values: Neighbours, waiting: Vec<Waiting>) {
         let store = &self.disk().expect("a value that is not in memory is on disk").store;
         self.back(values.runs()).await;
+        let asked = Instant::now();
         let reads = store.read_values(values).await;
+        self.usage.note_read(Tier::Disk, reads.iter().flatten().map(Draft::bytes).sum(), asked);
 
         let mut state = self.state.lock();
         for (Waiting { slot, serial, extents, outcome }, read) in waiting.into_iter().zip(reads) {

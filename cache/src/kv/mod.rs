@@ -54,6 +54,8 @@ use crate::extents::{self, Store};
 use crate::health::Health;
 use crate::memory::Memory;
 use crate::mirror::Mirrors;
+use crate::timer::Timer;
+use crate::usage::Usage;
 pub use devices::{DeviceSettings, Drain};
 use entry::Now;
 pub use files::KvFiles;
@@ -117,6 +119,14 @@ impl Disk {
     }
 }
 
+/// Of whole batches, with the client's copying.
+#[derive(Default)]
+struct Timers {
+    get: Timer,
+    put: Timer,
+    lookup: Timer,
+}
+
 pub struct Kv {
     state: Mutex<State>,
     memory: Arc<Memory>,
@@ -139,14 +149,15 @@ pub struct Kv {
     is_backing: AtomicBool,
     sessions: AtomicUsize,
     pooled: pooled::Pooled,
+    usage: Arc<Usage>,
+    timers: Timers,
 }
 
 impl Kv {
     fn new(
         folder: PathBuf,
         state: State,
-        memory: Arc<Memory>,
-        health: Arc<Health>,
+        (memory, health, usage): (Arc<Memory>, Arc<Health>, Arc<Usage>),
         disk: Option<Disk>,
         why_no_disk: Option<String>,
         daily_write_bytes: Option<u64>,
@@ -169,6 +180,8 @@ impl Kv {
             is_backing: AtomicBool::new(false),
             sessions: AtomicUsize::new(0),
             pooled: pooled::Pooled::default(),
+            usage,
+            timers: Timers::default(),
         }
     }
 
@@ -256,7 +269,7 @@ impl Kv {
     }
 
     /// Lets the disk take what it can before the node ends.
-    pub(crate) async fn settle(&self) {
+    pub async fn settle(&self) {
         let has_changed = self.disk().is_some_and(|disk| {
             self.state.lock().backlog.last_serial > 0 || disk.store.ledger.book().epoch > 0
         });
@@ -267,6 +280,8 @@ impl Kv {
     }
 
     pub fn stats(&self) -> KvStats {
+        let Timers { get, put, lookup } = &self.timers;
+        let [get_latency, put_latency, lookup_latency] = [get, put, lookup].map(Timer::latency);
         let (state, heap) = (self.state.lock(), &self.memory.values);
         let (hidden, namespaces): (Vec<_>, _) = (state.table.namespaces.all())
             .partition(|one| [pooled::DIRECTORIES, blocks::BLOCKS].contains(&&*one.name));
@@ -294,6 +309,9 @@ impl Kv {
             written_bytes: of_disk(|disk| disk.written_bytes.get()),
             rewritten_bytes: of_disk(|disk| disk.rewritten_bytes.get()),
             connections: self.sessions.load(Ordering::Relaxed) as u64,
+            get_latency,
+            put_latency,
+            lookup_latency,
             events: state.events.clone(),
             namespaces: namespaces.collect(),
         }

@@ -22,6 +22,7 @@ use crate::extents::{
 use crate::health::Health;
 use crate::memory::Memory;
 use crate::mirror::Mirrors;
+use crate::usage::Usage;
 
 /// What the disk and the devices hold, before the budget is known.
 pub struct Found {
@@ -79,7 +80,12 @@ impl Found {
         self.state.segments.len(&[DIRECTORY]) as u64 * SEGMENT_COST
     }
 
-    pub fn start(mut self, memory: Arc<Memory>, mirrors: Option<Arc<Mirrors>>) -> Arc<Kv> {
+    pub fn start(
+        mut self,
+        memory: Arc<Memory>,
+        mirrors: Option<Arc<Mirrors>>,
+        usage: Arc<Usage>,
+    ) -> Arc<Kv> {
         let (disk, why_no_disk) = match self.store.take() {
             Some(Ok(store)) if mirrors.is_some() || store.has_raw_devices() => {
                 (Some(self.fit_budget(store, mirrors)), None)
@@ -92,8 +98,14 @@ impl Found {
             None => (None, None),
         };
         let Self { folder, state, health, daily_write_bytes, .. } = self;
-        let kv =
-            Arc::new(Kv::new(folder, state, memory, health, disk, why_no_disk, daily_write_bytes));
+        let kv = Arc::new(Kv::new(
+            folder,
+            state,
+            (memory, health, usage),
+            disk,
+            why_no_disk,
+            daily_write_bytes,
+        ));
         if let Some(disk) = kv.disk() {
             kv.measure_disk(disk);
             disk.mirrors.iter().for_each(|one| one.set_borrower(Arc::downgrade(&kv) as Weak<_>));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use tierio_transports::to_usize;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, Refusal};
@@ -23,6 +24,8 @@ enum Underway {
 pub struct KvSession {
     kv: Arc<Kv>,
     underway: Option<Underway>,
+    /// Of the last request that began something.
+    asked: Instant,
     pins: OwnPins,
     remote_pins: RemotePins,
     watch: Option<Arc<Watch>>,
@@ -32,12 +35,15 @@ impl KvSession {
     pub fn new(kv: Arc<Kv>) -> Self {
         kv.sessions.fetch_add(1, Ordering::Relaxed);
         let (underway, pins, remote_pins, watch) = Default::default();
-        Self { kv, underway, pins, remote_pins, watch }
+        Self { kv, underway, asked: Instant::now(), pins, remote_pins, watch }
     }
 
     /// Gives `None` for a request that has no answer.
     pub async fn answer(&mut self, request: KvRequest) -> Option<KvResponse> {
         let underway = self.underway.take().filter(|_| matches!(request, KvRequest::Next));
+        if underway.is_none() {
+            self.asked = Instant::now();
+        }
         let kv = self.kv.clone();
         let answer = match request {
             KvRequest::Release => return None,
@@ -56,7 +62,10 @@ impl KvSession {
                     Err(refusal) => Err(refusal),
                 }
             }
-            KvRequest::Lookup { batch, until_miss } => kv.lookup(&batch, until_miss).await,
+            KvRequest::Lookup { batch, until_miss } => {
+                let lengths = kv.lookup(&batch, until_miss).await;
+                lengths.inspect(|_| kv.timers.lookup.note(self.asked.elapsed()))
+            }
             KvRequest::Delete(batch) => kv.delete(&batch).await,
             KvRequest::Pin(batch) => self.pin(&batch).await.map(KvResponse::Flags),
             KvRequest::Unpin(batch) => self.unpin(&batch).await.map(KvResponse::Flags),
@@ -93,9 +102,18 @@ impl KvSession {
             Underway::Put(putting) => putting.step().await?,
             Underway::Get(getting) => getting.step().await?,
         };
-        if !matches!(&underway, Underway::Put(putting) if putting.is_finished()) {
-            self.underway = Some(underway);
+        match &underway {
+            Underway::Put(putting) if putting.is_finished() => {
+                self.kv.timers.put.note(self.asked.elapsed());
+                return Ok(response);
+            }
+            // Its last values stay lent until the next request.
+            Underway::Get(getting) if getting.is_finished() => {
+                self.kv.timers.get.note(self.asked.elapsed());
+            }
+            _ => {}
         }
+        self.underway = Some(underway);
         Ok(response)
     }
 }

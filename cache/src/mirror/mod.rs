@@ -11,7 +11,6 @@ mod lending;
 mod verify;
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock, Weak};
@@ -56,12 +55,6 @@ pub struct Mirrors {
     written_bytes: Counter,
     verified_bytes: Counter,
     evicted_files: Counter,
-}
-
-/// A sealed mirror, for the kernel to read by itself.
-pub struct Backing {
-    pub file: File,
-    pub stamp: Stamp,
 }
 
 impl Mirrors {

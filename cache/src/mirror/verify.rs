@@ -1,6 +1,7 @@
 //! Sealing and scrubbing. The kernel checks nothing on passthrough, so a mirror is handed over only
 //! after it has been synced and read back whole, and is read back again from time to time.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use futures::StreamExt;
 
 use super::files::Mirror;
 use super::format::{self, Seal, Stamp};
-use super::{Backing, Mirrors, now_ms};
+use super::{Mirrors, now_ms};
 use crate::object::ObjectId;
 
 const READS_AT_ONCE: usize = 4;
@@ -27,7 +28,7 @@ enum Purpose {
 
 impl Mirrors {
     /// The object's mirror, if it is sealed and has not been touched since.
-    pub async fn backing(self: &Arc<Self>, id: ObjectId) -> Option<Backing> {
+    pub async fn backing(self: &Arc<Self>, id: ObjectId) -> Option<(File, Stamp)> {
         let (mirror, stamp) = {
             let index = self.index.lock();
             let record = index.get(id).filter(|_| self.health.takes_reads())?;
@@ -36,7 +37,7 @@ impl Mirrors {
         let owned = mirror.clone();
         let opening = self.blocking(move |this| this.files.open_unchanged(&owned, stamp));
         match self.health.unless_hung(&self.health.overdue_reads, opening).await? {
-            Ok(Some(file)) => return Some(Backing { file, stamp }),
+            Ok(Some(file)) => return Some((file, stamp)),
             Ok(None) => {
                 self.index.lock().current(&mirror)?.seal = None;
                 self.seal_later(mirror);

@@ -129,7 +129,7 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyData,
     ) {
         self.serve(request, |shared, caller| async move {
-            shared.tally.answer_read(shared.read(caller, handle, offset, len).await, reply);
+            shared.tally.answer_read(shared.read(caller, handle, offset, len), reply).await;
         });
     }
 

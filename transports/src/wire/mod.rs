@@ -56,6 +56,9 @@ pub enum Request {
         name: OsString,
         path: OsString,
     },
+    Settings,
+    /// Asks each mount's origin whether it answers, with that mount's credentials.
+    CheckOrigins,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -139,4 +142,14 @@ pub enum Response {
         moved_bytes: u64,
         dropped_bytes: u64,
     },
+    /// As JSON, which only the node's own version of the program can be sure to read.
+    Settings(String),
+    Origins(Vec<OriginCheck>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OriginCheck {
+    pub name: String,
+    /// How long it took, or `None` if it has no one place to ask.
+    pub answer: Result<Option<Duration>, String>,
 }

@@ -126,7 +126,7 @@ fn start(root: &Path, second: Class) -> Arc<Kv> {
     let settings = DeviceSettings { wanted: wanted.collect(), ..DeviceSettings::default() };
     let memory = Arc::new(Memory::new(Arena::new(32 << 20).unwrap()));
     let found = Found::read(root.join("kv"), &memory, false, Some(&settings), &Arc::default());
-    found.unwrap().start(memory, None)
+    found.unwrap().start(memory, None, Arc::default())
 }
 
 #[test]

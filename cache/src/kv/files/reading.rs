@@ -16,6 +16,7 @@ use crate::kv::get::Getting;
 use crate::kv::pins::OwnPins;
 use crate::kv::state::State;
 use crate::store::{Cursor, Names, Opened, Shape, Stat};
+use crate::usage::Tier;
 
 impl KvFiles {
     /// There can be both a key `x` and a key `x/y`. The directory wins, since it hides less.
@@ -72,7 +73,8 @@ impl KvFiles {
                 state.pin(slot, &mut pins);
                 state.set_attributes(slot, |attributes| attributes.accessed = Utc::now());
                 let in_memory = state.lend(slot);
-                if in_memory.is_some() {
+                if let Some(value) = &in_memory {
+                    self.kv.usage.note_bytes(Tier::Memory, value.bytes());
                     state.note_get(slot, Now::read());
                     state.events.memory_hits += 1;
                 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use tierio_transports::arena::Draft;
-use tierio_transports::net::{Call, Lane, MAX_PAYLOAD_BYTES};
+use tierio_transports::net::{Call, MAX_PAYLOAD_BYTES};
 
 use super::messages::{Change, Found, Key};
 use super::pull::{Pulled, pull};
@@ -129,7 +129,7 @@ impl Kv {
     ) -> Option<Draft> {
         let room = self.room_for(found.value.len).await?;
         let mut values = [Pulled::new(key.to_vec().into(), found.version, room)];
-        pull(holders, Lane::Demand, namespace, &mut values).await;
+        self.pull_for_reader(holders, namespace, &mut values).await;
         let [value] = values;
         value.into_value()
     }

@@ -30,7 +30,7 @@ use crate::pool::version::Role;
 pub use directories::{DIRECTORIES, marker_of};
 pub use messages::{Change, Found, KvCall, Purpose};
 pub use pins::RemotePins;
-pub use pull::{Pulled, Puller, pull};
+pub use pull::{Pulled, Puller};
 pub use sharing::Chain;
 pub use survey::Verdict;
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::{FutureExt, StreamExt};
 use smallvec::SmallVec;
@@ -16,6 +17,7 @@ use crate::kv::Kv;
 use crate::kv::load::{Loaded, Loading};
 use crate::pool::messages::ask_into;
 use crate::pool::version::Version;
+use crate::usage::Tier;
 
 /// For one large value.
 const CALLS_AT_ONCE: usize = 16;
@@ -77,6 +79,20 @@ pub async fn pull(holders: &[Arc<Bundle>], lane: Lane, namespace: &str, values: 
         while values.iter().any(|value| value.stage == Stage::Wanted) {
             pull_once(holder, lane, namespace, values).await;
         }
+    }
+}
+
+impl Kv {
+    pub(in crate::kv) async fn pull_for_reader(
+        &self,
+        holders: &[Arc<Bundle>],
+        namespace: &str,
+        values: &mut [Pulled],
+    ) {
+        let asked = Instant::now();
+        pull(holders, Lane::Demand, namespace, values).await;
+        let filled = values.iter().filter(|value| value.is_filled());
+        self.usage.note_read(Tier::Pool, filled.map(|value| value.range.len()).sum(), asked);
     }
 }
 
@@ -183,7 +199,7 @@ impl<'a> Puller<'a> {
         tokio::spawn(async move {
             let runs = values.iter().flat_map(|value| &value.room).flat_map(Draft::runs);
             kv.back(runs.collect::<Vec<_>>().into_iter()).await;
-            pull(&holders, Lane::Demand, &namespace, &mut values).await;
+            kv.pull_for_reader(&holders, &namespace, &mut values).await;
             for (value, outcome) in values.into_iter().zip(outcomes) {
                 let value = value.into_value().map(|value| Arc::new(value.into_lease()));
                 let _ = outcome.send(value.map_or(Loaded::LookAgain, Loaded::Value));

@@ -20,6 +20,7 @@ use crate::pool::Pool;
 use crate::pool::messages::ask;
 use crate::pool::ring::Member;
 use crate::tiers::Cache;
+use crate::usage::Tier;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -187,7 +188,9 @@ impl Gathering {
                 Some(buffer) => buffer,
                 None => this.cache.memory.allocate(this.source.object.block_len(key.1)).await,
             };
-            read_block(keeper, lane, key, buffer).await
+            let asked = Instant::now().into_std();
+            let block = read_block(keeper, lane, key, buffer).await;
+            block.inspect(|block| this.cache.usage.note_read(Tier::Pool, block.len(), asked))
         };
         let overdue = async {
             claim.until_awaited().await;
@@ -207,7 +210,8 @@ impl Gathering {
             return Ok(Some(Wanted { claim, buffer: None, failures: failures + 1 }));
         };
         self.pool.blocks.hits.add(1);
-        self.cache.land(&self.source, claim, block.clone(), self.lane == Lane::Background);
+        let is_ahead = self.lane == Lane::Background;
+        self.cache.land(&self.source, claim, block.clone(), Tier::Pool, is_ahead);
         fill.iter().for_each(|fill| fill.share(&self.source, key.1, &block));
         Ok(None)
     }

@@ -2,12 +2,13 @@
 
 use tierio_transports::report::{DeviceStats, MemberStats, PoolStats};
 
+use super::Row;
 use crate::text::{count, size};
 
 /// In a larger pool, only members that need attention are listed.
 const MAX_LISTED_MEMBERS: usize = 16;
 
-pub fn describe(pool: &PoolStats) -> Vec<(&'static str, String)> {
+pub fn describe(pool: &PoolStats) -> Vec<Row> {
     let PoolStats { traffic, members, .. } = pool;
     let up = members.iter().filter(|member| member.up).count();
     let mut heading =
@@ -44,14 +45,18 @@ pub fn describe(pool: &PoolStats) -> Vec<(&'static str, String)> {
         ));
     }
     lines.extend(pool.discovery_error.iter().map(|error| format!("FAILING: {error}")));
-    let is_listed = |member: &&MemberStats| {
-        members.len() <= MAX_LISTED_MEMBERS || !member.up || member.fallback.is_some()
-    };
     let mut rows = vec![("pool", heading.join(", "))];
     rows.extend(lines.into_iter().map(|line| ("", line)));
     rows.extend(pool.devices.iter().map(|device| ("nic", describe_device(device))));
-    rows.extend(members.iter().filter(is_listed).map(|member| ("member", describe_member(member))));
+    rows.extend(describe_members(pool));
     rows
+}
+
+pub fn describe_members(PoolStats { members, .. }: &PoolStats) -> Vec<Row> {
+    let is_listed = |member: &&MemberStats| {
+        members.len() <= MAX_LISTED_MEMBERS || !member.up || member.fallback.is_some()
+    };
+    members.iter().filter(is_listed).map(|member| ("member", describe_member(member))).collect()
 }
 
 fn describe_device(DeviceStats { device, sent_bytes, received_bytes }: &DeviceStats) -> String {

@@ -1,0 +1,139 @@
+//! FUSE, passthrough, io_uring and the cache's file system, each tried for real.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::io::Errno;
+use tierio_fs::mountpoint;
+use tierio_transports::disk::DiskIo;
+use tierio_transports::report::Stats;
+
+use super::{Check, Status};
+use crate::commands::paths;
+use crate::text::size;
+
+const LITTLE_ROOM_BYTES: u64 = 1 << 30;
+const ON_AN_SSD: &str = "give a --cache-dir on a local SSD, with ext4 or XFS";
+
+pub fn check(cache_dir: &Path, stats: Option<&Stats>) -> Vec<Check> {
+    let directory = paths::nearest_existing(cache_dir);
+    let trial = tempfile::tempfile_in(directory);
+    // Passthrough depends on the cache's file system, but FUSE can be tried without it.
+    let backing = trial.as_ref().map_or_else(|_| tempfile::tempfile(), File::try_clone);
+    let mut checks = Vec::from(fuse(backing));
+    checks.extend([ring(stats), file_system(directory, &trial, stats)]);
+    checks.extend(trial.iter().map(direct_io));
+    checks
+}
+
+fn fuse(backing: io::Result<File>) -> [Check; 2] {
+    let trial = tempfile::tempdir().and_then(|directory| Ok((directory, backing?)));
+    let outcome = match trial {
+        Ok((directory, backing)) => tierio_fs::probe(directory.path(), backing),
+        Err(error) => {
+            let finding = format!("not tried, since there is no temporary directory: {error}");
+            return ["fuse", "passthrough"].map(|name| Check::new(name, Status::Skipped, &finding));
+        }
+    };
+    match outcome {
+        Ok(outcome) => {
+            [Check::new("fuse", Status::Ok, "a trial mount works"), passthrough(outcome)]
+        }
+        Err(error) => {
+            let cause = error.to_string();
+            let (finding, cure) = cause.rsplit_once("; ").unwrap_or((
+                &cause,
+                "install the fuse3 package, or give a container /dev/fuse and CAP_SYS_ADMIN",
+            ));
+            let cost = "nothing can be mounted, though KV works";
+            [
+                Check::new("fuse", Status::Failed, finding).costs(cost, cure),
+                Check::new("passthrough", Status::Skipped, "it needs FUSE"),
+            ]
+        }
+    }
+}
+
+fn passthrough(outcome: io::Result<()>) -> Check {
+    let Err(error) = outcome else {
+        return Check::new("passthrough", Status::Ok, "the kernel reads cached files by itself");
+    };
+    let (finding, cure) = match Errno::from_io_error(&error) {
+        None => {
+            let release = rustix::system::uname().release().to_string_lossy().into_owned();
+            let cure = "use Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH";
+            (format!("Linux {release} does not offer it"), cure)
+        }
+        Some(Errno::PERM) => {
+            let cure =
+                "run the node as root, as the systemd service does, outside a user namespace";
+            ("this user lacks CAP_SYS_ADMIN".into(), cure)
+        }
+        Some(_) => (format!("the kernel refuses the cache's files: {error}"), ON_AN_SSD),
+    };
+    let cost =
+        "cached files are copied through the node, so loads from disk take up to twice as long";
+    Check::new("passthrough", Status::Warning, finding).costs(cost, cure)
+}
+
+fn ring(stats: Option<&Stats>) -> Check {
+    // The node may be under other rules than this command is.
+    let finding = match (stats.map(|stats| &*stats.disk.engine), DiskIo::on_ring()) {
+        (Some("io_uring"), _) | (None | Some("none"), Ok(_)) => {
+            return Check::new("io_uring", Status::Ok, "it is available");
+        }
+        (_, Err(error)) => format!("it is not available: {error}"),
+        (_, Ok(_)) => "the running node was refused it".into(),
+    };
+    Check::new("io_uring", Status::Warning, finding).costs(
+        "disk I/O runs on threads, which takes more CPU, and devices get no write streams",
+        "allow io_uring_setup and io_uring_enter in the seccomp profile, and set the sysctl kernel.io_uring_disabled to 0",
+    )
+}
+
+fn file_system(directory: &Path, trial: &io::Result<File>, stats: Option<&Stats>) -> Check {
+    let (name, shown) = ("cache", directory.display());
+    if let Err(error) = trial {
+        return Check::new(name, Status::Failed, format!("cannot write in {shown}: {error}"))
+            .costs("a node cannot keep its cache there", "give a --cache-dir of your own");
+    }
+    let resolved = directory.canonicalize().unwrap_or_else(|_| directory.into());
+    let above = mountpoint::all().into_iter().filter(|mount| resolved.starts_with(&mount.path));
+    let nearest = above.max_by_key(|mount| mount.path.as_os_str().len());
+    let kind = nearest.map_or("an unknown file system".into(), |mount| mount.kind);
+    let space = rustix::fs::statvfs(directory);
+    let free_bytes = space.map_or(0, |space| space.f_bavail.saturating_mul(space.f_frsize));
+    let finding = format!("{shown} is on {kind}, with {} free", size(free_bytes));
+    let is_remote = ["nfs", "cifs", "smb", "ceph", "lustre", "9p", "virtiofs", "fuse"]
+        .iter()
+        .any(|remote| kind.starts_with(remote));
+    let wanted_bytes = stats.map_or(LITTLE_ROOM_BYTES, |stats| {
+        stats.disk.capacity_bytes.saturating_sub(stats.disk.used_bytes)
+    });
+    let (cost, cure) = match &*kind {
+        _ if stats.is_some_and(|stats| stats.disk.capacity_bytes == 0) => {
+            return Check::new(name, Status::Ok, finding);
+        }
+        "tmpfs" | "ramfs" => ("the disk tier takes memory, and is lost at a reboot", ON_AN_SSD),
+        _ if is_remote => ("cached reads are only as fast as that is", ON_AN_SSD),
+        _ if free_bytes < wanted_bytes => (
+            "the cache will evict early, and may fill the file system",
+            "free some space, lower --disk, or give another --cache-dir",
+        ),
+        _ => return Check::new(name, Status::Ok, finding),
+    };
+    Check::new(name, Status::Warning, finding).costs(cost, cure)
+}
+
+fn direct_io(file: &File) -> Check {
+    match fcntl_setfl(file, OFlags::DIRECT) {
+        Ok(()) => Check::new("O_DIRECT", Status::Ok, "the cache's file system has it"),
+        Err(_) => Check::new("O_DIRECT", Status::Warning, "the cache's file system lacks it")
+            .costs(
+                "the node's disk I/O is copied through the page cache, and crowds models out of it",
+                ON_AN_SSD,
+            ),
+    }
+}

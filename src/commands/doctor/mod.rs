@@ -1,0 +1,99 @@
+//! `doctor`: what the machine, the origins and the pool lack, what that costs, and the cure.
+
+mod fabrics;
+mod machine;
+mod node;
+mod origins;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{running_settings, stats};
+use crate::cli::NodeArgs;
+use crate::settings::Sources;
+use crate::text::{count, print, printable, wrapped};
+pub use node::troubles;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// There is nothing to check, or nothing that needs it.
+    Skipped,
+    /// It works, but worse than it could.
+    Warning,
+    Failed,
+}
+
+/// These names are public through `--json`.
+#[derive(Serialize)]
+pub struct Check {
+    check: &'static str,
+    status: Status,
+    pub finding: String,
+    cost: Option<String>,
+    cure: Option<String>,
+}
+
+impl Check {
+    fn new(check: &'static str, status: Status, finding: impl Into<String>) -> Self {
+        Self { check, status, finding: finding.into(), cost: None, cure: None }
+    }
+
+    fn costs(self, cost: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { cost: Some(cost.into()), cure: Some(cure.into()), ..self }
+    }
+
+    fn describe(&self) -> String {
+        let status = match self.status {
+            Status::Ok => "ok",
+            Status::Skipped => "-",
+            Status::Warning => "WARNING",
+            Status::Failed => "FAILED",
+        };
+        let paragraph = |lead: String, text: &str| wrapped(&lead, &printable(text));
+        let mut lines = vec![paragraph(format!("{status:8}{:15}", self.check), &self.finding)];
+        for (label, text) in [("cost", &self.cost), ("cure", &self.cure)] {
+            lines.extend(text.iter().map(|text| paragraph(format!("{label:>20}:  "), text)));
+        }
+        lines.join("\n")
+    }
+}
+
+/// Exits 1 if any check has failed.
+pub fn run(
+    sources: &Sources,
+    cache_dir: PathBuf,
+    given: &[OsString],
+    json: bool,
+) -> Result<ExitCode> {
+    let own = sources.node(cache_dir.clone(), &NodeArgs::default())?;
+    let running = stats::fetch_if_running(&cache_dir);
+    let stats = running.as_ref().ok().and_then(Option::as_ref);
+    let settings = stats.and_then(|_| running_settings(&cache_dir).ok().flatten()).unwrap_or(own);
+
+    let mut checks = Vec::new();
+    let mut add = |found: Vec<Check>| {
+        let shown = found.iter().filter(|_| !json).try_for_each(|check| print(&check.describe()));
+        checks.extend(found);
+        shown
+    };
+    add(node::check_settings(&settings, stats.is_some()))?;
+    add(machine::check(&cache_dir, stats))?;
+    add(fabrics::check(&settings, stats))?;
+    add(node::check(&cache_dir, &running))?;
+    add(origins::check(&cache_dir, given, stats.is_some()))?;
+    add(node::check_peers(&settings, stats))?;
+
+    let [failures, warnings] = [Status::Failed, Status::Warning]
+        .map(|status| checks.iter().filter(|check| check.status == status).count() as u64);
+    print(&match json {
+        true => serde_json::to_string_pretty(&checks)?,
+        false => format!("\n{}, {}", count(failures, "failure"), count(warnings, "warning")),
+    })?;
+    Ok(ExitCode::from(u8::from(failures > 0)))
+}

@@ -1,0 +1,194 @@
+//! The settings, and what a running node knows of its own state and its peers.
+
+use std::path::Path;
+
+use anyhow::Result;
+use tierio_fs::mountpoint;
+use tierio_transports::report::{DeviceState, MemberStats, PoolStats, Stats};
+
+use super::{Check, Status};
+use crate::commands::stats;
+use crate::commands::visitor::Visitor;
+use crate::settings::{self, NodeSettings};
+use crate::text::{count, size};
+
+pub fn check_settings(settings: &NodeSettings, is_running: bool) -> Vec<Check> {
+    let mut checks = Vec::from_iter(settings::misspelt_variables().map(|(name, meant)| {
+        Check::new("settings", Status::Warning, format!("{name} is not a setting"))
+            .costs("it is ignored", format!("did you mean {meant}?"))
+    }));
+    if !is_running && let Err(error) = settings.clone().resolve(true) {
+        let cause = format!("{error:#}");
+        let (finding, cure) = cause.split_once("; ").unwrap_or((&cause, "change that setting"));
+        checks.push(Check::new("settings", Status::Failed, finding).costs("no node starts", cure));
+    }
+    checks
+}
+
+pub fn check(cache_dir: &Path, running: &Result<Option<Stats>>) -> Vec<Check> {
+    let mut checks = match running {
+        Ok(None) => {
+            let finding = format!("none is running in {}", cache_dir.display());
+            let mut checks = vec![Check::new("node", Status::Skipped, finding)];
+            checks.extend(tierio_cache::holds_owed_files(cache_dir).then(|| {
+                Check::new(
+                    "writes",
+                    Status::Warning,
+                    "the cache holds files that an origin is owed",
+                )
+                .costs("only this machine has them", "mount that origin with --write")
+            }));
+            checks
+        }
+        Ok(Some(stats)) => {
+            let mut checks = vec![check_version(stats)];
+            checks.extend(own_troubles(stats));
+            checks
+        }
+        Err(error) => vec![Check::new("node", Status::Failed, format!("{error:#}")).costs(
+            "its mounts and clients cannot be checked, and may be stuck",
+            "run this as the node's user; if it hangs, see node.log and restart it",
+        )],
+    };
+    // Asking a mount whose node hangs would hang too.
+    let mounts = mountpoint::all().into_iter().filter(|_| running.is_ok());
+    checks.extend(mounts.filter(|mount| mount.is_tierio() && mount.is_dead()).map(|mount| {
+        let path = mount.path.display();
+        Check::new("mount", Status::Failed, format!("{path} has lost its node"))
+            .costs("every access fails", format!("mount there again, or `tierio unmount {path}`"))
+    }));
+    checks
+}
+
+fn check_version(stats: &Stats) -> Check {
+    let (running, ours) = (&stats.node.version, env!("CARGO_PKG_VERSION"));
+    match running == ours {
+        true => Check::new("node", Status::Ok, stats::describe_node(&stats.node)),
+        false => {
+            Check::new("node", Status::Warning, format!("it is {running}, and this is {ours}"))
+                .costs("it goes on as the version that started it", "restart it")
+        }
+    }
+}
+
+/// What is amiss at a running node.
+pub fn troubles(stats: &Stats) -> Vec<Check> {
+    let mut checks = own_troubles(stats);
+    checks.extend(stats.pool.iter().flat_map(pool_troubles));
+    checks
+}
+
+fn own_troubles(Stats { disk, devices, owed, mounts, .. }: &Stats) -> Vec<Check> {
+    let mut checks = Vec::new();
+    if disk.failing {
+        checks.push(Check::new("disk", Status::Failed, "the cache disk takes no writes").costs(
+            "new blocks and values stay only in memory, and writes back fail",
+            "free some space, or see node.log and `dmesg` for the disk's errors",
+        ));
+    } else if disk.errors + disk.damage_found > 0 {
+        let (errors, damage) = (count(disk.errors, "error"), count(disk.damage_found, "time"));
+        let finding = format!("the cache disk has had {errors}, and damage was found {damage}");
+        checks.push(Check::new("disk", Status::Warning, finding).costs(
+            "what was hit became a miss",
+            "some damage is usual after a crash; otherwise check `dmesg` and the disk's health",
+        ));
+    }
+    for device in devices {
+        let (path, cause) = (&device.path, device.error.as_deref().unwrap_or_default());
+        checks.extend(match device.state {
+            DeviceState::Away => Some(
+                Check::new("device", Status::Failed, format!("{path} is away: {cause}")).costs(
+                    "what it holds is a miss",
+                    format!(
+                        "attach it again, or let it go with `tierio device drain {}`",
+                        device.id
+                    ),
+                ),
+            ),
+            DeviceState::Resting => Some(
+                Check::new(
+                    "device",
+                    Status::Warning,
+                    format!("{path} has had its writes for today"),
+                )
+                .costs("it takes no more until midnight UTC", "raise --device-daily-writes"),
+            ),
+            DeviceState::Up | DeviceState::Draining => None,
+        });
+    }
+    for origin in &owed.origins {
+        let (files, bytes) = (count(origin.files, "file"), size(origin.bytes));
+        let debt = format!("{} is owed {files} ({bytes})", origin.name);
+        let (status, finding, cure) = match &origin.error {
+            _ if !origin.uploading => (Status::Warning, debt, "mount it with --write"),
+            Some(error) => (Status::Failed, format!("{debt}: {error}"), "mend that; it is retried"),
+            None => continue,
+        };
+        checks
+            .push(Check::new("writes", status, finding).costs("only this machine has them", cure));
+    }
+    for mount in mounts.iter().filter(|mount| mount.failed_reads > 0) {
+        let finding =
+            format!("{} has had {}", mount.mountpoint, count(mount.failed_reads, "failed read"));
+        checks.push(
+            Check::new("mount", Status::Warning, finding)
+                .costs("their readers got an error", "see node.log for each cause"),
+        );
+    }
+    checks
+}
+
+/// Without a running node, one visits the pool that the settings name.
+pub fn check_peers(settings: &NodeSettings, stats: Option<&Stats>) -> Vec<Check> {
+    let visited;
+    let stats = match stats.ok_or_else(|| Visitor::start(settings)) {
+        Ok(stats) => Some(stats),
+        Err(visit) => match visit.and_then(|one| one.map(|one| one.stats()).transpose()) {
+            Ok(stats) => {
+                visited = stats;
+                visited.as_ref()
+            }
+            Err(error) => {
+                return vec![Check::new("peers", Status::Skipped, format!("not tried: {error:#}"))];
+            }
+        },
+    };
+    let Some(pool) = stats.and_then(|stats| stats.pool.as_ref()) else {
+        return vec![Check::new("peers", Status::Skipped, "there is no --pool")];
+    };
+    let mut checks = pool_troubles(pool);
+    let (up, all) = (pool.members.iter().filter(|member| member.up).count(), pool.members.len());
+    let finding = format!("{up} of {} up", count(all as u64, "member"));
+    let summary = match (up, settings.pool.has_members()) {
+        (_, false) => Check::new("peers", Status::Skipped, "the node only serves others"),
+        (0, _) => Check::new("peers", Status::Failed, finding)
+            .costs("nothing is shared", "check --pool, and that members run with --listen"),
+        _ => Check::new("peers", Status::Ok, finding),
+    };
+    checks.insert(0, summary);
+    checks
+}
+
+fn pool_troubles(pool: &PoolStats) -> Vec<Check> {
+    let of_member = |MemberStats { address, error, fallback, .. }: &MemberStats| {
+        let (finding, cost, cure) = match (error, fallback) {
+            (Some(error), _) => (
+                format!("{address} is down: {error}"),
+                "what only it holds is a miss, and the others take its share",
+                "start it, and check the network and that both have the same --pool-key-file",
+            ),
+            (None, Some(cause)) => (
+                format!("{address} is reached by TCP: {cause}"),
+                "transfers take more CPU and have more latency",
+                "run `tierio doctor` on both machines",
+            ),
+            (None, None) => return None,
+        };
+        Some(Check::new("peers", Status::Warning, finding).costs(cost, cure))
+    };
+    let discovery = pool.discovery_error.iter().map(|error| {
+        Check::new("peers", Status::Warning, format!("the members cannot be listed: {error}"))
+            .costs("those that join or leave are not seen", "check --pool, and its etcd or DNS")
+    });
+    discovery.chain(pool.members.iter().filter_map(of_member)).collect()
+}

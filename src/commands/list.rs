@@ -1,0 +1,38 @@
+//! `ls`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use tierio_transports::report::CachedFile;
+use tierio_transports::wire::{Request, Response};
+
+use super::{connect_or_stand_in, receive, unexpected};
+use crate::text::{print, printable, size};
+
+pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
+    let mut client = connect_or_stand_in(cache_dir)?;
+    client.send(&Request::ListFiles)?;
+    let mut files: Vec<CachedFile> = Vec::new();
+    loop {
+        match receive(&mut client)? {
+            Response::Files(more) => files.extend(more),
+            Response::Done => break,
+            other => return Err(unexpected(&other)),
+        }
+    }
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    if json {
+        return print(&serde_json::to_string_pretty(&files)?);
+    }
+    print(&format!("{:>10}  {:>6}  {:6}  NAME", "SIZE", "CACHED", "PINNED"))?;
+    for file in files {
+        let percent = (file.cached_bytes * 100).checked_div(file.size_bytes).unwrap_or(100);
+        let pinned = if file.pinned { "yes" } else { "-" };
+        print(&format!(
+            "{:>10}  {percent:>5}%  {pinned:6}  {}",
+            size(file.size_bytes),
+            printable(&file.name)
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! `top`: `stats`, live.
+
+mod screen;
+mod trends;
+
+use std::io::{IsTerminal, stdout};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use ratatui::crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers};
+use tierio_transports::report::Stats;
+
+use super::stats;
+use crate::node::StopSignals;
+use crate::settings::values;
+use screen::Screen;
+
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
+
+enum Event {
+    Sample(Instant, Result<Box<Stats>>),
+    Resized,
+    Quit,
+}
+
+pub fn run(cache_dir: &Path, interval: Option<&str>) -> Result<()> {
+    let interval = interval.map(|text| values::read("--interval", text, values::moment));
+    let interval = interval.transpose()?.unwrap_or(DEFAULT_INTERVAL);
+    ensure!(stdout().is_terminal(), "top needs a terminal; use `tierio stats` or `stats --json`");
+    let mut screen = Screen::new(stats::fetch(cache_dir)?);
+
+    // A thread for each, so that keys work while the node hangs.
+    let (sender, events) = sync_channel(0);
+    quit_on_signal(sender.clone())?;
+    let mut terminal = ratatui::try_init().context("cannot use the terminal")?;
+    let (directory, samples) = (cache_dir.to_owned(), sender.clone());
+    std::thread::spawn(move || keep_sampling(directory, interval, &samples));
+    std::thread::spawn(move || keep_reading_keys(&sender));
+    let outcome = loop {
+        if let Err(error) = terminal.draw(|frame| screen.draw(frame)) {
+            break Err(error).context("cannot draw on the terminal");
+        }
+        match events.recv() {
+            Ok(Event::Sample(at, sample)) => screen.update(at, sample.map(|stats| *stats)),
+            Ok(Event::Resized) => {}
+            Ok(Event::Quit) | Err(_) => break Ok(()),
+        }
+    };
+    // Neither may complain of a terminal that has closed, since that is where it would go.
+    let _ = (terminal.show_cursor(), ratatui::try_restore());
+    std::mem::forget(terminal);
+    outcome
+}
+
+fn keep_sampling(cache_dir: PathBuf, interval: Duration, events: &SyncSender<Event>) {
+    loop {
+        std::thread::sleep(interval);
+        let sample = stats::fetch(&cache_dir).map(Box::new);
+        if events.send(Event::Sample(Instant::now(), sample)).is_err() {
+            return;
+        }
+    }
+}
+
+fn keep_reading_keys(events: &SyncSender<Event>) {
+    let quits = |key: KeyEvent| match key.code {
+        KeyCode::Char('c') => key.modifiers.contains(KeyModifiers::CONTROL),
+        code => matches!(code, KeyCode::Char('q' | 'Q') | KeyCode::Esc),
+    };
+    loop {
+        match event::read() {
+            Ok(event::Event::Resize(..)) => drop(events.send(Event::Resized)),
+            Ok(event) if !event.as_key_event().is_some_and(quits) => {}
+            _ => return drop(events.send(Event::Quit)),
+        }
+    }
+}
+
+/// The terminal has to be put back as it was.
+fn quit_on_signal(events: SyncSender<Event>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut signals = runtime.block_on(async { StopSignals::listen() })?;
+    std::thread::spawn(move || {
+        runtime.block_on(signals.received());
+        let _ = events.send(Event::Quit);
+    });
+    Ok(())
+}
