@@ -7,4 +7,5 @@ mod kv;
 mod mount;
 mod pool;
 mod support;
+mod watch;
 mod writes;

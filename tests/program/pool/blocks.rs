@@ -69,6 +69,8 @@ fn storage_servers_keep_a_model_for_nodes_that_are_not_members_even_across_a_res
     load(&cluster[3..], &model, || ());
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
     assert_eq!(user.stat("/pool/block_hits"), 102);
+    assert_eq!(user.stat("/tiers/pool/read_bytes"), size_of(&model));
+    assert_eq!(user.stat("/tiers/origin/served_file_bytes"), 0);
     let text = user.run(&["stats"]);
     assert!(text.contains("2 of 2 members up") && text.contains("hits: 102 blocks"), "{text}");
 }

@@ -1,7 +1,7 @@
 //! Pools of real nodes.
 
 mod blocks;
-mod cluster;
+pub mod cluster;
 mod direct;
 mod discovery;
 mod faults;

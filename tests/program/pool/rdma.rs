@@ -11,6 +11,7 @@ use super::cluster::ip;
 use super::{Cluster, Node, direct};
 use crate::kv::{fill, hits};
 use crate::support::*;
+use crate::watch::doctor::doctor;
 
 #[test]
 fn the_guest_tests_pass_on_soft_roce() {
@@ -80,6 +81,8 @@ fn in_guest_files_and_values_cross_the_wire_in_their_lanes() {
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
     assert!(user.received_by(0) - before >= bytes.len());
     assert!(user.run(&["stats"]).contains("over rdma") && user.output().contains("using rxe1"));
+    doctor(user, &[]).says("rdma", "ok", "rxe1").says("locked memory", "ok", "");
+    doctor(&World::another(), &[]).says("rdma", "ok", "rxe0");
 }
 
 /// Of ordinary memory, from the kernel's udmabuf driver.

@@ -6,6 +6,7 @@ use super::soft_urma::{self, MODE_VARIABLE};
 use super::{Cluster, PATIENT, direct};
 use crate::kv::{fill, hits};
 use crate::support::*;
+use crate::watch::doctor::doctor;
 
 /// Their clusters wait until all members are reached over UB, so falling back passes none.
 fn the_pools_tests_pass(mode: &str) {
@@ -76,6 +77,7 @@ fn files_and_values_cross_in_their_lanes_in_every_mode() {
         assert!(user.stat("/pool/devices/0/received_bytes") >= bytes.len() + 2 * MIB);
         let stats = user.run(&["stats"]);
         assert!(stats.contains("over ub") && stats.contains(&format!("mode {mode},")), "{stats}");
+        doctor(user, &[]).says("ub", "ok", &format!("mode {mode},"));
         for node in cluster.iter() {
             node.unmount();
             node.signal_node(rustix::process::Signal::TERM);

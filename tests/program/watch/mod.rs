@@ -1,0 +1,9 @@
+//! What an operator watches and steers a node with.
+
+mod bench;
+pub mod doctor;
+mod metrics;
+mod settings;
+mod stats;
+mod supervision;
+mod top;

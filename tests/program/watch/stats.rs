@@ -1,0 +1,75 @@
+use std::fs::File;
+
+use crate::kv::{self, fill, hits};
+use crate::support::*;
+
+fn served(world: &World) -> [usize; 4] {
+    ["memory", "disk", "pool", "origin"]
+        .map(|tier| world.stat(&format!("/tiers/{tier}/served_file_bytes")))
+}
+
+#[test]
+fn each_byte_goes_to_the_credit_of_the_tier_that_had_it() {
+    let (world, bucket) = World::with_bucket();
+    let (len, path) = (40 * MIB, world.mnt.join("f"));
+    let bytes = bucket.put("f", len);
+    world.mount("s3://b", &[]);
+    assert_holds(&path, &bytes);
+    // Prefetch had most of it in memory, which is no hit.
+    assert_eq!((served(&world), world.stat("/files/spared_bytes")), ([0, 0, 0, len], 0));
+    assert_eq!(world.stat("/tiers/origin/read_bytes"), len);
+    assert!(world.stat("/tiers/origin/latency/p99_us") > 0);
+    assert!(world.stat("/mounts/0/read_latency/median_us") > 0);
+    let prefetched = world.stat("/files/prefetched_bytes");
+    assert!(prefetched > 0 && world.stat("/files/prefetch_used_bytes") == prefetched);
+    let busiest = &world.json("stats")["files"]["busiest"][0];
+    assert!(busiest["name"] == "s3://b/f" && busiest["fetched_bytes"] == len, "{busiest}");
+    world.unmount();
+
+    world.mount("s3://b", &["--verify", "always"]);
+    assert_holds(&path, &bytes);
+    assert_eq!((served(&world), world.stat("/files/spared_bytes")), ([0, len, 0, 0], len));
+    world.unmount();
+
+    world.mount("s3://b", &[]);
+    (0..3).for_each(|_| assert_holds(&path, &bytes));
+    assert!(world.stat("/files/passthrough_bytes") >= len);
+    assert_eq!(served(&world)[1], world.stat("/files/passthrough_bytes"));
+    let text = world.run(&["stats"]);
+    let disk = text.lines().find(|line| line.starts_with("disk")).unwrap();
+    assert!(disk.contains(" 100% ") && text.contains("MiB spared the origins"), "{text}");
+}
+
+#[test]
+fn prefetch_that_is_evicted_unread_is_wasted() {
+    let (world, bucket) = World::with_bucket();
+    for (name, disk) in [("f", "1G"), ("g", "0")] {
+        let bytes = bucket.put(name, 12 * MIB);
+        world.mount("s3://b", &["--disk", disk, "--verify", "always"]);
+        world.run(&["warm", &format!("mnt/{name}")]);
+        let file: File = open_direct(&world.mnt.join(name)).unwrap();
+        assert!(read_at(&file, 0, MIB).unwrap() == bytes[..MIB]);
+        drop(file);
+        assert_eq!(world.stat("/files/prefetch_wasted_bytes"), 0);
+        world.run(&["evict", &format!("mnt/{name}")]);
+        let text = world.run(&["stats"]);
+        assert!(text.contains("12.0 MiB prefetched: 8% used, 92% wasted"), "{text}");
+        world.unmount();
+    }
+}
+
+#[test]
+fn kv_has_its_hit_rates_and_latencies() {
+    let world = World::new();
+    world.serve(&[]);
+    let kv = kv::open(&world);
+    fill(&kv, 0..3, MIB);
+    assert_eq!(hits(&kv, 0..4, MIB), 3);
+    assert_eq!(world.stat("/tiers/memory/read_bytes"), 3 * MIB);
+    assert!(
+        world.stat("/kv/get_latency/median_us") > 0 && world.stat("/kv/put_latency/p99_us") > 0
+    );
+    let text = world.run(&["stats"]);
+    let memory = text.lines().find(|line| line.starts_with("memory")).unwrap();
+    assert!(memory.contains(" 75% ") && text.contains("gets: 4 keys, 75% found"), "{text}");
+}
