@@ -36,7 +36,7 @@ fn bash_completes_public_commands_and_options() {
     write(&world.root.join("script"), world.run(&["completions", "bash"]).as_bytes());
     let complete = |words: &str| {
         let script = format!(
-            "source script; COMP_WORDS=(tierio {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); \
+            "source ./script; COMP_WORDS=(tierio {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); \
              _tierio tierio \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo ${{COMPREPLY[@]}}"
         );
         succeed(world.command("bash").args(["-c", &script]))
