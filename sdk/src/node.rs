@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::SharedArena;
 use tierio_transports::local::{Client, Waiting, is_absent};
+use tierio_transports::lock;
 use tierio_transports::wire::kv::check_namespace;
 use tierio_transports::wire::{Request, Response};
 
-use crate::per_process::{PerProcess, lock};
+use crate::per_process::PerProcess;
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Error, ErrorKind, Kv, Result, launch};
 

@@ -1,6 +1,6 @@
 //! State that a forked child starts afresh.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
@@ -40,9 +40,4 @@ impl<T> Drop for PerProcess<T> {
             std::mem::forget(current.1.clone());
         }
     }
-}
-
-/// The standard mutex keeps nothing outside itself, so a new one is sound after a fork.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

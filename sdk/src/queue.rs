@@ -9,8 +9,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::EventfdFlags;
+use tierio_transports::lock;
 
-use crate::per_process::lock;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_THREADS: usize = 256;

@@ -18,11 +18,18 @@ pub mod wire;
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Lossless, since only 64-bit targets compile.
 #[expect(clippy::cast_possible_truncation)]
 pub const fn to_usize(value: u64) -> usize {
     value as usize
+}
+
+/// For code that runs in a client, which may fork. The standard mutex keeps nothing outside itself,
+/// so a new one is sound in the child.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// For a descriptor that C or Python gives by its number. One that is not open gives `InvalidInput`.

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::PAGE_BYTES;
 use tierio_transports::disk::scatter::{Part, Read, Reads, Scatter, Tally};
+use tierio_transports::lock;
 use tierio_transports::to_usize;
 use tierio_transports::wire::direct::{BLOCK_BYTES, DirectRequest, Stretch};
 use tierio_transports::wire::kv::KvRequest;
 
-use crate::per_process::{PerProcess, lock};
+use crate::per_process::PerProcess;
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Error, Result};
 

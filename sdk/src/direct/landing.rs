@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering;
 
 use tierio_transports::arena::{Run, Runs};
 use tierio_transports::local::is_absent;
+use tierio_transports::lock;
 use tierio_transports::wire::direct::{DirectRequest, DirectResponse, Target};
 
 use super::buffer::{self, Registration, Shared};
-use crate::per_process::lock;
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{ErrorKind, Node};
 

@@ -8,6 +8,7 @@ use tierio_transports::arena::{Runs, slice_runs};
 use tierio_transports::copy::Copier;
 use tierio_transports::disk::scatter::{Part, Reads};
 use tierio_transports::local::badge::Badge;
+use tierio_transports::lock;
 use tierio_transports::report::DirectTraffic;
 use tierio_transports::wire::direct::{
     DirectRequest, DirectResponse, MAX_BLOCKS_PER_REQUEST, OpenFile, Place, Stretch,
@@ -17,7 +18,7 @@ use super::blocks::{Wanted, bytes_of};
 use super::disk::{self, Descriptors, Stopper};
 use super::landing::Landings;
 use crate::node::WeakNode;
-use crate::per_process::{PerProcess, lock};
+use crate::per_process::PerProcess;
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Node, Options, Result, Sink};
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
-use crate::store::lock;
+use tierio_transports::lock;
 
 #[derive(Default)]
 struct Keys {

@@ -1,9 +1,10 @@
 //! The node, between `Init` and `Exit`. When it fails, keys are misses and puts are errors.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use tierio_sdk::{ErrorKind, Kv, Node, Put, PutOptions};
+use tierio_transports::lock;
 
 use crate::config;
 use crate::events::{Listener, Reporter};
@@ -30,10 +31,6 @@ struct Process {
 /// It is never held while a listener is called or waited for, since that may call us.
 static PROCESS: Mutex<Process> =
     Mutex::new(Process { store: None, listener: None, reporter: None, changes: 0 });
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// After a change of the store or the listener. By the end the old listener has had its last call,
 /// and a new one has heard of the keys there are.

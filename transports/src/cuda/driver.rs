@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::io;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use super::pinned::Pool;
 use super::sys::cuda::{
@@ -11,6 +11,7 @@ use super::sys::cuda::{
     CUcontext, CUresult, Library,
 };
 use crate::dynamic::Handle;
+use crate::lock;
 
 /// Calls a function of the driver, and names it if it fails.
 macro_rules! call {
@@ -81,7 +82,7 @@ impl Driver {
     }
 
     pub fn gpu(&'static self, ordinal: c_int) -> io::Result<&'static Gpu> {
-        let mut gpus = self.gpus.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut gpus = lock(&self.gpus);
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
         }

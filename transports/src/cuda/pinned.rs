@@ -12,6 +12,7 @@ use super::sys::cuda::{
     CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING, CU_MEMHOSTREGISTER_PORTABLE,
     CU_STREAM_NON_BLOCKING, CUevent, CUstream,
 };
+use crate::lock;
 
 /// As much as one read keeps in flight.
 pub const HALF_BYTES: usize = 32 << 20;
@@ -97,7 +98,7 @@ pub struct Pool {
 impl Pool {
     /// The GPU's context must be current.
     pub fn take(&self, driver: &'static Driver) -> io::Result<DoubleBuffer> {
-        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = lock(&self.state);
         let state = self.returned.wait_while(state, |(_, lent)| *lent == MAX_DOUBLE_BUFFERS);
         let mut state = state.unwrap_or_else(PoisonError::into_inner);
         let taken = state.0.pop().map_or_else(|| DoubleBuffer::new(driver), Ok);
@@ -110,7 +111,7 @@ impl Pool {
 
     /// `None` for one that is of no more use.
     pub fn give_back(&self, buffer: Option<DoubleBuffer>) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         state.0.extend(buffer);
         state.1 -= 1;
         self.returned.notify_one();
