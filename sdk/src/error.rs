@@ -1,5 +1,7 @@
 //! Why a call failed. A miss is not a failure.
 
+use std::io;
+
 use tierio_transports::wire::kv::Refusal;
 
 /// The result of any call.
@@ -61,6 +63,17 @@ impl Error {
 
     pub(crate) fn interrupted() -> Self {
         Self::new(ErrorKind::Interrupted, "the call was interrupted")
+    }
+
+    /// What a failure of [`crate::CudaMemory::from_raw`] or of a [`crate::DeviceMemory`] amounts
+    /// to. It is for tierio's own libraries.
+    #[doc(hidden)]
+    pub fn of_device(error: io::Error) -> Self {
+        let is_invalid = error.kind() == io::ErrorKind::InvalidInput;
+        Self::new(
+            if is_invalid { ErrorKind::Invalid } else { ErrorKind::Device },
+            error.to_string(),
+        )
     }
 
     /// The `errno` of an [`ErrorKind::File`].

@@ -1,60 +1,14 @@
 //! Loading values.
 
-use std::io::IoSliceMut;
 use std::ops::Range;
 
 use tierio_transports::arena::{Run, SharedArena, slice_runs};
 use tierio_transports::copy::Copier;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse};
 
+use crate::parts::capacity;
 use crate::session::misfit;
-use crate::{Error, Kv, Result};
-
-/// Room for one value, in any number of parts.
-pub trait Sink {
-    /// The parts in order. They must be the same on every call.
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]>;
-}
-
-impl Sink for [u8] {
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        std::iter::once(self)
-    }
-}
-
-impl Sink for [IoSliceMut<'_>] {
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        self.iter_mut().map(|part| &mut **part)
-    }
-}
-
-impl<T> Sink for Vec<T>
-where
-    [T]: Sink,
-{
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        self.as_mut_slice().parts_mut()
-    }
-}
-
-impl<T, const N: usize> Sink for [T; N]
-where
-    [T]: Sink,
-{
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        self.as_mut_slice().parts_mut()
-    }
-}
-
-impl<T: Sink + ?Sized> Sink for &mut T {
-    fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        (**self).parts_mut()
-    }
-}
-
-pub fn capacity(sink: &mut (impl Sink + ?Sized)) -> usize {
-    sink.parts_mut().map(|part| part.len()).sum()
-}
+use crate::{Error, Kv, Result, Sink};
 
 /// A value where it lies, in the node's memory.
 pub struct Value<'a> {

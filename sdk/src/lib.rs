@@ -25,6 +25,8 @@ mod get;
 mod kv;
 mod launch;
 mod node;
+mod options;
+mod parts;
 mod per_process;
 mod put;
 mod queue;
@@ -34,10 +36,12 @@ mod watch;
 pub use device::{CudaMemory, DeviceCopy, DeviceMemory, Staging};
 pub use direct::{File, SharedBuffer};
 pub use error::{Error, ErrorKind, Result};
-pub use get::{Sink, Value};
+pub use get::Value;
 pub use kv::{KeyInfo, Kv};
-pub use node::{Node, Options};
-pub use put::{Put, PutOptions, Source};
+pub use node::Node;
+pub use options::Options;
+pub use parts::{Sink, Source};
+pub use put::{Put, PutOptions};
 pub use queue::{Queue, Ticket};
 pub use tierio_transports::wire::kv::{
     MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_KEY_BYTES, MAX_NAMESPACE_BYTES, MAX_VALUE_BYTES,

@@ -14,7 +14,7 @@ use tierio_transports::wire::{Request, Response};
 
 use crate::per_process::PerProcess;
 use crate::session::{Attempt, Failure, Session, misfit};
-use crate::{Error, ErrorKind, Kv, Result, launch};
+use crate::{Error, ErrorKind, Kv, Options, Result, launch};
 
 /// Calls wait this long for a node that has gone to come back. After that they fail at once.
 const RESTART_WITHIN: Duration = Duration::from_secs(3);
@@ -23,43 +23,6 @@ const WAKE_WITHIN: Duration = Duration::from_millis(100);
 const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
 /// An idle connection to the last node, then a node that ends in the middle of the call.
 const MAX_RETRIES: usize = 2;
-
-/// How to reach a node. Start from `Options::default()`.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Options {
-    /// Names the node. By default it is the one that the `tierio` command would use.
-    pub cache_dir: Option<PathBuf>,
-    /// A file of settings, as for `--config`.
-    pub config: Option<PathBuf>,
-    /// Whether to start a node if none is there. On by default.
-    pub start: bool,
-    /// The `tierio` program. By default it is looked for on `PATH`.
-    pub program: Option<PathBuf>,
-    /// How long a silent node is waited for. 60 s by default.
-    pub timeout: Duration,
-    /// Asked, on the calling thread, when a signal interrupts a wait and while a flush goes on.
-    /// `true` ends the call with [`ErrorKind::Interrupted`].
-    pub should_stop: Option<fn() -> bool>,
-    /// For a node that this client starts. It is for tierio's own libraries, and may change.
-    #[doc(hidden)]
-    pub node_flags: Vec<String>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        let timeout = Duration::from_secs(60);
-        Self {
-            cache_dir: None,
-            config: None,
-            start: true,
-            program: None,
-            timeout,
-            should_stop: None,
-            node_flags: Vec::new(),
-        }
-    }
-}
 
 #[derive(Default)]
 struct Pool {

@@ -1,6 +1,5 @@
 //! Storing values.
 
-use std::io::IoSlice;
 use std::time::Duration;
 
 use tierio_transports::arena::{Run, Runs, SharedArena};
@@ -8,49 +7,7 @@ use tierio_transports::copy::Copier;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, PutOutcome, PutRequest};
 
 use crate::session::{Attempt, Session, misfit};
-use crate::{Error, Kv, Result};
-
-/// The bytes of one value, in any number of parts.
-pub trait Source {
-    /// The parts in order. They must be the same on every call.
-    fn parts(&self) -> impl Iterator<Item = &[u8]>;
-}
-
-impl Source for [u8] {
-    fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        std::iter::once(self)
-    }
-}
-
-impl Source for [IoSlice<'_>] {
-    fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        self.iter().map(|part| &**part)
-    }
-}
-
-impl<T> Source for Vec<T>
-where
-    [T]: Source,
-{
-    fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        self.as_slice().parts()
-    }
-}
-
-impl<T, const N: usize> Source for [T; N]
-where
-    [T]: Source,
-{
-    fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        self.as_slice().parts()
-    }
-}
-
-impl<T: Source + ?Sized> Source for &T {
-    fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        (**self).parts()
-    }
-}
+use crate::{Error, Kv, Result, Source};
 
 /// How to store a batch. Start from `PutOptions::default()`.
 #[derive(Clone, Debug)]

@@ -1,25 +1,11 @@
 //! Takes the two halves of a device's staging in turn.
 
-use std::io;
-
 use tierio_transports::report::DirectTraffic;
 
 use super::{DeviceCopy, DeviceMemory, Staging};
 use crate::{Error, ErrorKind, Result};
 
 const MIN_HALF_BYTES: usize = 64 << 10;
-
-impl Error {
-    /// What a failure of [`super::CudaMemory::from_raw`] or of a [`DeviceMemory`] amounts to.
-    #[doc(hidden)]
-    pub fn of_device(error: io::Error) -> Self {
-        let is_invalid = error.kind() == io::ErrorKind::InvalidInput;
-        Self::new(
-            if is_invalid { ErrorKind::Invalid } else { ErrorKind::Device },
-            error.to_string(),
-        )
-    }
-}
 
 pub struct Pipeline<'a> {
     staging: Box<dyn Staging + 'a>,

@@ -8,7 +8,7 @@ use tierio_transports::to_usize;
 use tierio_transports::wire::direct::BLOCK_BYTES;
 
 use crate::Sink;
-use crate::get::capacity;
+use crate::parts::capacity;
 
 /// Hands out a sink's bytes in order. The sink stands for the bytes from `offset` on.
 pub struct Cutter<'a, I> {

@@ -3,7 +3,6 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::fs::File;
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::{Duration, Instant};
 
 use tierio_transports::arena::PAGE_BYTES;
 use tierio_transports::disk::scatter::{Part, Read, Reads, Scatter, Tally};
@@ -18,7 +17,6 @@ use crate::{Error, Result};
 
 /// Each keeps up to 16 MiB of bounce buffers.
 const MAX_IDLE_READERS: usize = 4;
-const ASK_TO_STOP_EVERY: Duration = Duration::from_millis(100);
 
 static IDLE_READERS: LazyLock<PerProcess<Mutex<Vec<Scatter>>>> = LazyLock::new(PerProcess::new);
 
@@ -34,26 +32,6 @@ pub fn read<'a, T>(submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> Result<(T, T
         idle.push(scatter);
     }
     Ok(outcome)
-}
-
-/// For work that waits on no socket, where a signal would show.
-pub struct Stopper {
-    should_stop: Option<fn() -> bool>,
-    asked: Instant,
-}
-
-impl Stopper {
-    pub fn new(should_stop: Option<fn() -> bool>) -> Self {
-        Self { should_stop, asked: Instant::now() }
-    }
-
-    pub fn check(&mut self) -> Result<()> {
-        if self.asked.elapsed() < ASK_TO_STOP_EVERY {
-            return Ok(());
-        }
-        self.asked = Instant::now();
-        if self.should_stop.is_some_and(|ask| ask()) { Err(Error::interrupted()) } else { Ok(()) }
-    }
 }
 
 /// The files that the node has lent during one call. Keeping one longer would keep its room on

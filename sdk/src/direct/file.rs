@@ -14,8 +14,9 @@ use tierio_transports::report::DirectTraffic;
 use tierio_transports::wire::direct::BLOCK_BYTES;
 
 use super::blocks::Wanted;
-use super::disk::{self, Stopper};
+use super::disk;
 use super::lender::Lender;
+use super::stopper::Stopper;
 use crate::{Error, ErrorKind, Node, Options, Result, Sink, Source};
 
 /// The kernel's `IOV_MAX`.

@@ -15,8 +15,9 @@ use tierio_transports::wire::direct::{
 };
 
 use super::blocks::{Wanted, bytes_of};
-use super::disk::{self, Descriptors, Stopper};
+use super::disk::{self, Descriptors};
 use super::landing::Landings;
+use super::stopper::Stopper;
 use crate::node::WeakNode;
 use crate::per_process::PerProcess;
 use crate::session::{Attempt, Failure, Session, misfit};

@@ -6,6 +6,7 @@ mod disk;
 mod file;
 mod landing;
 mod lender;
+mod stopper;
 mod values;
 
 use std::path::Path;

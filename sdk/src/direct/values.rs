@@ -5,9 +5,10 @@ use tierio_transports::wire::direct::{DirectRequest, DirectResponse, Place, Want
 use tierio_transports::wire::kv::Batch;
 
 use super::blocks::cutter;
-use super::disk::{self, Descriptors, Stopper};
+use super::disk::{self, Descriptors};
 use super::landing::Landings;
-use crate::get::capacity;
+use super::stopper::Stopper;
+use crate::parts::capacity;
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Kv, Result, Sink};
 

@@ -1,0 +1,27 @@
+//! Asking now and then whether a call should stop.
+
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+const ASK_TO_STOP_EVERY: Duration = Duration::from_millis(100);
+
+/// For work that waits on no socket, where a signal would show.
+pub struct Stopper {
+    should_stop: Option<fn() -> bool>,
+    asked: Instant,
+}
+
+impl Stopper {
+    pub fn new(should_stop: Option<fn() -> bool>) -> Self {
+        Self { should_stop, asked: Instant::now() }
+    }
+
+    pub fn check(&mut self) -> Result<()> {
+        if self.asked.elapsed() < ASK_TO_STOP_EVERY {
+            return Ok(());
+        }
+        self.asked = Instant::now();
+        if self.should_stop.is_some_and(|ask| ask()) { Err(Error::interrupted()) } else { Ok(()) }
+    }
+}
