@@ -98,6 +98,19 @@ impl Kv {
         self.read_each(batch, Vec::new(), copy)
     }
 
+    /// Ranges if there are offsets, and otherwise whole values.
+    pub(crate) fn get_into(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        offsets: Option<&[usize]>,
+        buffers: &mut [impl Sink],
+    ) -> Result<Vec<Option<usize>>> {
+        match offsets {
+            Some(offsets) => self.get_ranges_into(keys, offsets, buffers),
+            None => self.get_many_into(keys, buffers),
+        }
+    }
+
     /// Each key must have a buffer, and an offset if any are given.
     pub(crate) fn batch_to_get(
         &self,

@@ -1,7 +1,8 @@
 //! Cuts a call's buffers into steps, each of which fits one half.
 
-use tierio_transports::arena::{MAX_BUFFER_BYTES as BLOCK_BYTES, PAGE_BYTES};
+use tierio_transports::arena::PAGE_BYTES;
 use tierio_transports::to_usize;
+use tierio_transports::wire::direct::BLOCK_BYTES;
 
 use super::DeviceCopy;
 

@@ -7,13 +7,13 @@ use std::ops::Range;
 
 use tierio_transports::arena::{Run, Runs, SharedArena, slice_runs};
 use tierio_transports::copy::Copier;
-use tierio_transports::wire::kv::Batch;
+use tierio_transports::wire::kv::{Batch, Refusal};
 
 use super::pipeline::Pipeline;
 use super::plan::{Span, carve, place, steps};
 use super::{DeviceCopy, DeviceMemory};
 use crate::session::Failure;
-use crate::{Error, ErrorKind, Kv, Put, PutOptions, Result, Value};
+use crate::{Error, Kv, Put, PutOptions, Result, Value};
 
 /// No disk waits between these steps, so they can be small, and overlap soon.
 const MEMORY_STEP_BYTES: usize = 4 << 20;
@@ -72,10 +72,7 @@ impl<'a, K: AsRef<[u8]>> Get<'a, K> {
     ) -> Result<Vec<Option<usize>>> {
         if self.capacities.iter().all(|&len| len == 0) {
             let mut nothing = vec![[0u8; 0]; self.keys.len()];
-            return match self.offsets {
-                Some(offsets) => self.kv.get_ranges_into(self.keys, offsets, &mut nothing),
-                None => self.kv.get_many_into(self.keys, &mut nothing),
-            };
+            return self.kv.get_into(self.keys, self.offsets, &mut nothing);
         }
         let mut pipeline = Pipeline::begin(memory)?;
         let lengths = load(&mut pipeline)?;
@@ -135,10 +132,9 @@ impl<'a, K: AsRef<[u8]>> Get<'a, K> {
         let lengths = self.kv.lengths(self.keys)?.into_iter().map(|len| len.unwrap_or(0));
         match lengths.zip(&self.capacities).enumerate().find(|(_, (len, room))| len > room) {
             None => Ok(()),
-            Some((index, (len, room))) => Err(Error::new(
-                ErrorKind::BufferTooSmall,
-                format!("value {index} has {len} bytes, but its buffer has only {room}"),
-            )),
+            Some((index, (len, &room))) => {
+                Err(Error::refused(Refusal::buffer_too_small(index, len, room)))
+            }
         }
     }
 }

@@ -96,9 +96,7 @@ impl Lender {
 
 impl Reading<'_> {
     fn run(&mut self, wanted: &mut Wanted<'_, impl Sink>) -> Attempt<()> {
-        if self.session.has_pool {
-            self.land(wanted)?;
-        }
+        self.land(wanted)?;
         if self.fetch(wanted, true)? && !wanted.lacking.is_empty() {
             let before = self.traffic.memory_bytes;
             self.fetch(wanted, false)?;

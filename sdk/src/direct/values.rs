@@ -54,13 +54,9 @@ impl Kv {
         let unfilled = buffers.iter_mut().zip(&outcomes);
         let unfilled = unfilled.filter(|(_, outcome)| !matches!(outcome, Outcome::Done(_)));
         let mut buffers: Vec<_> = unfilled.map(|(buffer, _)| buffer).collect();
-        let copied = match offsets {
-            Some(offsets) => {
-                let offsets: Vec<_> = left.iter().map(|&index| offsets[index]).collect();
-                self.get_ranges_into(&keys, &offsets, &mut buffers)?
-            }
-            None => self.get_many_into(&keys, &mut buffers)?,
-        };
+        let offsets: Option<Vec<_>> =
+            offsets.map(|offsets| left.iter().map(|&index| offsets[index]).collect());
+        let copied = self.get_into(&keys, offsets.as_deref(), &mut buffers)?;
         let mut traffic = DirectTraffic::default();
         for (index, len) in left.into_iter().zip(copied) {
             let bytes = len.unwrap_or(0) as u64;
