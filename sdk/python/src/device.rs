@@ -10,8 +10,7 @@ use tierio_sdk::{CudaMemory, DeviceCopy, DeviceMemory, Sink, Staging};
 
 use crate::arguments::Any;
 use crate::buffers::{Access, Buffer};
-use crate::errors::InvalidArgument;
-use crate::exception;
+use crate::errors::{InvalidArgument, exception};
 
 /// All the buffers of one call.
 pub enum Buffers {

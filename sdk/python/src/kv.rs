@@ -6,9 +6,9 @@ use pyo3::types::PyBytes;
 use crate::arguments::{self, Any, Keys, put_options, size};
 use crate::buffers::{Access, to_bytes};
 use crate::calls::{Answer, Call};
-use crate::detached;
 use crate::device::Buffers;
 use crate::queue::Queue;
+use crate::stopping::detached;
 
 #[pyclass(frozen, module = "tierio", name = "KV")]
 pub struct Kv(pub tierio_sdk::Kv);

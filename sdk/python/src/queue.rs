@@ -11,8 +11,7 @@ use tierio_sdk::{Kv, Ticket};
 use crate::arguments::{Any, Keys, put_options, seconds, size};
 use crate::buffers::Access;
 use crate::calls::{Answer, Call};
-use crate::errors::InvalidArgument;
-use crate::exception;
+use crate::errors::{InvalidArgument, exception};
 use crate::file::{File, Transfer};
 use crate::stopping::{Switch, detached};
 

@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::{arguments, detached};
+use crate::arguments;
+use crate::stopping::detached;
 
 #[pyclass(frozen, module = "tierio")]
 pub struct SharedBuffer(tierio_sdk::SharedBuffer);

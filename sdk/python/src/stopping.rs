@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 
-use crate::exception;
+use crate::errors::exception;
 
 thread_local! {
     /// Not on a queue's threads, which must never wait for the GIL.

@@ -1,0 +1,59 @@
+//! `tierio.Node`.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tierio_sdk::Options;
+
+use crate::arguments::{self, Any};
+use crate::buffers::Access;
+use crate::errors::exception;
+use crate::file::Transfer;
+use crate::kv::Kv;
+use crate::stopping::{detached, should_stop};
+
+#[pyclass(frozen, module = "tierio")]
+pub struct Node(tierio_sdk::Node);
+
+#[pymethods]
+impl Node {
+    #[getter]
+    fn cache_dir(&self) -> PathBuf {
+        self.0.cache_dir().into()
+    }
+
+    fn kv(&self, namespace: &str) -> PyResult<Kv> {
+        self.0.kv(namespace).map(Kv).map_err(exception)
+    }
+
+    #[pyo3(signature = (path, buffer, offset=0))]
+    fn read_into(&self, path: PathBuf, buffer: &Any<'_>, offset: i64) -> PyResult<usize> {
+        let mut transfer = Transfer::one(buffer, offset, Access::Write)?;
+        Ok(detached(buffer.py(), || self.0.with_file(&path, false, |file| transfer.read(file)))?[0])
+    }
+
+    fn write_from(&self, path: PathBuf, buffer: &Any<'_>) -> PyResult<()> {
+        let mut transfer = Transfer::one(buffer, 0, Access::Read)?;
+        detached(buffer.py(), || self.0.with_file(&path, true, |file| transfer.write(file)))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tierio.Node {:?}>", self.0.cache_dir())
+    }
+}
+
+#[pyfunction]
+pub fn connect(
+    py: Python<'_>,
+    cache_dir: Option<PathBuf>,
+    config: Option<PathBuf>,
+    start: bool,
+    timeout: f64,
+    program: Option<PathBuf>,
+) -> PyResult<Node> {
+    let mut options = Options::default();
+    (options.cache_dir, options.config, options.program) = (cache_dir, config, program);
+    (options.start, options.timeout) = (start, arguments::seconds("timeout", timeout)?);
+    options.should_stop = Some(should_stop);
+    detached(py, || tierio_sdk::Node::connect(options)).map(Node)
+}
