@@ -12,7 +12,9 @@
 //! | 8 | checksum of the above and of the head |
 
 use std::io;
+use std::ops::Range;
 
+use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::{MAX_PAYLOAD_BYTES, malformed};
@@ -20,6 +22,8 @@ use crate::checksum::checksum;
 use crate::to_usize;
 
 pub const MAX_HEAD_BYTES: usize = 128 << 10;
+/// Each takes a request of its own, so a payload or a room in more is sooner copied.
+pub const MAX_EXTENTS: usize = 256;
 pub const HEADER_BYTES: usize = 40;
 const SUM_AT: usize = HEADER_BYTES - 8;
 const NO_LANDING: u64 = u64::MAX;
@@ -69,9 +73,20 @@ pub struct Frame {
     pub payload_sum: u64,
 }
 
+/// `None` if a frame has no room for it.
+pub fn encode_head(head: &impl Serialize) -> Option<Vec<u8>> {
+    postcard::to_stdvec(head).ok().filter(|head| head.len() <= MAX_HEAD_BYTES)
+}
+
 impl Frame {
     pub fn new(kind: Kind, id: u32, head: Vec<u8>) -> Self {
         Self { kind, id, head, payload_bytes: 0, landing: None, payload_sum: 0 }
+    }
+
+    /// Whether extents from the other end are few enough, and add up to its payload or room.
+    pub fn is_made_up_by(&self, extents: &[Range<usize>]) -> bool {
+        let bytes = extents.iter().try_fold(0usize, |sum, one| sum.checked_add(one.len()));
+        extents.len() <= MAX_EXTENTS && bytes == Some(self.payload_bytes)
     }
 
     pub fn header(&self) -> [u8; HEADER_BYTES] {

@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
 use super::fabric::Aim;
-use super::frame::{Frame, Kind, MAX_HEAD_BYTES};
-use super::registered::MAX_EXTENTS;
+use super::frame::{Frame, Kind, MAX_EXTENTS, encode_head};
 use super::{Payload, malformed};
 
 enum Destination {
@@ -30,11 +29,7 @@ pub struct Loan {
 
 impl Loan {
     fn decode(frame: &Frame) -> io::Result<Self> {
-        let fits = |Self { extents, .. }: &Self| {
-            let bytes =
-                extents.iter().try_fold(0usize, |sum, extent| sum.checked_add(extent.len()));
-            extents.len() <= MAX_EXTENTS && bytes == Some(frame.payload_bytes)
-        };
+        let fits = |loan: &Self| frame.is_made_up_by(&loan.extents);
         let loan = postcard::from_bytes(&frame.head).ok().filter(fits);
         loan.ok_or_else(|| malformed("it lent a payload that is not the size of the room"))
     }
@@ -48,8 +43,9 @@ impl Connection {
         if extents.len() > MAX_EXTENTS {
             return Ok(());
         }
-        let head = postcard::to_stdvec(&Loan { head: answer.head.clone(), extents });
-        let Some(head) = head.ok().filter(|head| head.len() <= MAX_HEAD_BYTES) else {
+        let loan = Loan { head: std::mem::take(&mut answer.head), extents };
+        let Some(head) = encode_head(&loan) else {
+            answer.head = loan.head;
             return Ok(());
         };
         (answer.kind, answer.head, answer.payload_sum) = (Kind::Loan, head, payload.checksum());
@@ -87,8 +83,7 @@ impl Connection {
             Destination::Aimed(aim) => track.rail.read_aimed(&loan.extents, aim).await?,
         }
         // Before the call ends, since another may follow at once and must not be one too many.
-        let _ =
-            self.outbox.send((Frame::new(Kind::Done, frame.id, Vec::new()), Payload::default()));
+        self.send_bare(Kind::Done, frame.id);
         let Some((mut pending, slot)) = self.calls.lock().take(frame.id) else { return Ok(()) };
         let sum = match &slot {
             Some(slot) => self.fill_from_slot(&mut pending.room, slot),

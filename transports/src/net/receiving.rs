@@ -10,7 +10,7 @@ use super::connection::{Answer, Connection, MAX_CALLS, Pending};
 use super::fabric::Delivery;
 use super::frame::{AIMED, Frame, Kind, MAX_HEAD_BYTES};
 use super::landing::Slot;
-use super::{Bundle, Call, Lane, Payload, Reply, Room, malformed};
+use super::{Bundle, Call, Lane, Reply, Room, malformed};
 use crate::checksum::{Running, checksum_of};
 
 /// Enough for a header and the usual head. Larger reads go past it, straight into the arena.
@@ -52,9 +52,7 @@ impl Connection {
         self.pulse.note_use();
         let cost = u32::try_from(CALL_BYTES + frame.head.len()).expect("heads are short");
         let Ok(charge) = self.endpoint.serving_bytes.clone().try_acquire_many_owned(cost) else {
-            let _ = self
-                .outbox
-                .send((Frame::new(Kind::Busy, frame.id, Vec::new()), Payload::default()));
+            self.send_bare(Kind::Busy, frame.id);
             return Ok(());
         };
         let (this, from) = (self.clone(), bundle.clone());

@@ -11,13 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::fabric::{Aim, Window};
-use super::frame::{Frame, Kind, MAX_HEAD_BYTES};
+use super::frame::{Frame, Kind, MAX_EXTENTS, encode_head};
 use super::rails::Port;
 use super::{Endpoint, malformed};
 use crate::arena::ClientMemory;
-
-/// Each takes a request of its own, so a payload or a room in more is sooner copied.
-pub(super) const MAX_EXTENTS: usize = 256;
 
 pub struct Registered {
     windows: Vec<(Arc<Port>, Box<dyn Window>)>,
@@ -76,8 +73,7 @@ struct AimedHead<'a> {
 impl Frame {
     /// Returns whether the head has room for it.
     pub(super) fn add_aim(&mut self, aim: &Aim) -> bool {
-        let head = postcard::to_stdvec(&AimedHead { head: &self.head, aim: aim.clone() });
-        let head = head.ok().filter(|head| head.len() <= MAX_HEAD_BYTES);
+        let head = encode_head(&AimedHead { head: &self.head, aim: aim.clone() });
         head.map(|head| (self.kind, self.head) = (Kind::AimedCall, head)).is_some()
     }
 
@@ -85,10 +81,7 @@ impl Frame {
         if self.kind != Kind::AimedCall {
             return Ok(None);
         }
-        let fits = |AimedHead { aim, .. }: &AimedHead<'_>| {
-            let bytes = aim.extents.iter().try_fold(0usize, |sum, one| sum.checked_add(one.len()));
-            aim.extents.len() <= MAX_EXTENTS && bytes == Some(self.payload_bytes)
-        };
+        let fits = |aimed: &AimedHead<'_>| self.is_made_up_by(&aimed.aim.extents);
         let AimedHead { head, aim } = (postcard::from_bytes(&self.head).ok().filter(fits))
             .ok_or_else(|| {
                 malformed("it aimed a call at memory that is not the size of the room")

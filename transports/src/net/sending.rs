@@ -14,6 +14,11 @@ use super::frame::{Frame, Kind};
 const BATCH_BYTES: usize = 256 << 10;
 
 impl Connection {
+    /// A frame with neither head nor payload.
+    pub fn send_bare(&self, kind: Kind, id: u32) {
+        let _ = self.outbox.send((Frame::new(kind, id, Vec::new()), Payload::default()));
+    }
+
     pub async fn keep_sending(
         &self,
         mut output: impl AsyncWrite + Unpin,
