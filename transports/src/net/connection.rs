@@ -19,7 +19,9 @@ use super::landing::Slot;
 use super::rails::Track;
 use super::socket::Stream;
 use super::watchdog::Pulse;
-use super::{Bundle, Endpoint, Lane, MAX_PAYLOAD_BYTES, Payload, Room, blocking};
+use super::{
+    Bundle, Endpoint, Lane, MAX_PAYLOAD_BYTES, Payload, Room, blocking, count_for_warning,
+};
 
 /// Each way. More would fill no link further, and the other end refuses more.
 pub const MAX_CALLS: usize = 32;
@@ -160,11 +162,10 @@ impl Connection {
     /// Until the connection closes, which an error makes it do.
     pub async fn run(&self, work: impl Future<Output = io::Result<()>>) {
         if let Some(Err(error)) = self.closing.run_until_cancelled(work).await {
-            if error.kind() == io::ErrorKind::InvalidData {
-                let count = self.endpoint.counters.damage_found.fetch_add(1, Ordering::Relaxed) + 1;
-                if count.is_power_of_two() {
-                    tracing::warn!(count, "closed a connection of the pool: {error}");
-                }
+            if error.kind() == io::ErrorKind::InvalidData
+                && let Some(count) = count_for_warning(&self.endpoint.counters.damage_found)
+            {
+                tracing::warn!(count, "closed a connection of the pool: {error}");
             }
             self.close(&error.to_string());
         }

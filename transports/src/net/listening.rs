@@ -4,7 +4,6 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use super::handshake::{Greeting, Probed, RailReply, RailRequest, Welcome};
 use super::proof::Role;
 use super::rails::Track;
 use super::socket::{self, Stream};
-use super::{Address, Bundle, Endpoint, Fabric, Marks, Rails, malformed};
+use super::{Address, Bundle, Endpoint, Fabric, Marks, Rails, count_for_warning, malformed};
 
 /// Beyond this many the oldest goes, so that strangers who stall cannot keep members out.
 pub(super) const MAX_HANDSHAKES: usize = 1024;
@@ -85,12 +84,10 @@ impl Listener {
         let limit = self.endpoint.settings.step_limit();
         let outcome = tokio::time::timeout(limit, self.welcome(socket)).await;
         let too_slow = |_| Err(io::Error::other("its handshake took too long"));
-        if let Err(error) = outcome.unwrap_or_else(too_slow) {
-            let count =
-                self.endpoint.counters.refused_connections.fetch_add(1, Ordering::Relaxed) + 1;
-            if count.is_power_of_two() {
-                tracing::warn!(%from, count, "refused a connection: {error}");
-            }
+        if let Err(error) = outcome.unwrap_or_else(too_slow)
+            && let Some(count) = count_for_warning(&self.endpoint.counters.refused_connections)
+        {
+            tracing::warn!(%from, count, "refused a connection: {error}");
         }
     }
 

@@ -38,6 +38,8 @@ pub mod urma;
 pub mod verbs;
 mod watchdog;
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 pub use address::{Address, Fabric};
 pub use bundle::Bundle;
 pub use connection::Answer;
@@ -52,6 +54,11 @@ pub use settings::{Key, Settings};
 
 fn malformed(cause: impl Into<String>) -> std::io::Error {
     std::io::Error::new(std::io::ErrorKind::InvalidData, cause.into())
+}
+
+/// Adds one, and gives the count if it is worth a warning, which it is ever more rarely.
+fn count_for_warning(counter: &AtomicU64) -> Option<u64> {
+    Some(counter.fetch_add(1, Ordering::Relaxed) + 1).filter(|count| count.is_power_of_two())
 }
 
 async fn blocking<T: Send + 'static>(

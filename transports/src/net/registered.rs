@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::fabric::{Aim, Window};
 use super::frame::{Frame, Kind, MAX_EXTENTS, encode_head};
 use super::rails::Port;
-use super::{Endpoint, malformed};
+use super::{Endpoint, count_for_warning, malformed};
 use crate::arena::ClientMemory;
 
 pub struct Registered {
@@ -32,8 +32,7 @@ impl Endpoint {
                 Ok(window) => windows.push((port.clone(), window)),
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
                 Err(error) => {
-                    let count = self.counters.unregistered_buffers.fetch_add(1, Relaxed) + 1;
-                    if count.is_power_of_two() {
+                    if let Some(count) = count_for_warning(&self.counters.unregistered_buffers) {
                         tracing::warn!(count, "a client's buffer is filled by copying: {error}");
                     }
                 }
