@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 
 use super::card::Card;
 use super::context::Context;
-use super::device::{Plan, Port};
+use super::device::{Plan, Port, State};
 use super::jetty::Jetty;
 use super::memory::{Memory, Segment};
 use super::{Mode, Settings};
@@ -44,10 +44,11 @@ impl UrmaNic {
                 explain_pinning(Fabric::Ub, "cannot pin memory", &error, Some(*locked_bytes))
             })?;
         let numa_node = numa::node_of(&context.device.sysfs());
+        let state = context.device.state()?;
         let nic = Self {
             poller: Poller::start(context.clone())?,
             memory: Arc::new(memory),
-            port: Recent::new(context.device.state()?.port(settings)),
+            port: Recent::new(state.port(settings)),
             context,
             plan,
             settings: settings.clone(),
@@ -55,7 +56,7 @@ impl UrmaNic {
             near: placement.is_near(numa_node),
         };
         // A device that makes no jetties should fail now, and not at every peer.
-        nic.jetty(Marks::default())?;
+        nic.jetty(&state, Marks::default())?;
         Ok(nic)
     }
 
@@ -69,9 +70,8 @@ impl UrmaNic {
         })
     }
 
-    fn jetty(&self, marks: Marks) -> io::Result<Jetty> {
-        let priority =
-            self.context.device.state()?.priority(self.plan.mode, marks.service_level)?;
+    fn jetty(&self, state: &State, marks: Marks) -> io::Result<Jetty> {
+        let priority = state.priority(self.plan.mode, marks.service_level)?;
         Jetty::new(&self.context, &self.memory, self.plan, priority)
             .map_err(|error| explain_pinning(Fabric::Ub, "cannot create a jetty", &error, None))
     }
@@ -99,7 +99,8 @@ impl Nic for UrmaNic {
             let why = format!("{} is down", self.context.device.name);
             return Err(io::Error::new(ErrorKind::NetworkDown, why));
         }
-        let jetty = self.jetty(marks)?;
+        // Asked afresh, since `urma_admin` can map a service level while the node runs.
+        let jetty = self.jetty(&self.context.device.state()?, marks)?;
         Ok(Box::new(UrmaRail {
             card: jetty.card()?.encode(),
             watched: self.poller.watch(jetty.id(), jetty)?,
