@@ -134,7 +134,7 @@ impl ClientMemory {
     }
 
     /// Blocks, so that no transfer waits for a page fault.
-    pub fn populate(&self) {
+    pub(crate) fn populate(&self) {
         self.mapping.populate(0..self.bytes());
     }
 }

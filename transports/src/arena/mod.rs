@@ -62,7 +62,7 @@ impl Arena {
     }
 
     /// As [`Self::new`], for this process alone. It holds no descriptor.
-    pub fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
+    pub(crate) fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self { memfd: None, ..Self::map("tierio-scratch", capacity_bytes)? }))
     }
 

@@ -34,12 +34,11 @@ pub struct Medium {
     pub traits: Traits,
 }
 
-fn refusal(kind: io::ErrorKind, cause: &str) -> io::Error {
-    io::Error::new(kind, cause)
-}
-
 fn in_use() -> io::Error {
-    refusal(io::ErrorKind::ResourceBusy, "it is mounted, or in use by another program or node")
+    io::Error::new(
+        io::ErrorKind::ResourceBusy,
+        "it is mounted, or in use by another program or node",
+    )
 }
 
 impl Medium {
@@ -51,7 +50,7 @@ impl Medium {
         let (file, traits) = if metadata.file_type().is_block_device() {
             let traits = sysfs::of_device(metadata.rdev());
             if let Some(cause) = traits.unfit {
-                return Err(refusal(io::ErrorKind::InvalidInput, cause));
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
             }
             let opened = options.custom_flags(libc::O_DIRECT | libc::O_EXCL).open(path);
             let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
@@ -66,7 +65,7 @@ impl Medium {
             (file, sysfs::of_file(metadata.dev()))
         } else {
             let cause = "it is neither a block device nor a file";
-            return Err(refusal(io::ErrorKind::InvalidInput, cause));
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         };
         let size_bytes = (&file).seek(SeekFrom::End(0))?;
         Ok(Self { size_bytes, traits, ..Self::of_own_file(file) })

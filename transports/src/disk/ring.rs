@@ -58,6 +58,11 @@ pub fn is_passing(error: &io::Error) -> bool {
     matches!(errno, Some(Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM))
 }
 
+/// A completion's result: the bytes moved, or an error's number negated.
+pub fn step_of(result: i32) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
+}
+
 impl Ring {
     /// The caller keeps at most `depth` operations in flight.
     pub fn start(depth: u32) -> io::Result<Self> {
@@ -102,12 +107,10 @@ impl Driver {
             for (tag, result) in completions.drain(..) {
                 if tag == DOORBELL_TAG {
                     open = self.take_arrivals(arrivals);
-                } else if let Some(operation) = self.in_flight.remove(&tag) {
-                    let step =
-                        usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
-                    if let Some(unfinished) = operation.advance(step) {
-                        self.push(unfinished);
-                    }
+                } else if let Some(operation) = self.in_flight.remove(&tag)
+                    && let Some(unfinished) = operation.advance(step_of(result))
+                {
+                    self.push(unfinished);
                 }
             }
         }

@@ -173,9 +173,7 @@ impl<'a> Reads<'_, 'a> {
             }
         };
         let mut layout = self.take(crate::to_usize(completion.user_data()));
-        let result = completion.result();
-        let step = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
-        match layout.advance(step) {
+        match layout.advance(super::ring::step_of(completion.result())) {
             Some(outcome) => self.finish(layout, outcome),
             None => self.start(layout),
         }
