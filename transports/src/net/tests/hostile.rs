@@ -1,11 +1,9 @@
 //! Malformed, oversized and slow input costs its own connection and bounded memory.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 
 use super::node::{Link, Node, Plan, SHORT_TIMEOUT};
 use super::raw::{self, bytes_of, until_hung_up};
@@ -16,7 +14,7 @@ use crate::net::connection::MAX_CALLS;
 use crate::net::frame::{Frame, HEADER_BYTES, Kind};
 use crate::net::listening::MAX_HANDSHAKES;
 use crate::net::socket::Stream;
-use crate::net::{Address, Lane, MAX_HEAD_BYTES, MAX_PAYLOAD_BYTES, Peer};
+use crate::net::{Lane, MAX_HEAD_BYTES, MAX_PAYLOAD_BYTES};
 
 /// Short enough for a test to wait for many of them.
 const TINY_TIMEOUT: Duration = Duration::from_millis(200);
@@ -159,15 +157,10 @@ async fn a_crowd_of_silent_strangers_keeps_no_member_out() {
     link.read(Lane::Demand, 0, KIB).await.unwrap();
 }
 
-async fn dial_raw_listener(dialer: &Node) -> (Arc<Peer>, TcpListener) {
-    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    (dialer.dial(Address::of(None, socket.local_addr().unwrap()), 1), socket)
-}
-
 #[tokio::test]
 async fn a_bad_answer_is_never_believed_and_the_call_is_made_again() {
     let dialer = Plan::new(&Tcp, Side::Dialer, 0).start();
-    let (peer, socket) = dial_raw_listener(&dialer).await;
+    let (peer, socket) = raw::dialed_by(&dialer).await;
     let flaws: [fn(&mut Frame); 5] = [
         |answer| answer.payload_sum ^= 1,
         |answer| answer.payload_bytes += 1,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 
 use super::node::{Link, Node, Plan};
 use super::raw::{self, until_hung_up};
@@ -13,7 +13,7 @@ use super::{KIB, Side, Tcp, Tls, Transport, assert_mentions, until};
 use crate::net::listening::needs_key;
 use crate::net::proof::{HELLO_BYTES, PROTOCOL_VERSION, Role};
 use crate::net::tls;
-use crate::net::{Address, Key, Lane, Settings};
+use crate::net::{Key, Lane, Settings};
 
 const PROOF_BYTES: usize = 32;
 
@@ -68,8 +68,7 @@ async fn ends_that_differ_in_key_or_tls_are_told_how_and_nothing_is_served() {
 
 /// Stands where a listener would, and has a node dial it.
 async fn intercept(dialer: &Node) -> (Arc<crate::net::Peer>, TcpStream) {
-    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let peer = dialer.dial(Address::of(None, socket.local_addr().unwrap()), 1);
+    let (peer, socket) = raw::dialed_by(dialer).await;
     (peer, socket.accept().await.unwrap().0)
 }
 
@@ -83,8 +82,7 @@ async fn take(socket: &mut TcpStream, len: usize) -> Vec<u8> {
 async fn a_dialer_refuses_its_own_proof_and_a_newer_protocol() {
     let dialer = Plan::new(&Tcp, Side::Dialer, 0).start();
     for (version, cause) in [(PROTOCOL_VERSION, "its key differs"), (2, "speaks pool protocol 2")] {
-        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let peer = dialer.dial(Address::of(None, socket.local_addr().unwrap()), 1);
+        let (peer, socket) = raw::dialed_by(&dialer).await;
         let mut mirror = socket.accept().await.unwrap().0;
         let mut hello = take(&mut mirror, HELLO_BYTES).await;
         hello[12..16].copy_from_slice(&version.to_le_bytes());

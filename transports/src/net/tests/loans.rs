@@ -14,7 +14,7 @@ use crate::net::handshake::{Greeting, Probed, RailReply, RailRequest, Welcome};
 use crate::net::loans::Loan;
 use crate::net::proof::Role;
 use crate::net::socket::Stream;
-use crate::net::{Address, Fabric, Lane, Marks};
+use crate::net::{Fabric, Lane, Marks};
 
 const LEN: usize = 16 * KIB;
 
@@ -94,8 +94,7 @@ async fn a_bad_loan_is_never_believed() {
             [Side::Dialer, Side::Listener].map(|side| Plan::new(&switch, side, 1).start());
         let mut buffer = lender.arena.try_allocate(LEN).unwrap();
         buffer.copy_from_slice(&VALUE[..LEN]);
-        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let peer = dialer.dial(Address::of(None, socket.local_addr().unwrap()), 1);
+        let (peer, socket) = raw::dialed_by(&dialer).await;
         let lend = async {
             let (mut stream, _track, call) = accept(&socket, &lender).await;
             let extent = buffer.offset()..buffer.offset() + LEN;

@@ -12,9 +12,10 @@ use tokio::sync::oneshot;
 use super::service::{self, Request, Values};
 use super::{MIB, Side, Transport, until};
 use crate::arena::{Arena, ClientMemory};
-use crate::net::Registered;
-use crate::net::{Address, Endpoint, Identity, Key, Lane, Lanes, Peer, Rails, Settings, verbs};
-use crate::net::{Fabric, Room, urma};
+use crate::net::{
+    Address, Endpoint, Fabric, Identity, Key, Lane, Lanes, Peer, Rails, Registered, Room, Settings,
+    urma, verbs,
+};
 
 /// Its landing region has two slots.
 const ARENA_BYTES: usize = 12 * MIB;

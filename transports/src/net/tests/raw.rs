@@ -1,5 +1,7 @@
 //! Connections whose bytes a test writes itself.
 
+use std::sync::Arc;
+
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -9,7 +11,7 @@ use crate::net::frame::{Frame, Kind};
 use crate::net::handshake::{Greeting, RailRequest, Welcome};
 use crate::net::proof::Role;
 use crate::net::socket::Stream;
-use crate::net::{Fabric, Lane, Marks};
+use crate::net::{Address, Fabric, Lane, Marks, Peer};
 
 pub async fn connect(node: &Node) -> TcpStream {
     TcpStream::connect(("127.0.0.1", node.address().port)).await.unwrap()
@@ -31,6 +33,12 @@ pub async fn dial(node: &Node) -> Stream {
     stream.receive::<Welcome>().await.unwrap();
     stream.send(&None::<RailRequest>).await.unwrap();
     stream
+}
+
+/// Has the node dial a socket that the test listens on.
+pub async fn dialed_by(dialer: &Node) -> (Arc<Peer>, TcpListener) {
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    (dialer.dial(Address::of(None, socket.local_addr().unwrap()), 1), socket)
 }
 
 /// Takes a connection from `dialer`, ready for frames.

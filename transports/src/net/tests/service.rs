@@ -10,13 +10,10 @@ use tokio::sync::watch;
 
 use super::{KIB, MIB};
 use crate::arena::{Arena, Buffer, Heap, Lease};
+use crate::net::nic::testing::pattern;
 use crate::net::{Bundle, Call, Filling, Lane, Payload, Reply, Room, Service};
 
-pub static VALUE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut bytes = vec![0; MIB + 512 * KIB];
-    blake3::Hasher::new().finalize_xof().fill(&mut bytes);
-    bytes
-});
+pub static VALUE: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(MIB + 512 * KIB));
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
