@@ -2,7 +2,10 @@
 //!
 //! Requests go over the node's socket and values through its shared memory, with one copy.
 //! [`File`] and [`Kv::get_direct_into`] read from the disk or the pool with none. Every
-//! type here may be shared between threads, and all but [`Queue`] work on in a forked child.
+//! handle may be shared between threads, and all but [`Queue`] and [`CudaMemory`] work on in a
+//! forked child.
+//!
+//! What this reference does not show is for tierio's own libraries, and may change in any release.
 //!
 //! ```no_run
 //! use tierio_sdk::{Node, Options, PutOptions};

@@ -1,4 +1,4 @@
-//! Moves bytes: the buffer arena, disk I/O, the local socket, and calls between nodes.
+//! Moves bytes: the buffer arena, disk I/O, the local socket, calls between nodes, and CUDA.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("tierio runs on 64-bit Linux only");

@@ -1,7 +1,8 @@
 /* The C client of a tierio node. Link with -ltierio.
  *
  * A call returns TIERIO_OK or an error, whose cause is in tierio_last_error(). A miss is not an
- * error. A call on `count` keys writes one result for each, in their order.
+ * error. A call on `count` keys writes one result for each, in their order. Later releases may add
+ * errors.
  *
  * Handles may be shared between threads and closed in any order. All but queues work on in a
  * forked child. */

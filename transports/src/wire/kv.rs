@@ -10,11 +10,15 @@ use serde::{Deserialize, Serialize};
 use super::direct::{DirectRequest, DirectResponse};
 use crate::arena::Runs;
 
+/// The longest name of a namespace.
 pub const MAX_NAMESPACE_BYTES: usize = 255;
-/// As long as a path.
+/// The longest key, which is as long as a path.
 pub const MAX_KEY_BYTES: usize = 4096;
+/// The largest value. A node's memory or a quota may allow less.
 pub const MAX_VALUE_BYTES: usize = 2 << 30;
+/// The most keys of one call.
 pub const MAX_BATCH_KEYS: usize = 1 << 18;
+/// The most bytes of one call's keys together.
 pub const MAX_BATCH_KEY_BYTES: usize = 48 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -32,7 +36,7 @@ pub enum KvRequest {
     /// Answered by `Room`.
     Put(PutRequest),
     Next,
-    /// Gives back the last values of a get. It alone has no answer.
+    /// Gives back the last values of a get. It has no answer.
     Release,
     /// These three are answered by `Flags`.
     Delete(Batch),

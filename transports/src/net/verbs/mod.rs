@@ -40,7 +40,7 @@ pub struct Settings {
     pub mtu_bytes: Option<u16>,
 }
 
-/// Blocks while it backs and pins all of the arena. Peers can write `landing` and nothing else.
+/// Blocks while it backs and pins all of the arena. Peers can write `landing` and no more of it.
 /// A port that is down counts as usable.
 pub fn open(
     settings: &Settings,
