@@ -58,10 +58,7 @@ fn an_origins_failure_is_an_error_with_its_cause_and_a_long_wait_is_none() {
     let (world, bucket) = World::with_bucket();
     let bytes = bucket.put("f", 100);
     world.mount("s3://b", &[]);
-    let mut options = tierio_sdk::Options::default();
-    (options.cache_dir, options.timeout) =
-        (Some(world.cache.clone()), std::time::Duration::from_secs(2));
-    let (node, mut room) = (tierio_sdk::Node::connect(options).unwrap(), [0; 100]);
+    let (node, mut room) = (crate::kv::connect_impatiently(&world, 2), [0; 100]);
 
     bucket.server.misbehave(|request| request.is_read().then_some(Fault::Status(403)));
     let error = node.read_into(world.mnt.join("f"), &mut room, 0).unwrap_err();

@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use tierio_sdk::ErrorKind;
 use tierio_transports::arena::{Runs, SharedArena};
@@ -184,12 +183,8 @@ fn a_client_waits_for_a_restart_and_never_replaces_a_node_that_is_served() {
 #[test]
 fn a_node_that_is_frozen_is_an_error_after_the_timeout() {
     let (world, _) = served(&[]);
-    let mut how = Options::default();
-    (how.cache_dir, how.timeout) = (Some(world.cache.clone()), Duration::from_secs(2));
-    let kv = Node::connect(how).unwrap().kv("model").unwrap();
-    let status = format!("/proc/{}/status", world.stat("/node/pid"));
-    world.send_node(Signal::STOP);
-    eventually("it has stopped", || std::fs::read_to_string(&status).unwrap().contains("stopped"));
+    let kv = connect_impatiently(&world, 2).kv("model").unwrap();
+    world.freeze_node();
     let error = kv.put("k", b"v").unwrap_err();
     assert!(error.to_string().contains("has not answered for 2s"), "{error}");
     assert!((0..20).all(|_| kv.exists("k").is_err()));

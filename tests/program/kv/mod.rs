@@ -14,6 +14,7 @@ mod ubs_io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use tierio_sdk::{Kv, Node, Options, Put, PutOptions};
@@ -25,6 +26,14 @@ pub const KIB: usize = 1 << 10;
 pub fn connect(world: &World) -> Node {
     let mut options = Options::default();
     (options.cache_dir, options.start) = (Some(world.cache.clone()), false);
+    Node::connect(options).unwrap()
+}
+
+/// It gives up on a node that is silent for so long.
+pub fn connect_impatiently(world: &World, seconds: u64) -> Node {
+    let mut options = Options::default();
+    (options.cache_dir, options.timeout) =
+        (Some(world.cache.clone()), Duration::from_secs(seconds));
     Node::connect(options).unwrap()
 }
 

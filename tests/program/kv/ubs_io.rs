@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 
 use super::*;
 
-fn build_caller(world: &mut World) {
+fn world_with_caller() -> World {
+    let mut world = World::new();
     let programs = world.program.parent().unwrap().to_owned();
     let install = repository().join("tools/install-ubs-io.sh");
     succeed(
@@ -23,6 +24,7 @@ fn build_caller(world: &mut World) {
     );
     world.set("LD_LIBRARY_PATH", world.root.join("lib"));
     world.set("PATH", programs);
+    world
 }
 
 /// The program in its script mode, after its `Init`.
@@ -74,12 +76,6 @@ impl Caller {
     fn said(&self) -> String {
         self.lines("tierio (libubsio_kvc): ").join("\n")
     }
-}
-
-fn world_with_caller() -> World {
-    let mut world = World::new();
-    build_caller(&mut world);
-    world
 }
 
 #[test]

@@ -1,12 +1,10 @@
 //! The pool's bytes landing in a client's own memory. The other fabrics run these checks too.
 
-use std::time::Duration;
-
-use tierio_sdk::{ErrorKind, File, Kv, Options, SharedBuffer};
+use tierio_sdk::{ErrorKind, File, Kv, SharedBuffer};
 
 use super::{Cluster, Node, PATIENT};
 use crate::direct::await_direct;
-use crate::kv::{fill, keys, value};
+use crate::kv::{connect_impatiently, fill, keys, value};
 use crate::support::*;
 
 const VALUE_BYTES: [usize; 4] = [2 * MIB + 7, 64 << 10, 64 << 10, 10];
@@ -126,9 +124,7 @@ fn values_land_from_a_replica_when_a_holder_dies() {
 fn a_buffer_that_a_silent_node_may_still_fill_is_not_used_again() {
     let (cluster, mut buffer) = (started(), SharedBuffer::allocate(MIB).unwrap());
     fill(&cluster[0].kv(), 0..1, MIB);
-    let mut options = Options::default();
-    (options.cache_dir, options.timeout) = (Some(cluster[1].cache.clone()), Duration::from_secs(3));
-    let kv = tierio_sdk::Node::connect(options).unwrap().kv("model").unwrap();
+    let kv = connect_impatiently(&cluster[1], 3).kv("model").unwrap();
     let mut get = || kv.get_direct_into(&keys(0..1), None, &mut [&mut buffer[..]]);
     assert_eq!(get().unwrap(), [Some(MIB)]);
     cluster[1].freeze();

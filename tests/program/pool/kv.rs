@@ -5,17 +5,9 @@ use std::time::Duration;
 
 use tierio_sdk::{ErrorKind, Put};
 
-use super::{Cluster, PATIENT};
+use super::{Cluster, PATIENT, pool};
 use crate::kv::{KIB, fill, hits, keys, options, value};
 use crate::support::*;
-
-/// Three members, and a node that only uses them.
-fn pool(options: &[&str]) -> Cluster {
-    let (cluster, options) = (Cluster::on_loopback(4), [&PATIENT, options].concat());
-    cluster.start_members(0..3, &options);
-    cluster.start_user(3, 0..3, &options);
-    cluster
-}
 
 #[test]
 fn values_of_every_size_that_one_node_stores_are_hits_on_all() {

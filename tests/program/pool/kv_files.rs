@@ -6,21 +6,19 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::io::Errno;
 
-use super::{Cluster, PATIENT};
+use super::{Cluster, pool};
 use crate::support::*;
 
-/// Three members and a node that only uses them, each with the namespace mounted.
-fn mounted(options: &[&str]) -> Cluster {
-    let (cluster, options) = (Cluster::on_loopback(4), [&PATIENT, options].concat());
-    cluster.start_members(0..3, &options);
-    cluster.start_user(3, 0..3, &options);
+/// A [`pool`] whose nodes each have the namespace mounted.
+fn mounted() -> Cluster {
+    let cluster = pool(&[]);
     cluster.iter().for_each(|node| node.mount("kv://model", &["--ttl", "0"]));
     cluster
 }
 
 #[test]
 fn files_reach_every_node_under_their_final_names() {
-    let cluster = mounted(&[]);
+    let cluster = mounted();
     let names: Vec<_> = (0..12).map(|number| format!("{number:02}.bin")).collect();
     for (number, name) in names.iter().enumerate() {
         let (mount, bytes) = (&cluster[number % 4].mnt, random_bytes(number as u64, MIB + number));
@@ -51,7 +49,7 @@ fn files_reach_every_node_under_their_final_names() {
 
 #[test]
 fn every_node_sees_a_replace_a_rename_a_change_of_mode_and_a_delete() {
-    let cluster = mounted(&[]);
+    let cluster = mounted();
     for round in 0..8 {
         let on = |step: usize, name: &str| {
             cluster[(round + step) % 4].mnt.join(format!("{name}-{round}"))
@@ -82,7 +80,7 @@ fn every_node_sees_a_replace_a_rename_a_change_of_mode_and_a_delete() {
 
 #[test]
 fn a_directory_goes_only_when_no_node_has_anything_in_it() {
-    let cluster = mounted(&[]);
+    let cluster = mounted();
     (0..20).for_each(|number| {
         write(&cluster[0].mnt.join(format!("top/{}/{number}", number % 3)), b"x")
     });
@@ -99,7 +97,7 @@ fn a_directory_goes_only_when_no_node_has_anything_in_it() {
 
 #[test]
 fn a_synced_file_survives_its_writer_and_a_restart_of_all_members() {
-    let cluster = mounted(&[]);
+    let cluster = mounted();
     let bytes = random_bytes(1, 3 * MIB);
     let mut file = File::create(cluster[3].mnt.join("slot.tmp")).unwrap();
     file.write_all(&bytes).and_then(|()| file.sync_all()).unwrap();

@@ -73,7 +73,7 @@ fn files_and_values_cross_in_their_lanes_in_every_mode() {
             assert_holds(&node.mnt.join(&name), &bytes);
         }
         assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
-        assert!(user.stat("/pool/devices/0/received_bytes") >= bytes.len() + 2 * MIB);
+        assert!(user.received_by(0) >= bytes.len() + 2 * MIB);
         let stats = user.run(&["stats"]);
         assert!(stats.contains("over ub") && stats.contains(&format!("mode {mode},")), "{stats}");
         for node in cluster.iter() {
