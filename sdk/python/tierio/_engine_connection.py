@@ -1,55 +1,19 @@
-"""An adapter's settings, and its way to a node whose every fault is a miss."""
+"""An adapter's way to a node, whose every fault is a miss."""
 
-import dataclasses
 import logging
-import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
-from . import KV, Error, InvalidArgument, Unavailable, connect
+from . import KV, Error, Unavailable, connect
+from ._engine_settings import Settings
 
 PROBE_EVERY_SECONDS = 0.25
 
 log = logging.getLogger("tierio")
 T = TypeVar("T")
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The keys of an adapter's configuration, which are the same in every framework."""
-
-    namespace: str
-    cache_dir: str | os.PathLike[str] | None = None
-    start: bool = True
-    timeout: float = 10.0
-
-    @classmethod
-    def parse(cls, given: object, default_namespace: str | None) -> Self:
-        if not isinstance(given, Mapping):
-            raise InvalidArgument(f"tierio's settings must be a mapping, not {given!r}")
-        known = sorted(field.name for field in dataclasses.fields(cls))
-        for name in given:
-            if name not in known:
-                raise InvalidArgument(f"tierio has no setting {name!r}; it has {', '.join(known)}")
-        values: dict[str, Any] = {"namespace": default_namespace, **given}
-        return cls(**values)
-
-    def __post_init__(self) -> None:
-        def require(name: str, holds: bool, wanted: str) -> None:
-            if not holds:
-                value = getattr(self, name)
-                raise InvalidArgument(f"tierio's {name} must be {wanted}, not {value!r}")
-
-        # The node would refuse a bad name too, but it may not be there yet.
-        name, seconds = self.namespace, self.timeout
-        is_name = isinstance(name, str) and name.isprintable() and 1 <= len(name.encode()) <= 255
-        require("namespace", is_name, "1 to 255 bytes of text")
-        require("cache_dir", isinstance(self.cache_dir, str | os.PathLike | None), "a path")
-        require("start", isinstance(self.start, bool), "true or false")
-        require("timeout", type(seconds) in (int, float) and seconds > 0, "seconds above 0")
 
 
 class Connection:

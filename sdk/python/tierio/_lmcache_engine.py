@@ -15,7 +15,8 @@ from lmcache.v1.protocol import RemoteMetadata
 from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
 
-from ._engine_connection import Connection, Settings
+from ._engine_connection import Connection
+from ._engine_settings import Settings
 from ._engine_store import EngineStore, Parts, count_leading
 from ._errors import Error, InvalidArgument
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ._engine_connection import Connection, Settings, log
+from ._engine_connection import Connection, log
+from ._engine_settings import Settings
 from ._engine_store import EngineStore
 from ._errors import InvalidArgument
 

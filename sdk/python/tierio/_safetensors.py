@@ -1,13 +1,9 @@
-"""The headers of safetensors files, and which files make up a model."""
+"""The headers of safetensors files."""
 
-import functools
 import json
 import math
 import os
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +13,6 @@ from ._native import File
 
 StrPath = str | os.PathLike[str]
 
-INDEX = "model.safetensors.index.json"
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
 # Most headers come in this one read.
@@ -25,7 +20,7 @@ _FIRST_READ_BYTES = 128 << 10
 _MAX_ITEMS = (1 << 63) - 1
 
 # The bits of an item and torch's name for it. An older torch lacks some.
-DTYPES = {
+_DTYPES = {
     "BOOL": (8, "bool"),
     "U8": (8, "uint8"),
     "I8": (8, "int8"),
@@ -101,12 +96,12 @@ def _parse(text: bytearray) -> dict[str, Any]:
     if not isinstance(header, dict):
         raise _Malformed("its header is not a JSON object")
     metadata = header.pop("__metadata__", None)
-    if metadata is not None and not _maps_to_strings(metadata):
+    if metadata is not None and not maps_to_strings(metadata):
         raise _Malformed("its __metadata__ is not a map of strings")
     return header
 
 
-def _maps_to_strings(value: Any) -> bool:
+def maps_to_strings(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(item, str) for item in value.values())
 
 
@@ -136,9 +131,9 @@ def _entry(name: str, fields: Any, data_start: int) -> Entry:
     if not isinstance(fields, dict):
         raise malformed("is not a JSON object")
     kind, shape, offsets = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
-    if not isinstance(kind, str) or kind not in DTYPES:
+    if not isinstance(kind, str) or kind not in _DTYPES:
         raise malformed(f"has the unknown dtype {kind!r:.40}")
-    bits, dtype_name = DTYPES[kind]
+    bits, dtype_name = _DTYPES[kind]
     if not hasattr(torch, dtype_name):
         raise malformed(f"has the dtype {kind}, which torch {torch.__version__} lacks")
     if shape is None or not _are_sizes(shape):
@@ -158,68 +153,3 @@ def _entry(name: str, fields: Any, data_start: int) -> Entry:
         shape = [*shape[:-1], shape[-1] // 2]
     start, end = (data_start + offset for offset in offsets)
     return Entry(name, getattr(torch, dtype_name), tuple(shape), start, end)
-
-
-@dataclass(frozen=True)
-class Model:
-    files: list[Path]
-    # The file of each tensor, if there is an index.
-    homes: Mapping[str, Path] = field(default_factory=dict)
-    # Whether it is just all that a directory has, which may be two copies of the model.
-    is_guessed: bool = False
-
-    @functools.cached_property
-    def _residents(self) -> dict[Path, set[str]]:
-        residents: dict[Path, set[str]] = {}
-        for name, home in self.homes.items():
-            residents.setdefault(home, set()).add(name)
-        return residents
-
-    def own_entries(self, path: Path, entries: list[Entry]) -> list[Entry]:
-        """Without those that the index takes from another file."""
-        if lacking := self._residents.get(path, set()) - {entry.name for entry in entries}:
-            raise InvalidArgument(f"{path} lacks {min(lacking)!r}, which the index puts there")
-        return [entry for entry in entries if self.homes.get(entry.name, path) is path]
-
-
-def find_model(source: StrPath | Iterable[StrPath]) -> Model:
-    if not isinstance(source, str | os.PathLike):
-        model = Model([Path(path) for path in source])
-    elif (path := Path(source)).is_dir():
-        model = _in_directory(path)
-    else:
-        model = _of_index(path) if path.suffix == ".json" else Model([path])
-    for path in model.files:
-        path.stat()  # A shard that is missing is told of now, and not minutes into the load.
-    return model
-
-
-def naturally(path: StrPath) -> list[str | int]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", str(path)))]
-
-
-def _in_directory(directory: Path) -> Model:
-    indexes = sorted(directory.glob("*.safetensors.index.json"))
-    if directory / INDEX in indexes or len(indexes) == 1:
-        return _of_index(directory / INDEX if len(indexes) > 1 else indexes[0])
-    if indexes:
-        raise InvalidArgument(f"{directory} has {len(indexes)} indexes, so give the path of one")
-    files = [path for path in directory.glob("*.safetensors") if not path.name.startswith(".")]
-    if not files:
-        raise InvalidArgument(f"{directory} has no .safetensors files")
-    return Model(sorted(files, key=naturally), is_guessed=True)
-
-
-def _of_index(index: Path) -> Model:
-    try:
-        weight_map = json.loads(index.read_bytes())["weight_map"]
-    except (ValueError, RecursionError, KeyError, TypeError):
-        weight_map = None
-    if not _maps_to_strings(weight_map):
-        raise InvalidArgument(f"{index} is not JSON with a weight_map from tensors to files")
-    paths = {name: index.parent / name for name in set(weight_map.values())}
-    for name in paths:
-        if os.path.isabs(name) or ".." in Path(name).parts:
-            raise InvalidArgument(f"{index} names {name!r}, which is outside its directory")
-    homes = {tensor: paths[name] for tensor, name in weight_map.items()}
-    return Model(sorted(paths.values(), key=naturally), homes)

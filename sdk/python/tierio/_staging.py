@@ -9,36 +9,12 @@ from typing import Any
 
 import torch
 
+from ._tensor_memory import PAGE_BYTES
+from ._torch_devices import bytes_of, current_stream, on_stream
+
 # As for CUDA: what one read keeps in flight, and a second call to keep the disk busy meanwhile.
 HALF_BYTES = 32 << 20
 DOUBLE_BUFFERS = 2
-_PAGE_BYTES = 4096
-
-
-def current_stream(device: torch.device) -> Any:
-    """None for a device that has no streams, whose copies then block."""
-    module = getattr(torch, device.type, None)
-    has_streams = all(hasattr(module, name) for name in ("current_stream", "stream", "Stream"))
-    return module.current_stream(device) if module and has_streams else None
-
-
-def use_on_this_thread(device: torch.device) -> None:
-    """Or a new thread's first call would set up device 0, and take memory there."""
-    module = getattr(torch, device.type, None)
-    if device.index is not None and module and hasattr(module, "set_device"):
-        module.set_device(device)
-
-
-def on_stream(device: torch.device, stream: Any) -> contextlib.AbstractContextManager[object]:
-    return (
-        contextlib.nullcontext() if stream is None else getattr(torch, device.type).stream(stream)
-    )
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    # A dimension of one item may have any stride, which a view by another dtype refuses.
-    flat = tensor.detach().view(-1)
-    return (flat if flat.stride(0) == 1 else flat.as_strided((len(flat),), (1,))).view(torch.uint8)
 
 
 class _DoubleBuffer:
@@ -47,8 +23,8 @@ class _DoubleBuffer:
         try:
             whole = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError:
-            whole = torch.empty(size + _PAGE_BYTES, dtype=torch.uint8, device="cpu")
-            whole = whole[-whole.data_ptr() % _PAGE_BYTES :][:size]
+            whole = torch.empty(size + PAGE_BYTES, dtype=torch.uint8, device="cpu")
+            whole = whole[-whole.data_ptr() % PAGE_BYTES :][:size]
         self.halves = whole.split(HALF_BYTES)
         has_streams = current_stream(device) is not None
         self.stream = getattr(torch, device.type).Stream(device) if has_streams else None

@@ -12,9 +12,9 @@ import torch
 
 from ._errors import InvalidArgument
 from ._native import File
-from ._staging import bytes_of, current_stream, on_stream, use_on_this_thread
 from ._tensor_memory import PAGE_BYTES, Layout, Mapping
 from ._tensor_slices import BLOCK_BYTES, Rows, Run, Wanted
+from ._torch_devices import bytes_of, current_stream, on_stream, use_on_this_thread
 
 Named = tuple[str, torch.Tensor]
 

@@ -17,9 +17,9 @@ from vllm.platforms import current_platform
 
 from ._engine_connection import log
 from ._errors import InvalidArgument
-from ._safetensors import naturally
-from ._staging import bytes_of
+from ._model_files import naturally
 from ._tensor_reads import READ_AHEAD_BYTES
+from ._torch_devices import bytes_of
 from .torch import iter_tensors
 
 _Weights = Generator[tuple[str, torch.Tensor], None, None]

@@ -16,7 +16,8 @@ from sglang.srt.mem_cache.pool_host import HostKVCache
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.runtime_context import get_model
 
-from ._engine_connection import Connection, Settings
+from ._engine_connection import Connection
+from ._engine_settings import Settings
 from ._sglang_pages import Pages
 
 __all__ = ["TierioStorage"]

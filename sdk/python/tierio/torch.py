@@ -12,7 +12,8 @@ import torch
 
 from . import _native
 from ._errors import InvalidArgument
-from ._safetensors import Model, StrPath, find_model, read_header
+from ._model_files import Model, find_model
+from ._safetensors import StrPath, read_header
 from ._tensor_reads import READ_AHEAD_BYTES, Job, plan, run_ahead
 from ._tensor_slices import Selection, want
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
 
-from ._engine_connection import Connection, Settings
+from ._engine_connection import Connection
+from ._engine_settings import Settings
 from ._engine_store import EngineStore, count_leading
 from ._errors import InvalidArgument
 

@@ -21,7 +21,8 @@ from vllm.v1.kv_offload.tiering.async_lookup import AsyncLookupManager
 from vllm.v1.kv_offload.tiering.backpressure import BackpressureDetector
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
-from ._engine_connection import Connection, Settings, log
+from ._engine_connection import Connection, log
+from ._engine_settings import Settings
 from ._engine_store import EngineStore
 
 __all__ = ["TierioTier"]
