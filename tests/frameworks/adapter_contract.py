@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import signal
 
 import numpy
 import pytest
@@ -38,11 +36,6 @@ def assert_loads(driver, prompt, values):
 def assert_misses(driver, prompt):
     assert driver.lookup(prompt) == 0
     assert driver.load(prompt) == 0
-
-
-def freeze(server):
-    server.process.send_signal(signal.SIGSTOP)
-    os.waitpid(server.process.pid, os.WUNTRACED)
 
 
 def key_of(kv, value):
@@ -131,13 +124,13 @@ class AdapterContract:
     def test_a_frozen_node_is_a_miss_until_it_wakes(self, open_driver, server):
         driver = open_driver(timeout=1)
         values = store(driver, 1)
-        freeze(server)
+        server.freeze()
         assert driver.load(1) == 0
         assert_misses(driver, 1)
         store(driver, 2)
         started_meanwhile = open_driver(timeout=0.5)
         assert_misses(started_meanwhile, 1)
-        server.process.send_signal(signal.SIGCONT)
+        server.thaw()
         eventually(lambda: driver.lookup(1) and started_meanwhile.lookup(1))
         assert_loads(driver, 1, values)
 

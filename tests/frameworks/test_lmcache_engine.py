@@ -1,7 +1,6 @@
 """The in-process connector, made by LMCache's own factory from the manual's configuration."""
 
 import asyncio
-import signal
 
 import numpy
 import pytest
@@ -13,7 +12,6 @@ from adapter_contract import (
     ChainContract,
     assert_loads,
     assert_misses,
-    freeze,
     key_of,
     store,
 )
@@ -117,7 +115,7 @@ class TestRemoteConnector(AdapterContract, ChainContract):
         values, connector = store(driver, 1), driver.backend.connection
 
         def cancel_while_frozen(call):
-            freeze(server)
+            server.freeze()
             pending = begin(driver, call)
             run(driver, asyncio.sleep(0.2))
             assert pending.cancel()
@@ -127,13 +125,13 @@ class TestRemoteConnector(AdapterContract, ChainContract):
         chunks, driver.chunks = driver.chunks, []
         cancel_while_frozen(connector.batched_put(driver.keys(2), chunks))
         assert [chunk.get_ref_count() for chunk in chunks] == [1] * COUNT
-        server.process.send_signal(signal.SIGCONT)
+        server.thaw()
         eventually(lambda: has_all_memory_free(driver))
         assert_loads(driver, 2, values)
         driver.release()
 
         cancel_while_frozen(connector.batched_get(driver.keys(1)))
-        server.process.send_signal(signal.SIGCONT)
+        server.thaw()
         run(driver, connector.close())
         assert has_all_memory_free(driver)
         assert_misses(driver, 1)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import signal
 import subprocess
 
 import pytest
@@ -13,7 +12,6 @@ from adapter_contract import (
     AdapterContract,
     assert_loads,
     assert_misses,
-    freeze,
     store,
 )
 from lmcache.cli.commands.server import ServerCommand
@@ -67,10 +65,10 @@ class TestL2Connector(AdapterContract):
     def test_submitting_never_waits_for_a_frozen_node(self, open_driver, server):
         driver = open_driver(timeout=60)
         store(driver, 1)
-        freeze(server)
+        server.freeze()
         task = driver.adapter.submit_lookup_and_lock_task(driver.keys(1), {})
         assert driver.adapter.query_lookup_and_lock_result(task) is None
-        server.process.send_signal(signal.SIGCONT)
+        server.thaw()
         assert driver.lookup(1) == COUNT
 
     def test_lmcaches_own_benchmark_verifies_it(self, kv):

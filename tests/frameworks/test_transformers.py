@@ -4,7 +4,6 @@ import copy
 import gc
 import os
 import runpy
-import signal
 import socket
 import subprocess
 import sys
@@ -16,7 +15,6 @@ import real_model
 import tierio
 import torch
 import transformers
-from adapter_contract import freeze
 from serving import HANG_SECONDS, eventually
 from tierio.transformers import PrefixCache
 
@@ -220,7 +218,7 @@ def test_a_node_that_is_away_is_a_miss_until_it_is_back(server, kv):
     prefixes.store(input_ids, cache)
     kv.flush()
     for go_away, come_back in [
-        (lambda: freeze(server), lambda: server.process.send_signal(signal.SIGCONT)),
+        (server.freeze, server.thaw),
         (server.stop, server.start),
     ]:
         go_away()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 
 import numpy
 import pytest
@@ -12,7 +11,6 @@ from adapter_contract import (
     AdapterContract,
     ChainContract,
     assert_misses,
-    freeze,
     key_of,
     random_values,
     store,
@@ -90,7 +88,7 @@ class TestTier(AdapterContract, ChainContract):
         # With this timeout, a call that waited would have seen its job fail.
         driver = open_driver(timeout=60)
         values = store(driver, 1)
-        freeze(server)
+        server.freeze()
         tier, (request, keys), (_, new_keys) = driver.tier, driver.request(1), driver.request(2)
         tier.submit_load(driver.job(request, {keys[0]: 4}, is_load=True))
         tier.submit_store(driver.job(request, {new_keys[1]: 1}, is_load=False))
@@ -99,7 +97,7 @@ class TestTier(AdapterContract, ChainContract):
             tier.on_schedule_end(STEP)
             assert not tier.get_finished_jobs()
         tier.on_request_finished(request)
-        server.process.send_signal(signal.SIGCONT)
+        server.thaw()
         tier.drain_jobs()
         assert [result.success for result in tier.get_finished_jobs()] == [True, True]
         assert numpy.array_equal(driver.read()[4], values[0])

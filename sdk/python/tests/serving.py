@@ -15,6 +15,7 @@ import tierio
 PROGRAM = Path(sysconfig.get_path("scripts")) / "tierio"
 # Tells a hang from a slow machine. No test measures speed.
 HANG_SECONDS = 90
+SEED = int(os.environ.get("TIERIO_TEST_SEED", "1"))
 
 
 def eventually(condition):
@@ -37,6 +38,13 @@ class Server:
     def stop(self, how=signal.SIGKILL):
         self.process.send_signal(how)
         self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
     def stats(self):
         command = [PROGRAM, "stats", "--json", "--cache-dir", self.cache_dir]

@@ -1,6 +1,5 @@
 """What holds on every accelerator. Each stand-in runs a copy only when something waits for it."""
 
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +7,9 @@ import accelerators
 import numpy
 import pytest
 import tierio
-from serving import eventually
+from serving import SEED, eventually
 
 MIB = 1 << 20
-SEED = int(os.environ.get("TIERIO_TEST_SEED", 1))
 # More than both halves of the staging.
 DATA = numpy.random.default_rng(SEED).bytes(70 * MIB + 123)
 STAND_INS = ["soft-cuda", "soft-npu"]

@@ -11,11 +11,11 @@ import pytest
 import tierio
 import torch
 from safetensors.torch import save_file
+from serving import SEED
 from tensor_files import assert_same
 from tierio.torch import iter_tensors, rank_slices
 
 MIB = 1 << 20
-SEED = int(os.environ.get("TIERIO_TEST_SEED", 1))
 INDEX = "model.safetensors.index.json"
 
 

@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import random
 import re
 import subprocess
@@ -13,10 +12,10 @@ import pytest
 import safetensors.torch
 import tierio
 import torch
+from serving import SEED
 from tensor_files import assert_same, entry, raw
 
 MIB = 1 << 20
-SEED = int(os.environ.get("TIERIO_TEST_SEED", 1))
 
 
 def known_dtypes():

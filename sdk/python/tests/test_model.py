@@ -10,7 +10,6 @@ Some keys are instead written by everyone, and only have to be whole.
 import contextlib
 import mmap
 import multiprocessing
-import os
 import random
 import signal
 import struct
@@ -19,9 +18,8 @@ import time
 import numpy
 import pytest
 import tierio
-from serving import eventually
+from serving import SEED, eventually
 
-SEED = int(os.environ.get("TIERIO_TEST_SEED", "1"))
 CLIENTS, OWNED_KEYS, KEYS, KILLS = 4, 400, 420, 36
 SIZES = [0, 40, 2000, 5000, 70_000, 70_000, 300_000, 1_100_000, 2_500_000]
 NOISE = random.Random(0).randbytes(2 * max(SIZES))

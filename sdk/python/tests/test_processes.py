@@ -15,17 +15,16 @@ fork = multiprocessing.get_context("fork")
 
 def test_a_call_that_waits_lets_other_threads_run(server, kv):
     kv.put("k", b"v")
-    server.process.send_signal(signal.SIGSTOP)
+    server.freeze()
     # Only a thread that gets the GIL during the call can wake the node.
-    threading.Timer(0.3, server.process.send_signal, [signal.SIGCONT]).start()
+    threading.Timer(0.3, server.thaw).start()
     assert kv.get("k") == b"v"
 
 
 def test_a_signal_handler_that_raises_ends_a_call_that_waits(server, kv):
     kv.put("k", b"v")
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    server.process.send_signal(signal.SIGSTOP)
-    os.waitpid(server.process.pid, os.WUNTRACED)
+    server.freeze()
     try:
         for call in (lambda: kv.get("k"), kv.flush, server.kv):
             with pytest.raises(KeyboardInterrupt):
@@ -33,7 +32,7 @@ def test_a_signal_handler_that_raises_ends_a_call_that_waits(server, kv):
                 call()
     finally:
         signal.signal(signal.SIGALRM, before)
-        server.process.send_signal(signal.SIGCONT)
+        server.thaw()
     assert kv.get("k") == b"v"
 
 
