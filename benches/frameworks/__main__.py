@@ -9,19 +9,9 @@ import os
 import tempfile
 from pathlib import Path
 
+from .environment import OFFLINE
+
 PARTS = ("vllm", "sglang", "lmcache-server", "lmcache-engine", "first-token")
-# The frameworks read these when they are imported.
-ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "LMCACHE_TRACK_USAGE": "false",
-    "VLLM_NO_USAGE_STATS": "1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "LMCACHE_LOG_LEVEL": "ERROR",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-}
 
 
 def main() -> None:
@@ -30,7 +20,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(OFFLINE, LMCACHE_LOG_LEVEL="ERROR", VLLM_LOGGING_LEVEL="ERROR")
     for part in options.parts:
         with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:
             if part == "first-token":

@@ -8,19 +8,13 @@ import pytest
 from mounting import Mounts, enter_mount_namespace
 from serving import forget_settings, temporary_server
 
+from benches.frameworks.environment import OFFLINE
+
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 # Set before any framework is imported, and inherited by the processes that tests start.
 os.environ.update(
-    # No usage reports.
-    DO_NOT_TRACK="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    LMCACHE_TRACK_USAGE="false",
-    VLLM_NO_USAGE_STATS="1",
-    # Or they learn their own address by aiming a socket at a public one.
-    SGLANG_HOST_IP="127.0.0.1",
-    VLLM_HOST_IP="127.0.0.1",
-    AWS_EC2_METADATA_DISABLED="true",
+    OFFLINE,
     # Sums are then made in one order, so logits can be compared exactly.
     OMP_NUM_THREADS="1",
     # Or PyTorch's OpenMP leaves a file in /dev/shm for every forked process.

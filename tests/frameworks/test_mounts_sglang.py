@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+
+from benches.frameworks.drivers import Model
+from benches.frameworks.drivers.sglang_storage import storage_config
 
 PAGES, PAGE_BYTES, RANKS = 64, 128 << 10, 4
 KEYS = [hashlib.sha256(bytes([number])).hexdigest() for number in range(PAGES)]
@@ -20,19 +22,7 @@ def directory(mounts, monkeypatch):
 
 
 def file_backend(rank, **extra_config):
-    config = HiCacheStorageConfig(
-        tp_rank=rank,
-        tp_size=RANKS,
-        pp_rank=0,
-        pp_size=1,
-        attn_cp_rank=0,
-        attn_cp_size=1,
-        is_mla_model=False,
-        enable_storage_metrics=False,
-        is_page_first_layout=True,
-        model_name="org/model",
-        extra_config=extra_config,
-    )
+    config = storage_config(Model("org/model", rank=rank, ranks=RANKS), extra_config)
     return StorageBackendFactory.create_backend("file", config, None)
 
 

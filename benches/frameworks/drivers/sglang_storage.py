@@ -54,6 +54,24 @@ def host_pool(model: Model, pages: int, page_tokens: int, layout: str, is_mla: b
     return MHATokenToKVPoolHost(device.get_device_pool_infos()[0].buffer_info, **on_host)
 
 
+def storage_config(
+    model: Model, extra: Mapping[str, object], layout: str = "page_first", is_mla: bool = False
+) -> Any:
+    return HiCacheStorageConfig(
+        tp_rank=model.rank,
+        tp_size=model.ranks,
+        pp_rank=0,
+        pp_size=1,
+        attn_cp_rank=0,
+        attn_cp_size=1,
+        is_mla_model=is_mla,
+        enable_storage_metrics=False,
+        is_page_first_layout=layout == "page_first",
+        model_name=model.name,
+        extra_config=dict(extra),
+    )
+
+
 def write_pages(pool: Any, values: Values) -> None:
     dtype = pool.get_dummy_flat_data_page().dtype
     for page, value in enumerate(values):
@@ -81,19 +99,7 @@ class SglangStorage:
         name, extra = backend
         parsed = HybridCacheController.parse_storage_backend_extra_config(json.dumps(extra))
         extra, self._passes_prefix = parsed[0], parsed[-1]
-        config = HiCacheStorageConfig(
-            tp_rank=model.rank,
-            tp_size=model.ranks,
-            pp_rank=0,
-            pp_size=1,
-            attn_cp_rank=0,
-            attn_cp_size=1,
-            is_mla_model=is_mla,
-            enable_storage_metrics=False,
-            is_page_first_layout=layout == "page_first",
-            model_name=model.name,
-            extra_config=dict(extra),
-        )
+        config = storage_config(model, extra, layout, is_mla)
         self.backend = StorageBackendFactory.create_backend(name, config, self.pool)
         self.backend.register_mem_pool_host(self.pool)
         self.backend.on_host_pools_registered()
