@@ -8,16 +8,18 @@ use tierio_transports::arena::{Runs, slice_runs};
 use tierio_transports::copy::Copier;
 use tierio_transports::disk::scatter::{Part, Reads};
 use tierio_transports::local::badge::Badge;
+use tierio_transports::lock;
 use tierio_transports::report::DirectTraffic;
 use tierio_transports::wire::direct::{
     DirectRequest, DirectResponse, MAX_BLOCKS_PER_REQUEST, OpenFile, Place, Stretch,
 };
 
 use super::blocks::{Wanted, bytes_of};
-use super::disk::{self, Descriptors, Stopper};
+use super::disk::{self, Descriptors};
 use super::landing::Landings;
+use super::stopper::Stopper;
 use crate::node::WeakNode;
-use crate::per_process::{PerProcess, lock};
+use crate::per_process::PerProcess;
 use crate::session::{Attempt, Failure, Session, misfit};
 use crate::{Node, Options, Result, Sink};
 
@@ -94,9 +96,7 @@ impl Lender {
 
 impl Reading<'_> {
     fn run(&mut self, wanted: &mut Wanted<'_, impl Sink>) -> Attempt<()> {
-        if self.session.has_pool {
-            self.land(wanted)?;
-        }
+        self.land(wanted)?;
         if self.fetch(wanted, true)? && !wanted.lacking.is_empty() {
             let before = self.traffic.memory_bytes;
             self.fetch(wanted, false)?;
