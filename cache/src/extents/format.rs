@@ -17,7 +17,6 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use tierio_transports::arena::PAGE_BYTES;
-
 use tierio_transports::checksum::checksum;
 
 use crate::pool::version::Tag;

@@ -15,8 +15,9 @@
 //! The first sector speaks for the segment, and is zero if that is empty. A lost or damaged sector
 //! has no bits set, so damage can lose a value but never bring one back.
 
-use super::format::{MAX_SEGMENTS, SEGMENT_BYTES, SegmentId, field, narrow};
 use tierio_transports::checksum::checksum;
+
+use super::format::{MAX_SEGMENTS, SEGMENT_BYTES, SegmentId, field, narrow};
 
 pub const SECTOR_BYTES: usize = 512;
 pub const SECTORS_PER_SEGMENT: usize = 16;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use futures::TryStreamExt;
+use tierio_transports::checksum::{checksum, digest};
 use tierio_transports::to_usize;
 use tokio::time::Instant;
 
@@ -12,7 +13,6 @@ use super::parcel::Pulse;
 use crate::error::{Error, Result};
 use crate::object::BLOCK_BYTES;
 use crate::origin::FileAt;
-use tierio_transports::checksum::{checksum, digest};
 
 const SPAN_BYTES: u64 = 16 * BLOCK_BYTES as u64;
 

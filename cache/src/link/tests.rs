@@ -9,13 +9,13 @@ use bytes::Bytes;
 use chrono::DateTime;
 use rustix::io::Errno;
 use tempfile::TempDir;
+use tierio_transports::checksum::{checksum, digest};
 
 use super::*;
 use crate::attributes::{Attributes, Change};
 use crate::entry::{Access, Entry, Kind};
 use crate::object::BLOCK_BYTES;
 use crate::origin::{self, Address, Environment, Use};
-use tierio_transports::checksum::{checksum, digest};
 
 struct InMemory(Bytes);
 

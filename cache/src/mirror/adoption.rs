@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::files::Mirror;
-use super::{Mirrors, format, now_ms};
+use super::{Mirrors, format};
+use crate::calendar::now_ms;
 use crate::object::{Object, ObjectId};
 
 fn with_places(id: ObjectId, sums: &[u64]) -> Vec<u64> {

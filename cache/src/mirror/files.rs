@@ -13,7 +13,7 @@ use tierio_transports::anchor::Anchor;
 use tierio_transports::disk::open_direct;
 
 use super::format::{self, Map, Stamp};
-use super::now_ms;
+use crate::calendar::now_ms;
 use crate::object::Object;
 
 const OPEN_MIRRORS: NonZeroUsize = NonZeroUsize::new(128).unwrap();

@@ -14,10 +14,10 @@
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
+use tierio_transports::checksum::checksum;
 use tierio_transports::to_usize;
 
 use crate::object::{MAX_OBJECT_BYTES, Object, ObjectId};
-use tierio_transports::checksum::checksum;
 
 const MAGIC: &[u8; 8] = b"TIOMAP\0\x01";
 pub const PINNED_AT: u64 = 8;

@@ -7,7 +7,7 @@ use tierio_transports::arena::PAGE_BYTES;
 
 use super::files::Mirror;
 use super::format::{self, Seal};
-use super::now_ms;
+use crate::calendar::now_ms;
 use crate::object::{Object, ObjectId};
 use crate::prefetch::LoadId;
 

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
+use super::Mirrors;
 use super::files::Mirror;
 use super::format::{self, Seal, Stamp};
-use super::{Mirrors, now_ms};
+use crate::calendar::now_ms;
 use crate::object::ObjectId;
 
 const READS_AT_ONCE: usize = 4;

@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
+use tierio_transports::checksum::{checksum, digest};
 use tierio_transports::to_usize;
 
 use super::budget::{Charge, Phase};
@@ -22,7 +23,6 @@ use crate::object::Object;
 use crate::reader::Piece;
 use crate::store::Content;
 use crate::tiers::Cache;
-use tierio_transports::checksum::{checksum, digest};
 
 /// A start removes these.
 pub const STAGED: &str = "staged";

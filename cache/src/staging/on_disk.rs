@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::FallocateFlags;
 use tierio_transports::arena::PAGE_BYTES;
+use tierio_transports::checksum::{Running, checksum};
 use tierio_transports::disk::start_writeback;
 use tierio_transports::to_usize;
 
@@ -17,7 +18,6 @@ use super::finished::{DataFile, Finished};
 use super::{Staging, block_range, blocks_of};
 use crate::error::Result;
 use crate::object::BLOCK_BYTES;
-use tierio_transports::checksum::{Running, checksum};
 
 /// The disk starts on each stretch of this size as soon as it is full, so that it works while the
 /// writer does, and the sync at the end finds little left.

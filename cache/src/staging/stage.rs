@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use rustix::io::Errno;
 use tierio_transports::arena::Draft;
+use tierio_transports::checksum::checksum;
 use tierio_transports::to_usize;
 
 use super::finished::Finished;
@@ -16,7 +17,6 @@ use crate::error::{Error, Result};
 use crate::object::MAX_OBJECT_BYTES;
 use crate::reader::Piece;
 use crate::store::Content;
-use tierio_transports::checksum::checksum;
 
 /// A larger file is probably scratch space, and should not push values out of memory.
 const SPILL_ABOVE_BYTES: u64 = 256 << 20;

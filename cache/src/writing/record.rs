@@ -18,11 +18,11 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tierio_transports::checksum::checksum;
 
 use crate::attributes::Attributes;
 use crate::link::Expected;
 use crate::staging::{STAGED, Staging};
-use tierio_transports::checksum::checksum;
 
 const FORMAT: u32 = 1;
 pub const RECORD: &str = "record";
