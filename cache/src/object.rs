@@ -14,6 +14,22 @@ pub const MAX_OBJECT_BYTES: u64 = 16 << 40;
 pub type Block = Arc<Buffer>;
 pub type BlockKey = (ObjectId, usize);
 
+pub fn block_count(size: u64) -> usize {
+    to_usize(size).div_ceil(BLOCK_BYTES)
+}
+
+/// The bytes of that block in a file of `size` bytes.
+pub fn block_range(index: usize, size: u64) -> Range<u64> {
+    let start = (index * BLOCK_BYTES) as u64;
+    start..size.min(start + BLOCK_BYTES as u64)
+}
+
+/// The blocks that hold any of these bytes.
+pub fn blocks_of(bytes: Range<u64>) -> Range<usize> {
+    let first = to_usize(bytes.start) / BLOCK_BYTES;
+    first..if bytes.is_empty() { first } else { block_count(bytes.end) }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectId(pub(crate) [u8; 16]);
 
@@ -46,12 +62,11 @@ pub struct Object {
 
 impl Object {
     pub fn block_count(&self) -> usize {
-        to_usize(self.size).div_ceil(BLOCK_BYTES)
+        block_count(self.size)
     }
 
     pub fn block_range(&self, index: usize) -> Range<u64> {
-        let start = (index * BLOCK_BYTES) as u64;
-        start..self.size.min(start + BLOCK_BYTES as u64)
+        block_range(index, self.size)
     }
 
     pub fn block_len(&self, index: usize) -> usize {

@@ -10,7 +10,7 @@ use tierio_transports::wire::direct::{DirectResponse, MAX_BLOCKS_PER_REQUEST, Pl
 
 use super::DirectSession;
 use crate::error::{Error, Result};
-use crate::object::{BLOCK_BYTES, Block};
+use crate::object::{BLOCK_BYTES, Block, block_count};
 use crate::reader::Reader;
 use crate::usage::Tier;
 
@@ -34,7 +34,7 @@ impl Lendable {
     }
 
     fn check(&self, mut blocks: impl ExactSizeIterator<Item = usize>) -> Result<()> {
-        let count = tierio_transports::to_usize(self.size()).div_ceil(BLOCK_BYTES);
+        let count = block_count(self.size());
         match blocks.len() <= MAX_BLOCKS_PER_REQUEST && blocks.all(|index| index < count) {
             true => Ok(()),
             false => Err(Error::Invalid("a client asked for blocks that do not fit".into())),

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::counter::Counter;
 use crate::error::{Error, Result};
-use crate::object::BLOCK_BYTES;
+use crate::object::blocks_of;
 use crate::origin::Body;
 
 /// A finished file on the local disk or in memory.
@@ -50,8 +50,7 @@ impl Cargo {
     /// `range` starts at a block, and ends at one or with the parcel.
     pub fn body(&self, range: Range<u64>, pulse: &Arc<Pulse>) -> Body {
         let Self { parcel, sent, slice_bytes } = self.clone();
-        let blocks = to_usize(range.start) / BLOCK_BYTES..to_usize(range.end).div_ceil(BLOCK_BYTES);
-        let blocks = stream::iter(blocks).then(move |index| {
+        let blocks = stream::iter(blocks_of(range)).then(move |index| {
             let parcel = parcel.clone();
             async move { parcel.block(index).await }
         });

@@ -15,11 +15,11 @@ use tierio_transports::to_usize;
 
 use super::budget::{Charge, Phase};
 use super::in_memory::InMemory;
-use super::{Staging, block_range, blocking, blocks_of};
+use super::{Staging, blocking};
 use crate::error::{Error, Result};
 use crate::link::Parcel;
 use crate::memory::OnDisk;
-use crate::object::Object;
+use crate::object::{Object, block_range, blocks_of};
 use crate::reader::Piece;
 use crate::store::Content;
 use crate::tiers::Cache;

@@ -6,18 +6,15 @@ mod in_memory;
 mod on_disk;
 mod stage;
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tierio_transports::anchor::Anchor;
-use tierio_transports::to_usize;
 use tokio::runtime::Handle;
 
 use crate::kv::Kv;
 use crate::mirror::Mirrors;
-use crate::object::BLOCK_BYTES;
 use budget::Budget;
 pub use budget::Phase;
 pub use finished::{DataFile, Finished, OWED, STAGED};
@@ -73,16 +70,6 @@ impl Staging {
 pub fn holds_owed_files(cache_dir: &Path) -> bool {
     let mut files = cache_dir.join(FOLDER).read_dir().into_iter().flatten().flatten();
     files.any(|file| file.path().extension().is_some_and(|extension| extension == OWED))
-}
-
-fn blocks_of(range: Range<u64>) -> Range<usize> {
-    let first = to_usize(range.start) / BLOCK_BYTES;
-    first..if range.is_empty() { first } else { to_usize(range.end).div_ceil(BLOCK_BYTES) }
-}
-
-fn block_range(index: usize, size: u64) -> Range<u64> {
-    let start = (index * BLOCK_BYTES) as u64;
-    start..size.min(start + BLOCK_BYTES as u64)
 }
 
 /// Runs a call that waits for a disk. It yields first, since a request starts out on one of the

@@ -13,11 +13,11 @@ use tierio_transports::checksum::{Running, checksum};
 use tierio_transports::disk::start_writeback;
 use tierio_transports::to_usize;
 
+use super::Staging;
 use super::budget::{Budget, Charge};
 use super::finished::{DataFile, Finished};
-use super::{Staging, block_range, blocks_of};
 use crate::error::Result;
-use crate::object::BLOCK_BYTES;
+use crate::object::{BLOCK_BYTES, block_count, block_range, blocks_of};
 
 /// The disk starts on each stretch of this size as soon as it is full, so that it works while the
 /// writer does, and the sync at the end finds little left.
@@ -125,7 +125,7 @@ impl OnDisk {
         self.forget_sums(size..size + 1);
         self.summing.take_if(|(reached, _)| *reached > size);
         self.file()?.set_len(size)?;
-        self.blocks.split_off(&blocks_of(0..size).end);
+        self.blocks.split_off(&block_count(size));
         self.charge.lower_to(Self::cost(self.blocks.len(), size));
         Ok(())
     }

@@ -12,9 +12,9 @@ use tierio_transports::to_usize;
 use super::finished::Finished;
 use super::in_memory::InMemory;
 use super::on_disk::OnDisk;
-use super::{Staging, block_range, blocking, blocks_of};
+use super::{Staging, blocking};
 use crate::error::{Error, Result};
-use crate::object::MAX_OBJECT_BYTES;
+use crate::object::{MAX_OBJECT_BYTES, block_range, blocks_of};
 use crate::reader::Piece;
 use crate::store::Content;
 

@@ -13,7 +13,7 @@ use tierio_transports::report::{OwedStats, OwedTo};
 use super::record::{self, Destination, RECORD, Record, TRACE, Trace};
 use crate::attributes::Attributes;
 use crate::link::Expected;
-use crate::object::BLOCK_BYTES;
+use crate::object::block_count;
 use crate::staging::{DataFile, Finished, OWED, STAGED, Staging};
 use crate::store::{Shape, Stat};
 
@@ -139,7 +139,7 @@ impl Journal {
 
     fn restore(&self, id: u64, record: Record) {
         let Record { destination, serial, size, attributes, expected, mut sums } = record;
-        sums.resize(tierio_transports::to_usize(size).div_ceil(BLOCK_BYTES), 0);
+        sums.resize(block_count(size), 0);
         let charge = self.staging.budget.as_ref().map(|budget| budget.charge_found(size));
         let file = Finished::on_disk(DataFile::owed(self.staging.clone(), id), size, sums, charge);
         let debt =

@@ -15,7 +15,7 @@ use std::path::Path;
 
 use tierio_transports::to_usize;
 
-use crate::object::BLOCK_BYTES;
+use crate::object::{BLOCK_BYTES, blocks_of};
 use order::Rank;
 
 /// Of a header or an index. A GGUF header with a vocabulary of 262,144 has about half of it.
@@ -77,10 +77,8 @@ impl Found {
         if self.tensors.is_empty() || !self.tensors.is_sorted_by(|a, b| a.0.end <= b.0.start) {
             return Err(Unreadable::Invalid);
         }
-        let in_blocks = |(bytes, rank): (Range<u64>, Rank)| Tensor {
-            rank,
-            blocks: to_usize(bytes.start) / BLOCK_BYTES..to_usize(bytes.end).div_ceil(BLOCK_BYTES),
-        };
+        let in_blocks =
+            |(bytes, rank): (Range<u64>, Rank)| Tensor { rank, blocks: blocks_of(bytes) };
         Ok(self.tensors.into_iter().map(in_blocks).collect())
     }
 }
