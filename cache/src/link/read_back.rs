@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use futures::TryStreamExt;
-use tierio_transports::checksum::{checksum, digest};
+use tierio_transports::checksum::{Running, digest};
 use tierio_transports::to_usize;
 use tokio::time::Instant;
 
@@ -35,18 +35,18 @@ impl Link {
     ) -> Result<Vec<u64>> {
         let mut left = to_usize(range.end - range.start);
         let mut body = self.origin.read(file, range).await?;
-        let (mut sums, mut block) = (Vec::new(), Vec::with_capacity(left.min(BLOCK_BYTES)));
+        let (mut sums, mut block, mut block_bytes) = (Vec::new(), Running::default(), 0);
         while left > 0 {
             let cut_short = || Error::unavailable("the origin's answer was cut short");
             let mut bytes = body.try_next().await?.ok_or_else(cut_short)?;
             *pulse.last_move.lock() = Some(Instant::now());
             while !bytes.is_empty() && left > 0 {
-                let len = bytes.len().min(BLOCK_BYTES - block.len()).min(left);
-                block.extend_from_slice(&bytes.split_to(len));
-                left -= len;
-                if block.len() == BLOCK_BYTES || left == 0 {
-                    sums.push(checksum(&[&block]));
-                    block.clear();
+                let len = bytes.len().min(BLOCK_BYTES - block_bytes).min(left);
+                block.add(&bytes.split_to(len));
+                (left, block_bytes) = (left - len, block_bytes + len);
+                if block_bytes == BLOCK_BYTES || left == 0 {
+                    sums.push(std::mem::take(&mut block).sum());
+                    block_bytes = 0;
                 }
             }
         }
