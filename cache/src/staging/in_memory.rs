@@ -110,14 +110,23 @@ impl InMemory {
     /// Leaves nothing here, unless it fails.
     pub async fn take_value(&mut self, size: usize) -> Result<Draft> {
         if size <= MAX_SMALL_BYTES {
-            let mut value = self.held.staging.kv.allocate(size).await.ok_or_else(no_memory)?;
+            let mut value = self.take_room(size).await?;
             value.write_at(0, &self.read(0..size));
             return Ok(value);
         }
         self.make_room(size).await?;
         self.write(size, &[]);
-        let mut value = self.room.take().ok_or_else(no_memory)?;
-        value.truncate(size);
-        Ok(value)
+        self.take_room(size).await
+    }
+
+    /// Whatever has not been written of it holds others' old bytes. A small value gets new room.
+    pub async fn take_room(&mut self, size: usize) -> Result<Draft> {
+        if size <= MAX_SMALL_BYTES {
+            return self.held.staging.kv.allocate(size).await.ok_or_else(no_memory);
+        }
+        self.make_room(size).await?;
+        let mut room = self.room.take().ok_or_else(no_memory)?;
+        room.truncate(size);
+        Ok(room)
     }
 }

@@ -175,7 +175,7 @@ impl Stage {
             Place::Memory(memory) => return memory.take_value(size).await,
             Place::Disk(disk) => disk,
         };
-        let mut value = InMemory::new(self.staging.clone()).take_value(size).await?;
+        let mut value = InMemory::new(self.staging.clone()).take_room(size).await?;
         let read =
             |at: u64, chunk: &mut [u8]| disk.read_into(at, chunk).map(|()| at + chunk.len() as u64);
         blocking(|| value.chunks_mut(0..size).try_fold(0, read)).await?;
