@@ -79,6 +79,11 @@ impl Entry {
         Attributes::at(self.modified.unwrap_or(otherwise), self.access.unwrap_or(Access::own(mode)))
     }
 
+    /// `None` for all but files.
+    pub(crate) fn version(&self) -> Option<&Version> {
+        if let Kind::File(version) = &self.kind { Some(version) } else { None }
+    }
+
     pub fn directory() -> Self {
         Self { kind: Kind::Directory, size: 0, modified: None, access: None, details: None }
     }

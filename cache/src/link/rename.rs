@@ -24,7 +24,7 @@ impl Link {
     ) -> Result<Entry> {
         self.check_name(to)?;
         let sink = self.sink()?;
-        let (Some(store), Kind::File(version)) = (sink.object_store(), &entry.kind) else {
+        let (Some(store), Some(version)) = (sink.object_store(), entry.version()) else {
             return self.once(sink.rename(from, to, replace)).await;
         };
         let file = FileAt { path: from, version, size: entry.size };

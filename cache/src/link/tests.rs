@@ -52,7 +52,7 @@ fn attributes() -> Attributes {
 }
 
 fn expecting(entry: &Entry) -> Expected {
-    let Kind::File(version) = &entry.kind else { panic!("{entry:?} is no file") };
+    let version = entry.version().expect("it is a file");
     Expected { tag: Some(version.tag.clone()), earlier: Vec::new() }
 }
 

@@ -134,12 +134,11 @@ pub trait Draft: Send + Sync {
 impl Found {
     /// `None` for all but files.
     pub fn file<'a>(&'a self, path: &'a Path) -> Option<FileAt<'a>> {
-        let Kind::File(version) = &self.entry.kind else { return None };
-        Some(FileAt { path, version, size: self.entry.size })
+        Some(FileAt { path, version: self.entry.version()?, size: self.entry.size })
     }
 
     pub fn tag(&self) -> Option<&str> {
-        self.file(Path::new("")).map(|file| file.version.tag.as_str())
+        self.entry.version().map(|version| version.tag.as_str())
     }
 }
 

@@ -5,7 +5,6 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::OriginFiles;
-use super::names::version_of;
 use crate::attributes::{Attributes, Change};
 use crate::entry::{Access, Entry, Kind};
 use crate::error::{Error, Result};
@@ -63,8 +62,8 @@ impl OriginFiles {
         path: &Path,
         new: Option<&Entry>,
     ) {
-        if let (Some(old), Some(new)) = (old.and_then(version_of), new)
-            && version_of(new).is_some_and(|new| self.view.link.same_content(&old.tag, &new.tag))
+        if let (Some(old), Some(new)) = (old.and_then(Entry::version), new)
+            && new.version().is_some_and(|new| self.view.link.same_content(&old.tag, &new.tag))
         {
             self.follow(old, path, new).await;
         }
@@ -128,7 +127,8 @@ impl OriginFiles {
         self.view.catalog.outdate(path);
         let old = self.entry(path).await?;
         let new = self.view.link.change(path, change).await?;
-        if let Some(old) = old.as_ref().filter(|old| old.size == new.size).and_then(version_of) {
+        if let Some(old) = old.as_ref().filter(|old| old.size == new.size).and_then(Entry::version)
+        {
             self.follow(old, path, &new).await;
         }
         self.view.catalog.note(path, Some(new.clone())).await;

@@ -12,7 +12,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::OriginFiles;
 use super::journal::Debt;
-use super::names::version_of;
 use super::record::{self, TRACE};
 use crate::attributes::Change;
 use crate::error::Result;
@@ -136,7 +135,7 @@ impl OriginFiles {
         let Some(now) = self.account.debt(path) else { return Ok(()) };
         if !Arc::ptr_eq(&now.file, &debt.file) {
             if let (None, Some(now)) = (&landed.aside, self.account.debts.lock().get_mut(path)) {
-                let tag = version_of(&landed.entry).map(|version| version.tag.clone());
+                let tag = landed.entry.version().map(|version| version.tag.clone());
                 now.expected = Expected { tag, ..Expected::default() };
             }
             self.note_landed(path, &debt.file, debt.attributes, &landed).await;

@@ -7,16 +7,12 @@ use std::time::Duration;
 use super::OriginFiles;
 use super::journal::under;
 use crate::attributes::Attributes;
-use crate::entry::{Entry, Kind, Version};
-use crate::error::{Error, Result};
+use crate::entry::Entry;
+use crate::error::Result;
 use crate::store::{Names, Opened, Shape, Stat};
 
 /// An answer this young is as good as a new one. The lookup before an open has often just got it.
 const FRESH_FOR: Duration = Duration::from_secs(1);
-
-pub fn version_of(entry: &Entry) -> Option<&Version> {
-    if let Kind::File(version) = &entry.kind { Some(version) } else { None }
-}
 
 impl OriginFiles {
     pub(super) fn attributes_of(&self, entry: &Entry) -> Attributes {
@@ -33,7 +29,7 @@ impl OriginFiles {
         stat.links = entry.details.map_or(1, |details| details.links);
         let has_names = stat.links > 1 && stat.shape != Shape::Directory;
         stat.identity = entry.details.filter(|_| has_names).map(|details| details.inode);
-        if let Some(version) = version_of(entry) {
+        if let Some(version) = entry.version() {
             let mut versions = self.versions.lock();
             stat.version = versions.number_of(version.object);
             stat.tag = Some(version.tag.as_str().into());
@@ -92,15 +88,11 @@ impl OriginFiles {
         if let Some(debt) = self.account.debts.lock().get(path) {
             return Ok(Some(Opened { stat: debt.stat(), content: self.open_local(&debt.file) }));
         }
-        let Some(entry) = self.entry(path).await?.filter(|entry| version_of(entry).is_some())
-        else {
+        let Some(entry) = self.entry(path).await?.filter(|entry| entry.version().is_some()) else {
             return Ok(None);
         };
         let stat = self.stat_of(&entry);
-        Ok::<_, Error>(Some(Opened {
-            content: self.open_at_origin(stat.version, path, &entry)?,
-            stat,
-        }))
+        Ok(Some(Opened { content: self.open_at_origin(stat.version, path, &entry)?, stat }))
     }
 
     /// The mount itself has made `path` so at the origin.
@@ -113,7 +105,7 @@ impl OriginFiles {
             .filter(|old| Some(&old.kind) != entry.as_ref().map(|new| &new.kind));
         self.view.catalog.note(path, entry).await;
         // Nothing will ask for it again, and its room is better spent than on files that may be.
-        if let Some(old) = replaced.as_ref().and_then(version_of) {
+        if let Some(old) = replaced.as_ref().and_then(Entry::version) {
             self.view.cache.local.evict_if_unused(old.object).await;
         }
         if let Some(parent) = path.parent().filter(|_| self.view.link.is_file_system()) {

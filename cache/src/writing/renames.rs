@@ -6,7 +6,6 @@ use rustix::io::Errno;
 
 use super::OriginFiles;
 use super::journal::Debt;
-use super::names::version_of;
 use crate::attributes::Change;
 use crate::entry::{Entry, Kind};
 use crate::error::Result;
@@ -79,7 +78,7 @@ impl OriginFiles {
         let new = renamed
             .inspect_err(|_| [from, to].iter().for_each(|path| self.view.catalog.outdate(path)))?;
         // A bucket's copy was conditional, though it may have another ETag.
-        match version_of(&old).filter(|_| !self.view.link.is_file_system()) {
+        match old.version().filter(|_| !self.view.link.is_file_system()) {
             Some(old) => self.follow(old, to, &new).await,
             None => self.follow_if_same(Some(&old), to, Some(&new)).await,
         }
@@ -103,7 +102,7 @@ impl OriginFiles {
         for own in files {
             let path = moved(&own.path);
             if let Ok(Some(new)) = self.entry(&path).await
-                && version_of(&new).is_some_and(|new| new.tag == own.version.tag)
+                && new.version().is_some_and(|new| new.tag == own.version.tag)
             {
                 self.follow(&own.version, &path, &new).await;
             }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::OriginFiles;
 use crate::attributes::Attributes;
 use crate::direct::Lendable;
-use crate::entry::{Entry, Kind, Version};
+use crate::entry::{Entry, Version};
 use crate::error::{Error, Result};
 use crate::object::{Object, ObjectId};
 use crate::path_locks::PathLocks;
@@ -101,7 +101,7 @@ impl OriginFiles {
         entry: &Entry,
     ) -> Result<Arc<OpenVersion>> {
         let reader = self.view.open_file(path, entry)?;
-        if let (Kind::File(version), mut versions) = (&entry.kind, self.versions.lock())
+        if let (Some(version), mut versions) = (entry.version(), self.versions.lock())
             && versions.get(number).is_none()
         {
             versions.note(
@@ -126,8 +126,11 @@ impl OriginFiles {
     }
 
     pub(super) fn object_at(&self, path: &Path, entry: &Entry) -> Option<Object> {
-        let Kind::File(version) = &entry.kind else { return None };
-        Some(Object { id: version.object, size: entry.size, name: self.view.name_of(path) })
+        Some(Object {
+            id: entry.version()?.object,
+            size: entry.size,
+            name: self.view.name_of(path),
+        })
     }
 
     /// The origin has the bytes of version `number` as `entry` now.
@@ -138,7 +141,7 @@ impl OriginFiles {
         entry: &Entry,
         attributes: Option<Attributes>,
     ) {
-        let Kind::File(version) = entry.kind.clone() else { return };
+        let Some(version) = entry.version().cloned() else { return };
         let open = {
             let mut versions = self.versions.lock();
             versions.note(number, Own { path: path.into(), version, attributes });

@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, OnceCell};
 
 use super::address::Repository;
 use super::{Body, Bookmark, FileAt, Origin, Page, web};
-use crate::entry::{Entry, Kind};
+use crate::entry::Entry;
 use crate::error::{Error, Result};
 pub use access::Access;
 pub use cache_layout::CacheLayout;
@@ -206,8 +206,8 @@ impl Origin for Hub {
 
     async fn read(&self, file: FileAt<'_>, range: Range<u64>) -> Result<Body> {
         // A version remembered from an earlier mount may not be in this commit.
-        let pinned = self.tree().await?.get(file.path).map(|entry| entry.kind);
-        if !matches!(pinned, Some(Kind::File(version)) if version == *file.version) {
+        let pinned = self.tree().await?.get(file.path);
+        if pinned.as_ref().and_then(Entry::version) != Some(file.version) {
             return Err(Error::Changed);
         }
         if let Some(url) = self.signed_urls.get(file.path).await {
