@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use super::OriginFiles;
 use super::journal::Debt;
 use super::record::{self, TRACE};
+use super::{OriginFiles, by_path};
 use crate::attributes::Change;
 use crate::error::Result;
 use crate::link::Expected;
@@ -171,7 +171,7 @@ impl OriginFiles {
     }
 
     pub(super) fn keep_time_of_directory(&self, path: &Path, modified: DateTime<Utc>) {
-        if self.account.paths_under(path).iter().any(|owed| owed.parent() == Some(path)) {
+        if by_path::names_in(&self.account.debts.lock(), path).next().is_some() {
             self.couriers.directory_times.lock().insert(path.into(), modified);
         }
     }
@@ -185,8 +185,7 @@ impl OriginFiles {
         let _ = self.view.link.change(directory, &change).await;
         self.view.catalog.outdate(directory);
         let debts = self.account.debts.lock();
-        let mut owed = super::journal::under(&debts, directory).map(|(path, _)| path);
-        if !owed.any(|path| path != landed && path.parent() == Some(directory)) {
+        if by_path::names_in(&debts, directory).all(|name| Some(name) == landed.file_name()) {
             self.couriers.directory_times.lock().remove(directory);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::journal::under;
+use super::by_path;
 use crate::attributes::Attributes;
 
 pub struct Local {
@@ -35,9 +35,7 @@ impl Directories {
     }
 
     pub fn names_in(&self, directory: &Path) -> Vec<OsString> {
-        let children =
-            under(&self.0, directory).filter(|(path, _)| path.parent() == Some(directory));
-        children.filter_map(|(path, _)| Some(path.file_name()?.into())).collect()
+        by_path::names_in(&self.0, directory).map(OsString::from).collect()
     }
 
     pub fn wanting_markers(&self) -> Vec<PathBuf> {

@@ -1,6 +1,7 @@
 //! What the node owes to origins. Credentials are not stored, so a debt waits for a mount to pay it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tierio_transports::report::{OwedStats, OwedTo};
 
+use super::by_path;
 use super::record::{self, Destination, RECORD, Record, TRACE, Trace};
 use crate::attributes::Attributes;
 use crate::link::Expected;
@@ -55,7 +57,11 @@ impl Account {
     }
 
     pub fn paths_under(&self, directory: &Path) -> Vec<PathBuf> {
-        under(&self.debts.lock(), directory).map(|(path, _)| path.clone()).collect()
+        by_path::under(&self.debts.lock(), directory).map(|(path, _)| path.clone()).collect()
+    }
+
+    pub fn names_in(&self, directory: &Path) -> Vec<OsString> {
+        by_path::names_in(&self.debts.lock(), directory).map(OsString::from).collect()
     }
 
     pub fn destination(&self, path: &Path) -> Destination {
@@ -83,14 +89,6 @@ impl Account {
             error: latest.map(|(path, (_, cause))| format!("{}: {cause}", path.display())),
         }
     }
-}
-
-/// `directory` itself too.
-pub fn under<'a, T>(
-    by_path: &'a BTreeMap<PathBuf, T>,
-    directory: &'a Path,
-) -> impl Iterator<Item = (&'a PathBuf, &'a T)> {
-    by_path.range(directory.to_owned()..).take_while(move |(path, _)| path.starts_with(directory))
 }
 
 pub struct Journal {

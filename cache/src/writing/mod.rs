@@ -1,5 +1,6 @@
 //! An origin as the store of a writable mount.
 
+mod by_path;
 mod changes;
 mod couriers;
 mod debts;

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::OriginFiles;
-use super::journal::under;
 use crate::attributes::Attributes;
 use crate::entry::Entry;
 use crate::error::Result;
@@ -69,12 +68,7 @@ impl OriginFiles {
 
     pub(super) async fn names_in(&self, directory: &Path) -> Result<Names> {
         // Before the origin's, since a file that lands meanwhile moves from here to there.
-        let owed: Vec<_> = {
-            let debts = self.account.debts.lock();
-            let children =
-                under(&debts, directory).filter(|(path, _)| path.parent() == Some(directory));
-            children.filter_map(|(path, _)| Some((path.file_name()?.into(), Shape::File))).collect()
-        };
+        let owed = self.account.names_in(directory).into_iter().map(|name| (name, Shape::File));
         let listing = self.view.list(directory).await?.value;
         let listed = listing.iter().map(|(name, entry)| (name.clone(), (&entry.kind).into()));
         let local = self.directories.lock().names_in(directory);
