@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use super::journal::Debt;
+use super::account::Debt;
 use super::record::{self, TRACE};
 use super::{OriginFiles, by_path};
 use crate::attributes::Change;

@@ -7,25 +7,11 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::OriginFiles;
-use super::journal::Debt;
+use super::account::Debt;
 use crate::error::{Error, Result};
-use crate::link::Expected;
 use crate::staging::{Phase, blocking};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
-
-impl Debt {
-    pub fn may_be_at_origin(&self) -> bool {
-        self.may_have_landed || self.expected != Expected::default()
-    }
-
-    /// What a file that takes this one's place may find at the origin.
-    pub fn expected_after(&self) -> Expected {
-        let mut expected = self.expected.clone();
-        expected.earlier.extend(self.may_have_landed.then(|| (self.file.size, self.file.digest)));
-        expected
-    }
-}
 
 impl OriginFiles {
     /// Puts `debt` at `to`, in place of what is owed there and at `from`.

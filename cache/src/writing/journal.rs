@@ -1,95 +1,18 @@
 //! What the node owes to origins. Credentials are not stored, so a debt waits for a mount to pay it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsString;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use tierio_transports::report::{OwedStats, OwedTo};
+use tierio_transports::report::OwedStats;
 
-use super::by_path;
+use super::account::{Account, Debt};
 use super::record::{self, Destination, RECORD, Record, TRACE, Trace};
-use crate::attributes::Attributes;
-use crate::link::Expected;
 use crate::object::block_count;
 use crate::staging::{DataFile, Finished, OWED, STAGED, Staging};
-use crate::store::{Shape, Stat};
-
-#[derive(Clone)]
-pub struct Debt {
-    pub file: Arc<Finished>,
-    pub attributes: Attributes,
-    pub expected: Expected,
-    /// Its upload has got as far as its last step, so the origin may have it already.
-    pub may_have_landed: bool,
-    pub failure: Option<(Instant, String)>,
-}
-
-impl Debt {
-    pub fn stat(&self) -> Stat {
-        let stat = Stat::new(Shape::File, self.file.size, self.attributes, self.file.id);
-        Stat { digest: Some(self.file.digest), ..stat }
-    }
-}
-
-/// One origin's debts.
-pub struct Account {
-    pub home: String,
-    pub origin: String,
-    pub debts: Mutex<BTreeMap<PathBuf, Debt>>,
-    /// What an earlier node's uploads have left at the origin, each with its id.
-    pub traces: Mutex<Vec<(u64, Trace)>>,
-    is_claimed: AtomicBool,
-}
-
-impl Account {
-    pub fn new(home: &str, origin: &str) -> Arc<Self> {
-        let (debts, traces, is_claimed) = Default::default();
-        Arc::new(Self { home: home.into(), origin: origin.into(), debts, traces, is_claimed })
-    }
-
-    pub fn debt(&self, path: &Path) -> Option<Debt> {
-        self.debts.lock().get(path).cloned()
-    }
-
-    pub fn paths_under(&self, directory: &Path) -> Vec<PathBuf> {
-        by_path::under(&self.debts.lock(), directory).map(|(path, _)| path.clone()).collect()
-    }
-
-    pub fn names_in(&self, directory: &Path) -> Vec<OsString> {
-        by_path::names_in(&self.debts.lock(), directory).map(OsString::from).collect()
-    }
-
-    pub fn destination(&self, path: &Path) -> Destination {
-        Destination { home: self.home.clone(), origin: self.origin.clone(), path: path.into() }
-    }
-
-    /// Returns whether no other mount is paying it.
-    pub fn claim(&self) -> bool {
-        !self.is_claimed.swap(true, Ordering::Relaxed)
-    }
-
-    pub fn release(&self) {
-        self.is_claimed.store(false, Ordering::Relaxed);
-    }
-
-    pub fn stats(&self) -> OwedTo {
-        let debts = self.debts.lock();
-        let failures = debts.iter().filter_map(|(path, debt)| Some((path, debt.failure.as_ref()?)));
-        let latest = failures.max_by_key(|(_, (at, _))| *at);
-        OwedTo {
-            name: self.origin.clone(),
-            files: debts.len() as u64,
-            bytes: debts.values().map(|debt| debt.file.size).sum(),
-            uploading: self.is_claimed.load(Ordering::Relaxed),
-            error: latest.map(|(path, (_, cause))| format!("{}: {cause}", path.display())),
-        }
-    }
-}
 
 pub struct Journal {
     staging: Arc<Staging>,

@@ -1,5 +1,6 @@
 //! An origin as the store of a writable mount.
 
+mod account;
 mod by_path;
 mod changes;
 mod couriers;
@@ -35,9 +36,9 @@ use crate::path_locks::PathLocks;
 use crate::staging::{Phase, Stage};
 use crate::store::{Cursor, Names, Opened, Publication, Rejected, Shape, Space, Stat, Store};
 use crate::view::View;
+use account::Account;
 use couriers::Couriers;
 use directories::Directories;
-use journal::Account;
 pub use journal::Journal;
 use versions::Versions;
 

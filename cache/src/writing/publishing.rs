@@ -8,7 +8,7 @@ use tierio_transports::report::Conflict;
 use tierio_transports::wire::WriteMode;
 
 use super::OriginFiles;
-use super::journal::Debt;
+use super::account::Debt;
 use super::record::{self, TRACE, Trace};
 use crate::attributes::Attributes;
 use crate::error::{Error, Result};

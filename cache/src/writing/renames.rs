@@ -5,7 +5,7 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::OriginFiles;
-use super::journal::Debt;
+use super::account::Debt;
 use crate::attributes::Change;
 use crate::entry::{Entry, Kind};
 use crate::error::Result;
