@@ -5,15 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
+use super::OriginFiles;
 use super::account::Debt;
 use super::record::{self, TRACE};
-use super::{OriginFiles, by_path};
-use crate::attributes::Change;
 use crate::error::Result;
 use crate::link::Expected;
 use crate::staging::{Phase, blocking};
@@ -29,14 +27,12 @@ pub struct Couriers {
     turns: Semaphore,
     pub hurry: Notify,
     draining: CancellationToken,
-    /// Times that were set on directories, which uploads into them would undo.
-    directory_times: Mutex<HashMap<PathBuf, DateTime<Utc>>>,
 }
 
 impl Couriers {
     pub fn new(at_once: usize) -> Self {
-        let (running, hurry, draining, directory_times) = Default::default();
-        Self { running, turns: Semaphore::new(at_once), hurry, draining, directory_times }
+        let (running, hurry, draining) = Default::default();
+        Self { running, turns: Semaphore::new(at_once), hurry, draining }
     }
 
     /// What it is sending to `path` must not land there.
@@ -51,8 +47,8 @@ impl Couriers {
 }
 
 impl OriginFiles {
-    /// Clears away what an earlier node left at the origin, and takes up its debts.
-    pub(super) async fn resume(
+    /// Clears away what an earlier node's unfinished uploads have left at the origin.
+    pub(super) async fn clear_traces(
         self: Arc<Self>,
         _no_uploads: tokio::sync::OwnedRwLockWriteGuard<()>,
     ) {
@@ -167,26 +163,6 @@ impl OriginFiles {
                 self.move_debt(path, path, Debt { expected: landing.expected_after(), ..now }).await
             }
             None => Ok(()),
-        }
-    }
-
-    pub(super) fn keep_time_of_directory(&self, path: &Path, modified: DateTime<Utc>) {
-        if by_path::names_in(&self.account.debts.lock(), path).next().is_some() {
-            self.couriers.directory_times.lock().insert(path.into(), modified);
-        }
-    }
-
-    async fn restore_time_of_directory(&self, landed: &Path) {
-        let directory = landed.parent().unwrap_or(landed);
-        let Some(modified) = self.couriers.directory_times.lock().get(directory).copied() else {
-            return;
-        };
-        let change = Change { modified: Some(modified), ..Change::default() };
-        let _ = self.view.link.change(directory, &change).await;
-        self.view.catalog.outdate(directory);
-        let debts = self.account.debts.lock();
-        if by_path::names_in(&debts, directory).all(|name| Some(name) == landed.file_name()) {
-            self.couriers.directory_times.lock().remove(directory);
         }
     }
 }

@@ -6,6 +6,7 @@ mod changes;
 mod couriers;
 mod debts;
 mod directories;
+mod directory_times;
 mod journal;
 mod names;
 mod publishing;
@@ -13,6 +14,7 @@ mod record;
 mod renames;
 mod versions;
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,7 +23,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
-use futures::StreamExt;
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -30,7 +31,7 @@ use tierio_transports::wire::WriteMode;
 
 use crate::attributes::Change;
 use crate::counter::Counter;
-use crate::entry::{Access, Kind};
+use crate::entry::Access;
 use crate::error::{Error, Result};
 use crate::path_locks::PathLocks;
 use crate::staging::{Phase, Stage};
@@ -43,7 +44,6 @@ pub use journal::Journal;
 use versions::Versions;
 
 const UNANSWERED_PATHS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-const MARKERS_AT_ONCE: usize = 16;
 /// The mount's own changes reach the kernel by themselves. This bounds the wait for those of its uploads.
 const MAX_DIRECTORY_TTL: Duration = Duration::from_secs(1);
 
@@ -61,6 +61,7 @@ pub struct OriginFiles {
     cleared: Arc<tokio::sync::RwLock<()>>,
     versions: Mutex<Versions>,
     directories: Mutex<Directories>,
+    directory_times: Mutex<HashMap<PathBuf, DateTime<Utc>>>,
     /// The sizes and digests of files whose writing through failed, but may have landed.
     unanswered: Mutex<LruCache<PathBuf, Vec<(u64, u64)>>>,
     sent_bytes: Arc<Counter>,
@@ -97,6 +98,7 @@ impl OriginFiles {
             cleared: Arc::default(),
             versions: Mutex::default(),
             directories: Mutex::default(),
+            directory_times: Mutex::default(),
             unanswered: Mutex::new(LruCache::new(UNANSWERED_PATHS)),
             sent_bytes: Arc::default(),
             uploaded_files: Counter::default(),
@@ -104,7 +106,7 @@ impl OriginFiles {
             is_closed: AtomicBool::new(false),
         });
         let no_uploads = files.cleared.clone().try_write_owned().expect("nobody has had it yet");
-        tokio::spawn(files.clone().resume(no_uploads));
+        tokio::spawn(files.clone().clear_traces(no_uploads));
         for (path, debt) in files.account.debts.lock().iter_mut() {
             debt.failure = None;
             debt.file.enter(Phase::Leaving);
@@ -125,21 +127,6 @@ impl OriginFiles {
         }
         self.account.debts.lock().values().for_each(|debt| debt.file.enter(Phase::Staying));
         self.account.release();
-    }
-
-    /// A marker for each directory as it is made would cost a request, and most get a file.
-    async fn mark_empty_directories(&self) {
-        let wanting = self.directories.lock().wanting_markers();
-        let mark = |path: PathBuf| async move {
-            self.view.catalog.outdate(&path);
-            if let Ok(None) = self.entry(&path).await
-                && let Err(error) =
-                    self.view.link.make(&path, &Kind::Directory, Access::own(0o755)).await
-            {
-                tracing::warn!(directory = ?self.view.name_of(&path), "cannot keep it, as it is empty: {error}");
-            }
-        };
-        futures::stream::iter(wanting).for_each_concurrent(MARKERS_AT_ONCE, mark).await;
     }
 
     pub fn view(&self) -> &Arc<View> {

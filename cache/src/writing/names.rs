@@ -106,15 +106,4 @@ impl OriginFiles {
             self.view.catalog.outdate(parent);
         }
     }
-
-    /// In a bucket, keeps the directory of `path` there whatever becomes of its keys.
-    pub(super) fn touch_parent_of(&self, path: &Path, may_be_empty: bool) {
-        if let Some(parent) = path.parent().filter(|_| !self.view.link.is_file_system()) {
-            let usual = self.attributes_of(&Entry::directory());
-            let mut directories = self.directories.lock();
-            let local = directories.keep(parent, usual);
-            local.may_be_empty = may_be_empty;
-            local.attributes.note_modified();
-        }
-    }
 }
