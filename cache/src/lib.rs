@@ -35,6 +35,7 @@ mod tiers;
 mod timer;
 mod usage;
 mod view;
+pub mod weak_maps;
 mod writing;
 
 pub use attributes::{Attributes, Change};

@@ -22,6 +22,7 @@ use crate::reader::Backing;
 use crate::reader::{Piece, Reader};
 use crate::staging::Finished;
 use crate::store::Content;
+use crate::weak_maps;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
@@ -113,16 +114,8 @@ impl OriginFiles {
     }
 
     fn share(&self, number: u64, size: u64, source: Source) -> Arc<OpenVersion> {
-        let open = &mut self.versions.lock().open;
-        if open.len() == open.capacity() {
-            open.retain(|_, version| version.strong_count() > 0);
-        }
-        open.get(&number).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let at_origin = self.at_origin.clone();
-            let version = Arc::new(OpenVersion { size, source: source.into(), at_origin });
-            open.insert(number, Arc::downgrade(&version));
-            version
-        })
+        let new = || OpenVersion { size, source: source.into(), at_origin: self.at_origin.clone() };
+        weak_maps::get_or_add(&mut self.versions.lock().open, number, new)
     }
 
     pub(super) fn object_at(&self, path: &Path, entry: &Entry) -> Option<Object> {

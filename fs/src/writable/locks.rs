@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use fuser::{Errno, LockOwner};
 use parking_lot::Mutex;
+use tierio_cache::weak_maps;
 use tokio::sync::Notify;
 
 use super::Shared;
@@ -67,14 +68,7 @@ impl Lock {
 
 impl Locks {
     fn named(name: String) -> Arc<Self> {
-        let mut by_name = BY_NAME.lock();
-        if by_name.len() == by_name.capacity() {
-            by_name.retain(|_, locks| locks.strong_count() > 0);
-        }
-        let known = by_name.entry(name).or_default();
-        let locks = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&locks);
-        locks
+        weak_maps::get_or_add(&mut BY_NAME.lock(), name, Self::default)
     }
 
     pub fn forget_name(name: &str) {

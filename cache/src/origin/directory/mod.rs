@@ -21,6 +21,7 @@ use super::sink::Sink;
 use super::{Body, Bookmark, FileAt, Origin, Page, Use};
 use crate::entry::Entry;
 use crate::error::{Error, Result};
+use crate::weak_maps;
 use tree::{Tree, classify, read_chunk};
 
 /// A hung call keeps its thread, so one path may take only a small share of them.
@@ -47,15 +48,8 @@ impl Threads {
         path: &Path,
         call: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        let share = {
-            let mut by_path = self.by_path.lock();
-            by_path.retain(|_, share| share.strong_count() > 0);
-            by_path.get(path).and_then(Weak::upgrade).unwrap_or_else(|| {
-                let share = Arc::new(Semaphore::new(THREADS_PER_PATH));
-                by_path.insert(path.into(), Arc::downgrade(&share));
-                share
-            })
-        };
+        let new = || Semaphore::new(THREADS_PER_PATH);
+        let share = weak_maps::get_or_add(&mut self.by_path.lock(), path.into(), new);
         let permits = (share.acquire_owned().await, self.all.clone().acquire_owned().await);
         let thread = tokio::task::spawn_blocking(move || {
             let _held_until_the_call_returns = permits;
