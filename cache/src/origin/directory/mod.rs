@@ -3,30 +3,25 @@
 mod changes;
 mod draft;
 mod sink;
+mod threads;
 mod tree;
 
-use std::collections::HashMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::StreamExt;
-use parking_lot::Mutex;
 use tierio_transports::to_usize;
-use tokio::sync::Semaphore;
 
 use super::sink::Sink;
 use super::{Body, Bookmark, FileAt, Origin, Page, Use};
 use crate::entry::Entry;
-use crate::error::{Error, Result};
-use crate::weak_maps;
+use crate::error::Result;
+use threads::Threads;
 use tree::{Tree, classify, read_chunk};
 
-/// A hung call keeps its thread, so one path may take only a small share of them.
-const THREADS_PER_PATH: usize = 16;
-const THREADS: usize = 1024;
 const CHUNK_BYTES: u64 = 512 << 10;
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -37,31 +32,9 @@ pub struct Directory {
     threads: Arc<Threads>,
 }
 
-struct Threads {
-    all: Arc<Semaphore>,
-    by_path: Mutex<HashMap<PathBuf, Weak<Semaphore>>>,
-}
-
-impl Threads {
-    async fn run<T: Send + 'static>(
-        &self,
-        path: &Path,
-        call: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T> {
-        let new = || Semaphore::new(THREADS_PER_PATH);
-        let share = weak_maps::get_or_add(&mut self.by_path.lock(), path.into(), new);
-        let permits = (share.acquire_owned().await, self.all.clone().acquire_owned().await);
-        let thread = tokio::task::spawn_blocking(move || {
-            let _held_until_the_call_returns = permits;
-            call()
-        });
-        thread.await.map_err(|error| Error::unavailable(error.to_string()))
-    }
-}
-
 impl Directory {
     pub async fn open(root: &Path, Use { private, writable }: Use) -> Self {
-        let threads = Threads { all: Arc::new(Semaphore::new(THREADS)), by_path: Mutex::default() };
+        let threads = Threads::default();
         let given = root.to_owned();
         let resolving = threads.run(root, || std::fs::canonicalize(given));
         let canonical = match tokio::time::timeout(RESOLVE_TIMEOUT, resolving).await {
