@@ -62,3 +62,19 @@ impl From<std::io::Error> for Error {
         Self::refused(Errno::from_io_error(&error).unwrap_or(Errno::IO), error.to_string())
     }
 }
+
+/// The innermost cause, which unlike the outer ones does not quote a URL that may be signed.
+pub fn root_cause<'a>(
+    mut error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error
+}
+
+/// Refuses a file of a later release. `subject` ends in its verb, as in "its devices have".
+pub fn newer_format(subject: &str, found: u32, known: u32) -> std::io::Error {
+    let cause = format!("{subject} format {found} and this tierio knows {known}; upgrade");
+    std::io::Error::new(std::io::ErrorKind::Unsupported, cause)
+}

@@ -16,6 +16,7 @@ use tierio_transports::arena::PAGE_BYTES;
 use tierio_transports::checksum::checksum;
 
 use super::format::{VERSION, field};
+use crate::error::newer_format;
 
 /// Nothing else is written to so much of either end of a device, which is where others look for
 /// their own signatures.
@@ -66,8 +67,7 @@ impl Label {
     pub fn in_page(page: &[u8]) -> io::Result<Option<Self>> {
         let version = u32::from_le_bytes(field(page, MAGIC.len()));
         if version > VERSION && page.starts_with(&preamble(version)) {
-            let cause = format!("it has format {version} and this tierio knows {VERSION}; upgrade");
-            return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
+            return Err(newer_format("it has", version, VERSION));
         }
         let [node, device] = [24, 32].map(|at| u64::from_le_bytes(field(page, at)));
         // Partitioning tools keep the boot code of the first sector, which is where the label is.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tierio_transports::wire::devices::Class;
 
 use super::format::{DeviceId, VERSION};
+use crate::error::newer_format;
 use crate::object::ObjectId;
 
 const FILE: &str = "devices.json";
@@ -58,12 +59,7 @@ impl Roster {
         };
         match serde_json::from_slice(&text).map_err(damaged)? {
             Versioned { version: ..=VERSION } => serde_json::from_slice(&text).map_err(damaged),
-            Versioned { version } => Err(io::Error::new(
-                io::ErrorKind::Unsupported,
-                format!(
-                    "its devices have format {version} and this tierio knows {VERSION}; upgrade"
-                ),
-            )),
+            Versioned { version } => Err(newer_format("its devices have", version, VERSION)),
         }
     }
 

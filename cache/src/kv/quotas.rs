@@ -14,6 +14,7 @@ use super::namespaces::too_many_namespaces;
 use super::policy::Slot;
 use super::retention::Need;
 use super::state::State;
+use crate::error::newer_format;
 use crate::health::{Health, OVERDUE_AFTER};
 
 const FILE: &str = "quotas.json";
@@ -31,10 +32,7 @@ pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
     let read = std::fs::read(folder.join(FILE)).and_then(|text| Ok(serde_json::from_slice(&text)?));
     match read {
         Ok(Saved { version: ..=VERSION, bytes }) => Ok(bytes),
-        Ok(Saved { version, .. }) => Err(io::Error::new(
-            io::ErrorKind::Unsupported,
-            format!("its KV quotas have format {version} and this tierio knows {VERSION}; upgrade"),
-        )),
+        Ok(Saved { version, .. }) => Err(newer_format("its KV quotas have", version, VERSION)),
         Err(error) => {
             if error.kind() != io::ErrorKind::NotFound {
                 tracing::warn!("going on without the KV quotas, which cannot be read: {error}");

@@ -11,7 +11,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, Response, StatusCode, Url};
 
 use super::Body;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, root_cause};
 
 const MAX_DOCUMENT_BYTES: usize = 64 << 20;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -78,16 +78,6 @@ pub fn last_modified(response: &Response) -> Option<DateTime<Utc>> {
 pub fn parse_time(text: &str) -> Option<DateTime<Utc>> {
     let time = DateTime::parse_from_rfc3339(text).or_else(|_| DateTime::parse_from_rfc2822(text));
     DateTime::from_timestamp(time.ok()?.timestamp(), 0)
-}
-
-/// The innermost cause, which unlike the outer ones does not quote a URL that may be signed.
-pub fn root_cause<'a>(
-    mut error: &'a (dyn std::error::Error + 'static),
-) -> &'a (dyn std::error::Error + 'static) {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error
 }
 
 pub fn transport_error(error: reqwest::Error) -> Error {

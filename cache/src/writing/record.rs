@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use tierio_transports::checksum::checksum;
 
 use crate::attributes::Attributes;
+use crate::error::newer_format;
 use crate::link::Expected;
 use crate::staging::{STAGED, Staging};
 
@@ -101,12 +102,7 @@ fn decode<T: DeserializeOwned>(text: &str) -> io::Result<T> {
     let (line, _) = whole.ok_or_else(|| io::Error::other("it fails its checksum"))?;
     match serde_json::from_str::<Versioned<()>>(line)?.format {
         ..=FORMAT => Ok(serde_json::from_str(line)?),
-        format => Err(io::Error::new(
-            io::ErrorKind::Unsupported,
-            format!(
-                "its journal of writes has format {format} and this tierio knows {FORMAT}; upgrade"
-            ),
-        )),
+        format => Err(newer_format("its journal of writes has", format, FORMAT)),
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use object_store::{CredentialProvider, RetryConfig};
 
-use crate::error::{Error, Result};
-use crate::origin::{Environment, web};
+use crate::error::{Error, Result, root_cause};
+use crate::origin::Environment;
 
 const INSTANCE_TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -31,7 +31,7 @@ impl<T> Credentials<T> {
     pub async fn get(&self) -> Result<Arc<T>> {
         self.provider.get_credential().await.map_err(|error| {
             // The status is only to be had as text. What follows it may quote a secret.
-            let cause = web::root_cause(&error).to_string();
+            let cause = root_cause(&error).to_string();
             let status = cause.split_once("status code: ").and_then(|(_, rest)| rest.get(..3));
             match status {
                 Some(status @ ("400" | "401" | "403")) => {
@@ -53,7 +53,7 @@ pub fn no_retries() -> RetryConfig {
 
 pub fn unusable(variables: &str) -> impl Fn(object_store::Error) -> Error {
     move |error| {
-        let cause = web::root_cause(&error);
+        let cause = root_cause(&error);
         // A parser's message can quote the secret that it could not parse.
         let cause = match cause.is::<serde_json::Error>() {
             true => "they are not in the expected JSON form".into(),

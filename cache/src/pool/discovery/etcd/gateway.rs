@@ -2,7 +2,6 @@
 //!
 //! There, bytes are base64, 64-bit numbers are strings, and a field that is zero is left out.
 
-use std::error::Error;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,6 +10,8 @@ use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use tierio_transports::net::Address;
+
+use crate::error::root_cause;
 
 /// Some 60,000 members.
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
@@ -88,9 +89,8 @@ fn bytes<'a, D: Deserializer<'a>>(field: D) -> std::result::Result<Vec<u8>, D::E
     BASE64_STANDARD.decode(String::deserialize(field)?).map_err(D::Error::custom)
 }
 
-fn root_cause(error: reqwest::Error) -> String {
-    let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+fn cause_of(error: reqwest::Error) -> String {
+    root_cause(&error).to_string()
 }
 
 /// `prefix` ends with a slash, and `0` is the byte after that.
@@ -107,7 +107,7 @@ impl Gateway {
             // It speaks plain HTTP, and must work where the system has no trust store.
             .tls_certs_only([])
             .build()
-            .map_err(root_cause)?;
+            .map_err(cause_of)?;
         let gateway =
             |at: &Address| Self { endpoint: at.clone(), client: client.clone(), patience };
         Ok(endpoints.iter().map(gateway).collect())
@@ -172,7 +172,7 @@ impl Gateway {
             .header("Grpc-Metadata-hasleader", "true")
             .header("Content-Type", "application/json")
             .body(request.to_string());
-        Ok(Answers { response: post.send().await.map_err(root_cause)?, unread: Vec::new() })
+        Ok(Answers { response: post.send().await.map_err(cause_of)?, unread: Vec::new() })
     }
 }
 
@@ -213,7 +213,7 @@ impl Answers {
             if searched > MAX_MESSAGE_BYTES {
                 return Err(format!("its answer is over {} MiB", MAX_MESSAGE_BYTES >> 20));
             }
-            match self.response.chunk().await.map_err(root_cause)? {
+            match self.response.chunk().await.map_err(cause_of)? {
                 Some(chunk) => self.unread.extend_from_slice(&chunk),
                 None if searched == 0 => return Err("it ended the call".into()),
                 None => return Ok(std::mem::take(&mut self.unread)),
