@@ -1,12 +1,12 @@
 //! The devices that a node has, remembered in its cache directory.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tierio_transports::wire::devices::Class;
 
+use super::directory::replace_json;
 use super::format::{DeviceId, VERSION};
 use crate::error::newer_format;
 use crate::object::ObjectId;
@@ -65,11 +65,6 @@ impl Roster {
 
     /// Blocks until it is safe, with every other name in the folder.
     pub fn write(&self, folder: &Path) -> io::Result<()> {
-        let draft = folder.join(format!("{FILE}.new"));
-        let mut file = File::create(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(self)?)?;
-        file.sync_all()?;
-        std::fs::rename(draft, folder.join(FILE))?;
-        File::open(folder)?.sync_all()
+        replace_json(folder, FILE, self)
     }
 }

@@ -1,8 +1,7 @@
 //! The quotas of namespaces, and the file that keeps them across restarts.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,7 @@ use super::policy::Slot;
 use super::retention::Need;
 use super::state::State;
 use crate::error::newer_format;
+use crate::extents::replace_json;
 use crate::health::{Health, OVERDUE_AFTER};
 
 const FILE: &str = "quotas.json";
@@ -40,15 +40,6 @@ pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
             Ok(BTreeMap::new())
         }
     }
-}
-
-fn write(folder: &Path, bytes: BTreeMap<String, usize>) -> io::Result<()> {
-    let draft = folder.join(format!("{FILE}.new"));
-    let mut file = File::create(&draft)?;
-    file.write_all(&serde_json::to_vec_pretty(&Saved { version: VERSION, bytes })?)?;
-    file.sync_all()?;
-    std::fs::rename(draft, folder.join(FILE))?;
-    File::open(folder)?.sync_all()
 }
 
 impl State {
@@ -108,7 +99,8 @@ impl Kv {
             return Ok(());
         }
         quotas.extend(bytes.map(|bytes| (name.clone(), bytes)));
-        let saved = self.in_folder(move |folder| write(folder, quotas)).await;
+        let contents = Saved { version: VERSION, bytes: quotas };
+        let saved = self.in_folder(move |folder| replace_json(folder, FILE, &contents)).await;
         saved.map_err(|error| Refusal::Disk(format!("cannot save the quota: {error}")))?;
         let has_room = self.state.lock().apply_quota(&name, bytes);
         has_room.then_some(()).ok_or_else(too_many_namespaces)
