@@ -49,6 +49,10 @@ impl Health {
         io::Error::new(io::ErrorKind::TimedOut, "the disk is not answering")
     }
 
+    pub fn require_not_hung(&self) -> io::Result<()> {
+        if self.is_hung() { Err(Self::hung_error()) } else { Ok(()) }
+    }
+
     pub fn require_writes(&self) -> io::Result<()> {
         let state = self.state.lock();
         match state.write_failed_at {
@@ -116,7 +120,7 @@ impl Health {
     }
 
     /// As [`Self::unless_hung`], for an operation that may rightly take long.
-    pub async fn within<T: Send + 'static>(
+    async fn within<T: Send + 'static>(
         &self,
         patience: Duration,
         overdue: &Arc<AtomicUsize>,
@@ -133,6 +137,16 @@ impl Health {
             overdue.fetch_sub(1, Ordering::Relaxed);
         });
         None
+    }
+
+    /// As [`Self::within`], for a change to the disk, whose failure it notes.
+    pub async fn write_within<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        write: impl Future<Output = io::Result<T>> + Send + 'static,
+    ) -> io::Result<T> {
+        let outcome = self.within(patience, &self.overdue_writes, write).await;
+        outcome.ok_or_else(Self::hung_error)?.inspect_err(|error| self.write_failed(error))
     }
 
     /// Waits for a write however long it takes.

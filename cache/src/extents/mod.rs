@@ -173,9 +173,7 @@ impl Store {
         self: &Arc<Self>,
         change: impl FnOnce(&mut Roster) + Send + 'static,
     ) -> io::Result<()> {
-        if self.health.is_hung() {
-            return Err(Health::hung_error());
-        }
+        self.health.require_not_hung()?;
         self.blocking(SYNC_OVERDUE_AFTER, |this| this.save_roster(change)).await
     }
 
@@ -186,9 +184,7 @@ impl Store {
 
     /// Makes all that has been written and all changes to the ledger survive a power cut.
     pub async fn sync(self: &Arc<Self>) -> io::Result<()> {
-        if self.health.is_hung() {
-            return Err(Health::hung_error());
-        }
+        self.health.require_not_hung()?;
         let attached = Vec::from_iter(self.devices.read().keys().copied());
         let attached: Vec<_> = attached.into_iter().filter(|&one| self.is_attached(one)).collect();
         let data = self.sync_data(&attached).await;
@@ -203,9 +199,7 @@ impl Store {
 
     pub async fn sync_ledger(self: &Arc<Self>) -> io::Result<()> {
         let _turn = self.syncs.lock().await;
-        if self.health.is_hung() {
-            return Err(Health::hung_error());
-        }
+        self.health.require_not_hung()?;
         self.ledger.prepare_sync().await?;
         self.blocking(SYNC_OVERDUE_AFTER, |this| {
             this.ledger.sync()?;
@@ -238,8 +232,6 @@ impl Store {
         call: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let this = self.clone();
-        let calling = blocking(move || call(&this));
-        let outcome = self.health.within(patience, &self.health.overdue_writes, calling).await;
-        outcome.ok_or_else(Health::hung_error)?.inspect_err(|error| self.health.write_failed(error))
+        self.health.write_within(patience, blocking(move || call(&this))).await
     }
 }

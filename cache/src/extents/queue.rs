@@ -191,10 +191,7 @@ impl Device {
         operation: impl Future<Output = io::Result<()>> + Send + 'static,
     ) -> io::Result<()> {
         if self.number == DIRECTORY {
-            let outcome =
-                self.health.within(patience, &self.health.overdue_writes, operation).await;
-            let outcome = outcome.ok_or_else(Health::hung_error)?;
-            return outcome.inspect_err(|error| self.health.write_failed(error));
+            return self.health.write_within(patience, operation).await;
         }
         match self.unless_silent(attachment, &self.meter.writes, patience, operation).await {
             Some(Ok(())) => return Ok(()),

@@ -16,7 +16,6 @@ use super::space::commit_bytes;
 use super::state::State;
 use super::{Disk, KEYS_PER_STEP, Kv};
 use crate::extents::{DIRECTORY, DeviceId, Log, SEGMENT_BYTES, SegmentId, Stream, device_of};
-use crate::health::Health;
 use crate::prefetch::LoadId;
 
 /// Moving this much costs a quarter more writing than the puts alone.
@@ -203,9 +202,7 @@ impl Kv {
         group: &[DeviceId],
         purpose: Purpose,
     ) -> io::Result<bool> {
-        if disk.store.health.is_hung() {
-            return Err(Health::hung_error());
-        }
+        disk.store.health.require_not_hung()?;
         let available_bytes = log.available_bytes(group, Stream::Survivors);
         let is_left_behind = group == [DIRECTORY] && self.device_segments(disk) > 0;
         let scope = Scope { devices: group.into(), open: log.open_segments(group) };
