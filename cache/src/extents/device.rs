@@ -65,7 +65,7 @@ pub struct Device {
     standing: Mutex<Standing>,
 }
 
-pub fn segments_for(size_bytes: u64) -> u32 {
+fn segments_for(size_bytes: u64) -> u32 {
     let count = size_bytes.saturating_sub(2 * MARGIN_BYTES as u64) / SEGMENT_BYTES as u64;
     count.try_into().unwrap_or(u32::MAX).min(format::MAX_SEGMENTS)
 }
@@ -175,6 +175,11 @@ impl Device {
 
     pub fn is_up(&self) -> bool {
         self.is_attached() && self.is_indexed.load(Ordering::Relaxed)
+    }
+
+    /// It is up, and is not being drained.
+    pub fn is_in_service(&self) -> bool {
+        self.is_up() && !self.is_draining.load(Ordering::Relaxed)
     }
 
     /// Until then a write that hung could still land.

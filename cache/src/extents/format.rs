@@ -97,6 +97,12 @@ pub struct Extent {
     pub checksum: u64,
 }
 
+impl Extent {
+    pub fn position(&self) -> u64 {
+        position(self.segment, self.offset as usize)
+    }
+}
+
 pub type Extents = SmallVec<[Extent; 1]>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

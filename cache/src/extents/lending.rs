@@ -1,6 +1,6 @@
 //! Extents for a client to read by itself.
 
-use super::format::{self, DIRECTORY, device_of};
+use super::format::{DIRECTORY, device_of};
 use super::{Extent, Store};
 use crate::direct::OnDisk;
 
@@ -10,8 +10,7 @@ impl Store {
         let device = self.device(device_of(extent.segment));
         let device = device.filter(|one| one.number != DIRECTORY || self.health.takes_reads())?;
         let file = device.attachment().ok()?.medium.read_only.clone()?;
-        let (position, len) =
-            (format::position(extent.segment, extent.offset as usize), extent.len as usize);
+        let (position, len) = (extent.position(), extent.len as usize);
         device.meter.reads.bytes.add(len);
         Some(OnDisk { file, position, len, checksum: extent.checksum })
     }

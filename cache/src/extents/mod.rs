@@ -52,7 +52,6 @@ pub use format::{
 };
 pub use ledger::Ledger;
 pub use log::{Log, Stream};
-pub use queue::blocking;
 pub use reads::{Neighbours, ReadError};
 pub use roster::Roster;
 pub use scan::Scanned;
@@ -185,8 +184,8 @@ impl Store {
     /// Makes all that has been written and all changes to the ledger survive a power cut.
     pub async fn sync(self: &Arc<Self>) -> io::Result<()> {
         self.health.require_not_hung()?;
-        let attached = Vec::from_iter(self.devices.read().keys().copied());
-        let attached: Vec<_> = attached.into_iter().filter(|&one| self.is_attached(one)).collect();
+        let mut attached = Vec::from_iter(self.devices.read().keys().copied());
+        attached.retain(|&one| self.is_attached(one));
         let data = self.sync_data(&attached).await;
         // The ledger's turn must come even if the data's fails, since it may hold a delete.
         data.and(self.sync_ledger().await)
@@ -234,4 +233,10 @@ impl Store {
         let this = self.clone();
         self.health.write_within(patience, blocking(move || call(&this))).await
     }
+}
+
+pub async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(call).await?
 }

@@ -18,7 +18,7 @@ use super::label::{Label, PLACES};
 use super::log::Stream;
 use super::meter::Traffic;
 use super::reads::ReadError;
-use super::{SYNC_OVERDUE_AFTER, durability};
+use super::{SYNC_OVERDUE_AFTER, blocking, durability};
 use crate::health::{Health, OVERDUE_AFTER};
 
 const MIN_READ_CHARGE_BYTES: usize = READ_BYTES_AT_ONCE / 128;
@@ -221,10 +221,4 @@ impl Device {
         self.set_aside(attachment, &io::Error::other("it is not answering"));
         None
     }
-}
-
-pub async fn blocking<T: Send + 'static>(
-    call: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(call).await?
 }

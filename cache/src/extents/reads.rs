@@ -23,10 +23,6 @@ pub enum ReadError {
     Hung,
 }
 
-fn position(extent: &Extent) -> u64 {
-    format::position(extent.segment, extent.offset as usize)
-}
-
 fn pages(extent: &Extent) -> usize {
     (extent.len as usize).next_multiple_of(PAGE_BYTES)
 }
@@ -52,7 +48,9 @@ impl Neighbours {
         };
         let is_in_line = match self.are_small() {
             true => len <= MAX_SMALL_BYTES && next.offset >= last.offset,
-            false => len > MAX_SMALL_BYTES && position(next) == position(last) + pages(last) as u64,
+            false => {
+                len > MAX_SMALL_BYTES && next.position() == last.position() + pages(last) as u64
+            }
         };
         is_in_line
             && self.extents.len() == self.drafts.len()

@@ -12,12 +12,11 @@ use tierio_transports::disk::peek;
 use tierio_transports::wire::devices::Wanted;
 use tokio::runtime::Handle;
 
-use super::Store;
 use super::device::Device;
 use super::enrolment::about;
 use super::format::DeviceId;
 use super::label::{Label, MARGIN_BYTES};
-use super::queue::blocking;
+use super::{Store, blocking};
 use crate::health::OVERDUE_AFTER;
 
 /// The looks that have not returned, so that a place which hangs keeps only one thread for each.

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -71,7 +70,7 @@ impl Kv {
     /// Of the devices that are in service.
     pub(super) fn device_segments(&self, disk: &Disk) -> usize {
         let devices = disk.store.raw_devices().into_iter();
-        let serving = devices.filter(|one| one.is_up() && !one.is_draining.load(Ordering::Relaxed));
+        let serving = devices.filter(|one| one.is_in_service());
         serving.map(|device| device.segments().len()).sum()
     }
 

@@ -1,7 +1,6 @@
 //! Which devices a commit goes to, and making room there.
 
 use std::io;
-use std::sync::atomic::Ordering;
 
 use tierio_transports::wire::devices::Class;
 
@@ -52,7 +51,7 @@ impl Kv {
         let mut classes = Classes::default();
         for device in disk.store.raw_devices() {
             let group = match device.class() {
-                _ if !device.is_up() || device.is_draining.load(Ordering::Relaxed) => continue,
+                _ if !device.is_in_service() => continue,
                 _ if device.is_resting(self.daily_write_bytes) => &mut classes.resting,
                 Class::Fast => &mut classes.fast,
                 Class::Capacity => &mut classes.capacity,

@@ -1,7 +1,6 @@
 //! Moving data between devices: down from the fast ones as it cools, and up when it is read again.
 
 use std::io;
-use std::sync::atomic::Ordering;
 
 use tierio_transports::wire::devices::Class;
 
@@ -58,7 +57,7 @@ impl Kv {
             let mut space = disk.space.lock().await;
             let takes_writes = |&number: &DeviceId| {
                 let device = disk.store.device(number);
-                device.is_some_and(|one| one.is_up() && !one.is_draining.load(Ordering::Relaxed))
+                device.is_some_and(|one| one.is_in_service())
             };
             let group: Vec<_> = group.iter().copied().filter(takes_writes).collect();
             if group.is_empty() {
