@@ -24,6 +24,7 @@ mod memory;
 mod mirror;
 mod notes;
 mod object;
+mod open_objects;
 mod origin;
 mod path_locks;
 pub mod pool;

@@ -9,6 +9,7 @@ use super::files::Mirror;
 use super::format::{self, Seal};
 use crate::calendar::now_ms;
 use crate::object::{Object, ObjectId};
+use crate::open_objects::OpenObjects;
 use crate::prefetch::LoadId;
 
 pub struct Record {
@@ -62,7 +63,7 @@ pub enum Reservation {
 pub struct Index {
     records: HashMap<ObjectId, Record>,
     by_age: BTreeSet<(u64, ObjectId)>,
-    readers: HashMap<ObjectId, usize>,
+    pub open: OpenObjects,
     pub used_bytes: u64,
     pub pinned_bytes: u64,
     /// The part of the budget that KV has.
@@ -146,20 +147,6 @@ impl Index {
         Some(now.saturating_sub(before))
     }
 
-    pub fn add_reader(&mut self, id: ObjectId) {
-        *self.readers.entry(id).or_default() += 1;
-    }
-
-    pub fn has_readers(&self, id: ObjectId) -> bool {
-        self.readers.contains_key(&id)
-    }
-
-    pub fn remove_reader(&mut self, id: ObjectId) {
-        if let Some(count) = self.readers.remove(&id).filter(|&count| count > 1) {
-            self.readers.insert(id, count - 1);
-        }
-    }
-
     /// Evicts the least recently used mirrors until `used_bytes` is at most `limit_bytes`.
     ///
     /// A load never evicts its own files. A model too large for the disk then keeps its first
@@ -174,7 +161,7 @@ impl Index {
             let victim = self.by_age.iter().map(|(_, id)| *id).find(|id| {
                 let record = &self.records[id];
                 let is_own = load.is_some() && record.load == load;
-                !record.pinned && !is_own && !self.readers.contains_key(id)
+                !record.pinned && !is_own && !self.open.contains(*id)
             });
             let Some(record) = victim.and_then(|id| self.remove(id)) else { return false };
             evicted.push(record.mirror);
@@ -287,7 +274,7 @@ mod tests {
                 write(&mut index, number, 0, 0, Some(1));
             }
             index.set_pinned(object(0).id, true);
-            index.add_reader(object(1).id);
+            index.open.add_reader(object(1).id);
             for (number, block, load, action) in steps {
                 match (action, index.get(object(number).id).map(|r| r.mirror.clone())) {
                     (0, Some(mirror)) => index.drop_block(&mirror, block),

@@ -120,12 +120,12 @@ impl Mirrors {
 
     /// Keeps the object's mirror from eviction until [`Self::remove_reader`].
     pub fn add_reader(self: &Arc<Self>, id: ObjectId, load: LoadId) {
-        self.index.lock().add_reader(id);
+        self.index.lock().open.add_reader(id);
         self.touch(id, load);
     }
 
     pub fn remove_reader(&self, id: ObjectId) {
-        self.index.lock().remove_reader(id);
+        self.index.lock().open.remove_reader(id);
     }
 
     pub fn touch(self: &Arc<Self>, id: ObjectId, load: LoadId) {
@@ -204,7 +204,7 @@ impl Mirrors {
     }
 
     pub async fn evict_if_unused(self: &Arc<Self>, id: ObjectId) {
-        if !self.is_pinned(id) && !self.index.lock().has_readers(id) {
+        if !self.is_pinned(id) && !self.index.lock().open.contains(id) {
             self.evict(id).await;
         }
     }

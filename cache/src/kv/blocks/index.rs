@@ -11,6 +11,7 @@ use tierio_transports::wire::kv::MAX_KEY_BYTES;
 use crate::kv::policy::Slot;
 use crate::kv::state::State;
 use crate::object::{BlockKey, Object, ObjectId};
+use crate::open_objects::OpenObjects;
 use crate::prefetch::LoadId;
 
 pub const BLOCKS: &str = "\0blocks";
@@ -44,7 +45,7 @@ pub struct Blocks {
     pub pinned: HashSet<ObjectId>,
     pub bytes: usize,
     by_age: BTreeSet<(u64, ObjectId)>,
-    readers: HashMap<ObjectId, usize>,
+    pub open: OpenObjects,
     clock: u64,
 }
 
@@ -62,17 +63,11 @@ impl Blocks {
     }
 
     pub fn add_reader(&mut self, id: ObjectId) {
-        *self.readers.entry(id).or_default() += 1;
-    }
-
-    pub fn remove_reader(&mut self, id: ObjectId) {
-        if let Some(count) = self.readers.remove(&id).filter(|&count| count > 1) {
-            self.readers.insert(id, count - 1);
-        }
+        self.open.add_reader(id);
     }
 
     pub fn is_in_use(&self, id: ObjectId) -> bool {
-        self.pinned.contains(&id) || self.readers.contains_key(&id)
+        self.pinned.contains(&id) || self.open.contains(id)
     }
 }
 

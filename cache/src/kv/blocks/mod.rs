@@ -43,7 +43,7 @@ impl Kv {
     /// Also once the last device has gone, or the file would pass for open on the next.
     pub(crate) fn remove_file_reader(&self, id: ObjectId) {
         if self.disk().is_some() {
-            self.state.lock().blocks.remove_reader(id);
+            self.state.lock().blocks.open.remove_reader(id);
         }
     }
 
