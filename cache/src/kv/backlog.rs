@@ -96,6 +96,14 @@ impl State {
         }
     }
 
+    /// A quarter of memory is left to values that are being read, however slow the disk.
+    pub fn is_behind(&self, more_bytes: usize) -> bool {
+        let limit_bytes = self.heap.limit_bytes() / 4 * 3;
+        self.disk_is_larger()
+            && self.backlog.bytes > 0
+            && self.backlog.bytes + more_bytes > limit_bytes
+    }
+
     /// The serial of the first value that the disk has neither taken nor refused.
     pub fn first_unsettled(&self) -> Option<u64> {
         self.backlog.writing_from.iter().copied().chain(self.first_waiting()).min()

@@ -1,5 +1,6 @@
 //! KV: values under keys, in memory and in the extent store, within the node's budgets.
 
+mod admission;
 mod backlog;
 mod blocks;
 mod committing;

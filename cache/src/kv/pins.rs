@@ -40,11 +40,6 @@ impl Pins {
 }
 
 impl State {
-    /// What the larger tier holds.
-    pub fn capacity_bytes(&self) -> usize {
-        self.disk_holds_bytes.max(self.heap.limit_bytes())
-    }
-
     /// With more pins than the capacity, values that only memory has could leave it no room to
     /// load the others.
     pub fn pin(&mut self, slot: Slot, own: &mut OwnPins) -> bool {

@@ -233,47 +233,6 @@ impl Putting {
 }
 
 impl State {
-    /// As [`Self::find`], but clears away a key whose time is up.
-    pub fn find_to_replace(&mut self, namespace: &str, key: &[u8], now: Now) -> Option<Slot> {
-        let mut existing = self.namespace(namespace).and_then(|id| self.table.find(id, key));
-        if let Some(slot) = existing.take_if(|slot| self.table[*slot].has_expired(now)) {
-            self.expire(slot);
-        }
-        existing
-    }
-
-    /// The slot for a value of `len`, which the caller sets at once.
-    pub fn admit(
-        &mut self,
-        name: &str,
-        key: &[u8],
-        len: usize,
-        parent: Parent,
-        need: Need,
-    ) -> Option<Slot> {
-        let [existing, _] = need.spared;
-        self.fit_quota(name, existing, len, need).then_some(())?;
-        if let Some(slot) = existing {
-            self.note_put(slot);
-            return existing;
-        }
-        self.fit_index(need).then_some(())?;
-        let namespace = self.table.namespaces.find_or_add(name)?;
-        let (slot, fingerprint) = self.table.insert(namespace, key);
-        let live_parent = parent.slot().filter(|&one| self.pardon(one) || self.policy.has(one));
-        self.policy.insert(slot, namespace, fingerprint, live_parent);
-        self.set_orphan(slot, parent == Parent::Lost);
-        Some(slot)
-    }
-
-    /// A quarter of memory is left to values that are being read, however slow the disk.
-    pub fn is_behind(&self, more_bytes: usize) -> bool {
-        let limit_bytes = self.heap.limit_bytes() / 4 * 3;
-        self.disk_is_larger()
-            && self.backlog.bytes > 0
-            && self.backlog.bytes + more_bytes > limit_bytes
-    }
-
     /// If not, the old value has to go before the new one can be copied in.
     fn fits_beside(&self, old: Slot, room_bytes: usize) -> bool {
         Heap::room_for(self.table[old].len()) + room_bytes <= self.heap.limit_bytes()

@@ -17,8 +17,6 @@ use super::{KEYS_PER_STEP, Kv};
 const WAIT_FOR_CLIENTS: Duration = Duration::from_secs(5);
 /// Not everything that frees memory says so.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
-/// The index is outside the arena, and may take half as much again within these bounds.
-const INDEX_BYTES: (usize, usize) = (512 << 20, 256 << 30);
 /// Smaller values gain nothing from huge pages, and a few of them should cost little memory.
 const MIN_BACKED_BYTES: usize = 16 << 10;
 
@@ -56,17 +54,6 @@ impl State {
                 });
             }
         }
-    }
-
-    pub fn fit_index(&mut self, need: Need) -> bool {
-        let limit_bytes =
-            (self.heap.arena().capacity_bytes() / 2).clamp(INDEX_BYTES.0, INDEX_BYTES.1);
-        while self.index_bytes() > limit_bytes {
-            if !self.evict_one(None, need) {
-                return false;
-            }
-        }
-        true
     }
 
     fn free_some_memory(&mut self, need: Need) -> bool {

@@ -104,6 +104,11 @@ impl State {
         self.disk_holds_bytes > self.heap.limit_bytes()
     }
 
+    /// What the larger tier holds.
+    pub fn capacity_bytes(&self) -> usize {
+        self.disk_holds_bytes.max(self.heap.limit_bytes())
+    }
+
     pub fn bytes_of_values(&self) -> usize {
         self.value_bytes - self.blocks.bytes
     }
@@ -115,6 +120,15 @@ impl State {
     /// A key whose time is up is not found, whether or not it has been removed yet.
     pub fn find(&self, namespace: Option<Group>, key: &[u8], now: Now) -> Option<Slot> {
         self.table.find(namespace?, key).filter(|&slot| !self.table[slot].has_expired(now))
+    }
+
+    /// As [`Self::find`], but clears away a key whose time is up.
+    pub fn find_to_replace(&mut self, namespace: &str, key: &[u8], now: Now) -> Option<Slot> {
+        let mut existing = self.namespace(namespace).and_then(|id| self.table.find(id, key));
+        if let Some(slot) = existing.take_if(|slot| self.table[*slot].has_expired(now)) {
+            self.expire(slot);
+        }
+        existing
     }
 
     pub fn lend(&self, slot: Slot) -> Option<Lease> {
