@@ -57,7 +57,7 @@ impl State {
     pub fn any_condemned(&self, namespace: Option<Group>, need: Need) -> Option<Slot> {
         let (first, last) = namespace.map_or((0, Group::MAX), |id| (id, id));
         let mut slots = self.condemned.range((first, 0)..=(last, Slot::MAX)).map(|(key, _)| key.1);
-        slots.find(|&slot| !need.spared.contains(&Some(slot)))
+        slots.find(|&slot| !need.spares(slot))
     }
 
     pub fn evict_condemned_in(&mut self, segment: SegmentId) {

@@ -7,7 +7,7 @@ use super::entry::{Flag, Now};
 use super::policy::{Group, Slot};
 use super::retention::Need;
 use super::state::State;
-use super::table::{fingerprint, seed_of};
+use super::table::fingerprint_in;
 
 /// What a new key follows.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,16 +26,16 @@ impl Parent {
 
 impl State {
     pub fn parent_named(&self, namespace: &str, key: &[u8], now: Now) -> Parent {
-        match self.find(self.namespace(namespace), key, now) {
+        match self.find_named(namespace, key, now) {
             Some(slot) if self.table[slot].is(Flag::Orphan) => Parent::Lost,
             Some(slot) => Parent::Key(slot),
-            None if self.policy.remembers(fingerprint(seed_of(namespace), key)) => Parent::Lost,
+            None if self.policy.remembers(fingerprint_in(namespace, key)) => Parent::Lost,
             None => Parent::None,
         }
     }
 
     pub fn note_refused(&mut self, namespace: &str, key: &[u8]) {
-        self.policy.turn_away(fingerprint(seed_of(namespace), key));
+        self.policy.turn_away(fingerprint_in(namespace, key));
     }
 
     pub fn set_orphan(&mut self, slot: Slot, is_orphan: bool) {
@@ -53,6 +53,6 @@ impl State {
     pub fn any_orphan(&self, namespace: Option<Group>, need: Need) -> Option<Slot> {
         let (first, last) = namespace.map_or((0, Group::MAX), |id| (id, id));
         let mut slots = self.orphans.range((first, 0)..=(last, Slot::MAX)).map(|&(_, slot)| slot);
-        slots.find(|&slot| !need.spared.contains(&Some(slot)))
+        slots.find(|&slot| !need.spares(slot))
     }
 }

@@ -18,6 +18,10 @@ impl Need {
     pub fn plain(now: Now) -> Self {
         Self { now, spared: [None; 2], chained_keys: 0 }
     }
+
+    pub fn spares(&self, slot: Slot) -> bool {
+        self.spared.contains(&Some(slot))
+    }
 }
 
 impl State {
@@ -94,7 +98,7 @@ impl State {
             let Some(slot) = self.policy.victim(namespace) else {
                 break self.give_up_hold(namespace, need);
             };
-            if need.spared.contains(&Some(slot)) {
+            if need.spares(slot) {
                 has_spared = true;
             } else if self.table[slot].is_held(need.now) {
                 self.table[slot].set(Flag::SetAside, true);
@@ -124,7 +128,7 @@ impl State {
             let entry = &self.table[slot];
             entry.is(Flag::SetAside)
                 && namespace.is_none_or(|id| id == entry.namespace)
-                && !need.spared.contains(&Some(slot))
+                && !need.spares(slot)
                 && !self.policy.has_children(slot)
         })
     }

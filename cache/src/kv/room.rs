@@ -74,10 +74,7 @@ impl State {
                 return true;
             }
             // Memory has the only copy.
-            if self.disk_is_larger()
-                && !entry.is(Flag::Pinned)
-                && !need.spared.contains(&Some(slot))
-            {
+            if self.disk_is_larger() && !entry.is(Flag::Pinned) && !need.spares(slot) {
                 if !entry.is_held(need.now) {
                     self.evict(self.end_of_chain(slot, need));
                     return true;
@@ -97,7 +94,7 @@ impl State {
                 self.policy.parent(slot) == Some(parent)
                     && entry.placement.record().is_none()
                     && !(entry.is(Flag::Pinned) || entry.is_held(need.now))
-                    && !need.spared.contains(&Some(slot))
+                    && !need.spares(slot)
             })
         };
         std::iter::successors(Some(slot), next).take(KEYS_PER_STEP).last().unwrap_or(slot)

@@ -122,6 +122,10 @@ impl State {
         self.table.find(namespace?, key).filter(|&slot| !self.table[slot].has_expired(now))
     }
 
+    pub fn find_named(&self, namespace: &str, key: &[u8], now: Now) -> Option<Slot> {
+        self.find(self.namespace(namespace), key, now)
+    }
+
     /// As [`Self::find`], but clears away a key whose time is up.
     pub fn find_to_replace(&mut self, namespace: &str, key: &[u8], now: Now) -> Option<Slot> {
         let mut existing = self.namespace(namespace).and_then(|id| self.table.find(id, key));

@@ -15,13 +15,18 @@ const SHARDS: usize = 256;
 /// A key's part of the hash tables and of its segment's list.
 const OVERHEAD_BYTES: usize = 24;
 
-/// Of a namespace's name. Fingerprints are on the disk, so neither hash may ever change.
+/// Of a namespace's name. Fingerprints are on the disk and place keys in the pool, so neither
+/// hash may ever change.
 pub fn seed_of(namespace: &str) -> u64 {
     xxh3_64(namespace.as_bytes())
 }
 
-pub fn fingerprint(seed: u64, key: &[u8]) -> u64 {
+fn fingerprint(seed: u64, key: &[u8]) -> u64 {
     xxh3_64_with_seed(key, seed)
+}
+
+pub fn fingerprint_in(namespace: &str, key: &[u8]) -> u64 {
+    fingerprint(seed_of(namespace), key)
 }
 
 pub struct Table {

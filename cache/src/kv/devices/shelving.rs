@@ -7,7 +7,7 @@ use crate::kv::entry::{Now, Placement};
 use crate::kv::policy::Slot;
 use crate::kv::retention::Need;
 use crate::kv::state::State;
-use crate::kv::table::{fingerprint, seed_of};
+use crate::kv::table::fingerprint_in;
 
 #[derive(Default)]
 pub struct Absences {
@@ -30,7 +30,7 @@ impl State {
     /// Comes with every change to what a key means, whether or not the key is there.
     pub fn note_change(&self, namespace: &str, key: &[u8]) {
         if let Some(ledger) = self.ledger.as_ref().filter(|_| self.absences.notes_changes) {
-            ledger.book().note_changed_key(fingerprint(seed_of(namespace), key));
+            ledger.book().note_changed_key(fingerprint_in(namespace, key));
         }
     }
 
@@ -81,7 +81,7 @@ impl State {
 
     pub fn standing_of(&mut self, store: &Store, found: &Scanned<'_>) -> Standing {
         let Scanned { at, record, .. } = found;
-        let hash = || fingerprint(seed_of(record.namespace.unwrap_or_default()), record.key);
+        let hash = || fingerprint_in(record.namespace.unwrap_or_default(), record.key);
         if !store.still_counts(found, hash) {
             Standing::Void
         } else if found.devices().all(|device| store.is_attached(device)) {

@@ -25,7 +25,7 @@ impl KvFiles {
         for ((path, key), verdict) in paths.iter().zip(keys).zip(verdicts) {
             let is_marked = verdict.remote.is_some() || {
                 let state = self.kv.state.lock();
-                state.find(state.namespace(DIRECTORIES), key, Now::read()).is_some()
+                state.find_named(DIRECTORIES, key, Now::read()).is_some()
             };
             if !is_marked && verdict.floor != Version::default() {
                 self.drop_removed(path).await;

@@ -20,7 +20,7 @@ impl Kv {
             {
                 let (mut state, now) = (self.state.lock(), Now::read());
                 for (key, verdict) in keys.iter().zip(verdicts) {
-                    let own = state.find(state.namespace(namespace), key, now);
+                    let own = state.find_named(namespace, key, now);
                     // The batch may name a key twice.
                     let floor = state.versions.floor(namespace, key);
                     flags.push(

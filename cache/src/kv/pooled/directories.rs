@@ -47,7 +47,7 @@ impl Kv {
         {
             {
                 let mut state = self.state.lock();
-                let own = state.find(state.namespace(DIRECTORIES), key, Now::read());
+                let own = state.find_named(DIRECTORIES, key, Now::read());
                 if let Some(slot) = own.filter(|&slot| state.versions.tag(slot).role != Role::Spare)
                 {
                     state.note_put(slot);

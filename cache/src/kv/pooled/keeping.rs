@@ -83,7 +83,7 @@ impl Kv {
                 state.void_older(namespace, key, *version, now);
                 continue;
             };
-            let own = state.find(state.namespace(namespace), key, now);
+            let own = state.find_named(namespace, key, now);
             if let Some(slot) = own.filter(|&slot| state.versions.tag(slot).version == *version) {
                 state.follow_attributes(slot, &Found { version: *version, value: *value });
                 state.set_role(slot, Role::Kept);
@@ -137,7 +137,7 @@ impl Kv {
 
 impl State {
     fn is_outdated(&self, namespace: &str, key: &[u8], version: Version, now: Now) -> bool {
-        let own = self.find(self.namespace(namespace), key, now);
+        let own = self.find_named(namespace, key, now);
         own.is_some_and(|slot| self.versions.tag(slot).version >= version)
             || self.versions.floor(namespace, key) > version
     }

@@ -115,7 +115,7 @@ impl Kv {
         let verdicts = self.survey(namespace, keys, Purpose::Look).await;
         let length = |(key, verdict): (&&[u8], super::Verdict)| {
             let state = self.state.lock();
-            let own = state.find(state.namespace(namespace), key, Now::read());
+            let own = state.find_named(namespace, key, Now::read());
             own.map(|slot| state.table[slot].len()).or(verdict.len())
         };
         keys.iter().zip(verdicts).map(length).collect()

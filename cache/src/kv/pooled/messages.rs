@@ -3,13 +3,12 @@
 use serde::{Deserialize, Serialize};
 use tierio_transports::net::MAX_HEAD_BYTES;
 use tierio_transports::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::DIRECTORIES;
 use crate::extents::FileFields;
 use crate::kv::policy::Slot;
 use crate::kv::state::State;
-use crate::kv::table::seed_of;
+use crate::kv::table::fingerprint_in;
 use crate::pool::version::Version;
 
 /// At most, of what a call or its answer says of a key besides the key.
@@ -151,7 +150,7 @@ impl State {
 
 /// What places a key. It is part of the protocol.
 pub fn item_of(namespace: &str, key: &[u8]) -> u64 {
-    xxh3_64_with_seed(key, seed_of(namespace))
+    fingerprint_in(namespace, key)
 }
 
 pub fn item_bytes(key: &[u8]) -> usize {

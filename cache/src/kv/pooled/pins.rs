@@ -108,7 +108,7 @@ impl Kv {
         };
         let (own, mut state, now) =
             (clients.entry(client).or_default(), self.state.lock(), Now::read());
-        let apply = |key: &Key| match state.find(state.namespace(namespace), key, now) {
+        let apply = |key: &Key| match state.find_named(namespace, key, now) {
             Some(slot) if is_pin => state.pin(slot, own),
             Some(slot) => state.unpin(slot, own),
             None => false,

@@ -118,7 +118,7 @@ impl Kv {
 
 impl State {
     fn find_part(&self, namespace: &str, part: &Part, now: Now) -> Option<Slot> {
-        self.find(self.namespace(namespace), &part.key, now).filter(|&slot| {
+        self.find_named(namespace, &part.key, now).filter(|&slot| {
             self.versions.tag(slot).version == part.version
                 && part.offset + part.len <= self.table[slot].len()
         })

@@ -213,7 +213,7 @@ impl Kv {
 impl State {
     /// The slot of the change's value, if that is still the key's.
     fn offered(&self, namespace: &str, change: &Change, now: Now) -> Option<Slot> {
-        let slot = self.find(self.namespace(namespace), &change.key, now)?;
+        let slot = self.find_named(namespace, &change.key, now)?;
         (self.versions.tag(slot) == Tag { version: change.version, role: Role::Owed })
             .then_some(slot)
     }

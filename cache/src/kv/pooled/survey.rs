@@ -136,7 +136,7 @@ impl State {
         self.versions.observe(newest);
         let is_known = newest != Version::default() || values().next().is_some();
 
-        let own = self.find(self.namespace(namespace), key, now);
+        let own = self.find_named(namespace, key, now);
         let mut is_own_newer = false;
         if let Some(slot) = own {
             let Tag { version, role } = self.versions.tag(slot);
