@@ -56,10 +56,10 @@ impl Kv {
                 if entry.memory.is_none()
                     && len > MAX_SMALL_BYTES
                     && lent_extents < MAX_LENT_EXTENTS
-                    && let Some(lent) =
-                        self.lend(&entry.extents(), wanted_range(want, len), descriptors)
+                    && let extents = entry.extents()
+                    && let Some(lent) = self.lend(&extents, wanted_range(want, len), descriptors)
                 {
-                    (place, lent_extents) = (lent, lent_extents + entry.extents().len());
+                    (place, lent_extents) = (lent, lent_extents + extents.len());
                     self.note_read_from_disk(state, slot);
                     state.note_get(slot, now);
                     state.events.disk_hits += 1;
