@@ -19,7 +19,7 @@ impl KeyAt {
         self.len.into()
     }
 
-    pub fn cell_bytes(self) -> usize {
+    fn cell_bytes(self) -> usize {
         let is_short = self.len() <= SHORT_KEY_BYTES;
         self.len().next_multiple_of(if is_short { SMALL_STEP_BYTES } else { LARGE_STEP_BYTES })
     }

@@ -1,5 +1,6 @@
 //! One client's connection. Whatever it has borrowed or pinned goes back when this is dropped.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -84,15 +85,14 @@ impl KvSession {
     async fn pin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
         batch.check()?;
         let verdicts = self.kv.survey_batch(batch, Purpose::Look).await;
-        let mut flags = self.kv.flag_each(batch, |state, slot| state.pin(slot, &mut self.pins))?;
+        let mut flags = self.kv.flag_each(batch, |state, slot| state.pin(slot, &mut self.pins));
         self.remote_pins.pin(batch, &verdicts, &mut flags).await;
         Ok(flags)
     }
 
     async fn unpin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
         batch.check()?;
-        let mut flags =
-            self.kv.flag_each(batch, |state, slot| state.unpin(slot, &mut self.pins))?;
+        let mut flags = self.kv.flag_each(batch, |state, slot| state.unpin(slot, &mut self.pins));
         self.remote_pins.unpin(batch, &mut flags).await;
         Ok(flags)
     }
@@ -165,16 +165,12 @@ impl Kv {
     }
 
     /// A key that is not there gets `false`.
-    fn flag_each(
-        &self,
-        batch: &Batch,
-        mut act: impl FnMut(&mut State, Slot) -> bool,
-    ) -> Result<Vec<bool>, Refusal> {
+    fn flag_each(&self, batch: &Batch, mut act: impl FnMut(&mut State, Slot) -> bool) -> Vec<bool> {
         let mut flags = Vec::with_capacity(batch.count());
-        self.for_each_key(batch, |state, _, slot, _| {
+        let Ok(()) = self.for_each_key::<Infallible>(batch, |state, _, slot, _| {
             flags.push(slot.is_some_and(|slot| act(state, slot)));
             Ok(())
-        })?;
-        Ok(flags)
+        });
+        flags
     }
 }

@@ -47,7 +47,7 @@ impl Kv {
         tokio::spawn(self.clone().keep_up());
     }
 
-    pub fn has_devices(&self) -> bool {
+    pub(crate) fn has_devices(&self) -> bool {
         self.disk().is_some_and(|disk| disk.store.has_raw_devices())
     }
 

@@ -75,7 +75,7 @@ fn attributes_of(FileFields { mode, uid, gid, modified }: FileFields) -> Attribu
 
 /// For another node's value. Its version is the same whether or not this node has a copy, and is
 /// beyond those that are counted here.
-pub fn stamp_of(Found { version, value }: &Found) -> Stamp {
+fn stamp_of(Found { version, value }: &Found) -> Stamp {
     let written =
         DateTime::from_timestamp_micros(version.time_us.cast_signed()).unwrap_or_default();
     let attributes =

@@ -142,7 +142,7 @@ impl State {
             || self.versions.floor(namespace, key) > version
     }
 
-    pub fn void_older(&mut self, namespace: &str, key: &[u8], version: Version, now: Now) {
+    fn void_older(&mut self, namespace: &str, key: &[u8], version: Version, now: Now) {
         self.versions.raise_floor(namespace, key, version);
         self.note_change(namespace, key);
         let own = self.find_to_replace(namespace, key, now);

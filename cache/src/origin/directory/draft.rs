@@ -45,7 +45,7 @@ impl Unseen {
         }
     }
 
-    pub fn create_named(directory: OwnedFd, size: u64, id: u64) -> Result<Self> {
+    fn create_named(directory: OwnedFd, size: u64, id: u64) -> Result<Self> {
         let name = temporary_name(id);
         // An earlier attempt may have left it.
         fs::unlinkat(&directory, &name, AtFlags::empty()).ok();

@@ -23,7 +23,7 @@ impl Tenant {
         Self { group: None, ..Self::with_quota(0, 0..capacity) }
     }
 
-    pub fn with_quota(group: Group, slots: Range<usize>) -> Self {
+    fn with_quota(group: Group, slots: Range<usize>) -> Self {
         let free = slots.start.try_into().unwrap()..slots.end.try_into().unwrap();
         Self { group: Some(group), free, slots: HashMap::new(), keys: HashMap::new() }
     }
