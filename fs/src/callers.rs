@@ -70,6 +70,16 @@ impl Callers {
         .await
     }
 
+    /// As [`Self::unless_stopped`], for work of the cache. `failed` gives its error a number.
+    pub async fn ask<T>(
+        &self,
+        caller: Caller,
+        work: impl Future<Output = tierio_cache::Result<T>>,
+        failed: impl FnOnce(&tierio_cache::Error) -> Errno,
+    ) -> Result<T, Errno> {
+        self.unless_stopped(caller, work).await?.map_err(|error| failed(&error))
+    }
+
     /// For a wait that any signal ends, as that for a lock does.
     pub async fn unless_interrupted<T>(
         &self,

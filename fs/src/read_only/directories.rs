@@ -129,9 +129,6 @@ impl Shared {
         path: &Path,
         question: impl Future<Output = tierio_cache::Result<T>>,
     ) -> Result<T, Errno> {
-        self.callers
-            .unless_stopped(caller, question)
-            .await?
-            .map_err(|error| self.failed(path, &error))
+        self.callers.ask(caller, question, |error| self.failed(path, error)).await
     }
 }

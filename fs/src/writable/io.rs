@@ -46,10 +46,11 @@ impl Shared {
             };
             content.read(offset, len as usize).await
         };
-        self.callers.unless_stopped(caller, reading).await?.map_err(|error| {
+        let failed = |error: &Error| {
             self.tally.failed_reads.add(1);
-            self.failed_at(handle.inode, &error)
-        })
+            self.failed_at(handle.inode, error)
+        };
+        self.callers.ask(caller, reading, failed).await
     }
 
     pub async fn lendable(&self, handle: FileHandle) -> Option<Lendable> {
@@ -139,9 +140,8 @@ impl Shared {
             self.note_written(caller, handle, range, stage.size());
             Ok(())
         };
-        let outcome = self.callers.unless_stopped(caller, writing).await;
         let outcome =
-            outcome.and_then(|done| done.map_err(|error| self.failed_at(handle.inode, &error)));
+            self.callers.ask(caller, writing, |error| self.failed_at(handle.inode, error)).await;
         outcome.inspect_err(|&errno| {
             let mut status = handle.file.status.lock();
             let offset = position.in_file_of(status.stat.size);
@@ -164,10 +164,7 @@ impl Shared {
             status.note_change(handle, size);
             Ok(())
         };
-        self.callers
-            .unless_stopped(caller, resizing)
-            .await?
-            .map_err(|error| self.failed_at(handle.inode, &error))
+        self.callers.ask(caller, resizing, |error| self.failed_at(handle.inode, error)).await
     }
 
     pub async fn allocate(
@@ -195,9 +192,6 @@ impl Shared {
             }
             Ok(())
         };
-        self.callers
-            .unless_stopped(caller, allocating)
-            .await?
-            .map_err(|error| self.failed_at(handle.inode, &error))
+        self.callers.ask(caller, allocating, |error| self.failed_at(handle.inode, error)).await
     }
 }

@@ -113,10 +113,7 @@ impl Shared {
         path: &Path,
         question: impl Future<Output = tierio_cache::Result<T>>,
     ) -> Result<T, Errno> {
-        self.callers
-            .unless_stopped(caller, question)
-            .await?
-            .map_err(|error| self.failed(path, &error))
+        self.callers.ask(caller, question, |error| self.failed(path, error)).await
     }
 
     fn can_map_uncached(&self) -> bool {
