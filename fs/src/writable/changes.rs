@@ -4,8 +4,9 @@ use fuser::{Errno, FileHandle, INodeNo};
 use tierio_cache::{Change, Stat};
 
 use super::Shared;
+use super::inode::UNPUBLISHED;
 use super::open::Wish;
-use super::tree::{Tree, UNPUBLISHED};
+use super::tree::Tree;
 use crate::callers::Caller;
 
 impl Tree {

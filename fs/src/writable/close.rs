@@ -8,8 +8,8 @@ use tierio_cache::{Publication, Rejected, Shape};
 
 use super::Shared;
 use super::file::{Data, Handle, Holder};
+use super::inode::OUTDATED;
 use super::processes::{self, Fate};
-use super::tree::OUTDATED;
 use crate::callers::Caller;
 
 /// Looking through more would cost a busy server more than writing the file did.

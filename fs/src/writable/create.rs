@@ -8,9 +8,9 @@ use tierio_cache::{Access, Attributes, Shape, Stat};
 
 use super::Shared;
 use super::file::{Data, Handle, OpenFile};
+use super::inode::UNPUBLISHED;
 use super::lookup::Found;
 use super::open::{Opener, Wish};
-use super::tree::UNPUBLISHED;
 use crate::callers::Caller;
 
 impl Shared {

@@ -1,87 +1,20 @@
 //! Which inode a name leads to, which depends on who asks.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 
 use fuser::{Errno, INodeNo};
 use tierio_cache::{MAX_NAME_BYTES, Shape, Stat};
 
 use super::Shared;
 use super::file::Status;
+use super::inode::Inode;
 use super::redirects::Want;
-use super::tree::{Inode, NodeId, Tree, UNPUBLISHED};
+use super::tree::Tree;
 use crate::callers::Caller;
 
 pub type Found = (INodeNo, Stat);
 
-impl Inode {
-    pub fn is(&self, test: impl FnOnce(&Status) -> bool) -> bool {
-        self.file.as_ref().is_some_and(|file| test(&file.status.lock()))
-    }
-
-    fn is_version(&self, stat: &Stat) -> bool {
-        let own = self.stat();
-        let is_changed = self.is(|status| status.is_dirty || status.is_abandoned);
-        !is_changed && own.shape == stat.shape && own.version == stat.version
-    }
-
-    pub fn update_links(&mut self, links: u32) {
-        self.stat.links = links;
-        self.file.iter().for_each(|file| file.status.lock().stat.links = links);
-    }
-
-    pub fn update(&mut self, stat: &Stat) {
-        match &self.file {
-            Some(file) => {
-                let mut status = file.status.lock();
-                if !status.is_dirty && status.stat.version == stat.version {
-                    status.stat = stat.clone();
-                }
-            }
-            None if self.stat.version == stat.version => self.stat = stat.clone(),
-            None => {}
-        }
-    }
-}
-
 impl Tree {
-    /// The newest of the node's drafts that passes the test.
-    pub fn draft(&self, node: NodeId, test: impl Fn(&Status) -> bool) -> Option<INodeNo> {
-        let mut inodes = self.inodes_of(node).rev();
-        inodes.find(|(_, inode)| inode.is(|s| s.is_draft() && test(s))).map(|(number, _)| number)
-    }
-
-    /// As [`Self::draft`], or else an open inode that is about to be one again.
-    pub fn draft_to_join(&self, node: NodeId, test: impl Fn(&Status) -> bool) -> Option<INodeNo> {
-        let is_due = |(number, inode): &(INodeNo, &Inode)| {
-            self.redirects.is_promised(*number)
-                && inode.is(|s| !s.is_abandoned && !s.is_dirty && test(s))
-        };
-        self.draft(node, &test).or_else(|| Some(self.inodes_of(node).rfind(is_due)?.0))
-    }
-
-    pub fn has_dirty_draft(&self, parent: INodeNo, name: &OsStr) -> bool {
-        self.child(parent, name).and_then(|node| self.draft(node, |s| s.is_dirty)).is_some()
-    }
-
-    /// The names in the directory that the store may not have yet.
-    pub fn drafts_in(&self, directory: NodeId) -> Vec<OsString> {
-        let drafts = self.written.iter().filter_map(|&number| self.inode(number).ok());
-        let dirty = drafts.filter(|inode| inode.is(|status| status.is_draft() && status.is_dirty));
-        let nodes = dirty.map(|inode| self.node(inode.node));
-        let here = nodes.filter(|node| node.is_linked && node.parent == directory);
-        let mut names: Vec<_> = here.map(|node| node.name.clone()).collect();
-        names.sort();
-        names.dedup();
-        names
-    }
-
-    /// What those who may not see a draft see of a file that was never published.
-    pub fn placeholder(&self, node: NodeId) -> Option<Stat> {
-        let attributes =
-            self.inode(self.draft(node, |status| status.is_dirty)?).ok()?.stat().attributes;
-        Some(Stat::new(Shape::File, 0, attributes, UNPUBLISHED))
-    }
-
     /// For what is no file, or a file that is not about to be opened.
     pub fn remember(&mut self, parent: INodeNo, name: &OsStr, stat: Stat) -> Result<Found, Errno> {
         self.remember_for(parent, name, stat, None, |_| false)

@@ -3,7 +3,9 @@
 mod changes;
 mod close;
 mod create;
+mod drafts;
 mod file;
+mod inode;
 mod io;
 mod link_numbers;
 mod listing;

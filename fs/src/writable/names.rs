@@ -25,10 +25,6 @@ impl Tree {
             Access { mode, gid: parent.gid, ..access }
         })
     }
-
-    fn has_drafts_in(&self, (parent, name): Name<'_>) -> bool {
-        self.child(parent, name).is_some_and(|node| !self.drafts_in(node).is_empty())
-    }
 }
 
 impl Shared {

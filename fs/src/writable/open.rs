@@ -11,8 +11,9 @@ use tierio_cache::{Shape, Stat};
 
 use super::Shared;
 use super::file::{Data, Handle, OpenFile, Status};
+use super::inode::UNPUBLISHED;
 use super::redirects::Want;
-use super::tree::{Tree, UNPUBLISHED};
+use super::tree::Tree;
 use crate::callers::Caller;
 
 #[derive(Clone, Copy, PartialEq)]

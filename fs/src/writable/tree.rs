@@ -6,13 +6,13 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
 use chrono::{DateTime, Utc};
 use fuser::{Errno, INodeNo};
 use tierio_cache::{Shape, Stat};
 
-use super::file::OpenFile;
+use super::inode::{Inode, OUTDATED};
 use super::link_numbers::LinkNumbers;
 use super::locks::Locks;
 use super::redirects::{Redirects, Want};
@@ -20,10 +20,6 @@ use crate::attributes::number_for;
 
 pub type NodeId = u64;
 const ROOT: NodeId = 0;
-/// The version of an inode that has none in the store.
-pub const UNPUBLISHED: u64 = u64::MAX;
-/// The version of an inode that no lookup may find again.
-pub const OUTDATED: u64 = u64::MAX - 1;
 
 #[derive(Default)]
 pub struct Node {
@@ -42,23 +38,6 @@ pub struct Node {
     pub locks: Weak<Locks>,
     /// When a name in it last came or went, which the store may hear of later or never.
     pub touched: Option<DateTime<Utc>>,
-}
-
-pub struct Inode {
-    pub node: NodeId,
-    lookups: u64,
-    pub handles: usize,
-    /// While it is open, the file has the current one.
-    pub stat: Stat,
-    pub file: Option<Arc<OpenFile>>,
-    /// It was made for an open that is being tried again, and no other lookup finds it.
-    pub reserved: Option<Want>,
-}
-
-impl Inode {
-    pub fn stat(&self) -> Stat {
-        self.file.as_ref().map_or_else(|| self.stat.clone(), |file| file.status.lock().stat.clone())
-    }
 }
 
 pub struct Tree {
