@@ -24,6 +24,7 @@ mod memory;
 mod mirror;
 mod notes;
 mod object;
+mod open_objects;
 mod origin;
 mod path_locks;
 pub mod pool;
@@ -35,6 +36,7 @@ mod tiers;
 mod timer;
 mod usage;
 mod view;
+pub mod weak_maps;
 mod writing;
 
 pub use attributes::{Attributes, Change};

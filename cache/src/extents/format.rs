@@ -17,7 +17,6 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use tierio_transports::arena::PAGE_BYTES;
-
 use tierio_transports::checksum::checksum;
 
 use crate::pool::version::Tag;
@@ -96,6 +95,12 @@ pub struct Extent {
     pub len: u32,
     #[serde(with = "postcard::fixint::le")]
     pub checksum: u64,
+}
+
+impl Extent {
+    pub fn position(&self) -> u64 {
+        position(self.segment, self.offset as usize)
+    }
 }
 
 pub type Extents = SmallVec<[Extent; 1]>;

@@ -1,8 +1,7 @@
 //! The quotas of namespaces, and the file that keeps them across restarts.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +13,8 @@ use super::namespaces::too_many_namespaces;
 use super::policy::Slot;
 use super::retention::Need;
 use super::state::State;
+use crate::error::newer_format;
+use crate::extents::replace_json;
 use crate::health::{Health, OVERDUE_AFTER};
 
 const FILE: &str = "quotas.json";
@@ -31,10 +32,7 @@ pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
     let read = std::fs::read(folder.join(FILE)).and_then(|text| Ok(serde_json::from_slice(&text)?));
     match read {
         Ok(Saved { version: ..=VERSION, bytes }) => Ok(bytes),
-        Ok(Saved { version, .. }) => Err(io::Error::new(
-            io::ErrorKind::Unsupported,
-            format!("its KV quotas have format {version} and this tierio knows {VERSION}; upgrade"),
-        )),
+        Ok(Saved { version, .. }) => Err(newer_format("its KV quotas have", version, VERSION)),
         Err(error) => {
             if error.kind() != io::ErrorKind::NotFound {
                 tracing::warn!("going on without the KV quotas, which cannot be read: {error}");
@@ -42,15 +40,6 @@ pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
             Ok(BTreeMap::new())
         }
     }
-}
-
-fn write(folder: &Path, bytes: BTreeMap<String, usize>) -> io::Result<()> {
-    let draft = folder.join(format!("{FILE}.new"));
-    let mut file = File::create(&draft)?;
-    file.write_all(&serde_json::to_vec_pretty(&Saved { version: VERSION, bytes })?)?;
-    file.sync_all()?;
-    std::fs::rename(draft, folder.join(FILE))?;
-    File::open(folder)?.sync_all()
 }
 
 impl State {
@@ -110,7 +99,8 @@ impl Kv {
             return Ok(());
         }
         quotas.extend(bytes.map(|bytes| (name.clone(), bytes)));
-        let saved = self.in_folder(move |folder| write(folder, quotas)).await;
+        let contents = Saved { version: VERSION, bytes: quotas };
+        let saved = self.in_folder(move |folder| replace_json(folder, FILE, &contents)).await;
         saved.map_err(|error| Refusal::Disk(format!("cannot save the quota: {error}")))?;
         let has_room = self.state.lock().apply_quota(&name, bytes);
         has_room.then_some(()).ok_or_else(too_many_namespaces)

@@ -17,8 +17,6 @@ use super::{KEYS_PER_STEP, Kv};
 const WAIT_FOR_CLIENTS: Duration = Duration::from_secs(5);
 /// Not everything that frees memory says so.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
-/// The index is outside the arena, and may take half as much again within these bounds.
-const INDEX_BYTES: (usize, usize) = (512 << 20, 256 << 30);
 /// Smaller values gain nothing from huge pages, and a few of them should cost little memory.
 const MIN_BACKED_BYTES: usize = 16 << 10;
 
@@ -58,17 +56,6 @@ impl State {
         }
     }
 
-    pub fn fit_index(&mut self, need: Need) -> bool {
-        let limit_bytes =
-            (self.heap.arena().capacity_bytes() / 2).clamp(INDEX_BYTES.0, INDEX_BYTES.1);
-        while self.index_bytes() > limit_bytes {
-            if !self.evict_one(None, need) {
-                return false;
-            }
-        }
-        true
-    }
-
     fn free_some_memory(&mut self, need: Need) -> bool {
         if !self.disk_is_larger() && self.evict_one(None, need) {
             return true;
@@ -87,10 +74,7 @@ impl State {
                 return true;
             }
             // Memory has the only copy.
-            if self.disk_is_larger()
-                && !entry.is(Flag::Pinned)
-                && !need.spared.contains(&Some(slot))
-            {
+            if self.disk_is_larger() && !entry.is(Flag::Pinned) && !need.spares(slot) {
                 if !entry.is_held(need.now) {
                     self.evict(self.end_of_chain(slot, need));
                     return true;
@@ -110,7 +94,7 @@ impl State {
                 self.policy.parent(slot) == Some(parent)
                     && entry.placement.record().is_none()
                     && !(entry.is(Flag::Pinned) || entry.is_held(need.now))
-                    && !need.spared.contains(&Some(slot))
+                    && !need.spares(slot)
             })
         };
         std::iter::successors(Some(slot), next).take(KEYS_PER_STEP).last().unwrap_or(slot)

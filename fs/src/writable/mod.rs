@@ -3,7 +3,9 @@
 mod changes;
 mod close;
 mod create;
+mod drafts;
 mod file;
+mod inode;
 mod io;
 mod link_numbers;
 mod listing;
@@ -113,10 +115,7 @@ impl Shared {
         path: &Path,
         question: impl Future<Output = tierio_cache::Result<T>>,
     ) -> Result<T, Errno> {
-        self.callers
-            .unless_stopped(caller, question)
-            .await?
-            .map_err(|error| self.failed(path, &error))
+        self.callers.ask(caller, question, |error| self.failed(path, error)).await
     }
 
     fn can_map_uncached(&self) -> bool {
