@@ -61,13 +61,17 @@ impl<'a> Landings<'a> {
 
     /// For a request that names the targets.
     pub fn ask(&self, session: &mut Session, request: DirectRequest) -> Attempt<DirectResponse> {
-        session.ask_direct(self.node, request).inspect_err(|failure| {
-            if matches!(failure, Failure::Broken(error) if !is_absent(error)) {
-                for (shared, _) in self.buffers.iter().filter(|(_, number)| number.is_some()) {
-                    shared.is_spoiled.store(true, Ordering::Relaxed);
-                }
+        let answer = session.ask_direct(self.node, request);
+        let registered = || self.buffers.iter().filter(|(_, number)| number.is_some());
+        match &answer {
+            Err(Failure::Broken(error)) if !is_absent(error) => registered()
+                .for_each(|(shared, _)| shared.is_spoiled.store(true, Ordering::Relaxed)),
+            Err(Failure::Broken(_)) if registered().next().is_some() => {
+                session.client.await_node_exit();
             }
-        })
+            _ => {}
+        }
+        answer
     }
 
     fn number_of(&mut self, shared: Arc<Shared>) -> Attempt<Option<u64>> {

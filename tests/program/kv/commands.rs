@@ -92,3 +92,21 @@ fn a_node_started_on_demand_writes_its_values_and_ends_by_itself() {
     eventually("the node has ended", || !world.has_node());
     assert_eq!(kv(&world, &["get", "m", "k"], b""), (0, b"v".into()));
 }
+
+#[test]
+fn a_client_in_a_container_reaches_a_node_that_it_cannot_see() {
+    let world = World::new();
+    world.serve(&[]);
+    super::open(&world).put("key", b"value").unwrap();
+    let mut contained = world.command("unshare");
+    contained.args(["--pid", "--fork"]).arg(&world.program).args(["kv", "get", "model", "key"]);
+    assert_eq!(succeed(&mut contained), "value");
+
+    // And the other way round, as under a DaemonSet.
+    world.signal_node(rustix::process::Signal::TERM);
+    let mut contained = world.command("unshare");
+    let _node =
+        Process::start(contained.args(["--pid", "--kill-child"]).arg(&world.program).arg("serve"));
+    eventually("it answers", || world.tierio(&["stats"]).output().unwrap().status.success());
+    assert_eq!(world.run(&["kv", "get", "model", "key"]), "value");
+}

@@ -11,8 +11,9 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::PidfdFlags;
 
+use super::peer::require_same_user;
+use super::version_in;
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid, is_absent};
-use super::{require_same_user, version_in};
 use crate::anchor::Anchor;
 use crate::wire::{Message, PROTOCOL_VERSION};
 
@@ -133,6 +134,11 @@ impl Client {
             rustix::net::recv(&self.socket.get_ref().stream, &mut [0], flags),
             Err(Errno::AGAIN)
         )
+    }
+
+    /// For a node that has gone. Its socket may close before its NICs have stopped writing.
+    pub fn await_node_exit(&self) {
+        super::peer::await_exit(&self.socket.get_ref().stream);
     }
 
     /// Ends the connection even if a forked child has a copy of it.

@@ -6,10 +6,10 @@
 pub mod badge;
 mod client;
 mod descriptors;
+mod peer;
 mod server;
 
 use std::io;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -42,16 +42,6 @@ fn version_in(greeting: [u8; 8]) -> io::Result<u32> {
         [m, a, g, i, version @ ..] if [m, a, g, i] == *MAGIC => Ok(u32::from_le_bytes(version)),
         _ => Err(invalid("the peer does not speak tierio's protocol".into())),
     }
-}
-
-/// Credentials and cached bytes cross the socket, so both ends must be the same user.
-fn require_same_user(socket: impl AsFd) -> io::Result<()> {
-    let peer = rustix::net::sockopt::socket_peercred(socket)?.uid;
-    if peer == rustix::process::geteuid() {
-        return Ok(());
-    }
-    let message = format!("it belongs to user {}; run the command as that user", peer.as_raw());
-    Err(io::Error::new(io::ErrorKind::PermissionDenied, message))
 }
 
 fn checked_length(length: usize) -> io::Result<u32> {

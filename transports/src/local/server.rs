@@ -8,8 +8,9 @@ use std::path::Path;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 
+use super::peer::require_same_user;
+use super::version_in;
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid};
-use super::{require_same_user, version_in};
 use crate::anchor::Anchor;
 use crate::wire::{Message, PROTOCOL_VERSION};
 
