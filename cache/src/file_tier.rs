@@ -83,6 +83,7 @@ impl FileTier {
 
     /// Gives only bytes that match their checksum.
     pub async fn read(&self, key: BlockKey, buffer: Buffer) -> Option<Buffer> {
+        self.memory.back(&buffer).await;
         let asked = Instant::now();
         let block = match self.mirrors.as_ref().filter(|mirrors| mirrors.has(key)) {
             Some(mirrors) => mirrors.read(key, buffer).await,

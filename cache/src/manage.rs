@@ -289,7 +289,7 @@ impl Selection {
                         let (cache, name) = (cache.clone(), naming(&source));
                         fetches.spawn(async move { span.fetch(&cache, slot).await.map_err(name) });
                     }
-                    Ahead::NotNeeded => blocks.start += 1,
+                    Ahead::NotNeeded(count) => blocks.start += count,
                     Ahead::NoMemory => {
                         drop(slot);
                         cache.memory.changed().await;

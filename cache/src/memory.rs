@@ -185,6 +185,15 @@ impl Memory {
         }
     }
 
+    /// For a buffer that is about to be filled. In a huge page it costs no faults, and the disk and
+    /// FUSE each pin it in one step instead of 256.
+    pub async fn back(&self, buffer: &Buffer) {
+        if let Some(range) = buffer.unbacked().filter(|_| buffer.len() == BLOCK_BYTES) {
+            let arena = self.arena.clone();
+            let _ = tokio::task::spawn_blocking(move || arena.back(range)).await;
+        }
+    }
+
     /// For a block that may be wanted later. Only spare blocks give way.
     pub fn try_allocate_ahead(&self, len: usize) -> Option<Buffer> {
         let mut blocks = self.blocks.lock();

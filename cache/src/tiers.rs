@@ -31,6 +31,7 @@ use crate::usage::{Tier, Usage};
 use crate::writing::Journal;
 
 pub const MIN_MEMORY_BYTES: u64 = 32 << 20;
+const MAX_SKIPPED_BLOCKS: usize = 1024;
 /// A clean stop waits for the disk for as long as it gets something done in this time.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -68,8 +69,8 @@ pub struct Cache {
 /// What became of an attempt to fetch ahead.
 pub(crate) enum Ahead {
     Claimed(Span),
-    /// The first block is cached or on its way.
-    NotNeeded,
+    /// So many blocks, from the first on, are cached or on their way.
+    NotNeeded(usize),
     NoMemory,
 }
 
@@ -325,8 +326,16 @@ impl Cache {
         source: &Arc<Source>,
         mut blocks: std::ops::Range<usize>,
     ) -> Ahead {
+        // Past the end of `blocks`, or a model that is cached would be planned a block at a time.
+        let on_disk = (blocks.start
+            ..source.object.block_count().min(blocks.start + MAX_SKIPPED_BLOCKS))
+            .take_while(|&index| self.is_on_disk((source.object.id, index)))
+            .count();
+        if on_disk > 0 {
+            return Ahead::NotNeeded(on_disk);
+        }
         let mut span = Span::new(source.clone());
-        let mut otherwise = Ahead::NotNeeded;
+        let mut otherwise = Ahead::NotNeeded(1);
         if self.used_pool().is_some() {
             blocks.end = blocks.end.min((blocks.start + 1).next_multiple_of(SPAN_BLOCKS));
         }

@@ -136,7 +136,7 @@ pub struct Kv {
     /// A node without a disk budget gets one with its first device.
     disk: OnceLock<Disk>,
     daily_write_bytes: Option<u64>,
-    /// For adding a device, or pinning on one.
+    /// For adding a device.
     additions: tokio::sync::Mutex<()>,
     file_pin_changes: tokio::sync::Mutex<()>,
     /// If there should have been one.

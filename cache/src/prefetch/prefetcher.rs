@@ -251,7 +251,7 @@ impl Prefetcher {
                     state.errands += 1;
                     return Step::Fetch(span);
                 }
-                Ahead::NotNeeded => state.plan.cover(place, start..start + 1, false),
+                Ahead::NotNeeded(count) => state.plan.cover(place, start..start + count, false),
                 Ahead::NoMemory => return Step::WaitForMemory,
             }
         }

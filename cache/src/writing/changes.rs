@@ -127,8 +127,11 @@ impl OriginFiles {
         self.view.catalog.outdate(path);
         let old = self.entry(path).await?;
         let new = self.view.link.change(path, change).await?;
-        if let Some(old) = old.as_ref().filter(|old| old.size == new.size).and_then(Entry::version)
-        {
+        let is_same = |old: &&Entry| match (old.version(), new.version(), change.modified) {
+            (Some(old), Some(new), None) => self.view.link.same_content(&old.tag, &new.tag),
+            _ => old.size == new.size,
+        };
+        if let Some(old) = old.as_ref().filter(is_same).and_then(Entry::version) {
             self.follow(old, path, &new).await;
         }
         self.view.catalog.note(path, Some(new.clone())).await;

@@ -44,6 +44,10 @@ __all__ = [
     "import_buffer",
 ]  # `open` is left out, or `import *` would hide the built-in.
 
+# Tracebacks and pickles then have the names that are kept.
+for _error in (Error, *Error.__subclasses__(), *InvalidArgument.__subclasses__()):
+    _error.__module__ = __name__
+
 if TYPE_CHECKING:
     from . import torch as torch
 else:

@@ -95,7 +95,7 @@ pub fn measure(cache_dir: &Path, pieces: usize) -> Result<(String, Vec<Measureme
     if rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes).is_err() {
         file.set_len(bytes)?;
     }
-    let (io, arena) = (DiskIo::on_ring_or_threads(), Arena::private(AT_ONCE * PIECE_BYTES)?);
+    let (io, arena) = (DiskIo::on_ring_or_threads(), Arena::new(AT_ONCE * PIECE_BYTES)?);
     arena.back(0..arena.capacity_bytes());
     let how = if is_direct { "O_DIRECT" } else { "the page cache, for lack of O_DIRECT" };
     let subject = format!("{} in {shown}, by {} and {how}", size(bytes), io.engine());

@@ -40,10 +40,25 @@ fn height(lines: usize) -> u16 {
     lines.try_into().unwrap_or(u16::MAX)
 }
 
+fn fits(text: &str, width: usize) -> bool {
+    Line::raw(text).width() <= width
+}
+
+fn clipped(text: &str, width: usize) -> String {
+    let text = printable(text);
+    if fits(&text, width) {
+        return text;
+    }
+    let starts = text.char_indices().map(|(at, _)| &text[..at]);
+    format!(
+        "{}…",
+        starts.take_while(|start| fits(start, width.saturating_sub(1))).last().unwrap_or_default()
+    )
+}
+
 /// Keeps the end, since that tells one file from the next.
 fn shortened(name: &str, width: usize) -> String {
     let name = printable(name);
-    let fits = |text: &str, width| Line::raw(text).width() <= width;
     if fits(&name, width) {
         return name;
     }
@@ -65,7 +80,8 @@ impl Screen {
     }
 
     pub fn draw(&self, frame: &mut Frame) {
-        let (top, tiers) = (self.top_lines(), self.tier_rows());
+        let width = usize::from(frame.area().width);
+        let (top, tiers) = (self.top_lines(width), self.tier_rows());
         let details = stats::summary(&self.stats);
         let left = usize::from(frame.area().height).saturating_sub(top.len() + tiers.len() + 3);
         let files_kept = 1 + self.stats.files.busiest.len().min(FILES_KEPT).min(left / 2);
@@ -80,15 +96,18 @@ impl Screen {
         frame.render_widget(Paragraph::new(top), top_area);
         self.draw_tiers(frame, tier_area, &tiers);
         let line = |(label, text): &stats::Row| {
-            Line::from(vec![format!("{label:8}").bold(), printable(text).into()])
+            Line::from(vec![
+                format!("{label:8}").bold(),
+                clipped(text, width.saturating_sub(8)).into(),
+            ])
         };
         let details = Vec::from_iter(details.iter().take(detail_lines).map(line));
         frame.render_widget(Paragraph::new(details), detail_area);
         draw_files(frame, file_area, &self.stats.files.busiest);
     }
 
-    fn top_lines(&self) -> Vec<Line<'_>> {
-        let node = printable(&stats::describe_node(&self.stats.node));
+    fn top_lines(&self, width: usize) -> Vec<Line<'_>> {
+        let node = shortened(&stats::describe_node(&self.stats.node), width.saturating_sub(17));
         let mut lines = vec![Line::from(vec!["tierio  ".bold(), node.into(), "  q quits".dim()])];
         let mut problems = Vec::from_iter(self.failure.clone());
         problems.extend(troubles(&self.stats).into_iter().map(|trouble| trouble.finding));
@@ -96,7 +115,7 @@ impl Screen {
             let more = problems.split_off(MAX_TROUBLES - 1).len();
             problems.push(format!("{more} more; see `tierio doctor`"));
         }
-        lines.extend(problems.iter().map(|text| format!("! {}", printable(text)).red().into()));
+        lines.extend(problems.iter().map(|text| clipped(&format!("! {text}"), width).red().into()));
         lines
     }
 
@@ -170,6 +189,7 @@ mod tests {
     #[test]
     fn a_long_name_keeps_its_end_within_the_columns() {
         assert_eq!(shortened("s3://b/模型/f", 13), "s3://b/模型/f");
+        assert_eq!(clipped("a模型", 4), "a模…");
         assert_eq!(shortened("s3://b/模型/f", 6), "…型/f");
         assert_eq!([shortened("a\x1bb", 20), shortened("ab", 0)], ["a\\u{1b}b", "…"]);
     }

@@ -14,7 +14,8 @@ pub fn render(stats: &Stats, is_ready: bool) -> String {
     tiers(out, stats);
     kv(out, stats);
     direct(out, stats.direct.traffic);
-    stats.mounts.iter().for_each(|one| mount(out, one));
+    // Newest first, since one that has been unmounted may linger at the same place.
+    stats.mounts.iter().rev().for_each(|one| mount(out, one));
     stats.devices.iter().for_each(|one| device(out, one));
     stats.pool.iter().for_each(|one| pool(out, one));
     std::mem::take(out).finish()

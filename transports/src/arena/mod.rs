@@ -138,6 +138,11 @@ impl Buffer {
         self.offset
     }
 
+    /// The part of its arena that has yet to be [backed](Arena::back), if any.
+    pub fn unbacked(&self) -> Option<Range<usize>> {
+        Some(self.offset..self.offset + self.len).filter(|run| !self.arena.is_backed(run.clone()))
+    }
+
     /// The length rounded up to whole pages, as direct I/O moves it.
     pub fn padded_len(&self) -> usize {
         self.len.next_multiple_of(PAGE_BYTES)

@@ -188,6 +188,7 @@ impl Gathering {
                 Some(buffer) => buffer,
                 None => this.cache.memory.allocate(this.source.object.block_len(key.1)).await,
             };
+            this.cache.memory.back(&buffer).await;
             let asked = Instant::now().into_std();
             let block = read_block(keeper, lane, key, buffer).await;
             block.inspect(|block| this.cache.usage.note_read(Tier::Pool, block.len(), asked))
