@@ -2,7 +2,10 @@
 //!
 //! Requests go over the node's socket and values through its shared memory, with one copy.
 //! [`File`] and [`Kv::get_direct_into`] read from the disk or the pool with none. Every
-//! type here may be shared between threads, and all but [`Queue`] work on in a forked child.
+//! handle may be shared between threads, and all but [`Queue`] and [`CudaMemory`] work on in a
+//! forked child.
+//!
+//! What this reference does not show is for tierio's own libraries, and may change in any release.
 //!
 //! ```no_run
 //! use tierio_sdk::{Node, Options, PutOptions};
@@ -25,6 +28,8 @@ mod get;
 mod kv;
 mod launch;
 mod node;
+mod options;
+mod parts;
 mod per_process;
 mod put;
 mod queue;
@@ -34,10 +39,12 @@ mod watch;
 pub use device::{CudaMemory, DeviceCopy, DeviceMemory, Staging};
 pub use direct::{File, SharedBuffer};
 pub use error::{Error, ErrorKind, Result};
-pub use get::{Sink, Value};
+pub use get::Value;
 pub use kv::{KeyInfo, Kv};
-pub use node::{Node, Options};
-pub use put::{Put, PutOptions, Source};
+pub use node::Node;
+pub use options::Options;
+pub use parts::{Sink, Source};
+pub use put::{Put, PutOptions};
 pub use queue::{Queue, Ticket};
 pub use tierio_transports::wire::kv::{
     MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_KEY_BYTES, MAX_NAMESPACE_BYTES, MAX_VALUE_BYTES,

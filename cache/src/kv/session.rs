@@ -1,7 +1,9 @@
 //! One client's connection. Whatever it has borrowed or pinned goes back when this is dropped.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use tierio_transports::to_usize;
 use tierio_transports::wire::kv::{Batch, KvRequest, KvResponse, Refusal};
@@ -23,6 +25,8 @@ enum Underway {
 pub struct KvSession {
     kv: Arc<Kv>,
     underway: Option<Underway>,
+    /// Of the last request that began something.
+    asked: Instant,
     pins: OwnPins,
     remote_pins: RemotePins,
     watch: Option<Arc<Watch>>,
@@ -32,12 +36,15 @@ impl KvSession {
     pub fn new(kv: Arc<Kv>) -> Self {
         kv.sessions.fetch_add(1, Ordering::Relaxed);
         let (underway, pins, remote_pins, watch) = Default::default();
-        Self { kv, underway, pins, remote_pins, watch }
+        Self { kv, underway, asked: Instant::now(), pins, remote_pins, watch }
     }
 
     /// Gives `None` for a request that has no answer.
     pub async fn answer(&mut self, request: KvRequest) -> Option<KvResponse> {
         let underway = self.underway.take().filter(|_| matches!(request, KvRequest::Next));
+        if underway.is_none() {
+            self.asked = Instant::now();
+        }
         let kv = self.kv.clone();
         let answer = match request {
             KvRequest::Release => return None,
@@ -56,7 +63,10 @@ impl KvSession {
                     Err(refusal) => Err(refusal),
                 }
             }
-            KvRequest::Lookup { batch, until_miss } => kv.lookup(&batch, until_miss).await,
+            KvRequest::Lookup { batch, until_miss } => {
+                let lengths = kv.lookup(&batch, until_miss).await;
+                lengths.inspect(|_| kv.timers.lookup.note(self.asked.elapsed()))
+            }
             KvRequest::Delete(batch) => kv.delete(&batch).await,
             KvRequest::Pin(batch) => self.pin(&batch).await.map(KvResponse::Flags),
             KvRequest::Unpin(batch) => self.unpin(&batch).await.map(KvResponse::Flags),
@@ -75,15 +85,14 @@ impl KvSession {
     async fn pin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
         batch.check()?;
         let verdicts = self.kv.survey_batch(batch, Purpose::Look).await;
-        let mut flags = self.kv.flag_each(batch, |state, slot| state.pin(slot, &mut self.pins))?;
+        let mut flags = self.kv.flag_each(batch, |state, slot| state.pin(slot, &mut self.pins));
         self.remote_pins.pin(batch, &verdicts, &mut flags).await;
         Ok(flags)
     }
 
     async fn unpin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
         batch.check()?;
-        let mut flags =
-            self.kv.flag_each(batch, |state, slot| state.unpin(slot, &mut self.pins))?;
+        let mut flags = self.kv.flag_each(batch, |state, slot| state.unpin(slot, &mut self.pins));
         self.remote_pins.unpin(batch, &mut flags).await;
         Ok(flags)
     }
@@ -93,9 +102,18 @@ impl KvSession {
             Underway::Put(putting) => putting.step().await?,
             Underway::Get(getting) => getting.step().await?,
         };
-        if !matches!(&underway, Underway::Put(putting) if putting.is_finished()) {
-            self.underway = Some(underway);
+        match &underway {
+            Underway::Put(putting) if putting.is_finished() => {
+                self.kv.timers.put.note(self.asked.elapsed());
+                return Ok(response);
+            }
+            // Its last values stay lent until the next request.
+            Underway::Get(getting) if getting.is_finished() => {
+                self.kv.timers.get.note(self.asked.elapsed());
+            }
+            _ => {}
         }
+        self.underway = Some(underway);
         Ok(response)
     }
 }
@@ -147,16 +165,12 @@ impl Kv {
     }
 
     /// A key that is not there gets `false`.
-    fn flag_each(
-        &self,
-        batch: &Batch,
-        mut act: impl FnMut(&mut State, Slot) -> bool,
-    ) -> Result<Vec<bool>, Refusal> {
+    fn flag_each(&self, batch: &Batch, mut act: impl FnMut(&mut State, Slot) -> bool) -> Vec<bool> {
         let mut flags = Vec::with_capacity(batch.count());
-        self.for_each_key(batch, |state, _, slot, _| {
+        let Ok(()) = self.for_each_key::<Infallible>(batch, |state, _, slot, _| {
             flags.push(slot.is_some_and(|slot| act(state, slot)));
             Ok(())
-        })?;
-        Ok(flags)
+        });
+        flags
     }
 }

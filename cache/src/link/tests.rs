@@ -9,13 +9,13 @@ use bytes::Bytes;
 use chrono::DateTime;
 use rustix::io::Errno;
 use tempfile::TempDir;
+use tierio_transports::checksum::{checksum, digest};
 
 use super::*;
 use crate::attributes::{Attributes, Change};
 use crate::entry::{Access, Entry, Kind};
 use crate::object::BLOCK_BYTES;
 use crate::origin::{self, Address, Environment, Use};
-use tierio_transports::checksum::{checksum, digest};
 
 struct InMemory(Bytes);
 
@@ -52,7 +52,7 @@ fn attributes() -> Attributes {
 }
 
 fn expecting(entry: &Entry) -> Expected {
-    let Kind::File(version) = &entry.kind else { panic!("{entry:?} is no file") };
+    let version = entry.version().expect("it is a file");
     Expected { tag: Some(version.tag.clone()), earlier: Vec::new() }
 }
 

@@ -11,7 +11,6 @@ mod lending;
 mod verify;
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock, Weak};
@@ -57,12 +56,6 @@ pub struct Mirrors {
     written_bytes: Counter,
     verified_bytes: Counter,
     evicted_files: Counter,
-}
-
-/// A sealed mirror, for the kernel to read by itself.
-pub struct Backing {
-    pub file: File,
-    pub stamp: Stamp,
 }
 
 impl Mirrors {
@@ -129,12 +122,12 @@ impl Mirrors {
 
     /// Keeps the object's mirror from eviction until [`Self::remove_reader`].
     pub fn add_reader(self: &Arc<Self>, id: ObjectId, load: LoadId) {
-        self.index.lock().add_reader(id);
+        self.index.lock().open.add_reader(id);
         self.touch(id, load);
     }
 
     pub fn remove_reader(&self, id: ObjectId) {
-        self.index.lock().remove_reader(id);
+        self.index.lock().open.remove_reader(id);
     }
 
     pub fn touch(self: &Arc<Self>, id: ObjectId, load: LoadId) {
@@ -213,7 +206,7 @@ impl Mirrors {
     }
 
     pub async fn evict_if_unused(self: &Arc<Self>, id: ObjectId) {
-        if !self.is_pinned(id) && !self.index.lock().has_readers(id) {
+        if !self.is_pinned(id) && !self.index.lock().open.contains(id) {
             self.evict(id).await;
         }
     }

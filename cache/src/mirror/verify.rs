@@ -2,6 +2,7 @@
 //! after it has been synced and read back whole, and is read back again from time to time.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use futures::StreamExt;
 
 use super::files::Mirror;
 use super::format::{self, Seal, Stamp};
-use super::{Backing, Mirrors, VERIFICATIONS_AT_ONCE, now_ms};
+use super::{Mirrors, VERIFICATIONS_AT_ONCE};
+use crate::calendar::now_ms;
 use crate::object::ObjectId;
 
 const READS_AT_ONCE: usize = 4;
@@ -35,7 +37,7 @@ pub(super) struct Unsealed {
 
 impl Mirrors {
     /// The object's mirror, if it is sealed and has not been touched since.
-    pub async fn backing(self: &Arc<Self>, id: ObjectId) -> Option<Backing> {
+    pub async fn backing(self: &Arc<Self>, id: ObjectId) -> Option<(File, Stamp)> {
         let (mirror, stamp) = {
             let index = self.index.lock();
             let record = index.get(id).filter(|_| self.health.takes_reads())?;
@@ -44,7 +46,7 @@ impl Mirrors {
         let owned = mirror.clone();
         let opening = self.blocking(move |this| this.files.open_unchanged(&owned, stamp));
         match self.health.unless_hung(&self.health.overdue_reads, opening).await? {
-            Ok(Some(file)) => return Some(Backing { file, stamp }),
+            Ok(Some(file)) => return Some((file, stamp)),
             Ok(None) => {
                 self.index.lock().current(&mirror)?.seal = None;
                 self.seal_later(mirror);

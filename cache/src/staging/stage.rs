@@ -6,17 +6,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use rustix::io::Errno;
 use tierio_transports::arena::Draft;
+use tierio_transports::checksum::checksum;
 use tierio_transports::to_usize;
 
 use super::finished::Finished;
 use super::in_memory::InMemory;
 use super::on_disk::OnDisk;
-use super::{Staging, block_range, blocking, blocks_of};
+use super::{Staging, blocking};
 use crate::error::{Error, Result};
-use crate::object::MAX_OBJECT_BYTES;
+use crate::object::{MAX_OBJECT_BYTES, block_range, blocks_of};
 use crate::reader::Piece;
 use crate::store::Content;
-use tierio_transports::checksum::checksum;
 
 /// A larger file is probably scratch space, and should not push values out of memory.
 const SPILL_ABOVE_BYTES: u64 = 256 << 20;
@@ -175,7 +175,7 @@ impl Stage {
             Place::Memory(memory) => return memory.take_value(size).await,
             Place::Disk(disk) => disk,
         };
-        let mut value = InMemory::new(self.staging.clone()).take_value(size).await?;
+        let mut value = InMemory::new(self.staging.clone()).take_room(size).await?;
         let read =
             |at: u64, chunk: &mut [u8]| disk.read_into(at, chunk).map(|()| at + chunk.len() as u64);
         blocking(|| value.chunks_mut(0..size).try_fold(0, read)).await?;

@@ -14,14 +14,15 @@ use parking_lot::Mutex;
 use super::OriginFiles;
 use crate::attributes::Attributes;
 use crate::direct::Lendable;
-use crate::entry::{Entry, Kind, Version};
+use crate::entry::{Entry, Version};
 use crate::error::{Error, Result};
-use crate::mirror::Backing;
 use crate::object::{Object, ObjectId};
 use crate::path_locks::PathLocks;
+use crate::reader::Backing;
 use crate::reader::{Piece, Reader};
 use crate::staging::Finished;
 use crate::store::Content;
+use crate::weak_maps;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
@@ -101,7 +102,7 @@ impl OriginFiles {
         entry: &Entry,
     ) -> Result<Arc<OpenVersion>> {
         let reader = self.view.open_file(path, entry)?;
-        if let (Kind::File(version), mut versions) = (&entry.kind, self.versions.lock())
+        if let (Some(version), mut versions) = (entry.version(), self.versions.lock())
             && versions.get(number).is_none()
         {
             versions.note(
@@ -113,21 +114,16 @@ impl OriginFiles {
     }
 
     fn share(&self, number: u64, size: u64, source: Source) -> Arc<OpenVersion> {
-        let open = &mut self.versions.lock().open;
-        if open.len() == open.capacity() {
-            open.retain(|_, version| version.strong_count() > 0);
-        }
-        open.get(&number).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let at_origin = self.at_origin.clone();
-            let version = Arc::new(OpenVersion { size, source: source.into(), at_origin });
-            open.insert(number, Arc::downgrade(&version));
-            version
-        })
+        let new = || OpenVersion { size, source: source.into(), at_origin: self.at_origin.clone() };
+        weak_maps::get_or_add(&mut self.versions.lock().open, number, new)
     }
 
     pub(super) fn object_at(&self, path: &Path, entry: &Entry) -> Option<Object> {
-        let Kind::File(version) = &entry.kind else { return None };
-        Some(Object { id: version.object, size: entry.size, name: self.view.name_of(path) })
+        Some(Object {
+            id: entry.version()?.object,
+            size: entry.size,
+            name: self.view.name_of(path),
+        })
     }
 
     /// The origin has the bytes of version `number` as `entry` now.
@@ -138,7 +134,7 @@ impl OriginFiles {
         entry: &Entry,
         attributes: Option<Attributes>,
     ) {
-        let Kind::File(version) = entry.kind.clone() else { return };
+        let Some(version) = entry.version().cloned() else { return };
         let open = {
             let mut versions = self.versions.lock();
             versions.note(number, Own { path: path.into(), version, attributes });

@@ -62,7 +62,7 @@ impl Arena {
     }
 
     /// As [`Self::new`], for this process alone. It holds no descriptor.
-    pub fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
+    pub(crate) fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self { memfd: None, ..Self::map("tierio-scratch", capacity_bytes)? }))
     }
 
@@ -136,6 +136,11 @@ pub struct Buffer {
 impl Buffer {
     pub(crate) fn offset(&self) -> usize {
         self.offset
+    }
+
+    /// The part of its arena that has yet to be [backed](Arena::back), if any.
+    pub fn unbacked(&self) -> Option<Range<usize>> {
+        Some(self.offset..self.offset + self.len).filter(|run| !self.arena.is_backed(run.clone()))
     }
 
     /// The length rounded up to whole pages, as direct I/O moves it.
