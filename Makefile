@@ -2,6 +2,7 @@ TOOLS := $(CURDIR)/.tools
 FRAMEWORKS := $(CURDIR)/.frameworks
 VENV := $(CURDIR)/target/venv
 WHEELS := target/wheels
+DIST := target/dist
 INSTALL_WHEEL := -m pip install --quiet --root-user-action ignore --force-reinstall $(WHEELS)/*.whl
 # rdma-sys, which our verbs declarations are checked against, does not build with 16 or later.
 LIBCLANG_14 ?= /usr/lib/llvm-14/lib
@@ -16,15 +17,32 @@ ifneq ($(shell id -u),0)
 AS_ROOT := sudo --preserve-env env "PATH=$(PATH)" PYTHONDONTWRITEBYTECODE=1
 RUNNER := --config 'target."cfg(unix)".runner = ["sudo", "--preserve-env", "env", "PATH=$(PATH)"]'
 endif
+PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks ubs-io tools
+.PHONY: test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
+.PHONY: bench-scale
 
 # The tests mostly wait, so more of them run at once than there are cores.
 test: lint package
 	cargo build --locked --release --workspace --all-targets
 	cargo test --locked --release --workspace --no-fail-fast $(RUNNER) -- --test-threads 4 $(ONLY)
 	$(if $(ONLY),,$(VENV)/bin/python -m pytest --quiet)
+	$(if $(ONLY),,$(AS_ROOT) $(VENV)/bin/python -m tests.soak --seconds 40)
+
+soak: package
+	$(AS_ROOT) $(VENV)/bin/python -m tests.soak $(SOAK)
+
+test-packaging: dist
+	$(PACKAGING_TESTS) tests/packaging $(if $(ONLY),-k "$(ONLY)")
+
+# Builds the last commit twice over, as users of cargo and of pip do.
+release-check: tools
+	$(PACKAGING_TESTS) tests/packaging/release_check.py
+
+check-aarch64:
+	tools/check-aarch64.sh "$(CURDIR)/target/aarch64-toolchain"
 
 # The frameworks come without bytecode, so what one process compiles is kept for the next.
 test-frameworks: frameworks-package
@@ -39,6 +57,8 @@ lint: tools
 	ruff check .
 	mypy
 	shellcheck .ci/run tools/*.sh tools/soft-*/*.sh tools/rxe-vm
+	shellcheck packaging/*.sh packaging/deb/*.sh packaging/deb/p* packaging/fstab/*.tierio tests/packaging/*.sh
+	packaging/licences.py check
 
 bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-load
 
@@ -54,6 +74,9 @@ bench-devices: package
 
 bench-writes: package
 	$(VENV)/bin/python -m benches.writes $(BENCH)
+
+bench-scale: package
+	$(AS_ROOT) $(VENV)/bin/python -m benches.scale $(BENCH)
 
 bench-frameworks: frameworks-package
 	$(FRAMEWORKS)/python/bin/python -m benches.frameworks $(BENCH)
@@ -94,6 +117,16 @@ frameworks-package: frameworks wheel
 wheel: tools
 	rm -rf $(WHEELS)
 	python -m pip wheel --quiet --wheel-dir $(WHEELS) .
+
+# What others install.
+dist: wheel deb
+	rm -f $(DIST)/*.whl
+	packaging/release-wheel.sh $(WHEELS)/*.whl $(DIST)
+
+deb:
+	cargo build --locked --release
+	rm -f $(DIST)/*.deb
+	packaging/deb/build.sh target/release/tierio $(DIST)
 
 frameworks: tools
 	tools/install-frameworks.sh "$(TOOLS)" "$(FRAMEWORKS)"

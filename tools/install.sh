@@ -4,6 +4,9 @@
 set -euo pipefail
 prefix=$1
 
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+
 missing=()
 need() { PATH="$PATH:/usr/sbin:/sbin" command -v "$1" >/dev/null || missing+=("$2"); }
 need_package() { [[ $(dpkg-query -Wf '${db:Status-Status}' "$1" 2>/dev/null) == installed ]] || missing+=("$1"); }
@@ -17,6 +20,10 @@ need rsync rsync
 need shellcheck shellcheck
 need etcd etcd-server
 need tcpdump tcpdump
+need tmux tmux
+# For the packages and their tests.
+need dpkg-shlibdeps dpkg-dev
+need systemctl systemd
 # For tools/rxe-vm.
 need qemu-system-x86_64 qemu-system-x86
 need cpio cpio
@@ -35,8 +42,6 @@ if ((${#missing[@]})); then
         echo "Install these packages first: ${missing[*]}" >&2
         exit 1
     fi
-    as_root=()
-    ((EUID == 0)) || as_root=(sudo)
     "${as_root[@]}" apt-get update -qq
     if [[ " ${missing[*]} " == *" etcd-server "* ]]; then
         # The tests start their own etcd. Debian starts no service that is masked or, without
@@ -70,7 +75,16 @@ rm -rf "$prefix"
     python=3.11 pip 'pytorch=2.13=cpu_generic*' nodejs=22 minio-server rclone s3fs-fuse valkey-server
 export PATH="$prefix/bin:$PATH"
 python -m pip install --quiet --root-user-action ignore \
-    transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0
+    transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 \
+    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
 cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2
+# conda-forge's Prometheus lacks promtool. Debian's is only unpacked, to add no service or user.
+((${#missing[@]})) || "${as_root[@]}" apt-get update -qq
+package=prometheus
+[[ -z $(apt-cache search --names-only '^promtool$') ]] || package=promtool
+(cd "$prefix" && apt-get download -qq -o APT::Sandbox::User=root "$package")
+dpkg-deb --fsys-tarfile "$prefix/$package"_*.deb |
+    tar --extract --directory "$prefix" --strip-components 2 ./usr/bin/promtool
+rm "$prefix/$package"_*.deb
 cp "$0" "$stamp"
