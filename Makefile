@@ -17,7 +17,8 @@ ifneq ($(shell id -u),0)
 AS_ROOT := sudo --preserve-env env "PATH=$(PATH)" PYTHONDONTWRITEBYTECODE=1
 RUNNER := --config 'target."cfg(unix)".runner = ["sudo", "--preserve-env", "env", "PATH=$(PATH)"]'
 endif
-PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider
+PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
+	-W "ignore:Unknown config option"
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks ubs-io tools
 .PHONY: test-packaging release-check check-aarch64 soak dist deb

@@ -58,6 +58,7 @@ END
 
 # It insists on the layout of a source package.
 touch "$work/debian/control"
+mkdir "$root/DEBIAN"
 libraries=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/tierio")
 contents=$(cd "$root" && find usr -type f -print0 | sort -z | xargs -0 md5sum)
 put 644 DEBIAN/control <<END

@@ -30,7 +30,8 @@ def test_umount_waits_for_what_is_owed_and_keeps_to_its_namespace(boot):
     machine = boot()
     serve_bucket(machine)
     machine.write("/root/bucket.env", CREDENTIALS)
-    machine.run("mount -t tierio -o write=back,env_file=/root/bucket.env s3://bucket /mnt/bucket")
+    options = "write=back,env_file=/root/bucket.env,_netdev"
+    machine.run(f"mount -t tierio -o {options} s3://bucket /mnt/bucket")
     machine.run("unshare --mount umount /mnt/bucket")
     assert "in use" in machine.attempt("cd /mnt/bucket; umount /mnt/bucket")[2]
     assert machine.mounts() == ["/mnt/bucket"]
