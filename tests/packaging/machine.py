@@ -66,7 +66,8 @@ class Machine:
 
     def mounts(self):
         table = Path(f"/proc/{self.init_pid}/mounts").read_text().splitlines()
-        return sorted(row[1] for row in map(str.split, table) if row[2] == "fuse.tierio")
+        places = (row[1] for row in map(str.split, table) if row[2] == "fuse.tierio")
+        return sorted(place.replace(r"\040", " ") for place in places)
 
 
 @contextlib.contextmanager

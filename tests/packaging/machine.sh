@@ -29,6 +29,8 @@ for file in hosts resolv.conf; do
     cp --remove-destination --dereference "/etc/$file" etc/
 done
 : >etc/fstab
+# Copied up at once, or an install on the real machine would replace them under dpkg.
+touch var/lib/dpkg/status{,-old}
 # Containers have these, to keep packages from starting services and from installing manuals.
 rm -f usr/sbin/policy-rc.d etc/dpkg/dpkg.cfg.d/{docker,excludes}*
 

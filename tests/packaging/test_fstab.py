@@ -32,14 +32,16 @@ def test_umount_waits_for_what_is_owed_and_keeps_to_its_namespace(boot):
     machine.write("/root/bucket.env", CREDENTIALS)
     options = "write=back,env_file=/root/bucket.env,_netdev"
     machine.run(f"mount -t tierio -o {options} s3://bucket /mnt/bucket")
-    machine.run("unshare --mount umount /mnt/bucket")
     assert "in use" in machine.attempt("cd /mnt/bucket; umount /mnt/bucket")[2]
     assert machine.mounts() == ["/mnt/bucket"]
     write_checkpoint(machine, "/mnt/bucket")
     machine.run("umount /mnt/bucket")
     assert has_checkpoint(machine)
 
-    machine.run("mount -t tierio /srv/origin /mnt/origin; cd /mnt/origin; umount -l /mnt/origin")
+    machine.run("mount -t tierio -o _netdev /srv/origin /mnt/origin")
+    machine.run("unshare --mount umount /mnt/origin")
+    assert machine.mounts() == ["/mnt/origin"]
+    machine.run("cd /mnt/origin; umount -l /mnt/origin")
     assert machine.mounts() == []
 
 

@@ -90,7 +90,7 @@ def test_pods_find_each_other_and_their_hosts_get_the_mount(boot):
     machine.run(f"head -c {WEIGHT_BYTES} /dev/urandom >/srv/origin/weights")
     machine.run("ip link add pods up type bridge; ip address add 10.0.0.254/24 dev pods")
     for key in ["pool", "metrics"]:
-        machine.write(f"/srv/keys/{key}", f"a dummy key for {key}")
+        machine.write(f"/srv/keys/{key}", f"a-dummy-key-for-{key}")
     first, second = hosts = [Host(machine, 1), Host(machine, 2)]
     # What the cluster's DNS answers for a headless Service.
     assert OBJECTS["Service"]["spec"]["clusterIP"] == "None"

@@ -31,7 +31,8 @@ def both_answer(machine):
 
 
 def test_a_start_waits_for_the_mounts_and_a_stop_for_the_origin(machine):
-    assert machine.attempt("systemd-analyze verify --man=no tierio tierio-mount@nfs") == (0, "", "")
+    verify = "systemd-analyze verify --man=no tierio.service tierio-mount@nfs.service"
+    assert machine.attempt(verify) == (0, "", "")
     machine.run("systemctl start mnt-bucket.mount tierio-mount@nfs")
     assert both_answer(machine)
 
