@@ -44,7 +44,7 @@ use crate::counter::Counter;
 use crate::health::Health;
 pub use commit::{Commit, Full, MIN_RECORD_BYTES, MIN_STRIPED_BYTES};
 pub use device::Device;
-pub use directory::discard;
+pub use directory::{discard, replace_json};
 pub use enrolment::about;
 pub use format::{
     DIRECTORY, DeviceId, Extent, Extents, FileFields, Record, RecordAt, SEGMENT_BYTES, SegmentId,
@@ -52,7 +52,6 @@ pub use format::{
 };
 pub use ledger::Ledger;
 pub use log::{Log, Stream};
-pub use queue::blocking;
 pub use reads::{Neighbours, ReadError};
 pub use roster::Roster;
 pub use scan::Scanned;
@@ -173,9 +172,7 @@ impl Store {
         self: &Arc<Self>,
         change: impl FnOnce(&mut Roster) + Send + 'static,
     ) -> io::Result<()> {
-        if self.health.is_hung() {
-            return Err(Health::hung_error());
-        }
+        self.health.require_not_hung()?;
         self.blocking(SYNC_OVERDUE_AFTER, |this| this.save_roster(change)).await
     }
 
@@ -186,11 +183,9 @@ impl Store {
 
     /// Makes all that has been written and all changes to the ledger survive a power cut.
     pub async fn sync(self: &Arc<Self>) -> io::Result<()> {
-        if self.health.is_hung() {
-            return Err(Health::hung_error());
-        }
-        let attached = Vec::from_iter(self.devices.read().keys().copied());
-        let attached: Vec<_> = attached.into_iter().filter(|&one| self.is_attached(one)).collect();
+        self.health.require_not_hung()?;
+        let mut attached = Vec::from_iter(self.devices.read().keys().copied());
+        attached.retain(|&one| self.is_attached(one));
         let data = self.sync_data(&attached).await;
         // The ledger's turn must come even if the data's fails, since it may hold a delete.
         data.and(self.sync_ledger().await)
@@ -203,9 +198,7 @@ impl Store {
 
     pub async fn sync_ledger(self: &Arc<Self>) -> io::Result<()> {
         let _turn = self.syncs.lock().await;
-        if self.health.is_hung() {
-            return Err(Health::hung_error());
-        }
+        self.health.require_not_hung()?;
         self.ledger.prepare_sync().await?;
         self.blocking(SYNC_OVERDUE_AFTER, |this| {
             this.ledger.sync()?;
@@ -238,8 +231,12 @@ impl Store {
         call: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let this = self.clone();
-        let calling = blocking(move || call(&this));
-        let outcome = self.health.within(patience, &self.health.overdue_writes, calling).await;
-        outcome.ok_or_else(Health::hung_error)?.inspect_err(|error| self.health.write_failed(error))
+        self.health.write_within(patience, blocking(move || call(&this))).await
     }
+}
+
+pub async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(call).await?
 }

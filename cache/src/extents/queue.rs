@@ -18,7 +18,7 @@ use super::label::{Label, PLACES};
 use super::log::Stream;
 use super::meter::Traffic;
 use super::reads::ReadError;
-use super::{SYNC_OVERDUE_AFTER, durability};
+use super::{SYNC_OVERDUE_AFTER, blocking, durability};
 use crate::health::{Health, OVERDUE_AFTER};
 
 const MIN_READ_CHARGE_BYTES: usize = READ_BYTES_AT_ONCE / 128;
@@ -191,10 +191,7 @@ impl Device {
         operation: impl Future<Output = io::Result<()>> + Send + 'static,
     ) -> io::Result<()> {
         if self.number == DIRECTORY {
-            let outcome =
-                self.health.within(patience, &self.health.overdue_writes, operation).await;
-            let outcome = outcome.ok_or_else(Health::hung_error)?;
-            return outcome.inspect_err(|error| self.health.write_failed(error));
+            return self.health.write_within(patience, operation).await;
         }
         match self.unless_silent(attachment, &self.meter.writes, patience, operation).await {
             Some(Ok(())) => return Ok(()),
@@ -224,10 +221,4 @@ impl Device {
         self.set_aside(attachment, &io::Error::other("it is not answering"));
         None
     }
-}
-
-pub async fn blocking<T: Send + 'static>(
-    call: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(call).await?
 }

@@ -5,16 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::OriginFiles;
-use super::journal::Debt;
-use super::names::version_of;
+use super::account::Debt;
 use super::record::{self, TRACE};
-use crate::attributes::Change;
 use crate::error::Result;
 use crate::link::Expected;
 use crate::staging::{Phase, blocking};
@@ -30,14 +27,12 @@ pub struct Couriers {
     turns: Semaphore,
     pub hurry: Notify,
     draining: CancellationToken,
-    /// Times that were set on directories, which uploads into them would undo.
-    directory_times: Mutex<HashMap<PathBuf, DateTime<Utc>>>,
 }
 
 impl Couriers {
     pub fn new(at_once: usize) -> Self {
-        let (running, hurry, draining, directory_times) = Default::default();
-        Self { running, turns: Semaphore::new(at_once), hurry, draining, directory_times }
+        let (running, hurry, draining) = Default::default();
+        Self { running, turns: Semaphore::new(at_once), hurry, draining }
     }
 
     /// What it is sending to `path` must not land there.
@@ -52,8 +47,8 @@ impl Couriers {
 }
 
 impl OriginFiles {
-    /// Clears away what an earlier node left at the origin, and takes up its debts.
-    pub(super) async fn resume(
+    /// Clears away what an earlier node's unfinished uploads have left at the origin.
+    pub(super) async fn clear_traces(
         self: Arc<Self>,
         _no_uploads: tokio::sync::OwnedRwLockWriteGuard<()>,
     ) {
@@ -136,7 +131,7 @@ impl OriginFiles {
         let Some(now) = self.account.debt(path) else { return Ok(()) };
         if !Arc::ptr_eq(&now.file, &debt.file) {
             if let (None, Some(now)) = (&landed.aside, self.account.debts.lock().get_mut(path)) {
-                let tag = version_of(&landed.entry).map(|version| version.tag.clone());
+                let tag = landed.entry.version().map(|version| version.tag.clone());
                 now.expected = Expected { tag, ..Expected::default() };
             }
             self.note_landed(path, &debt.file, debt.attributes, &landed).await;
@@ -168,27 +163,6 @@ impl OriginFiles {
                 self.move_debt(path, path, Debt { expected: landing.expected_after(), ..now }).await
             }
             None => Ok(()),
-        }
-    }
-
-    pub(super) fn keep_time_of_directory(&self, path: &Path, modified: DateTime<Utc>) {
-        if self.account.paths_under(path).iter().any(|owed| owed.parent() == Some(path)) {
-            self.couriers.directory_times.lock().insert(path.into(), modified);
-        }
-    }
-
-    async fn restore_time_of_directory(&self, landed: &Path) {
-        let directory = landed.parent().unwrap_or(landed);
-        let Some(modified) = self.couriers.directory_times.lock().get(directory).copied() else {
-            return;
-        };
-        let change = Change { modified: Some(modified), ..Change::default() };
-        let _ = self.view.link.change(directory, &change).await;
-        self.view.catalog.outdate(directory);
-        let debts = self.account.debts.lock();
-        let mut owed = super::journal::under(&debts, directory).map(|(path, _)| path);
-        if !owed.any(|path| path != landed && path.parent() == Some(directory)) {
-            self.couriers.directory_times.lock().remove(directory);
         }
     }
 }
