@@ -40,7 +40,7 @@ pub enum Command {
     Serve(NodeArgs),
     /// Show what the node holds and has done
     Stats(FormatArgs),
-    /// Show that live, with trends and the busiest files
+    /// Watch the node's tiers and busiest files live
     Top {
         /// How often to look [default: 1s]
         #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
@@ -165,7 +165,7 @@ pub struct KeyArgs {
     pub hex: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct MountArgs {
     /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, hf://[OWNER/NAME[@REVISION]], or kv://NAMESPACE
     #[arg(value_hint = ValueHint::DirPath)]
@@ -349,7 +349,7 @@ pub struct LaneArgs {
 
 #[derive(Args)]
 pub struct BenchArgs {
-    /// How much to write to each, and read back [default: 1G]
+    /// How much to write to each and read back, at least 32M. The pool gets at most a 16th of its size [default: 1G]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub size: Option<String>,
 

@@ -21,6 +21,7 @@ need shellcheck shellcheck
 need etcd etcd-server
 need tcpdump tcpdump
 need tmux tmux
+need groff groff-base
 # For the packages and their tests.
 need dpkg-shlibdeps dpkg-dev
 need systemctl systemd

@@ -108,7 +108,8 @@ impl Reader {
         self.member.read_if_index().await;
 
         let asked = Instant::now();
-        let is_in_memory = self.cache.memory.get((object.id, blocks.start)).is_some();
+        let is_in_memory =
+            blocks.clone().all(|index| self.cache.memory.get((object.id, index)).is_some());
         let pieces = if blocks.len() == 1 {
             vec![Piece::InBlock(self.block(blocks.start).await?, part_of(blocks.start))]
         } else {
@@ -127,7 +128,7 @@ impl Reader {
             }
             pieces
         };
-        if is_in_memory && blocks.len() == 1 {
+        if is_in_memory {
             self.cache.usage.note_answer(Tier::Memory, asked);
         }
         blocks.for_each(|index| self.note_served(index, part_of(index).len()));

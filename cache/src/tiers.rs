@@ -278,7 +278,11 @@ impl Cache {
         from: Tier,
         ahead: bool,
     ) {
-        self.usage.note_arrival(&source.object, claim.key.1, from, ahead);
+        self.usage.note_fetched(&source.object, block.len());
+        // What `warm` and `pin` fetch is no guess, and is a hit for whoever reads it.
+        if source.load.has_readers {
+            self.usage.note_arrival(&source.object, claim.key.1, from, ahead);
+        }
         self.keep(&source.object, claim.key.1, &source.load, block.clone(), ahead);
         claim.deliver(block);
     }

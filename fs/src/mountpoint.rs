@@ -9,7 +9,12 @@ use std::process::{Command, Stdio};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-pub(crate) const SUBTYPE: &str = "tierio";
+const SUBTYPE: &str = "tierio";
+
+/// fuser passes its own `Subtype` to fusermount only, so root's mounts would lack it.
+pub(crate) fn subtype() -> fuser::MountOption {
+    fuser::MountOption::CUSTOM(format!("subtype={SUBTYPE}"))
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Mounted {

@@ -112,8 +112,7 @@ impl Mount {
         let mut config = Config::default();
         config.mount_options = vec![
             MountOption::FSName(files.stats().name),
-            // fuser passes its own `Subtype` to fusermount only, so root's mounts would lack it.
-            MountOption::CUSTOM(format!("subtype={}", mountpoint::SUBTYPE)),
+            mountpoint::subtype(),
             if let Served::ReadOnly(_) = served { MountOption::RO } else { MountOption::RW },
             MountOption::NoAtime,
             MountOption::DefaultPermissions,
@@ -153,6 +152,10 @@ impl Mount {
         if let Served::Writable(shared) = &self.served {
             shared.close().await;
         }
+    }
+
+    pub fn has_open_drafts(&self) -> bool {
+        matches!(&self.served, Served::Writable(shared) if shared.has_open_drafts())
     }
 
     pub fn is_in_tree(&self) -> bool {
@@ -243,6 +246,9 @@ pub(crate) fn explain(error: io::Error) -> io::Error {
     let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     let device = std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse");
     io::Error::other(match device {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => format!(
+            "cannot open /dev/fuse: {error}; let this user open it (its usual mode is 666), or give the container that device"
+        ),
         Err(error) => format!(
             "cannot open /dev/fuse: {error}; load the fuse module, or give the container that device"
         ),

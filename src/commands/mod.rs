@@ -33,15 +33,19 @@ use crate::text;
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 
 pub fn run(cli: Cli) -> Result<ExitCode> {
-    let without_settings = match cli.command {
-        Command::BackgroundNode => Some(launch::run_background_node()),
-        Command::Completions { shell } => Some(manual::completions(shell)),
-        Command::Manual => Some(manual::manual()),
-        _ => None,
-    };
-    if let Some(outcome) = without_settings {
-        return outcome.map(|()| ExitCode::SUCCESS);
+    let done = |outcome: Result<()>| outcome.map(|()| ExitCode::SUCCESS);
+    match cli.command {
+        Command::BackgroundNode => done(launch::run_background_node()),
+        Command::Completions { shell } => done(manual::completions(shell)),
+        Command::Manual => done(manual::manual()),
+        Command::Doctor { origins, format } => {
+            doctor::run(Sources::load(cli.config), cli.cache_dir, &origins, format.json)
+        }
+        _ => run_with_settings(cli),
     }
+}
+
+fn run_with_settings(cli: Cli) -> Result<ExitCode> {
     let sources = Sources::load(cli.config.clone())?;
     let cache_dir = sources.cache_dir(cli.cache_dir)?;
     match cli.command {
@@ -50,9 +54,6 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Command::Serve(args) => serve(sources.node(cache_dir, &args)?),
         Command::Stats(format) => stats::run(&cache_dir, format.json),
         Command::Top { interval } => top::run(&cache_dir, interval.as_deref()),
-        Command::Doctor { origins, format } => {
-            return doctor::run(&sources, cache_dir, &origins, format.json);
-        }
         Command::Bench(args) => bench::run(&sources, cache_dir, &args),
         Command::Ls(format) => list::run(&cache_dir, format.json),
         Command::Warm(args) => manage::run(&cache_dir, Action::Warm, &args.paths),
@@ -66,8 +67,11 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
             launch::background_node(&settings, Lifetime::OnDemand)
         }
         Command::CacheDir => text::print_bytes(cache_dir.as_os_str().as_bytes()),
-        Command::BackgroundNode | Command::Completions { .. } | Command::Manual => {
-            unreachable!("it reads no settings, and was run above")
+        Command::BackgroundNode
+        | Command::Completions { .. }
+        | Command::Manual
+        | Command::Doctor { .. } => {
+            unreachable!("it needs no valid settings, and has been run")
         }
     }?;
     Ok(ExitCode::SUCCESS)

@@ -1,4 +1,4 @@
-//! A node of the moment, which uses a pool and offers it nothing. It is how `doctor` and `bench`
+//! A temporary node, which uses a pool and offers it nothing. It is how `doctor` and `bench`
 //! reach the members without touching the machine's own cache.
 
 use std::time::{Duration, Instant};
@@ -27,7 +27,10 @@ impl Visitor {
         if !settings.pool.has_members() {
             return Ok(None);
         }
-        let directory = tempfile::tempdir().context("cannot make a temporary directory")?;
+        let directory = tempfile::Builder::new()
+            .prefix("tierio-visitor-")
+            .tempdir()
+            .context("cannot make a temporary directory")?;
         launch::background_node(&settings.for_visitor(directory.path()), Lifetime::WhileUsed)?;
         let mut options = Options::default();
         (options.cache_dir, options.start) = (Some(directory.path().into()), false);

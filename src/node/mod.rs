@@ -131,6 +131,7 @@ impl Started {
             if let Some(server) = node.metrics.clone() {
                 tokio::spawn(server.run(node.clone()));
             }
+            tokio::spawn(node.clone().end_when_unused());
             if node.lifetime == Lifetime::UntilStopped {
                 supervisor::say_ready();
             }
@@ -144,7 +145,7 @@ impl Started {
                 supervisor::say_stopping();
             }
             tokio::select! {
-                () = node.stop() => {}
+                () = node.stop(accept(&node, &listener)) => {}
                 _ = stop_signals.received() => tracing::info!("stopped without waiting for uploads or the disk"),
             }
         });
@@ -167,7 +168,6 @@ async fn until_stopped(node: &Node, signals: &mut StopSignals, own_mount: Option
 }
 
 async fn accept(node: &Arc<Node>, listener: &Listener) {
-    tokio::spawn(node.clone().end_when_unused());
     loop {
         match listener.accept().await {
             Ok(connection) => drop(tokio::spawn(requests::serve(node.clone(), connection))),

@@ -104,6 +104,7 @@ impl Node {
                 pid: std::process::id(),
                 cache_dir: self.settings.cache_dir().display().to_string(),
                 uptime_seconds: self.started.elapsed().as_secs(),
+                stopping: self.ending.is_cancelled(),
                 metrics: self.metrics.as_ref().map(|server| server.address.to_string()),
             },
             tiers: cache.tier_stats(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use tierio_cache::OriginFiles;
 use tierio_fs::Files;
 
@@ -14,16 +14,25 @@ const LAST_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
 
 impl Node {
-    pub(super) async fn stop(&self) {
+    /// `answering` takes new clients, so that a long upload can be watched.
+    pub(super) async fn stop(&self, answering: impl Future<Output = ()>) {
         self.answers_owed.close();
         self.detach_all().await;
         let mounts = self.mounts();
-        let uploads = mounts.iter().filter_map(|mount| match &*mount.files {
-            Files::Origin(files) => Some(upload_owed(files)),
+        let writable = Vec::from_iter(mounts.iter().filter_map(|mount| match &*mount.files {
+            Files::Origin(files) => Some(files),
             _ => None,
-        });
-        // Meanwhile, since KV would be lost to a supervisor that gave up on the uploads.
-        tokio::join!(join_all(uploads), self.cache.kv.settle());
+        }));
+        let is_in_debt = writable.iter().any(|files| files.owed().files > 0);
+        let uploads = join_all(writable.iter().map(|files| upload_owed(files)));
+        tokio::select! {
+            // KV goes meanwhile, or it would be lost to a supervisor that gave up on the uploads.
+            _ = join(uploads, self.cache.kv.settle()) => {}
+            () = answering, if is_in_debt => {}
+        }
+        for mount in mounts.iter().filter(|mount| mount.has_open_drafts()) {
+            tracing::warn!(mountpoint = ?mount.mountpoint, "files are still being written, and lose what was not synced");
+        }
         self.close_all().await;
         let _ = tokio::time::timeout(LAST_ANSWERS_WITHIN, self.answers_owed.wait()).await;
         // A mount that was being made may have been finished meanwhile.

@@ -17,7 +17,7 @@ pub fn is_loopback(address: &Address) -> io::Result<bool> {
     Ok(sockets.all(|socket| socket.ip().to_canonical().is_loopback()))
 }
 
-/// Whitespace around it is no part of it, since editors and `echo` add a newline.
+/// Whitespace around it is no part of it, and nor is a BOM, since editors add those.
 pub fn read(flag: &str, path: &Path, how_to_make_one: &str) -> Result<Vec<u8>> {
     let (name, mut bytes) = (format!("{flag} {}", path.display()), Vec::new());
     File::open(path)
@@ -27,7 +27,7 @@ pub fn read(flag: &str, path: &Path, how_to_make_one: &str) -> Result<Vec<u8>> {
         bytes.len() <= MAX_KEY_FILE_BYTES,
         "{name} is over 64 KiB, and so not a key; {how_to_make_one}"
     );
-    let secret = bytes.trim_ascii();
+    let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
     ensure!(
         secret.len() >= MIN_KEY_BYTES,
         "{name} has under {MIN_KEY_BYTES} bytes; {how_to_make_one}"

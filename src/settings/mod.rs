@@ -40,6 +40,7 @@ const DEFAULT_SCRUB: Duration = Duration::from_secs(7 * 24 * 3600);
 /// An option's name, and the one spelling of its value if it has one.
 type Spelling = (&'static str, Option<String>);
 
+#[derive(Default)]
 pub struct Sources {
     file: Option<(PathBuf, BTreeMap<String, String>)>,
 }

@@ -36,6 +36,7 @@ pub struct NodeStats {
     pub pid: u32,
     pub cache_dir: String,
     pub uptime_seconds: u64,
+    pub stopping: bool,
     /// Where it serves metrics.
     pub metrics: Option<String>,
 }
@@ -69,7 +70,7 @@ pub struct TierStats {
 pub struct FileStats {
     pub spared_bytes: u64,
     pub passthrough_bytes: u64,
-    pub prefetched_bytes: u64,
+    pub prefetch_fetched_bytes: u64,
     pub prefetch_used_bytes: u64,
     pub prefetch_wasted_bytes: u64,
     pub busiest: Vec<BusyFile>,

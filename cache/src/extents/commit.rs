@@ -211,7 +211,7 @@ impl<'a> Commit<'a> {
         self.pad_staged();
         let staged = std::mem::take(&mut self.pending().staged);
         let offset = self.open().data_bytes - staged.len();
-        self.write_bytes(offset, &staged);
+        self.write_bytes(offset, staged);
     }
 
     fn end_frame(&mut self) {
@@ -227,13 +227,13 @@ impl<'a> Commit<'a> {
             let frame = format::frame(records, head.records, self.sequence, head.generation);
             head.summary_bytes += frame.len();
             head.records += record_count;
-            self.write_bytes(SEGMENT_BYTES - head.summary_bytes, &frame);
+            self.write_bytes(SEGMENT_BYTES - head.summary_bytes, frame);
         }
         self.open().head = head;
         self.writes.heads.push((segment, head));
     }
 
-    fn write_bytes(&mut self, offset: usize, bytes: &[u8]) {
+    fn write_bytes(&mut self, offset: usize, bytes: Vec<u8>) {
         let position = format::position(self.open().segment, offset);
         let volume = &self.log.volumes[&self.current];
         self.writes.add_bytes(&volume.device, volume.stream_for(self.stream), position, bytes);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::future::join_all;
 use tierio_transports::arena::{Buffer, Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES, Run};
 use tierio_transports::checksum::checksum_of;
@@ -148,7 +149,7 @@ impl Store {
     }
 
     /// The bytes of each extent. Neighbours that come in their order share a read.
-    pub async fn read_extents(&self, mut extents: &[Extent]) -> Vec<Result<Vec<u8>, ReadError>> {
+    pub async fn read_extents(&self, mut extents: &[Extent]) -> Vec<Result<Bytes, ReadError>> {
         let mut results = Vec::new();
         while let Some(first) = extents.first() {
             let end_of = |extent: &Extent| (extent.offset + extent.len - first.offset) as usize;
@@ -163,11 +164,16 @@ impl Store {
             let len = neighbours.iter().map(end_of).max().unwrap_or(0);
             let room = Vec::with_capacity(len);
             let read = self.read_into(room, first.segment, first.offset as usize, len).await;
+            let read = read.map(Bytes::from);
+            // A slice keeps all that was read, which is too much if most lies between the extents.
+            let is_dense = 2 * neighbours.iter().map(|one| one.len as usize).sum::<usize>() >= len;
             results.extend(neighbours.iter().map(|extent| {
                 let all = read.as_ref().map_err(|&error| error)?;
                 let bytes = &all[(extent.offset - first.offset) as usize..end_of(extent)];
                 let is_whole = checksum_of([bytes]) == extent.checksum;
-                is_whole.then(|| bytes.into()).ok_or(ReadError::Mismatch)
+                let keep =
+                    || if is_dense { all.slice_ref(bytes) } else { Bytes::copy_from_slice(bytes) };
+                is_whole.then(keep).ok_or(ReadError::Mismatch)
             }));
         }
         results

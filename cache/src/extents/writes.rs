@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::future::join_all;
 use tierio_transports::arena::MAX_BUFFER_BYTES;
 use tierio_transports::disk::Pages;
@@ -20,7 +21,7 @@ pub const MAX_WRITE_BYTES: usize = MAX_BUFFER_BYTES;
 enum Payload {
     Pages(Pages),
     /// Whole pages.
-    Bytes(Vec<u8>),
+    Bytes(Bytes),
 }
 
 impl Payload {
@@ -66,11 +67,12 @@ impl Writes {
         device: &Arc<Device>,
         stream: Stream,
         at: u64,
-        bytes: &[u8],
+        bytes: Vec<u8>,
     ) {
+        let bytes = Bytes::from(bytes);
         for (position, chunk) in (at..).step_by(MAX_WRITE_BYTES).zip(bytes.chunks(MAX_WRITE_BYTES))
         {
-            let payload = Payload::Bytes(chunk.into());
+            let payload = Payload::Bytes(bytes.slice_ref(chunk));
             self.writes.push(Write { device: device.clone(), stream, position, payload });
         }
     }
@@ -112,7 +114,7 @@ impl Store {
             writes.writes.iter().map(|one| &one.device).find(|one| one.number == DIRECTORY);
         let directory = directory.cloned();
         if let Some(directory) = directory.as_ref().filter(|_| !self.has_label()) {
-            writes.add_bytes(directory, Stream::Values, 0, &super::format::label());
+            writes.add_bytes(directory, Stream::Values, 0, super::format::label());
         }
         let queue =
             |write: Write| (Queued::new(write.device.clone(), write.payload.bytes()), write);

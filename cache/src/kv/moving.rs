@@ -3,6 +3,7 @@
 
 use std::io;
 
+use bytes::Bytes;
 use tierio_transports::arena::MAX_SMALL_BYTES;
 
 use super::backlog::Label;
@@ -25,7 +26,7 @@ struct Survivor {
     record: RecordAt,
     extents: Extents,
     /// Each extent that moves, by its index among `extents`, with its bytes once they are read.
-    moving: Vec<(usize, Vec<u8>)>,
+    moving: Vec<(usize, Bytes)>,
 }
 
 impl Survivor {
@@ -83,7 +84,7 @@ impl State {
             for (index, extent) in extents.iter().enumerate() {
                 if is_moved(extent) && data_bytes < SEGMENT_BYTES {
                     data_bytes += extent.len as usize;
-                    moving.push((index, Vec::new()));
+                    moving.push((index, Bytes::new()));
                 }
             }
             let (label, is_small) = (self.label(slot), entry.len() <= MAX_SMALL_BYTES);

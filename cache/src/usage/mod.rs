@@ -99,13 +99,14 @@ impl Usage {
         self.note_answer(tier, asked);
     }
 
-    /// A block has been brought into memory. The disk's are never ahead, since they cost little.
+    /// A block has been brought into memory for readers. The disk's are never ahead, since they cost little.
     pub fn note_arrival(&self, object: &Arc<Object>, index: usize, from: Tier, is_ahead: bool) {
-        let (len, mut files) = (object.block_len(index), self.files.lock());
-        files.arrivals.add((object.id, index), len, from, is_ahead);
-        if from != Tier::Disk {
-            files.watch(object).fetched.add(len, self.began.elapsed());
-        }
+        let len = object.block_len(index);
+        self.files.lock().arrivals.add((object.id, index), len, from, is_ahead);
+    }
+
+    pub fn note_fetched(&self, object: &Arc<Object>, len: usize) {
+        self.files.lock().watch(object).fetched.add(len, self.began.elapsed());
     }
 
     /// A reader has been given `len` bytes of a block, straight from the tier `at`.
@@ -179,7 +180,7 @@ impl Usage {
             busiest: busiest.collect(),
             spared_bytes: files.served_bytes[..Tier::Origin as usize].iter().sum(),
             passthrough_bytes: files.passthrough_bytes,
-            prefetched_bytes: files.arrivals.prefetched_bytes,
+            prefetch_fetched_bytes: files.arrivals.prefetched_bytes,
             prefetch_used_bytes: files.arrivals.used_bytes,
             prefetch_wasted_bytes: files.arrivals.wasted_bytes,
         }

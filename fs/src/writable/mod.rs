@@ -96,6 +96,11 @@ impl Shared {
         self.releases.wait().await;
     }
 
+    pub fn has_open_drafts(&self) -> bool {
+        let mut handles = self.files.numbers().into_iter().flat_map(|one| self.files.get(one));
+        handles.any(|handle| handle.file.status.lock().changers.contains(&handle.id))
+    }
+
     pub fn forget_pages(&self) {
         self.tree.lock().outdate_closed_files();
     }

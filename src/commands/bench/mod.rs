@@ -28,21 +28,21 @@ const SMALL_CALLS_FOR: Duration = Duration::from_secs(2);
 struct Measurement {
     tier: &'static str,
     operation: &'static str,
-    size_bytes: usize,
+    call_bytes: usize,
     bytes_per_second: u64,
     latency: Option<Latency>,
 }
 
 impl Measurement {
-    fn new(name: [&'static str; 2], size_bytes: usize, moved_bytes: usize, took: Duration) -> Self {
+    fn new(name: [&'static str; 2], call_bytes: usize, moved_bytes: usize, took: Duration) -> Self {
         let rate = moved_bytes as u128 * 1_000_000 / took.as_micros().max(1);
         let ([tier, operation], bytes_per_second) = (name, rate.try_into().unwrap_or(u64::MAX));
-        Self { tier, operation, size_bytes, bytes_per_second, latency: None }
+        Self { tier, operation, call_bytes, bytes_per_second, latency: None }
     }
 
     fn one_at_a_time(
         name: [&'static str; 2],
-        size_bytes: usize,
+        call_bytes: usize,
         mut call: impl FnMut() -> Result<()>,
     ) -> Result<Self> {
         let (timer, began, mut calls) = (Timer::default(), Instant::now(), 0);
@@ -52,12 +52,12 @@ impl Measurement {
             timer.note(asked.elapsed());
             calls += 1;
         }
-        let all = Self::new(name, size_bytes, calls * size_bytes, began.elapsed());
+        let all = Self::new(name, call_bytes, calls * call_bytes, began.elapsed());
         Ok(Self { latency: timer.latency(), ..all })
     }
 
     fn describe(&self) -> String {
-        let (each, speed) = (size(self.size_bytes as u64), rate(self.bytes_per_second));
+        let (each, speed) = (size(self.call_bytes as u64), rate(self.bytes_per_second));
         let line = format!("{:8}{:6}{each:>8}{speed:>14}", "", self.operation);
         let [median, p99] = percentiles(self.latency);
         match self.latency {
@@ -113,8 +113,11 @@ pub fn run(sources: &Sources, cache_dir: PathBuf, args: &BenchArgs) -> Result<()
         if args.format.json { Ok(()) } else { print(&lines.join("\n")) }
     };
     show("disk", disk::measure(&cache_dir, pieces)?)?;
-    show("pool", pool::measure(&settings, pieces)?)?;
-    if args.format.json { print(&serde_json::to_string_pretty(&all)?) } else { Ok(()) }
+    let outcome = pool::measure(&settings, pieces).and_then(|measured| show("pool", measured));
+    if args.format.json {
+        print(&format!("{:#}", serde_json::json!({ "measurements": all })))?;
+    }
+    outcome
 }
 
 #[cfg(test)]

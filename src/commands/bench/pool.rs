@@ -6,12 +6,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use tierio_sdk::{Kv, PutOptions};
 
+use tierio_transports::to_usize;
+
 use super::{Measurement, PIECE_BYTES, Pattern};
 use crate::commands::visitor::Visitor;
 use crate::settings::NodeSettings;
 use crate::text::{count, size};
 
 const BATCH: usize = 32;
+/// What is put evicts as much of the users' data from a full pool.
+const POOL_SHARE: u64 = 16;
 const SMALL_BYTES: usize = 4096;
 /// In case the command is killed before it deletes them.
 const VALUES_LAST: Duration = Duration::from_secs(600);
@@ -90,6 +94,8 @@ pub fn measure(settings: &NodeSettings, pieces: usize) -> Result<(String, Vec<Me
     if up.is_empty() {
         bail!("no member of the pool answers; `tierio doctor` says why");
     }
+    let capacity_bytes: u64 = up.iter().filter_map(|member| member.capacity_bytes).sum();
+    let pieces = pieces.min(to_usize(capacity_bytes / POOL_SHARE) / PIECE_BYTES).max(1);
     let fabrics = BTreeSet::from_iter(up.iter().map(|member| member.fabric.to_string()));
     let subject = format!(
         "{} of KV on {}, over {}",

@@ -77,7 +77,7 @@ fn lockable_bytes(stats: Option<&Stats>) -> Option<u64> {
 }
 
 fn locked_memory(settings: &NodeSettings, stats: Option<&Stats>, devices: usize) -> Check {
-    let name = "locked memory";
+    let name = "locked_memory";
     let Some(limit_bytes) = lockable_bytes(stats) else {
         return Check::new(name, Status::Ok, "there is no limit");
     };

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 use tierio_fs::mountpoint;
@@ -12,26 +13,35 @@ use tierio_transports::report::Stats;
 
 use super::{Check, Status};
 use crate::commands::paths;
+use crate::node::directory::is_cache;
+use crate::settings::NodeSettings;
 use crate::text::size;
 
 const LITTLE_ROOM_BYTES: u64 = 1 << 30;
 const ON_AN_SSD: &str = "give a --cache-dir on a local SSD, with ext4 or XFS";
 
-pub fn check(cache_dir: &Path, stats: Option<&Stats>) -> Vec<Check> {
-    let directory = paths::nearest_existing(cache_dir);
+pub fn check(settings: &NodeSettings, stats: Option<&Stats>) -> Vec<Check> {
+    let directory = paths::nearest_existing(settings.cache_dir());
     let trial = tempfile::tempfile_in(directory);
     // Passthrough depends on the cache's file system, but FUSE can be tried without it.
     let backing = trial.as_ref().map_or_else(|_| tempfile::tempfile(), File::try_clone);
     let mut checks = Vec::from(fuse(backing));
-    checks.extend([ring(stats), file_system(directory, &trial, stats)]);
+    checks.extend([ring(stats), file_system(directory, &trial, settings, stats)]);
     checks.extend(trial.iter().map(direct_io));
     checks
 }
 
 fn fuse(backing: io::Result<File>) -> [Check; 2] {
-    let trial = tempfile::tempdir().and_then(|directory| Ok((directory, backing?)));
-    let outcome = match trial {
-        Ok((directory, backing)) => tierio_fs::probe(directory.path(), backing),
+    let try_it = || {
+        let directory = tempfile::Builder::new().prefix("tierio-doctor-").tempdir()?;
+        io::Result::Ok(tierio_fs::probe(directory.path(), &backing?))
+    };
+    // Or Ctrl-C would leave a dead mount. It takes effect a few milliseconds later.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let tried = try_it();
+    let _ = mask.and_then(|mask| mask.thread_set_mask());
+    let outcome = match tried {
+        Ok(outcome) => outcome,
         Err(error) => {
             let finding = format!("not tried, since there is no temporary directory: {error}");
             return ["fuse", "passthrough"].map(|name| Check::new(name, Status::Skipped, &finding));
@@ -42,14 +52,10 @@ fn fuse(backing: io::Result<File>) -> [Check; 2] {
             [Check::new("fuse", Status::Ok, "a trial mount works"), passthrough(outcome)]
         }
         Err(error) => {
-            let cause = error.to_string();
-            let (finding, cure) = cause.rsplit_once("; ").unwrap_or((
-                &cause,
-                "install the fuse3 package, or give a container /dev/fuse and CAP_SYS_ADMIN",
-            ));
+            let cure = "install the fuse3 package, or give a container /dev/fuse and CAP_SYS_ADMIN";
             let cost = "nothing can be mounted, though KV works";
             [
-                Check::new("fuse", Status::Failed, finding).costs(cost, cure),
+                Check::from_error("fuse", &error.to_string(), cost, cure),
                 Check::new("passthrough", Status::Skipped, "it needs FUSE"),
             ]
         }
@@ -93,7 +99,12 @@ fn ring(stats: Option<&Stats>) -> Check {
     )
 }
 
-fn file_system(directory: &Path, trial: &io::Result<File>, stats: Option<&Stats>) -> Check {
+fn file_system(
+    directory: &Path,
+    trial: &io::Result<File>,
+    settings: &NodeSettings,
+    stats: Option<&Stats>,
+) -> Check {
     let (name, shown) = ("cache", directory.display());
     if let Err(error) = trial {
         return Check::new(name, Status::Failed, format!("cannot write in {shown}: {error}"))
@@ -109,11 +120,14 @@ fn file_system(directory: &Path, trial: &io::Result<File>, stats: Option<&Stats>
     let is_remote = ["nfs", "cifs", "smb", "ceph", "lustre", "9p", "virtiofs", "fuse"]
         .iter()
         .any(|remote| kind.starts_with(remote));
-    let wanted_bytes = stats.map_or(LITTLE_ROOM_BYTES, |stats| {
-        stats.disk.capacity_bytes.saturating_sub(stats.disk.used_bytes)
-    });
+    let wanted_bytes = match (stats, settings.disk_bytes) {
+        (Some(Stats { disk, .. }), _) => disk.capacity_bytes.saturating_sub(disk.used_bytes),
+        // What a cache holds already is not known without its node.
+        (None, Some(bytes)) if bytes != u64::MAX && !is_cache(directory) => bytes,
+        (None, _) => LITTLE_ROOM_BYTES,
+    };
     let (cost, cure) = match &*kind {
-        _ if stats.is_some_and(|stats| stats.disk.capacity_bytes == 0) => {
+        _ if settings.disk_bytes == Some(0) => {
             return Check::new(name, Status::Ok, finding);
         }
         "tmpfs" | "ramfs" => ("the disk tier takes memory, and is lost at a reboot", ON_AN_SSD),
@@ -129,8 +143,8 @@ fn file_system(directory: &Path, trial: &io::Result<File>, stats: Option<&Stats>
 
 fn direct_io(file: &File) -> Check {
     match fcntl_setfl(file, OFlags::DIRECT) {
-        Ok(()) => Check::new("O_DIRECT", Status::Ok, "the cache's file system has it"),
-        Err(_) => Check::new("O_DIRECT", Status::Warning, "the cache's file system lacks it")
+        Ok(()) => Check::new("o_direct", Status::Ok, "the cache's file system has it"),
+        Err(_) => Check::new("o_direct", Status::Warning, "the cache's file system lacks it")
             .costs(
                 "the node's disk I/O is copied through the page cache, and crowds models out of it",
                 ON_AN_SSD,

@@ -4,6 +4,7 @@ mod fabrics;
 mod machine;
 mod node;
 mod origins;
+mod settings;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,8 +14,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{running_settings, stats};
-use crate::cli::NodeArgs;
-use crate::settings::Sources;
+use crate::settings::{NodeSettings, Sources};
 use crate::text::{count, print, printable, wrapped};
 pub use node::troubles;
 
@@ -48,6 +48,12 @@ impl Check {
         Self { cost: Some(cost.into()), cure: Some(cure.into()), ..self }
     }
 
+    /// A failure. Our errors end in their cure, after a semicolon, if they know one.
+    fn from_error(check: &'static str, error: &str, cost: &str, usual_cure: &str) -> Self {
+        let (finding, cure) = error.rsplit_once("; ").unwrap_or((error, usual_cure));
+        Self::new(check, Status::Failed, finding).costs(cost, cure)
+    }
+
     fn describe(&self) -> String {
         let status = match self.status {
             Status::Ok => "ok",
@@ -66,33 +72,36 @@ impl Check {
 
 /// Exits 1 if any check has failed.
 pub fn run(
-    sources: &Sources,
-    cache_dir: PathBuf,
+    sources: Result<Sources>,
+    cache_dir: Option<PathBuf>,
     given: &[OsString],
     json: bool,
 ) -> Result<ExitCode> {
-    let own = sources.node(cache_dir.clone(), &NodeArgs::default())?;
-    let running = stats::fetch_if_running(&cache_dir);
-    let stats = running.as_ref().ok().and_then(Option::as_ref);
-    let settings = stats.and_then(|_| running_settings(&cache_dir).ok().flatten()).unwrap_or(own);
-
+    let cache_dir = sources.as_ref().unwrap_or(&Sources::default()).cache_dir(cache_dir)?;
     let mut checks = Vec::new();
     let mut add = |found: Vec<Check>| {
         let shown = found.iter().filter(|_| !json).try_for_each(|check| print(&check.describe()));
         checks.extend(found);
         shown
     };
-    add(node::check_settings(&settings, stats.is_some()))?;
-    add(machine::check(&cache_dir, stats))?;
+    let running = stats::fetch_if_running(&cache_dir);
+    let stats = running.as_ref().ok().and_then(Option::as_ref);
+    let (found, own) = settings::check(sources, &cache_dir, !matches!(running, Ok(None)));
+    let settings = stats.and_then(|_| running_settings(&cache_dir).ok().flatten()).or(own);
+    let settings = settings.unwrap_or_else(|| NodeSettings::stand_in(&cache_dir));
+    add(found)?;
+    add(machine::check(&settings, stats))?;
     add(fabrics::check(&settings, stats))?;
     add(node::check(&cache_dir, &running))?;
     add(origins::check(&cache_dir, given, stats.is_some()))?;
-    add(node::check_peers(&settings, stats))?;
+    if running.is_ok() {
+        add(node::check_peers(&settings, stats))?;
+    }
 
     let [failures, warnings] = [Status::Failed, Status::Warning]
         .map(|status| checks.iter().filter(|check| check.status == status).count() as u64);
     print(&match json {
-        true => serde_json::to_string_pretty(&checks)?,
+        true => format!("{:#}", serde_json::json!({ "checks": checks })),
         false => format!("\n{}, {}", count(failures, "failure"), count(warnings, "warning")),
     })?;
     Ok(ExitCode::from(u8::from(failures > 0)))

@@ -1,29 +1,20 @@
-//! The settings, and what a running node knows of its own state and its peers.
+//! What a running node knows of its own state and its peers.
 
 use std::path::Path;
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tierio_fs::mountpoint;
+use tierio_fs::mountpoint::{self, Mounted};
 use tierio_transports::report::{DeviceState, MemberStats, PoolStats, Stats};
 
 use super::{Check, Status};
 use crate::commands::stats;
 use crate::commands::visitor::Visitor;
-use crate::settings::{self, NodeSettings};
+use crate::settings::NodeSettings;
 use crate::text::{count, size};
 
-pub fn check_settings(settings: &NodeSettings, is_running: bool) -> Vec<Check> {
-    let mut checks = Vec::from_iter(settings::misspelt_variables().map(|(name, meant)| {
-        Check::new("settings", Status::Warning, format!("{name} is not a setting"))
-            .costs("it is ignored", format!("did you mean {meant}?"))
-    }));
-    if !is_running && let Err(error) = settings.clone().resolve(true) {
-        let cause = format!("{error:#}");
-        let (finding, cure) = cause.split_once("; ").unwrap_or((&cause, "change that setting"));
-        checks.push(Check::new("settings", Status::Failed, finding).costs("no node starts", cure));
-    }
-    checks
-}
+const MOUNT_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
 
 pub fn check(cache_dir: &Path, running: &Result<Option<Stats>>) -> Vec<Check> {
     let mut checks = match running {
@@ -50,14 +41,37 @@ pub fn check(cache_dir: &Path, running: &Result<Option<Stats>>) -> Vec<Check> {
             "run this as the node's user; if it hangs, see node.log and restart it",
         )],
     };
-    // Asking a mount whose node hangs would hang too.
-    let mounts = mountpoint::all().into_iter().filter(|_| running.is_ok());
-    checks.extend(mounts.filter(|mount| mount.is_tierio() && mount.is_dead()).map(|mount| {
-        let path = mount.path.display();
-        Check::new("mount", Status::Failed, format!("{path} has lost its node"))
-            .costs("every access fails", format!("mount there again, or `tierio unmount {path}`"))
-    }));
+    checks.extend(check_mounts());
     checks
+}
+
+/// All of the machine's. Each is asked by a thread of its own, since its node may hang.
+fn check_mounts() -> Vec<Check> {
+    let ask = |mount: Mounted| {
+        let ((answer, answered), path) = (channel(), mount.path.display().to_string());
+        std::thread::spawn(move || answer.send(mount.is_dead()));
+        (path, answered)
+    };
+    let asked = Vec::from_iter(mountpoint::all().into_iter().filter(Mounted::is_tierio).map(ask));
+    let deadline = Instant::now() + MOUNT_ANSWERS_WITHIN;
+    let judge = |(path, answered): (String, Receiver<bool>)| match answered
+        .recv_timeout(deadline.saturating_duration_since(Instant::now()))
+    {
+        Ok(false) => None,
+        Ok(true) => {
+            Some(Check::new("mount", Status::Failed, format!("{path} has lost its node")).costs(
+                "every access fails",
+                format!("mount there again, or `tierio unmount {path}`"),
+            ))
+        }
+        Err(_) => {
+            Some(Check::new("mount", Status::Failed, format!("{path} does not answer")).costs(
+                "its readers wait",
+                "see whether its node is stopped or swapped out, and restart it",
+            ))
+        }
+    };
+    asked.into_iter().filter_map(judge).collect()
 }
 
 fn check_version(stats: &Stats) -> Check {
@@ -159,9 +173,11 @@ pub fn check_peers(settings: &NodeSettings, stats: Option<&Stats>) -> Vec<Check>
     let mut checks = pool_troubles(pool);
     let (up, all) = (pool.members.iter().filter(|member| member.up).count(), pool.members.len());
     let finding = format!("{up} of {} up", count(all as u64, "member"));
-    let summary = match (up, settings.pool.has_members()) {
+    let others = || pool.members.iter().filter(|member| !member.this_node);
+    let is_cut_off = up == 0 || (others().count() > 0 && !others().any(|member| member.up));
+    let summary = match (is_cut_off, settings.pool.has_members()) {
         (_, false) => Check::new("peers", Status::Skipped, "the node only serves others"),
-        (0, _) => Check::new("peers", Status::Failed, finding)
+        (true, _) => Check::new("peers", Status::Failed, finding)
             .costs("nothing is shared", "check --pool, and that members run with --listen"),
         _ => Check::new("peers", Status::Ok, finding),
     };
@@ -175,7 +191,7 @@ fn pool_troubles(pool: &PoolStats) -> Vec<Check> {
             (Some(error), _) => (
                 format!("{address} is down: {error}"),
                 "what only it holds is a miss, and the others take its share",
-                "start it, and check the network and that both have the same --pool-key-file",
+                "check that it runs and can be reached, and that both have the same --pool-key-file",
             ),
             (None, Some(cause)) => (
                 format!("{address} is reached by TCP: {cause}"),

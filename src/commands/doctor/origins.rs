@@ -25,7 +25,7 @@ pub fn check(cache_dir: &Path, given: &[OsString], has_node: bool) -> Vec<Check>
         }
     }
     if checks.is_empty() {
-        let finding = "none is mounted; `tierio doctor ORIGIN` tries one";
+        let finding = "none was tried; `tierio doctor ORIGIN` tries one that is not mounted";
         checks.push(Check::new("origin", Status::Skipped, finding));
     }
     checks
@@ -70,11 +70,11 @@ fn describe(OriginCheck { name, answer }: OriginCheck) -> Check {
         Ok(None) => {
             Check::new("origin", Status::Skipped, format!("{name} has no one place to ask"))
         }
-        Err(cause) => {
-            let (cause, cure) =
-                cause.rsplit_once("; ").unwrap_or((&cause, "check its address and the network"));
-            Check::new("origin", Status::Failed, format!("{name}: {cause}"))
-                .costs("files that are not cached cannot be read, and none can be uploaded", cure)
-        }
+        Err(cause) => Check::from_error(
+            "origin",
+            &format!("{name}: {cause}"),
+            "files that are not cached cannot be read, and none can be uploaded",
+            "check its address and the network",
+        ),
     }
 }

@@ -57,7 +57,8 @@ pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
 
 pub fn describe_node(node: &NodeStats) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
-    format!("{}, pid {}, up {uptime}", node.cache_dir, node.pid)
+    let state = if node.stopping { ", STOPPING" } else { "" };
+    format!("{}, pid {}, up {uptime}{state}", node.cache_dir, node.pid)
 }
 
 fn details(stats: &Stats) -> Vec<Row> {

@@ -58,7 +58,9 @@ pub fn table(stats: &Stats) -> Vec<String> {
 
 /// Nothing before the first file is read or fetched.
 pub fn describe_files(stats: &Stats) -> Vec<Row> {
-    let FileStats { spared_bytes, passthrough_bytes, prefetched_bytes, .. } = stats.files;
+    let FileStats {
+        spared_bytes, passthrough_bytes, prefetch_fetched_bytes: prefetched_bytes, ..
+    } = stats.files;
     let served_bytes = spared_bytes + stats.tiers.origin.served_file_bytes;
     if served_bytes + prefetched_bytes == 0 {
         return Vec::new();

@@ -5,7 +5,7 @@ mod trends;
 
 use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,8 @@ use crate::settings::values;
 use screen::Screen;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
+
+const LATE_AFTER: Duration = Duration::from_secs(1);
 
 enum Event {
     Sample(Instant, Result<Box<Stats>>),
@@ -42,7 +44,8 @@ pub fn run(cache_dir: &Path, interval: Option<&str>) -> Result<()> {
         if let Err(error) = terminal.draw(|frame| screen.draw(frame)) {
             break Err(error).context("cannot draw on the terminal");
         }
-        match events.recv() {
+        match events.recv_timeout(interval + LATE_AFTER) {
+            Err(RecvTimeoutError::Timeout) => screen.note_silence(),
             Ok(Event::Sample(at, sample)) => screen.update(at, sample.map(|stats| *stats)),
             Ok(Event::Resized) => {}
             Ok(Event::Quit) | Err(_) => break Ok(()),

@@ -11,7 +11,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table};
 use tierio_transports::report::{BusyFile, Stats};
 
-use super::trends::{KV_GETS, KV_PUTS, Trends};
+use super::trends::{KV_GETS, KV_PUTS, PASSTHROUGH, SENT, Trends};
 use crate::commands::doctor::troubles;
 use crate::commands::stats::{self, tiers};
 use crate::text::{printable, rate, size};
@@ -79,6 +79,11 @@ impl Screen {
         }
     }
 
+    pub fn note_silence(&mut self) {
+        let seconds = self.trends.last_sampled().elapsed().as_secs();
+        self.failure = Some(format!("no answer for {seconds} s, so these figures are old"));
+    }
+
     pub fn draw(&self, frame: &mut Frame) {
         let width = usize::from(frame.area().width);
         let (top, tiers) = (self.top_lines(width), self.tier_rows());
@@ -126,12 +131,17 @@ impl Screen {
         for (trend, cells) in &mut rows {
             latest(*trend).into_iter().for_each(|now| cells[NOW_COLUMN] = rate(now));
         }
+        let flows = [(PASSTHROUGH, "kernel", "by passthrough"), (SENT, "sent", "to other nodes")];
+        for (trend, name, what) in flows.into_iter().filter(|flow| self.trends.total(flow.0) > 0) {
+            let (all, now) = (size(self.trends.total(trend)), rate(latest(trend).unwrap_or(0)));
+            rows.push((trend, [name, what, "", "", &all, &now, "", ""].map(String::from)));
+        }
         let kv = &self.stats.kv;
         let calls = [(KV_GETS, "kv get", kv.get_latency), (KV_PUTS, "kv put", kv.put_latency)];
         for (trend, name, latency) in calls.into_iter().filter(|_| stats::uses_kv(kv)) {
             let [median, p99] = tiers::percentiles(latency);
-            let (now, blank) = (format!("{} keys/s", latest(trend).unwrap_or(0)), String::new);
-            rows.push((trend, [name.into(), blank(), blank(), blank(), blank(), now, median, p99]));
+            let now = format!("{} keys/s", latest(trend).unwrap_or(0));
+            rows.push((trend, [name, "", "", "", "", &now, &median, &p99].map(String::from)));
         }
         rows
     }

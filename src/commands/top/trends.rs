@@ -9,22 +9,34 @@ use tierio_transports::report::Stats;
 const SAMPLES: usize = 512;
 pub const KV_GETS: usize = 4;
 pub const KV_PUTS: usize = 5;
+pub const PASSTHROUGH: usize = 6;
+pub const SENT: usize = 7;
 
-/// The bytes read from each tier, and then the keys of KV's gets and puts.
+/// The bytes read from each tier, and then what the constants above name.
 pub struct Trends {
     /// Each newest first.
-    pub per_second: [VecDeque<u64>; 6],
-    last: (Instant, [u64; 6]),
+    pub per_second: [VecDeque<u64>; 8],
+    last: (Instant, [u64; 8]),
 }
 
-fn totals(stats: &Stats) -> [u64; 6] {
+fn totals(stats: &Stats) -> [u64; 8] {
     let [memory, disk, pool, origin] = stats.tiers.named().map(|(_, tier)| tier.read_bytes);
-    [memory, disk, pool, origin, stats.kv_gets().iter().sum(), stats.kv.events.puts]
+    let (gets, puts) = (stats.kv_gets().iter().sum(), stats.kv.events.puts);
+    let sent = stats.pool.as_ref().map_or(0, |pool| pool.traffic.sent_bytes);
+    [memory, disk, pool, origin, gets, puts, stats.files.passthrough_bytes, sent]
 }
 
 impl Trends {
     pub fn new(stats: &Stats) -> Self {
         Self { per_second: Default::default(), last: (Instant::now(), totals(stats)) }
+    }
+
+    pub fn last_sampled(&self) -> Instant {
+        self.last.0
+    }
+
+    pub fn total(&self, trend: usize) -> u64 {
+        self.last.1[trend]
     }
 
     pub fn add(&mut self, at: Instant, stats: &Stats) {

@@ -6,7 +6,7 @@ mod families;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
@@ -28,6 +28,7 @@ pub struct Server {
     pub address: SocketAddr,
     listener: TcpListener,
     key: Option<blake3::Hash>,
+    started: SystemTime,
     /// Scrapes take turns, since each takes the cache's locks.
     scraping: Mutex<()>,
 }
@@ -41,7 +42,7 @@ impl Server {
         })?;
         listener.set_nonblocking(true)?;
         let (address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
-        Ok(Self { address, listener, key, scraping: Mutex::default() })
+        Ok(Self { address, listener, key, started: SystemTime::now(), scraping: Mutex::default() })
     }
 
     pub(super) async fn run(self: Arc<Self>, node: Arc<Node>) {
@@ -84,7 +85,7 @@ impl Server {
             }
             "/metrics" => {
                 let _turn = self.scraping.lock().await;
-                let text = families::render(&node.stats(), node.is_ready());
+                let text = families::render(&node.stats(), node.is_ready(), self.started);
                 with(plain(StatusCode::OK, text), CONTENT_TYPE, exposition::CONTENT_TYPE)
             }
             _ => plain(StatusCode::NOT_FOUND, "there are /metrics and /ready\n"),

@@ -40,7 +40,7 @@ fn the_buffers_of_idle_mounts_take_no_memory() {
         world.run(&["mount", "s3://b", name]);
     }
     // Each thread of a mount has a buffer of 16 MiB.
-    assert!(world.node_status("RssAnon:") < with_one_kib + 15 * KIB);
+    assert!(world.node_status("RssAnon:") < with_one_kib + 15 * 1024);
 }
 
 #[test]

@@ -81,7 +81,7 @@ fn in_guest_files_and_values_cross_the_wire_in_their_lanes() {
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
     assert!(user.received_by(0) - before >= bytes.len());
     assert!(user.run(&["stats"]).contains("over rdma") && user.output().contains("using rxe1"));
-    doctor(user, &[]).says("rdma", "ok", "rxe1").says("locked memory", "ok", "");
+    doctor(user, &[]).says("rdma", "ok", "rxe1").says("locked_memory", "ok", "");
     doctor(&World::another(), &[]).says("rdma", "ok", "rxe0");
 }
 

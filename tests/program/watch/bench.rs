@@ -7,19 +7,23 @@ use crate::support::*;
 #[test]
 fn the_disk_and_the_pool_are_measured_and_left_empty() {
     let cluster = Cluster::on_loopback(2);
-    cluster.start_members(0..2, &[]);
+    cluster.start_members(0..2, &["--memory", "64M", "--disk", "192M"]);
     let text = cluster[0].run(&["bench", "--size", "64M", "--json"]);
-    let rows: Vec<Value> = serde_json::from_str(&text).unwrap();
+    let report: Value = serde_json::from_str(&text).unwrap();
+    let rows = report["measurements"].as_array().unwrap();
     let names = rows
         .iter()
-        .map(|row| format!("{} {} {}", row["tier"], row["operation"], row["size_bytes"]));
+        .map(|row| format!("{} {} {}", row["tier"], row["operation"], row["call_bytes"]));
     assert_eq!(
         Vec::from_iter(names).join(", ").replace('"', ""),
         "disk write 1048576, disk read 1048576, disk read 4096, pool put 1048576, pool get 1048576, pool get 4096"
     );
     assert!(rows.iter().all(|row| row["bytes_per_second"].as_u64() > Some(0)));
     for moved in ["/pool/received_bytes", "/pool/sent_bytes"] {
-        assert!(cluster.iter().map(|node| node.stat(moved)).sum::<usize>() >= 64 * MIB);
+        assert!(
+            cluster.iter().map(|node| node.stat(moved)).sum::<usize>() / MIB / 8 == 4,
+            "a 16th of the pool"
+        );
     }
     assert!(cluster.iter().all(|node| node.stat("/kv/keys") == 0));
 }

@@ -14,7 +14,8 @@ pub struct Diagnosis(Vec<Value>);
 #[track_caller]
 pub fn doctor(world: &World, origins: &[&str]) -> Diagnosis {
     let output = world.tierio(&["doctor", "--json"]).args(origins).output().unwrap();
-    let checks: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let checks = report["checks"].as_array().unwrap().clone();
     for check in checks.iter().filter(|one| one["status"] == "warning" || one["status"] == "failed")
     {
         assert!(check["cost"].is_string() && check["cure"].is_string(), "{check}");
@@ -40,7 +41,7 @@ fn a_sound_machine_passes_and_is_left_as_it_was() {
     let (mut world, _bucket) = World::with_bucket();
     world.set("TMPDIR", world.root.clone());
     let found = doctor(&world, &["s3://b", "kv://m"]);
-    for check in ["fuse", "passthrough", "io_uring", "O_DIRECT", "locked memory"] {
+    for check in ["fuse", "passthrough", "io_uring", "o_direct", "locked_memory"] {
         found.says(check, "ok", "");
     }
     found.says("origin", "ok", "s3://b answers in").says("node", "skipped", "none is running");
@@ -73,7 +74,7 @@ fn each_lack_of_the_machine_is_named() {
     let text = limited.arg("--memlock=65536").arg(&world.program).arg("doctor").output().unwrap();
     let text = String::from_utf8_lossy(&text.stdout);
     assert!(
-        text.contains("WARNING locked memory  the limit is 64.0 KiB")
+        text.contains("WARNING locked_memory  the limit is 64.0 KiB")
             && text.contains("LimitMEMLOCK"),
         "{text}"
     );
@@ -85,7 +86,7 @@ fn a_cache_in_memory_without_o_direct_is_named() {
     std::fs::create_dir(&world.cache).unwrap();
     let flags = rustix::mount::MountFlags::empty();
     rustix::mount::mount("ramfs", &world.cache, "ramfs", flags, None).unwrap();
-    doctor(&world, &[]).says("cache", "warning", "ramfs").says("O_DIRECT", "warning", "page cache");
+    doctor(&world, &[]).says("cache", "warning", "ramfs").says("o_direct", "warning", "page cache");
     rustix::mount::unmount(&world.cache, rustix::mount::UnmountFlags::empty()).unwrap();
 }
 
@@ -130,7 +131,7 @@ fn peers_are_checked_with_or_without_a_node() {
     doctor(&cluster[0], &[]).says("peers", "ok", "2 of 2 members up");
     cluster[1].kill();
     eventually("it is seen to be down", || cluster[0].run(&["stats"]).contains("DOWN"));
-    doctor(&cluster[0], &[]).says("peers", "warning", "is down");
+    doctor(&cluster[0], &[]).says("peers", "warning", "is down").says("peers", "failed", "1 of 2");
 
     let mut world = World::another();
     world.set("TMPDIR", world.root.clone());
@@ -141,4 +142,43 @@ fn peers_are_checked_with_or_without_a_node() {
     world.set("TIERIO_POOL", cluster.list(1..2));
     doctor(&world, &[]).says("peers", "failed", "0 of 1 member up");
     assert_eq!(names_in(&world.root), [""; 0]);
+}
+
+#[test]
+fn settings_that_nothing_would_start_with_are_failures() {
+    let mut world = World::new();
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    write(&world.root.join("f.toml"), b"memroy = 1");
+    for (name, value, words) in [
+        ("TIERIO_METRICS", &*taken.local_addr().unwrap().to_string(), "in use"),
+        ("TIERIO_DEVICE", "missing", "is not there"),
+        ("TIERIO_TTL", "banana", "is not a time"),
+        ("TIERIO_MEMORY", "lots", "is not a size"),
+        ("TIERIO_CONFIG", "f.toml", "did you mean"),
+    ] {
+        world.set(name, value);
+        doctor(&world, &[]).says("settings", "failed", words).says("fuse", "ok", "");
+        world.env.remove(name);
+    }
+    world.set("TIERIO_DISK", "900T");
+    doctor(&world, &[]).says("cache", "warning", "lower --disk");
+}
+
+#[test]
+fn it_outlasts_a_frozen_mount_and_leaves_nothing_when_interrupted() {
+    let (frozen, _bucket) = World::with_bucket();
+    let mut world = World::another();
+    world.set("TMPDIR", world.root.clone());
+    for pause_us in (0..40).map(|step| step * 400) {
+        let mut doctor =
+            Process::start(world.tierio(&["doctor"]).stdout(std::process::Stdio::null()));
+        std::thread::sleep(std::time::Duration::from_micros(pause_us));
+        doctor.signal(Signal::INT);
+        doctor.finish();
+        assert_eq!((world.mounts(), names_in(&world.root)), (vec![], vec![]));
+    }
+    frozen.serve(&[]);
+    frozen.mount("s3://b", &[]);
+    frozen.freeze_node();
+    doctor(&world, &[]).says("mount", "failed", "does not answer");
 }

@@ -57,7 +57,7 @@ fn promtool_accepts_the_metrics_and_they_tell_the_truth() {
     for line in [
         "tierio_ready 1",
         "tierio_tier_read_bytes_total{tier=\"origin\"} 3145728",
-        "tierio_kv_gets_total{result=\"memory\"} 3",
+        "tierio_kv_gets_total{result=\"hit\"} 3",
         "tierio_kv_gets_total{result=\"miss\"} 2",
         "tierio_kv_namespace_quota_bytes{kv_namespace=\"模型 \\\"x\\\"\"} 1073741824",
         "tierio_tier_latency_seconds_bucket{tier=\"pool\",le=\"+Inf\"} 0",

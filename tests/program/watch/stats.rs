@@ -1,5 +1,3 @@
-use std::fs::File;
-
 use crate::kv::{self, fill, hits};
 use crate::support::*;
 
@@ -20,7 +18,7 @@ fn each_byte_goes_to_the_credit_of_the_tier_that_had_it() {
     assert_eq!(world.stat("/tiers/origin/read_bytes"), len);
     assert!(world.stat("/tiers/origin/latency/p99_us") > 0);
     assert!(world.stat("/mounts/0/read_latency/median_us") > 0);
-    let prefetched = world.stat("/files/prefetched_bytes");
+    let prefetched = world.stat("/files/prefetch_fetched_bytes");
     assert!(prefetched > 0 && world.stat("/files/prefetch_used_bytes") == prefetched);
     let busiest = &world.json("stats")["files"]["busiest"][0];
     assert!(busiest["name"] == "s3://b/f" && busiest["fetched_bytes"] == len, "{busiest}");
@@ -44,18 +42,35 @@ fn each_byte_goes_to_the_credit_of_the_tier_that_had_it() {
 fn prefetch_that_is_evicted_unread_is_wasted() {
     let (world, bucket) = World::with_bucket();
     for (name, disk) in [("f", "1G"), ("g", "0")] {
-        let bytes = bucket.put(name, 12 * MIB);
-        world.mount("s3://b", &["--disk", disk, "--verify", "always"]);
-        world.run(&["warm", &format!("mnt/{name}")]);
-        let file: File = open_direct(&world.mnt.join(name)).unwrap();
-        assert!(read_at(&file, 0, MIB).unwrap() == bytes[..MIB]);
+        let bytes = bucket.put(name, 40 * MIB);
+        world.mount("s3://b", &["--disk", disk]);
+        let file = open_direct(&world.mnt.join(name)).unwrap();
+        for at in (0..20).map(|block| block * MIB) {
+            assert!(read_at(&file, at, MIB).unwrap() == bytes[at..at + MIB]);
+        }
+        let [fetched, used, wasted] = ["fetched", "used", "wasted"]
+            .map(|part| move |world: &World| world.stat(&format!("/files/prefetch_{part}_bytes")));
+        eventually("the rest is there", || fetched(&world) - used(&world) == 20 * MIB);
         drop(file);
-        assert_eq!(world.stat("/files/prefetch_wasted_bytes"), 0);
-        world.run(&["evict", &format!("mnt/{name}")]);
-        let text = world.run(&["stats"]);
-        assert!(text.contains("12.0 MiB prefetched: 8% used, 92% wasted"), "{text}");
+        assert_eq!(wasted(&world), 0);
+        eventually("it is written off", || {
+            world.run(&["evict", &format!("mnt/{name}")]);
+            wasted(&world) == 20 * MIB
+        });
         world.unmount();
     }
+}
+
+#[test]
+fn what_was_warmed_is_a_hit_and_no_prefetch() {
+    let (world, bucket) = World::with_bucket();
+    let bytes = bucket.put("f", 12 * MIB);
+    world.mount("s3://b", &["--disk", "0"]);
+    world.run(&["warm", "mnt/f"]);
+    assert_holds(&world.mnt.join("f"), &bytes);
+    assert_eq!(served(&world), [12 * MIB, 0, 0, 0]);
+    assert_eq!(world.stat("/files/prefetch_fetched_bytes"), 0);
+    assert!(world.stat("/tiers/memory/latency/median_us") > 0);
 }
 
 #[test]

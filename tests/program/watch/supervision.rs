@@ -34,6 +34,7 @@ fn sigterm_unmounts_and_uploads_what_is_owed() {
     assert_eq!(hear(&socket), "STOPPING=1");
     eventually("it is unmounted", || world.mounts().is_empty());
     assert!(fetch(&address, "/ready", &[]).0 == 503 && node.is_running());
+    assert!(world.run(&["stats"]).contains("STOPPING"));
     bucket.release_writes();
     assert!(node.finish().success() && *bucket.get("f").unwrap() == bytes);
     assert_eq!(files_under(&world.cache.join("writes")).len(), 0);

@@ -74,6 +74,9 @@ fn it_follows_the_node_at_any_size_and_gives_the_terminal_back() {
     terminal.shows(&["TIER", "NOW", "…", "00004.safetensors"], &["MEDIAN", "a-directory"]);
 
     terminal.tmux("resize-window -x 100 -y 30");
+    world.send_node(Signal::STOP);
+    terminal.shows(&["! no answer for"], &[]);
+    world.send_node(Signal::CONT);
     world.signal_node(Signal::TERM);
     terminal.shows(&["! no node is running"], &[]);
     world.serve(&[]);
