@@ -71,18 +71,6 @@ def served(
         yield Served(cache_dir, process, node)
 
 
-def bucket_environment(url: str, home: Path) -> dict[str, str]:
-    """For a command that is to reach the bucket at `url`, and none of the user's own."""
-    return {
-        "PATH": os.environ["PATH"],
-        "HOME": str(home),
-        "AWS_ENDPOINT_URL": url,
-        "AWS_ACCESS_KEY_ID": "bench",
-        "AWS_SECRET_ACCESS_KEY": "bench",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-
-
 def forget_settings() -> None:
     for name in [n for n in os.environ if n.startswith(("TIERIO_", "MC_", "MOONCAKE_"))]:
         del os.environ[name]

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,13 +19,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from .bucket import LINK_BYTES_PER_SECOND, Bucket, bucket_environment, slow_bucket
 from .host import back_free_memory
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TIERIO = REPOSITORY / "target/release/tierio"
 WEIGHTS = REPOSITORY / "tools/weights.py"
-SLOW_S3 = REPOSITORY / "tools/slow_s3.py"
-LINK_BYTES_PER_SECOND = 400e6
 LOCAL = "local disk"
 MIB = 1 << 20
 # Their loads are long, and the gap to them is far wider than the noise.
@@ -45,22 +43,8 @@ class Bench:
     cache: Path
     mountpoint: Path
     log: Path
-    url: str
+    bucket: Bucket
     backed_bytes: int
-
-    def origin_bytes(self) -> int:
-        with urllib.request.urlopen(f"{self.url}/_stats") as response:
-            return int(json.load(response)["bytes"])
-
-    def environment(self) -> dict[str, str]:
-        return {
-            "PATH": os.environ["PATH"],
-            "HOME": str(self.cache.parent),
-            "AWS_ENDPOINT_URL": self.url,
-            "AWS_ACCESS_KEY_ID": "bench",
-            "AWS_SECRET_ACCESS_KEY": "bench",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
 
 
 def tierio(bench: Bench) -> Command:
@@ -73,7 +57,7 @@ def tierio_without_passthrough(bench: Bench) -> Command:
 
 
 def rclone(bench: Bench) -> Command:
-    remote = f":s3,provider=Other,env_auth=true,endpoint='{bench.url}':model"
+    remote = f":s3,provider=Other,env_auth=true,endpoint='{bench.bucket.url}':model"
     tuning = (
         "--vfs-cache-mode full --vfs-read-chunk-streams 16 --vfs-read-chunk-size 8M"
         " --vfs-read-ahead 1G --max-read-ahead 4M --read-only"
@@ -90,7 +74,7 @@ def rclone(bench: Bench) -> Command:
 
 
 def s3fs(bench: Bench) -> Command:
-    options = f"url={bench.url},use_path_request_style,ro"
+    options = f"url={bench.bucket.url},use_path_request_style,ro"
     tuning = f"use_cache={bench.cache},parallel_count=16"
     return ["s3fs", "model", bench.mountpoint, "-f", "-o", f"{options},{tuning}"]
 
@@ -107,7 +91,12 @@ MOUNTS: dict[str, Callable[[Bench], Command]] = {
 def mounted(bench: Bench, command: Command) -> Iterator[int]:
     """Yields the id of the process that serves the mount."""
     with bench.log.open("w") as log:
-        server = subprocess.Popen(command, env=bench.environment(), stdout=log, stderr=log)
+        server = subprocess.Popen(
+            command,
+            env=bucket_environment(bench.bucket.url, bench.cache.parent),
+            stdout=log,
+            stderr=log,
+        )
     try:
         deadline = time.monotonic() + 30
         while not bench.mountpoint.is_mount():
@@ -163,11 +152,11 @@ def measure_cold(bench: Bench, name: str, pattern: str, truth: str) -> dict[str,
     shutil.rmtree(bench.cache, ignore_errors=True)
     bench.cache.mkdir()
     load(bench.model, "read")  # The origin's own disk is not what is measured.
-    sent_before = bench.origin_bytes()
+    sent_before = bench.bucket.sent_bytes()
     with mounted(bench, MOUNTS[name](bench)) as pid:
         back_free_memory(bench.backed_bytes)
         seconds = timed(bench.mountpoint, pattern, truth)
-        sent = bench.origin_bytes() - sent_before
+        sent = bench.bucket.sent_bytes() - sent_before
         figures = {"cold": seconds, "sent": sent, "memory": peak_resident_bytes(pid)}
     drop_from_page_cache(bench.cache)
     return figures
@@ -296,15 +285,9 @@ def main() -> None:
         model, mountpoint = work / "origin/model", work / "mount"
         mountpoint.mkdir()
         subprocess.run([sys.executable, WEIGHTS, "make", model], check=True)
-        serve: Command = [sys.executable, SLOW_S3, work / "origin"]
-        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as origin:
-            try:
-                assert origin.stdout
-                url = origin.stdout.readline().strip()
-                log, backed_bytes = work / "mount.log", args.back_memory << 30
-                run(Bench(model, work / "cache", mountpoint, log, url, backed_bytes), args)
-            finally:
-                origin.terminate()
+        with slow_bucket(work / "origin") as bucket:
+            log, backed_bytes = work / "mount.log", args.back_memory << 30
+            run(Bench(model, work / "cache", mountpoint, log, bucket, backed_bytes), args)
 
 
 if __name__ == "__main__":

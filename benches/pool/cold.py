@@ -12,12 +12,12 @@ TARGET_OF_MODEL = 1.05
 
 
 def measure(hosts: Fleet, truth: str, pooled: bool) -> dict[str, float]:
-    before = hosts.origin_bytes()
+    before = hosts.bucket.sent_bytes()
     with ThreadPoolExecutor(NODES) as threads, hosts.cold_nodes(pooled) as loaders:
         loads = [threads.submit(load.timed, each.mountpoint, PATTERN, truth) for each in loaders]
         seconds = max(each.result() for each in loads)
         shared = sum(each.node.stats("pool")["received_bytes"] for each in loaders if pooled)
-    return {"seconds": seconds, "sent": hosts.origin_bytes() - before, "shared": shared}
+    return {"seconds": seconds, "sent": hosts.bucket.sent_bytes() - before, "shared": shared}
 
 
 def run(folder: Path, layers: int, rounds: int) -> None:

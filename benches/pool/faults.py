@@ -61,13 +61,13 @@ def read_model(model: Path, mountpoint: Path) -> Reads:
 
 
 def measure(hosts: Fleet, fault: Callable[[Loader], None], worst: Reads) -> None:
-    strike_at = hosts.origin_bytes() + STRIKE_AT_SHARE_OF_MODEL * hosts.model_bytes
+    strike_at = hosts.bucket.sent_bytes() + STRIKE_AT_SHARE_OF_MODEL * hosts.model_bytes
     with hosts.cold_nodes(pooled=True) as (victim, *others), ThreadPoolExecutor(NODES) as threads:
         # In a process that can be killed, since its reads may never return.
         with common.running([sys.executable, WEIGHTS, "load", victim.mountpoint, "read"]):
             try:
                 loads = [threads.submit(read_model, hosts.model, o.mountpoint) for o in others]
-                while hosts.origin_bytes() < strike_at:
+                while hosts.bucket.sent_bytes() < strike_at:
                     if any(each.done() for each in loads):
                         raise SystemExit("a load ended before the fault")
                     time.sleep(0.02)

@@ -1,20 +1,19 @@
 """Four hosts that each mount one model from a distant bucket."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
-import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import common
+from ..bucket import Bucket, bucket_environment, slow_bucket
 from ..common import PROGRAM, Served
 from ..host import back_free_memory
-from ..load import SLOW_S3, WEIGHTS, load
+from ..load import WEIGHTS, load
 from . import network
 from .members import await_members
 
@@ -34,13 +33,8 @@ class Fleet:
     folder: Path
     model: Path
     model_bytes: int
-    origin: str
+    bucket: Bucket
     hosts: list[network.Host]
-
-    def origin_bytes(self) -> int:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{self.origin}/_stats") as response:
-            return int(json.load(response)["bytes"])
 
     @contextmanager
     def cold_nodes(self, pooled: bool) -> Iterator[list[Loader]]:
@@ -62,7 +56,7 @@ class Fleet:
     def loader(self, host: network.Host, pool: list[str]) -> Iterator[Loader]:
         """It may be left dead or frozen, so it is not asked to unmount."""
         home = self.folder / host.address
-        environment = common.bucket_environment(self.origin, home)
+        environment = bucket_environment(self.bucket.url, home)
         options = ["--memory", "1G", "--disk", str(2 * self.model_bytes), *pool]
         mountpoint = home / "mnt"
         with ExitStack() as stack:
@@ -81,13 +75,8 @@ def fleet(folder: Path, layers: int) -> Iterator[Fleet]:
     subprocess.run([sys.executable, WEIGHTS, "make", model, f"--layers={layers}"], check=True)
     os.sync()
     model_bytes = sum(path.stat().st_size for path in model.iterdir())
-    serve = [sys.executable, str(SLOW_S3), str(model.parent), "--host", network.BRIDGE_ADDRESS]
     with (
         network.bridged_hosts(folder, NODES) as hosts,
-        subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as origin,
+        slow_bucket(model.parent, network.BRIDGE_ADDRESS) as bucket,
     ):
-        try:
-            assert origin.stdout
-            yield Fleet(folder, model, model_bytes, origin.stdout.readline().strip(), hosts)
-        finally:
-            origin.terminate()
+        yield Fleet(folder, model, model_bytes, bucket, hosts)

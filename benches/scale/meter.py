@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import common
+from ..bucket import bucket_environment
 from ..common import MIB, Served
 from ..load import peak_resident_bytes
 from ..pool.network import detach
@@ -59,7 +60,7 @@ class Meter:
     @contextmanager
     def mounted(self, node: Served, origin: str, *options: str, url: str = "") -> Iterator[Path]:
         mountpoint = self.folder / "mnt"
-        environment = common.bucket_environment(url, self.folder) if url else None
+        environment = bucket_environment(url, self.folder) if url else None
         node.command("mount", origin, mountpoint, *options, env=environment)
         try:
             yield mountpoint

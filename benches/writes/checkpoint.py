@@ -3,14 +3,13 @@
 import mmap
 import os
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from .. import common
+from ..bucket import LINK_BYTES_PER_SECOND, bucket_environment, slow_bucket
 from ..common import GIB, MIB
 from ..host import back_free_memory
 from .mounts import mounted
@@ -18,8 +17,6 @@ from .mounts import mounted
 TOTAL_BYTES = 2000 * 1000 * 1000
 # As `torch.save` writes: a small header, then a whole tensor.
 HEADER_BYTES, TENSOR_BYTES = 192, 32 * MIB
-LINK_BYTES_PER_SECOND = 400e6
-SLOW_S3 = Path(__file__).resolve().parents[2] / "tools/slow_s3.py"
 
 
 def save(path: Path, source: memoryview) -> None:
@@ -36,23 +33,6 @@ def check_and_remove(path: Path, source: memoryview) -> None:
         common.require_equal(memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)), source)
     path.unlink()
     os.sync()
-
-
-@contextmanager
-def slow_bucket(root: Path) -> Iterator[dict[str, str]]:
-    server = subprocess.Popen([sys.executable, SLOW_S3, root], stdout=subprocess.PIPE, text=True)
-    try:
-        assert server.stdout
-        yield {
-            "AWS_ENDPOINT_URL": server.stdout.readline().strip(),
-            "AWS_ACCESS_KEY_ID": "bench",
-            "AWS_SECRET_ACCESS_KEY": "bench",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "PATH": os.environ["PATH"],
-        }
-    finally:
-        server.kill()
-        server.wait()
 
 
 def run(folder: Path, rounds: int) -> None:
@@ -78,7 +58,8 @@ def run(folder: Path, rounds: int) -> None:
         check_and_remove(bucket / "checkpoint", source)
         return {"saved": saved, "uploaded": uploaded}
 
-    with slow_bucket(bucket.parent) as environment:
+    with slow_bucket(bucket.parent) as server:
+        environment = bucket_environment(server.url, folder)
         turns: dict[str, Callable[[], dict[str, float]]] = {
             "The cache's disk": on_disk,
             "`--write back`": partial(in_mount, "back"),

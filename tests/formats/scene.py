@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from benches import common
+from benches.bucket import bucket_environment
 from benches.common import MIB
 from tools import slow_s3
 
@@ -69,7 +70,7 @@ class Scene:
 
     def mount(self, node, origin, *options):
         mountpoint = self.scratch / origin.split("://")[1]
-        environment = common.bucket_environment(self.origin.url, self.scratch)
+        environment = bucket_environment(self.origin.url, self.scratch)
         node.command("mount", origin, mountpoint, *options, env=environment)
         self.mounts.callback(subprocess.run, ["fusermount3", "-uqz", mountpoint])
         return mountpoint

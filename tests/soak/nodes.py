@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benches import common
+from benches.bucket import bucket_environment
 from benches.common import MIB, PROGRAM
 from benches.devices.loops import loop_device
 from benches.pool.network import detach
@@ -47,7 +48,7 @@ class Home:
 class Node:
     def __init__(self, home, host, hosts, origin, log):
         self.home, self.number, self.host, self.log = home, home.number, host, log
-        self.environment = common.bucket_environment(origin.url, home.root)
+        self.environment = bucket_environment(origin.url, home.root)
         self.options = [
             f"--memory={MEMORY_BYTES}",
             f"--disk={DISK_BYTES}",
