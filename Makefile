@@ -60,6 +60,7 @@ lint: tools
 	shellcheck .ci/run tools/*.sh tools/soft-*/*.sh tools/rxe-vm
 	shellcheck packaging/*.sh packaging/deb/*.sh packaging/deb/p* packaging/fstab/*.tierio tests/packaging/*.sh
 	packaging/licences.py check
+	python -m benches.chart --check
 
 bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-load
 

@@ -34,7 +34,7 @@ spec:
     - name: pool
       port: 7300
     - name: metrics
-      port: 9300
+      port: 9730
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -94,14 +94,14 @@ spec:
             - name: TIERIO_POOL_KEY_FILE
               value: /etc/tierio/keys/pool
             - name: TIERIO_METRICS
-              value: 0.0.0.0:9300
+              value: 0.0.0.0:9730
             - name: TIERIO_METRICS_KEY_FILE
               value: /etc/tierio/keys/metrics
           ports:
             - name: pool
               containerPort: 7300
             - name: metrics
-              containerPort: 9300
+              containerPort: 9730
           # There is no liveness probe, since a restart breaks the files that other pods have open.
           readinessProbe:
             httpGet:
