@@ -49,6 +49,8 @@ pub struct Shared {
     store: Arc<dyn Store>,
     tree: Mutex<Tree>,
     paths: PathLocks,
+    /// What renames are replacing. One goes on when its caller is killed and the kernel lets go.
+    rename_targets: PathLocks,
     files: Handles<Handle>,
     handle_ids: Counter,
     directories: Handles<OpenDirectory>,
@@ -69,6 +71,7 @@ impl Shared {
             store,
             tree: Tree::new(root).into(),
             paths: PathLocks::default(),
+            rename_targets: PathLocks::default(),
             files: Handles::default(),
             handle_ids: Counter::default(),
             directories: Handles::default(),

@@ -161,6 +161,7 @@ impl Shared {
         let paths =
             |tree: &Tree| Ok([tree.path(from.0)?.join(from.1), tree.path(to.0)?.join(to.1)]);
         let (_turn, [old, new]) = self.lock_paths(Reach::Tree, paths).await?;
+        let _replacing = self.rename_targets.lock(&new).await;
         self.check_name(&new)?;
         if self.tree.lock().has_drafts_in(to) {
             return Err(Errno::ENOTEMPTY);

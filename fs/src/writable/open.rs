@@ -216,6 +216,10 @@ impl Shared {
                 }
                 (path, publications)
             };
+            if wish != Wish::Read {
+                // Or the rename of a process that is dead by now would replace this writer's file.
+                drop(self.callers.unless_stopped(caller, self.rename_targets.lock(&path)).await?);
+            }
             let mut answer = self.ask(caller, &path, self.load(wish, &path)).await?;
             if answer.is_none() {
                 // A rename or a publication may be half done.

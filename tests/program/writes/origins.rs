@@ -68,6 +68,27 @@ fn what_was_written_is_cached_through_renames_and_restarts() {
 }
 
 #[test]
+fn the_rename_of_a_killed_process_does_not_undo_a_later_write() {
+    let mounted = Mounted::new(Kind::BucketThrough, &[]);
+    let bucket = &mounted.bucket;
+    write(&mounted.path("f"), b"first");
+    write(&mounted.path("tmp"), b"second");
+    bucket.hold_writes();
+    let mut renaming = python("import os; os.rename('tmp', 'f')");
+    let renamer = Process::start(renaming.current_dir(&mounted.world.mnt));
+    eventually("its copy has begun", || bucket.held_writes() > 0);
+    drop(renamer);
+    let path = mounted.path("f");
+    let writer = std::thread::spawn(move || write_and_close(&path, b"third").is_ok());
+    // An open that does not wait for the rename is over by then.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    bucket.release_writes();
+    assert!(writer.join().unwrap());
+    assert_eq!(mounted.stored("f").unwrap(), b"third");
+    assert_eq!(bucket.keys(), ["f"]);
+}
+
+#[test]
 fn a_large_file_goes_up_in_parallel_parts_and_appears_whole() {
     let mounted = Mounted::new(Kind::BucketBack, &[]);
     let (bucket, bytes) = (&mounted.bucket, random_bytes(1, 50 * MIB));
