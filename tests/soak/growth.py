@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benches.common import KIB, MIB
 
-from .nodes import MOUNTS
+from .nodes import MOUNTS, PORT
 
 # Fewer rests than this show warming up, not a trend.
 RESTS_FOR_TREND = 12
@@ -30,8 +30,9 @@ class Footprint(NamedTuple):
 
 # The first two are the manual's limits.
 LIMITS = Footprint(100 * MIB, 256, 256, 128)
-# How far the medians of a node that does not grow may lie apart. Idle connections come and go.
-NOISE = Footprint(4 * MIB, 32, 12, 8)
+# How far the medians of a node that does not grow may lie apart. From one rest to the next, its
+# heap varies by 10 MiB, and idle connections and cached files come and go.
+NOISE = Footprint(8 * MIB, 64, 12, 8)
 
 
 def descriptors(node):
@@ -40,6 +41,17 @@ def descriptors(node):
         with contextlib.suppress(FileNotFoundError):
             targets.append(os.readlink(path))
     return targets
+
+
+def passing_descriptors(node):
+    """Without those that a node opens on demand and keeps: for its cache, and to other members."""
+    table = Path(f"/proc/{node.process.pid}/net/tcp").read_text().splitlines()[1:]
+    rows = (line.split() for line in table if f":{PORT:04X} " in line)
+    pooled = {f"socket:[{row[9]}]" for row in rows}
+    kept = tuple(f"{node.home.cache_dir}/{folder}/" for folder in ("mirrors", "kv"))
+    return sorted(
+        one for one in descriptors(node) if one not in pooled and not one.startswith(kept)
+    )
 
 
 def footprint(node):
@@ -57,7 +69,7 @@ def median(footprints):
 
 class History:
     def __init__(self, node):
-        self.node, self.unused = node, footprint(node)
+        self.node, self.unused = node, len(passing_descriptors(node))
         self.process, self.rests = None, []
 
     def record(self):
@@ -71,7 +83,7 @@ class History:
     def check_trend(self):
         """Compares the second quarter of its life with the last. The first is for warming up."""
         if len(self.rests) < RESTS_FOR_TREND:
-            return f"{self.node} lived through {len(self.rests)} rests, too few for a trend"
+            return f"{self.node} has had too few rests for a trend: {len(self.rests)}"
         quarter = len(self.rests) // 4
         early, late = median(self.rests[quarter : 2 * quarter]), median(self.rests[-quarter:])
         trend = f"{self.node} went from {early} to {late} in {len(self.rests)} rests"
@@ -86,10 +98,10 @@ class History:
             node.command("unmount", node.home.mountpoint(mount))
         try:
             cluster.until(
-                f"{node} is back at its {self.unused.other_descriptors} other descriptors",
-                lambda: footprint(node).other_descriptors <= self.unused.other_descriptors + 2,
+                f"{node} is back at its {self.unused} descriptors",
+                lambda: len(passing_descriptors(node)) <= self.unused,
             )
         except AssertionError as error:
-            error.add_note(f"It holds {sorted(descriptors(node))}")
+            error.add_note(f"It holds {passing_descriptors(node)}")
             raise
         cluster.until(f"{node} has nothing on loan", lambda: not node.stats()["kv"]["lent_bytes"])
