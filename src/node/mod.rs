@@ -12,6 +12,7 @@ mod requests;
 mod sessions;
 mod signals;
 mod stopping;
+mod trimming;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -70,6 +71,8 @@ pub fn start(
     lifetime: Lifetime,
     log_to_file: bool,
 ) -> Result<Option<Started>> {
+    // Before any thread, since the limit on heaps is fixed when the second is wanted.
+    tierio_transports::allocator::limit_idle_memory();
     let (cache_settings, metrics) = settings.resolve(lifetime != Lifetime::OneCommand)?;
     let Some(lock) = directory::claim(settings.cache_dir())? else { return Ok(None) };
     let log = Log::start(log_to_file.then_some(settings.cache_dir()))?;
@@ -78,7 +81,6 @@ pub fn start(
         Resource::Nofile,
         Rlimit { current: descriptors.maximum, ..descriptors },
     );
-    tierio_transports::limit_idle_memory();
     // Everything that the node makes is its user's alone.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
 
@@ -132,6 +134,7 @@ impl Started {
                 tokio::spawn(server.run(node.clone()));
             }
             tokio::spawn(node.clone().end_when_unused());
+            tokio::spawn(trimming::keep_trimming());
             if node.lifetime == Lifetime::UntilStopped {
                 supervisor::say_ready();
             }

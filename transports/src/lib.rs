@@ -3,6 +3,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("tierio runs on 64-bit Linux only");
 
+pub mod allocator;
 pub mod anchor;
 pub mod arena;
 pub mod checksum;
@@ -40,31 +41,5 @@ pub fn duplicate(descriptor: RawFd) -> io::Result<OwnedFd> {
         -1 => Err(io::Error::new(io::ErrorKind::InvalidInput, io::Error::last_os_error())),
         // SAFETY: as above.
         copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
-    }
-}
-
-/// Has the allocator return to the kernel what a burst of work has left it with.
-#[allow(unsafe_code)]
-pub fn release_freed_memory() {
-    // SAFETY: it touches only memory that is free.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
-/// Keeps the allocator from hoarding. Left alone, glibc takes the largest block that was ever freed
-/// as its measure, which here is a FUSE buffer of 16 MiB. The next such buffers are then zeroed by
-/// hand and so wholly resident, and each thread's arena keeps up to twice as much that is free.
-#[allow(unsafe_code)]
-pub fn limit_idle_memory() {
-    #[cfg(target_env = "gnu")]
-    {
-        // Above a block's size, since those are allocated all the time.
-        const THRESHOLD_BYTES: libc::c_int = 4 << 20;
-        for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-            // SAFETY: it only sets a number, under the allocator's lock.
-            unsafe { libc::mallopt(parameter, THRESHOLD_BYTES) };
-        }
     }
 }

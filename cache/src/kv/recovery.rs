@@ -197,7 +197,7 @@ fn rebuild(store: &Arc<Store>, memory: &Memory) -> State {
                 .for_each(|one| _ = state.shelve(one));
         }
     }
-    tierio_transports::release_freed_memory();
+    tierio_transports::allocator::release_freed_memory();
     state
 }
 
