@@ -87,6 +87,7 @@ pub fn start(
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .thread_name("node")
+        .on_thread_park(trimming::trim_when_due())
         .enable_all()
         .build()?;
     let entered = runtime.enter();
@@ -134,7 +135,6 @@ impl Started {
                 tokio::spawn(server.run(node.clone()));
             }
             tokio::spawn(node.clone().end_when_unused());
-            tokio::spawn(trimming::keep_trimming());
             if node.lifetime == Lifetime::UntilStopped {
                 supervisor::say_ready();
             }

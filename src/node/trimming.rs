@@ -3,33 +3,22 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::task::spawn_blocking;
+use parking_lot::Mutex;
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
-/// Allocations wait meanwhile, so it gets no more than this share of the time.
-const TIME_SHARE: u32 = 1000;
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Allocations wait meanwhile, so the pause is this many times as long as the trimming.
+const PAUSE_FACTOR: u32 = 1000;
 
-/// In ticks of the kernel's clock, which an idle node does not use up.
-fn cpu_time() -> Option<u64> {
-    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
-    let user_and_system = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-    user_and_system.map(|ticks| ticks.parse::<u64>().ok()).sum()
-}
-
-pub async fn keep_trimming() {
-    let (mut pause, mut trimmed_at) = (SHORTEST_PAUSE, None);
-    loop {
-        tokio::time::sleep(pause).await;
-        if trimmed_at.is_some() && cpu_time() == trimmed_at {
-            continue;
-        }
-        let trim = || {
-            let began = Instant::now();
+/// For a worker to call when it has run out of work. A timer would wake an idle node.
+pub fn trim_when_due() -> impl Fn() + Send + Sync {
+    let due = Mutex::new(Instant::now() + SHORTEST_PAUSE);
+    move || {
+        let began = Instant::now();
+        if let Some(mut due) = due.try_lock().filter(|due| **due <= began) {
             tierio_transports::allocator::release_freed_memory();
-            began.elapsed()
-        };
-        let took = spawn_blocking(trim).await.unwrap_or_default();
-        pause = (took * TIME_SHARE).clamp(SHORTEST_PAUSE, 12 * SHORTEST_PAUSE);
-        trimmed_at = cpu_time();
+            let pause = (began.elapsed() * PAUSE_FACTOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            *due = Instant::now() + pause;
+        }
     }
 }
