@@ -2,13 +2,14 @@
 
 import random
 import time
+from abc import ABC, abstractmethod
 
 import tierio
 
 from .board import die_with_parent
 
 
-class Client:
+class Client(ABC):
     # The mean pause between steps. The soak is after rare orders of events, not throughput.
     PAUSE_SECONDS = 0.2
     WRITES = False
@@ -45,13 +46,14 @@ class Client:
                 self.record.rest = rest
             time.sleep(0.1)
 
-    def begin(self):
+    def begin(self):  # noqa: B027
         """Sets up what lasts as long as the process."""
 
+    @abstractmethod
     def step(self):
-        raise NotImplementedError
+        """Uses the node once."""
 
-    def come_to_rest(self):
+    def come_to_rest(self):  # noqa: B027
         """Lets go of all that it holds, and checks what it can while no fault is in force."""
 
     def connection(self, node):
