@@ -103,6 +103,16 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def fio_rate(
+    files: Sequence[str | Path], job: str, way: str = "read", env: Mapping[str, str] | None = None
+) -> float:
+    """Bytes a second, with `O_DIRECT` on io_uring."""
+    usual = f"--name={way} --rw={way} --direct=1 --ioengine=io_uring --output-format=json"
+    command = ["fio", *usual.split(), *job.split(), "--filename", ":".join(map(str, files))]
+    report = subprocess.check_output(command, env=env)
+    return float(json.loads(report)["jobs"][0][way]["bw_bytes"])
+
+
 def take_turns(
     contenders: Mapping[str, Callable[[], Mapping[str, float]]], rounds: int
 ) -> dict[str, dict[str, float]]:

@@ -6,7 +6,6 @@ round, and the figures are medians over the rounds.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import subprocess
@@ -94,14 +93,9 @@ def load(loader: Loader, files: list[Path], keeps: bool, backed_bytes: int) -> d
 
 
 def fio(files: list[Path], block: str, in_huge_pages: bool) -> dict[str, float]:
-    job = (
-        f"--name=read --readonly --rw=read --direct=1 --ioengine=io_uring --bs={block}"
-        " --iodepth=32 --file_service_type=sequential --output-format=json"
-    )
-    command = ["fio", *job.split(), "--filename", ":".join(map(str, files))]
+    job = f"--readonly --bs={block} --iodepth=32 --file_service_type=sequential"
     environment = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={in_huge_pages:d}"}
-    report = subprocess.check_output(command, env=environment)
-    rate = json.loads(report)["jobs"][0]["read"]["bw_bytes"]
+    rate = common.fio_rate(files, job, env=environment)
     return {"seconds": sum(path.stat().st_size for path in files) / rate}
 
 

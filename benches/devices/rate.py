@@ -1,7 +1,5 @@
 """Puts and gets of 1 MiB on one raw device that is full, beside fio on its twin."""
 
-import json
-import subprocess
 from pathlib import Path
 
 from .. import common
@@ -14,12 +12,9 @@ DEVICE_BYTES = 3 * GIB
 
 def fio(device: str, way: str, offset: int) -> float:
     """With as much in flight as the node keeps. Writes are timed to their sync."""
-    job = (
-        f"--name={way} --rw={way} --direct=1 --ioengine=io_uring --bs={MIB} --end_fsync=1"
-        f" --iodepth={32 if way == 'read' else 24} --offset={offset} --size={TURN_BYTES}"
-    )
-    command = ["fio", f"--filename={device}", "--output-format=json", *job.split()]
-    return float(json.loads(subprocess.check_output(command))["jobs"][0][way]["bw_bytes"])
+    depth = 32 if way == "read" else 24
+    job = f"--bs={MIB} --end_fsync=1 --iodepth={depth} --offset={offset} --size={TURN_BYTES}"
+    return common.fio_rate([device], job, way)
 
 
 def run(folder: Path, rounds: int) -> None:

@@ -1,8 +1,6 @@
 """Batched gets of values that only the disk has, beside fio on the store's own file."""
 
-import json
 import shutil
-import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,14 +17,9 @@ STORE_DATA_AT = MIB
 def fio(store: Path, size: int) -> dict[str, float]:
     """With as much in flight as the node keeps."""
     block = min(size, MIB)
-    job = (
-        f"--name=read --readonly --rw=read --direct=1 --ioengine=io_uring --bs={block}"
-        f" --iodepth={min(64, 32 * MIB // block)} --offset={STORE_DATA_AT} --size={TOTAL_BYTES}"
-    )
-    report = subprocess.check_output(
-        ["fio", f"--filename={store}", "--output-format=json", *job.split()]
-    )
-    return {"rate": json.loads(report)["jobs"][0]["read"]["bw_bytes"]}
+    depth = min(64, 32 * MIB // block)
+    job = f"--readonly --bs={block} --iodepth={depth} --offset={STORE_DATA_AT} --size={TOTAL_BYTES}"
+    return {"rate": common.fio_rate([store], job)}
 
 
 def measure(folder: Path, source: memoryview, target: memoryview, size: int, rounds: int) -> None:
