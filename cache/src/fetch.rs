@@ -175,7 +175,9 @@ impl Span {
                 Some(buffer) => buffer,
                 None => cache.memory.allocate(self.source.object.block_len(claim.key.1)).await,
             };
-            cache.memory.back(&buffer).await;
+            if self.filled_bytes == 0 {
+                cache.memory.back(&buffer).await;
+            }
             let room = &mut buffer[self.filled_bytes..];
             let (now, later) = bytes.split_at(room.len().min(bytes.len()));
             room[..now.len()].copy_from_slice(now);

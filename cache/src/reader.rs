@@ -107,30 +107,29 @@ impl Reader {
         blocks.clone().for_each(|index| self.member.touch(index));
         self.member.read_if_index().await;
 
+        let in_memory = || {
+            let piece = |index| {
+                Some(Piece::InBlock(self.cache.memory.get((object.id, index))?, part_of(index)))
+            };
+            blocks.clone().map(piece).collect::<Option<Vec<_>>>()
+        };
         let asked = Instant::now();
-        let is_in_memory =
-            blocks.clone().all(|index| self.cache.memory.get((object.id, index)).is_some());
-        let pieces = if blocks.len() == 1 {
+        let pieces = if let Some(pieces) = in_memory() {
+            self.cache.usage.note_answer(Tier::Memory, asked);
+            pieces
+        } else if blocks.len() == 1 {
             vec![Piece::InBlock(self.block(blocks.start).await?, part_of(blocks.start))]
         } else {
             // Readers that each held one block while waiting for another could hold all of memory.
             let arrive = |index| async move { self.block(index).await.map(drop) };
             try_join_all(blocks.clone().map(arrive)).await?;
-            let mut pieces = Vec::new();
-            let resident = blocks.clone().map(|index| self.cache.memory.get((object.id, index)));
-            if let Some(all) = resident.collect::<Option<Vec<_>>>() {
-                pieces.extend(blocks.clone().zip(all).map(|(i, b)| Piece::InBlock(b, part_of(i))));
-            } else {
-                for index in blocks.clone() {
-                    let part = Bytes::copy_from_slice(&self.block(index).await?[part_of(index)]);
-                    pieces.push(Piece::Copied(part));
-                }
+            let mut pieces = in_memory().unwrap_or_default();
+            for index in blocks.clone().skip(pieces.len()) {
+                let part = Bytes::copy_from_slice(&self.block(index).await?[part_of(index)]);
+                pieces.push(Piece::Copied(part));
             }
             pieces
         };
-        if is_in_memory {
-            self.cache.usage.note_answer(Tier::Memory, asked);
-        }
         blocks.for_each(|index| self.note_served(index, part_of(index).len()));
         Ok(pieces)
     }

@@ -331,10 +331,9 @@ impl Cache {
         mut blocks: std::ops::Range<usize>,
     ) -> Ahead {
         // Past the end of `blocks`, or a model that is cached would be planned a block at a time.
-        let on_disk = (blocks.start
-            ..source.object.block_count().min(blocks.start + MAX_SKIPPED_BLOCKS))
-            .take_while(|&index| self.is_on_disk((source.object.id, index)))
-            .count();
+        let end = source.object.block_count().min(blocks.start + MAX_SKIPPED_BLOCKS);
+        let is_on_disk = |&index: &usize| self.is_on_disk((source.object.id, index));
+        let on_disk = (blocks.start..end).take_while(is_on_disk).count();
         if on_disk > 0 {
             return Ahead::NotNeeded(on_disk);
         }

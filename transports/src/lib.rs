@@ -33,6 +33,13 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Runs a call that blocks on a thread of its own. It goes on if the future is dropped.
+pub async fn on_thread<T: Send + 'static>(
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(call).await?
+}
+
 /// For a descriptor that C or Python gives by its number. One that is not open gives `InvalidInput`.
 #[allow(unsafe_code)]
 pub fn duplicate(descriptor: RawFd) -> io::Result<OwnedFd> {

@@ -50,7 +50,9 @@ pub struct Device {
     pub size_bytes: u64,
     pub meter: Meter,
     /// Its records have been read since it was attached.
-    pub is_indexed: AtomicBool,
+    is_indexed: AtomicBool,
+    /// From its indexing until its keys have been shelved.
+    pub has_keys_in_index: AtomicBool,
     pub is_draining: AtomicBool,
     /// Whoever shelves its keys, takes it back, drains it or discards on it has this.
     pub turn: Arc<tokio::sync::Mutex<()>>,
@@ -87,6 +89,7 @@ impl Device {
             size_bytes,
             meter: Meter::resuming(written),
             is_indexed: false.into(),
+            has_keys_in_index: false.into(),
             is_draining: false.into(),
             turn: Arc::default(),
             health,
@@ -173,6 +176,16 @@ impl Device {
         self.standing.lock().attached.is_ok()
     }
 
+    pub fn note_indexed(&self) {
+        self.is_indexed.store(true, Ordering::SeqCst);
+        self.has_keys_in_index.store(true, Ordering::SeqCst);
+    }
+
+    /// It has gone, and what that has cost is not known yet.
+    pub fn is_leaving(&self) -> bool {
+        self.has_keys_in_index.load(Ordering::SeqCst) && !self.is_up()
+    }
+
     pub fn is_up(&self) -> bool {
         self.is_attached() && self.is_indexed.load(Ordering::Relaxed)
     }
@@ -214,7 +227,10 @@ impl Device {
     }
 
     pub fn has_unsynced_writes(&self) -> bool {
-        self.has_unsynced.load(Ordering::Relaxed) && self.meter.writes.operations() > 0
+        // A sync that is under way has cleared the flag, and may yet fail.
+        let is_syncing = self.syncs.try_lock().is_err();
+        (is_syncing || self.has_unsynced.load(Ordering::Relaxed))
+            && self.meter.writes.operations() > 0
     }
 
     pub fn is_resting(&self, daily_write_bytes: Option<u64>) -> bool {

@@ -119,7 +119,7 @@ impl Store {
         let enrolled = Enrolled { number, id: 0, path, given, size_bytes: 0, class, written };
         let device = Device::new(self.node, &enrolled, self.health.clone())?;
         device.attach(enrolled.path, medium);
-        device.is_indexed.store(true, Ordering::Relaxed);
+        device.note_indexed();
         self.devices.write().insert(DIRECTORY, device);
         Ok(())
     }

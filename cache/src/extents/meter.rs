@@ -51,8 +51,8 @@ impl Meter {
         Self { day: day.into(), ..Self::default() }
     }
 
-    pub fn note_write(&self, bytes: usize, took: Duration) {
-        self.writes.note(bytes, took);
+    /// Before they are written, or each commit that is under way could pass the budget.
+    pub fn charge_today(&self, bytes: usize) {
         self.add_on(now_ms() / DAY_MS, bytes as u64);
     }
 

@@ -39,6 +39,7 @@ use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use tierio_transports::anchor::Anchor;
 use tierio_transports::arena::PAGE_BYTES;
+use tierio_transports::on_thread;
 
 use crate::counter::Counter;
 use crate::health::Health;
@@ -231,12 +232,6 @@ impl Store {
         call: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let this = self.clone();
-        self.health.write_within(patience, blocking(move || call(&this))).await
+        self.health.write_within(patience, on_thread(move || call(&this))).await
     }
-}
-
-pub async fn blocking<T: Send + 'static>(
-    call: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(call).await?
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::{Buffer, PAGE_BYTES};
 use tierio_transports::disk::{Lifetime, Pages, Target};
+use tierio_transports::on_thread;
 
 use super::device::{Attachment, Device, READ_BYTES_AT_ONCE};
 use super::format::{self, DIRECTORY, SegmentId, narrow};
@@ -18,7 +19,7 @@ use super::label::{Label, PLACES};
 use super::log::Stream;
 use super::meter::Traffic;
 use super::reads::ReadError;
-use super::{SYNC_OVERDUE_AFTER, blocking, durability};
+use super::{SYNC_OVERDUE_AFTER, durability};
 use crate::health::{Health, OVERDUE_AFTER};
 
 const MIN_READ_CHARGE_BYTES: usize = READ_BYTES_AT_ONCE / 128;
@@ -110,7 +111,7 @@ impl Device {
         }
         self.change(&attachment, OVERDUE_AFTER, writing).await?;
         self.has_unsynced.store(true, Ordering::Relaxed);
-        self.meter.note_write(bytes, began.elapsed());
+        self.meter.writes.note(bytes, began.elapsed());
         Ok(())
     }
 
@@ -142,7 +143,7 @@ impl Device {
             return Ok(());
         }
         let file = attachment.medium.file.clone();
-        let syncing = blocking(move || durability::sync(&file));
+        let syncing = on_thread(move || durability::sync(&file));
         let synced = self.change(&attachment, SYNC_OVERDUE_AFTER, syncing).await;
         synced.inspect_err(|_| self.has_unsynced.store(true, Ordering::Relaxed))
     }
@@ -152,7 +153,7 @@ impl Device {
         let Ok(attachment) = self.attachment() else { return };
         let start = format::position(segments.start, 0);
         let (owned, bytes) = (attachment.clone(), segments.len() * format::SEGMENT_BYTES);
-        let discarding = blocking(move || owned.medium.discard(start..start + bytes as u64));
+        let discarding = on_thread(move || owned.medium.discard(start..start + bytes as u64));
         let traffic = &self.meter.writes;
         if let Some(Ok(())) =
             self.unless_silent(&attachment, traffic, SYNC_OVERDUE_AFTER, discarding).await
@@ -165,7 +166,7 @@ impl Device {
     pub async fn answers(&self) -> bool {
         let Ok(attachment) = self.attachment() else { return false };
         let (owned, label) = (attachment.clone(), self.label);
-        let looking = blocking(move || {
+        let looking = on_thread(move || {
             let page = owned.medium.read(PLACES[0] as u64, PAGE_BYTES).map_err(|error| {
                 let has_shrunk = error.kind() == io::ErrorKind::UnexpectedEof;
                 if has_shrunk { io::Error::other("it has vanished") } else { error }

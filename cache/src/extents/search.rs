@@ -9,14 +9,15 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tierio_transports::disk::peek;
+use tierio_transports::on_thread;
 use tierio_transports::wire::devices::Wanted;
 use tokio::runtime::Handle;
 
+use super::Store;
 use super::device::Device;
 use super::enrolment::about;
 use super::format::DeviceId;
 use super::label::{Label, MARGIN_BYTES};
-use super::{Store, blocking};
 use crate::health::OVERDUE_AFTER;
 
 /// The looks that have not returned, so that a place which hangs keeps only one thread for each.
@@ -27,7 +28,7 @@ async fn unless_hung<T: Send + 'static>(
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "it is not answering");
-    tokio::time::timeout(OVERDUE_AFTER, blocking(call)).await.map_err(silent)?
+    tokio::time::timeout(OVERDUE_AFTER, on_thread(call)).await.map_err(silent)?
 }
 
 impl Store {
@@ -48,7 +49,7 @@ impl Store {
         if candidate.known.is_some() {
             return Err(io::Error::other("it has just come back; try again"));
         }
-        blocking(move || this.enrol(candidate)).await
+        on_thread(move || this.enrol(candidate)).await
     }
 
     /// Attaches the device, if it can be found. The error is about where it was last seen.
@@ -102,7 +103,7 @@ impl Store {
         let mut added = Vec::new();
         for (path, candidate) in candidates {
             let (this, is_new) = (self.clone(), candidate.known.is_none());
-            let enrolled = Handle::current().block_on(blocking(move || this.enrol(candidate)));
+            let enrolled = Handle::current().block_on(on_thread(move || this.enrol(candidate)));
             let device = enrolled.map_err(about(path))?;
             added.extend(is_new.then_some(device.number));
         }

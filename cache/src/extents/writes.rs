@@ -116,8 +116,10 @@ impl Store {
         if let Some(directory) = directory.as_ref().filter(|_| !self.has_label()) {
             writes.add_bytes(directory, Stream::Values, 0, super::format::label());
         }
-        let queue =
-            |write: Write| (Queued::new(write.device.clone(), write.payload.bytes()), write);
+        let queue = |write: Write| {
+            write.device.meter.charge_today(write.payload.bytes());
+            (Queued::new(write.device.clone(), write.payload.bytes()), write)
+        };
         let (this, queued) = (self.clone(), Vec::from_iter(writes.writes.into_iter().map(queue)));
         async move {
             // A late write must not land in a segment's next use. So one that fails stops no other

@@ -6,10 +6,13 @@ use super::Kv;
 
 impl Kv {
     pub(super) async fn flush(&self) -> Result<(), Refusal> {
-        let outcome = self.write_and_sync().await;
-        let Some(path) = self.disk().and_then(|disk| disk.left_unsynced.lock().take()) else {
-            return outcome;
-        };
+        let Some(disk) = self.disk() else { return self.write_and_sync().await };
+        let mut outcome = self.write_and_sync().await;
+        // A sync passes over a device that has gone. What memory has of it must be written again.
+        while self.shelve_leaving(disk).await {
+            outcome = outcome.and(self.write_and_sync().await);
+        }
+        let Some(path) = disk.left_unsynced.lock().take() else { return outcome };
         let path = path.display();
         Err(Refusal::Disk(format!("some values may be lost: {path} left before it was synced")))
     }

@@ -39,20 +39,22 @@ mod versions;
 mod watches;
 mod writer;
 
+use std::io;
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use tierio_transports::on_thread;
 use tierio_transports::report::{KvStats, NamespaceStats};
 use tierio_transports::wire::kv::{Batch, Refusal};
 use tokio::sync::{Notify, OnceCell, watch};
 
 use crate::counter::Counter;
 use crate::extents::{self, Store};
-use crate::health::Health;
+use crate::health::{Health, OVERDUE_AFTER};
 use crate::memory::Memory;
 use crate::mirror::Mirrors;
 use crate::timer::Timer;
@@ -248,6 +250,15 @@ impl Kv {
         outcome.map_err(|error| {
             Refusal::Disk(format!("the change is made, but a restart could undo it: {error}"))
         })
+    }
+
+    async fn in_folder(
+        &self,
+        call: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let folder = self.folder.clone();
+        let calling = on_thread(move || call(&folder));
+        tokio::time::timeout(OVERDUE_AFTER, calling).await.map_err(|_| Health::hung_error())?
     }
 
     async fn keep_expiring(self: Arc<Self>) {

@@ -15,7 +15,6 @@ use super::retention::Need;
 use super::state::State;
 use crate::error::newer_format;
 use crate::extents::replace_json;
-use crate::health::{Health, OVERDUE_AFTER};
 
 const FILE: &str = "quotas.json";
 const VERSION: u32 = 1;
@@ -104,14 +103,5 @@ impl Kv {
         saved.map_err(|error| Refusal::Disk(format!("cannot save the quota: {error}")))?;
         let has_room = self.state.lock().apply_quota(&name, bytes);
         has_room.then_some(()).ok_or_else(too_many_namespaces)
-    }
-
-    pub(super) async fn in_folder(
-        &self,
-        call: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
-    ) -> io::Result<()> {
-        let folder = self.folder.clone();
-        let calling = tokio::task::spawn_blocking(move || call(&folder));
-        tokio::time::timeout(OVERDUE_AFTER, calling).await.map_err(|_| Health::hung_error())??
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use tierio_transports::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
@@ -187,7 +186,7 @@ fn rebuild(store: &Arc<Store>, memory: &Memory) -> State {
     }
     state.absences.notes_changes = store.ledger.book().missed.is_kept();
     for device in store.raw_devices() {
-        device.is_indexed.store(true, Ordering::Relaxed);
+        device.note_indexed();
         // It may have left half way through the scan.
         if !device.is_up() && state.note_departure(device.number) {
             state

@@ -9,7 +9,8 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
 use super::parcel::Pulse;
-use super::{FIRST_PATIENCE, Link, Retry, ended};
+use super::retry::FIRST_PATIENCE;
+use super::{Link, Retry, ended};
 use crate::error::{Error, Result};
 
 /// A store says nothing while it joins parts or copies an object.

@@ -7,6 +7,7 @@ mod parcel;
 mod questions;
 mod read_back;
 mod rename;
+mod retry;
 mod send;
 mod slots;
 #[cfg(test)]
@@ -19,7 +20,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tierio_transports::report::OriginStats;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::counter::Counter;
@@ -28,13 +28,10 @@ use crate::origin::Origin;
 pub use commit::{Expected, Landed};
 pub use parcel::Parcel;
 use questions::Questions;
+pub use retry::Retry;
 pub use send::Sent;
 pub use slots::{Slot, Slots};
 
-/// Doubles each time it runs out, so that an origin which is slow to start is still served.
-const FIRST_PATIENCE: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// Long enough to dwarf the time to the first byte. Short enough that a reader whose block comes
 /// last in a request does not wait long, however slow the link.
 const SPAN_TIME: Duration = Duration::from_millis(400);
@@ -139,62 +136,4 @@ impl Link {
 
 fn ended() -> Error {
     Error::Invalid("the mount has ended".into())
-}
-
-/// The attempts at one request.
-pub struct Retry<'a> {
-    link: &'a Link,
-    limit: Duration,
-    last_progress: Instant,
-    patience: Duration,
-    pause: Duration,
-}
-
-impl<'a> Retry<'a> {
-    /// Gives up after `limit` without progress.
-    pub fn new(link: &'a Link, limit: Duration) -> Self {
-        let last_progress = Instant::now();
-        Self { link, limit, last_progress, patience: FIRST_PATIENCE, pause: FIRST_PAUSE }
-    }
-
-    pub fn progressed(&mut self) {
-        self.last_progress = Instant::now();
-        self.pause = FIRST_PAUSE;
-    }
-
-    fn time_left(&self) -> Duration {
-        self.limit.saturating_sub(self.last_progress.elapsed())
-    }
-
-    /// Waits for one step of an attempt, unless it stalls or the mount ends.
-    pub async fn patiently<T>(&mut self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let patience = self.patience.min(self.time_left().max(FIRST_PATIENCE));
-        match self.link.stop.run_until_cancelled(timeout(patience, step)).await {
-            Some(Ok(result)) => result,
-            Some(Err(_)) => {
-                self.patience *= 2;
-                Err(Error::Stalled(patience))
-            }
-            None => Err(ended()),
-        }
-    }
-
-    /// Waits until the next attempt is due, or gives `error` back if there should be none.
-    pub async fn pause(&mut self, error: Error) -> Result<()> {
-        let asked = match error {
-            Error::Unavailable { retry_after: Some(asked), .. } => asked,
-            _ => Duration::ZERO,
-        };
-        if !error.is_outage() || asked >= self.time_left() {
-            return Err(error);
-        }
-        if self.link.counters.retries.add(1).saturating_add(1).is_power_of_two() {
-            let retries = self.link.counters.retries.get();
-            tracing::warn!(origin = ?self.link.name, retries, "retrying: {error}");
-        }
-        let jittered = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0);
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
-        self.link.stop.run_until_cancelled(sleep(asked.max(jittered))).await;
-        Ok(())
-    }
 }

@@ -39,6 +39,12 @@ struct Watched {
     counted_bytes: usize,
 }
 
+impl Watched {
+    fn was_just_handed_over(&self) -> bool {
+        self.handed_over_at.is_some_and(|at| at.elapsed() < SAME_READ_WITHIN)
+    }
+}
+
 struct Files {
     arrivals: Arrivals,
     watched: LruCache<ObjectId, Watched>,
@@ -114,8 +120,8 @@ impl Usage {
         self.note_bytes(at, len);
         let mut files = self.files.lock();
         let watched = files.watch(object);
-        let is_recent = watched.handed_over_at.is_some_and(|at| at.elapsed() < SAME_READ_WITHIN);
-        let counted = if is_recent { len.min(watched.counted_bytes) } else { 0 };
+        let counted =
+            if watched.was_just_handed_over() { len.min(watched.counted_bytes) } else { 0 };
         watched.counted_bytes -= counted;
         watched.served.add(len - counted, self.began.elapsed());
         let brought = files.arrivals.take((object.id, index), len);
@@ -126,7 +132,7 @@ impl Usage {
     pub fn note_passthrough(&self, object: &Arc<Object>) {
         let (len, mut files) = (to_usize(object.size), self.files.lock());
         let watched = files.watch(object);
-        if watched.handed_over_at.is_some_and(|at| at.elapsed() < SAME_READ_WITHIN) {
+        if watched.was_just_handed_over() {
             return;
         }
         (watched.handed_over_at, watched.counted_bytes) = (Some(Instant::now()), len);

@@ -7,6 +7,8 @@ mod nvme;
 mod outages;
 mod placement;
 
+use std::ops::Range;
+
 use rustix::process::Signal;
 use serde_json::Value;
 use tierio_sdk::Kv;
@@ -48,6 +50,14 @@ fn states(world: &World) -> Vec<String> {
 #[track_caller]
 fn await_states(world: &World, wanted: &[&str]) {
     eventually(&format!("the devices are {wanted:?}"), || states(world) == wanted);
+}
+
+/// Each goes to idle devices, since a busy one may get no stripe.
+fn fill_striped(kv: &Kv, numbers: Range<usize>, len: usize) {
+    for number in numbers {
+        kv.flush().unwrap();
+        fill(kv, number..number + 1, len);
+    }
 }
 
 /// Leaves nothing in memory.

@@ -101,7 +101,7 @@ fn a_remote_namespace_survives_a_disconnect_and_a_pulled_cable_under_load() {
     world.run(&["device", "add", &format!("{remote}:fast")]);
     let kv = open(&world);
     fill(&kv, 0..40, 256 * KIB);
-    fill(&kv, 50..51, 4 * MIB);
+    fill_striped(&kv, 50..51, 4 * MIB);
     flush_and_crash(&world, &kv);
     assert!(of_each(&world, "used_bytes").iter().all(|&bytes| bytes > MIB));
 

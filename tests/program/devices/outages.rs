@@ -1,7 +1,5 @@
 //! A device that fails, hangs or vanishes costs its own hits until it is back, and revives nothing.
 
-use std::ops::Range;
-
 use super::*;
 use crate::support::disk::Disk;
 
@@ -12,7 +10,7 @@ fn fill_both(kv: &Kv) {
         fill(kv, start..start + 4, MIB);
         kv.flush().unwrap();
     }
-    fill(kv, STRIPED, 6 * MIB);
+    fill_striped(kv, STRIPED, 6 * MIB);
 }
 
 /// Deletes a third of what `fill_both` put, and replaces a third.

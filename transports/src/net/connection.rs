@@ -19,9 +19,8 @@ use super::landing::Slot;
 use super::rails::Track;
 use super::socket::Stream;
 use super::watchdog::Pulse;
-use super::{
-    Bundle, Endpoint, Lane, MAX_PAYLOAD_BYTES, Payload, Room, blocking, count_for_warning,
-};
+use super::{Bundle, Endpoint, Lane, MAX_PAYLOAD_BYTES, Payload, Room, count_for_warning};
+use crate::on_thread;
 
 /// Each way. More would fill no link further, and the other end refuses more.
 pub const MAX_CALLS: usize = 32;
@@ -200,7 +199,7 @@ impl Connection {
 
     async fn close_rail(self: &Arc<Self>) -> io::Result<()> {
         let this = self.clone();
-        blocking(move || this.track.iter().try_for_each(|track| track.rail.close())).await
+        on_thread(move || this.track.iter().try_for_each(|track| track.rail.close())).await
     }
 
     pub async fn call(&self, head: &[u8], room: Room) -> Result<Answer, Failure> {

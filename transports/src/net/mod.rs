@@ -60,9 +60,3 @@ fn malformed(cause: impl Into<String>) -> std::io::Error {
 fn count_for_warning(counter: &AtomicU64) -> Option<u64> {
     Some(counter.fetch_add(1, Ordering::Relaxed) + 1).filter(|count| count.is_power_of_two())
 }
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
-) -> std::io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}

@@ -7,8 +7,9 @@ use std::sync::{Arc, Once, OnceLock};
 
 use super::fabric::{Device, Nic, Rail, Window};
 use super::landing::Landing;
-use super::{Fabric, Marks, Settings, blocking, urma, verbs};
+use super::{Fabric, Marks, Settings, urma, verbs};
 use crate::arena::{Arena, ClientMemory};
+use crate::on_thread;
 use crate::report::DeviceStats;
 
 pub(super) const STILL_OPENING: &str = "the devices are still being opened";
@@ -110,7 +111,7 @@ impl Rails {
     pub(super) async fn lay(&self, index: usize, marks: Marks) -> io::Result<Track> {
         let port = self.ports().get(index).cloned();
         let port = port.ok_or_else(|| io::Error::other("there is no such device"))?;
-        blocking(move || Ok(Track { rail: port.nic.open(marks)?, port })).await
+        on_thread(move || Ok(Track { rail: port.nic.open(marks)?, port })).await
     }
 
     pub(super) fn stats(&self) -> Vec<DeviceStats> {
@@ -131,6 +132,6 @@ impl Port {
 
 impl Track {
     pub async fn connect(mut self, card: Vec<u8>) -> io::Result<Self> {
-        blocking(move || self.rail.connect(&card).map(|()| self)).await
+        on_thread(move || self.rail.connect(&card).map(|()| self)).await
     }
 }

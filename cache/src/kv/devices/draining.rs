@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use tierio_transports::on_thread;
 use tierio_transports::wire::devices::Class;
 use tokio::task::JoinHandle;
 
 use crate::counter::Counter;
-use crate::extents::{DIRECTORY, Device, DeviceId, SegmentId, blocking};
+use crate::extents::{DIRECTORY, Device, DeviceId, SegmentId};
 use crate::kv::committing::Cargo;
 use crate::kv::entry::Flag;
 use crate::kv::policy::Slot;
@@ -100,7 +101,7 @@ impl Kv {
         space.log.add(device.clone(), true, |_| false);
         drop(space);
         let (store, owned) = (disk.store.clone(), device.clone());
-        blocking(move || store.dismiss(&owned)).await?;
+        on_thread(move || store.dismiss(&owned)).await?;
         disk.space.lock().await.log.remove(device);
         Ok(dropped_bytes as u64)
     }

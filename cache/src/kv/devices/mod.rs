@@ -14,15 +14,15 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
+use tierio_transports::on_thread;
 use tierio_transports::report::BlockDeviceStats;
 use tierio_transports::wire::devices::{Class, Wanted};
 
 use super::entry::Placement;
 use super::space::Space;
 use super::{Disk, Kv};
-use crate::extents::{Device, Roster, Store, about, blocking};
+use crate::extents::{Device, Roster, Store, about};
 pub use draining::Drain;
 pub use shelving::{Absences, Standing};
 
@@ -121,7 +121,7 @@ impl Kv {
             None => {
                 let device = disk.store.take_on(wanted, wipe).await?;
                 disk.space.lock().await.log.add(device.clone(), true, |_| false);
-                device.is_indexed.store(true, Ordering::Relaxed);
+                device.note_indexed();
                 tokio::spawn(self.clone().keep_watching(device.clone()));
                 device
             }
@@ -151,7 +151,7 @@ impl Kv {
         self.make_changes_last().await.map_err(|refusal| io::Error::other(refusal.cause()))?;
         let (folder, health) = (self.folder.clone(), self.health.clone());
         let store =
-            blocking(move || Store::open(&folder, Roster::read(&folder)?, false, health)).await?;
+            on_thread(move || Store::open(&folder, Roster::read(&folder)?, false, health)).await?;
         let disk = self.disk.get_or_init(|| Disk::new(store, None, Space::default()));
         self.state.lock().ledger = Some(disk.store.ledger.clone());
         tokio::spawn(self.clone().keep_writing());

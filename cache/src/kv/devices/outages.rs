@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crate::extents::{Device, blocking, device_of};
+use tierio_transports::on_thread;
+
+use crate::extents::{Device, device_of};
 use crate::kv::{Disk, Kv};
 
 /// So that lookups stop promising what is on a device that nobody is reading.
@@ -44,9 +46,29 @@ impl Kv {
 
     /// The caller has the device's turn.
     pub(super) async fn shelve_unless_up(&self, disk: &Disk, device: &Device) {
-        if device.is_up() || !self.state.lock().note_departure(device.number) {
+        if device.is_up() {
             return;
         }
+        if self.state.lock().note_departure(device.number) {
+            self.shelve(disk, device).await;
+        }
+        device.has_keys_in_index.store(false, Ordering::SeqCst);
+    }
+
+    /// Returns whether any device has just gone.
+    pub(in crate::kv) async fn shelve_leaving(&self, disk: &Disk) -> bool {
+        let mut devices = disk.store.raw_devices();
+        devices.retain(|device| device.is_leaving());
+        for device in &devices {
+            let _turn = device.turn.lock().await;
+            if disk.store.has(device) {
+                self.shelve_unless_up(disk, device).await;
+            }
+        }
+        !devices.is_empty()
+    }
+
+    async fn shelve(&self, disk: &Disk, device: &Device) {
         let (segments, mut has_lost) =
             (self.state.lock().segments.newest_first(device.number), false);
         for segment in segments {
@@ -85,7 +107,7 @@ impl Kv {
             absences.stripes.clone()
         };
         let (this, store) = (self.clone(), disk.store.clone());
-        let indexing = blocking(move || {
+        let indexing = on_thread(move || {
             let is_wanted = |segment| device_of(segment) == number || stripes.contains(&segment);
             store.scan(is_wanted, |found| this.state.lock().take_back(&store, number, &found));
             Ok(())
@@ -95,7 +117,7 @@ impl Kv {
             let (mut space, state) = (disk.space.lock().await, self.state.lock());
             space.log.add(device.clone(), false, |segment| state.segments.has(segment));
         }
-        device.is_indexed.store(true, Ordering::Relaxed);
+        device.note_indexed();
         device.attachment()?;
         tracing::info!("{} is back", device.path().display());
         self.measure_disk(disk);
