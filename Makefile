@@ -20,7 +20,7 @@ endif
 PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 	-W "ignore:Unknown config option"
 
-.PHONY: test test-frameworks lint package frameworks-package wheel frameworks ubs-io tools
+.PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
 .PHONY: test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
 .PHONY: bench-scale
@@ -133,10 +133,14 @@ deb:
 frameworks: tools
 	tools/install-frameworks.sh "$(TOOLS)" "$(FRAMEWORKS)"
 
+c-library:
+	cargo build --locked --release -p tierio-c
+	tools/install-library.sh target/release/libtierio.so "$(or $(LIBDIR),target/lib)"
+
 # UBS-IO's library, for MemCache and Mooncake.
 ubs-io:
 	cargo build --locked --release -p tierio-ubs-io
-	tools/install-ubs-io.sh target/release/libubsio_kvc.so "$(or $(LIBDIR),target/ubs-io)"
+	tools/install-library.sh target/release/libubsio_kvc.so "$(or $(LIBDIR),target/ubs-io)"
 
 tools:
 	tools/install.sh "$(TOOLS)"

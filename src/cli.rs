@@ -18,7 +18,7 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
     pub cache_dir: Option<PathBuf>,
 
-    /// A TOML file of settings
+    /// A TOML file of settings [default for root, without --cache-dir: /etc/tierio/tierio.toml]
     #[arg(long, global = true, value_name = "FILE", help_heading = "Global options")]
     pub config: Option<PathBuf>,
 
@@ -250,7 +250,7 @@ pub struct DeviceArgs {
     #[arg(long, value_name = "PATH")]
     pub device: Vec<String>,
 
-    /// Destroy whatever those hold, unless that is this node's cache
+    /// Destroy whatever the new ones among those hold. It is not for the --config file
     #[arg(long)]
     pub device_wipe: bool,
 

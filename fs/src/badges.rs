@@ -1,6 +1,6 @@
-//! Tells the SDK which node, mount and handle are behind a file that it has open.
+//! Tells a client which node, mount and handle are behind what it has open.
 
-use fuser::{Errno, FileHandle, IoctlFlags, ReplyIoctl};
+use fuser::{Errno, FileHandle, ReplyIoctl};
 use tierio_transports::local::badge::{Badge, Nameplate, SHOW_BADGE};
 use tierio_transports::wire::direct::OpenFile;
 
@@ -15,8 +15,8 @@ impl Badges {
         Self { node, mount: fastrand::u64(..) }
     }
 
-    pub fn answer(&self, handle: FileHandle, flags: IoctlFlags, command: u32, reply: ReplyIoctl) {
-        if command != SHOW_BADGE || flags.contains(IoctlFlags::FUSE_IOCTL_DIR) {
+    pub fn answer(&self, handle: FileHandle, command: u32, reply: ReplyIoctl) {
+        if command != SHOW_BADGE {
             return reply.error(Errno::ENOTTY);
         }
         let file = OpenFile { mount: self.mount, handle: handle.0 };

@@ -22,6 +22,7 @@ pub struct Mounted {
     /// `MAJOR:MINOR`.
     pub device: String,
     pub kind: String,
+    pub is_writable: bool,
 }
 
 impl Mounted {
@@ -54,8 +55,9 @@ fn parse(line: &[u8]) -> Option<Mounted> {
     let mut fields = line.split(|&byte| byte == b' ');
     let device = String::from_utf8_lossy(fields.nth(2)?).into();
     let path = unescape(fields.nth(1)?);
+    let is_writable = fields.next()?.starts_with(b"rw");
     let kind = String::from_utf8_lossy(fields.skip_while(|field| *field != b"-").nth(1)?).into();
-    Some(Mounted { path, device, kind })
+    Some(Mounted { path, device, kind, is_writable })
 }
 
 /// The kernel writes a space, tab, newline or backslash as three octal digits.
@@ -106,9 +108,7 @@ mod tests {
     fn odd_paths_are_read_exactly() {
         let line = b"9 1 0:52 / /a\\040b\\134\xff rw shared:1 - fuse.tierio s3://b ro";
         let path = OsString::from_vec(b"/a b\\\xff".into()).into();
-        assert_eq!(
-            parse(line),
-            Some(Mounted { path, device: "0:52".into(), kind: "fuse.tierio".into() })
-        );
+        let (device, kind) = ("0:52".into(), "fuse.tierio".into());
+        assert_eq!(parse(line), Some(Mounted { path, device, kind, is_writable: true }));
     }
 }

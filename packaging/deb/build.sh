@@ -44,9 +44,10 @@ ln --symbolic mount.tierio.8.gz "$root/usr/share/man/man8/umount.fuse.tierio.8.g
 put 644 usr/share/lintian/overrides/tierio deb/lintian-overrides
 put 644 usr/share/tierio/grafana/tierio.json grafana/tierio.json
 
-for page in ../README.md ../docs/*.md; do
+for page in ../README.md ../docs/*; do
     put 644 "usr/share/doc/tierio/${page#../}" "$page"
 done
+ln --symbolic ../../common-licenses/Apache-2.0 "$root/usr/share/doc/tierio/LICENSE"
 put 644 usr/share/doc/tierio/copyright deb/copyright
 ./licences.py notices | put_compressed usr/share/doc/tierio/THIRD-PARTY-NOTICES
 put_compressed usr/share/doc/tierio/changelog <<END

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::SharedArena;
 use tierio_transports::local::{Client, Waiting, is_absent};
+use tierio_transports::location::system_config;
 use tierio_transports::lock;
 use tierio_transports::wire::kv::check_namespace;
 use tierio_transports::wire::{Request, Response};
@@ -76,10 +77,11 @@ impl WeakNode {
 
 impl Node {
     /// Reaches the node, starting it if need be.
-    pub fn connect(options: Options) -> Result<Self> {
+    pub fn connect(mut options: Options) -> Result<Self> {
         if options.timeout.is_zero() {
             return Err(Error::new(ErrorKind::Invalid, "the timeout is zero"));
         }
+        options.config = options.config.or_else(|| system_config(options.cache_dir.as_deref()));
         let node = Self(Arc::new(Shared {
             cache_dir: launch::cache_dir(&options)?,
             options,

@@ -7,10 +7,10 @@ use tierio_transports::report::{BlockDeviceStats, Stats};
 use tierio_transports::wire::{Request, Response};
 
 use super::progress::Progress;
-use super::{connect, receive, stats, unexpected};
+use super::{connect, receive, running_settings, stats, unexpected};
 use crate::cli::DeviceCommand;
 use crate::settings::devices;
-use crate::text::{print, printable, size};
+use crate::text::{complain, print, printable, size};
 
 pub fn run(cache_dir: &Path, command: DeviceCommand) -> Result<()> {
     match command {
@@ -48,6 +48,9 @@ fn drain(cache_dir: &Path, device: &Path) -> Result<()> {
         }
     };
     drop(progress);
+    if running_settings(cache_dir).ok().flatten().is_some_and(|node| node.names_device(device)) {
+        complain("warning: remove it from --device too, or the next start adds it again");
+    }
     print(&format!("drained {}: {moved} moved, {dropped} dropped", device.display()))
 }
 

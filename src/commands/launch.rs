@@ -1,6 +1,7 @@
 //! Starting a node in the background.
 
 use std::io::{Read, Write};
+use std::os::fd::RawFd;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
@@ -40,9 +41,21 @@ pub fn background_node(settings: &NodeSettings, lifetime: Lifetime) -> Result<()
     }
 }
 
+/// Or a lock or a pipe of whoever ran the command would be held for as long as the node lives.
+fn close_inherited() {
+    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<RawFd> =
+        open.filter_map(|one| one.file_name().to_str()?.parse().ok()).collect();
+    numbers
+        .into_iter()
+        .filter(|&number| number > 2)
+        .for_each(|number| _ = nix::unistd::close(number));
+}
+
 pub fn run_background_node() -> Result<()> {
     // Out of the terminal's reach, so that its Ctrl-C and its closing do not end the node.
     rustix::process::setsid()?;
+    close_inherited();
     let (settings, lifetime) = serde_json::from_reader(std::io::stdin())?;
     let started = node::start(settings, lifetime, true);
     let outcome: Outcome = started.as_ref().map(drop).map_err(|error| format!("{error:#}"));

@@ -16,7 +16,8 @@ const LAST_SECTIONS: [(&str, &str); 4] = [
         "ENVIRONMENT",
         "Each option of mount and serve is also a variable and a key in the TOML file that \
          --config or TIERIO_CONFIG names, in that order of strength: --cache-dir, \
-         TIERIO_CACHE_DIR, cache-dir. Origins take their credentials from the usual AWS_*, \
+         TIERIO_CACHE_DIR, cache-dir. Root reads /etc/tierio/tierio.toml unless a file or a cache \
+         directory is named. Origins take their credentials from the usual AWS_*, \
          GOOGLE_*, AZURE_* and HF_* variables of the mount command.",
     ),
     (

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tierio_transports::local::{Client, Waiting, is_absent};
+use tierio_transports::location::system_config;
 use tierio_transports::wire::{Action, Request, Response};
 
 use crate::cli::{Cli, Command};
@@ -31,8 +32,10 @@ use crate::settings::{NodeSettings, Sources};
 use crate::text;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+const OTHER_VERSION: &str = "the running node is another version of tierio; restart it";
 
-pub fn run(cli: Cli) -> Result<ExitCode> {
+pub fn run(mut cli: Cli) -> Result<ExitCode> {
+    cli.config = cli.config.or_else(|| system_config(cli.cache_dir.as_deref()));
     let done = |outcome: Result<()>| outcome.map(|()| ExitCode::SUCCESS);
     match cli.command {
         Command::BackgroundNode => done(launch::run_background_node()),
@@ -105,17 +108,15 @@ fn connect_briefly(cache_dir: &Path) -> Result<Option<Client>> {
 fn connect_waiting(cache_dir: &Path, waiting: Waiting) -> Result<Option<Client>> {
     let directory = cache_dir.display();
     Client::connect(cache_dir, waiting).map_err(|error| match error.raw_os_error() {
-        _ if error.kind() == std::io::ErrorKind::WouldBlock => silent_node(),
+        _ if error.kind() == std::io::ErrorKind::WouldBlock => SilentNode.into(),
         Some(_) => anyhow!("cannot use {directory}: {error}; check --cache-dir"),
         None => anyhow!("cannot use the node in {directory}: {error}"),
     })
 }
 
-fn silent_node() -> anyhow::Error {
-    anyhow!(
-        "the node has not answered for {ANSWER_WITHIN:?}; it hangs, or is still reading its cache"
-    )
-}
+#[derive(Debug, thiserror::Error)]
+#[error("the node has not answered for {ANSWER_WITHIN:?}; it hangs, or is still reading its cache")]
+struct SilentNode;
 
 fn no_node(cache_dir: &Path) -> anyhow::Error {
     anyhow!(
@@ -132,8 +133,7 @@ fn running_settings(cache_dir: &Path) -> Result<Option<NodeSettings>> {
     let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(None) };
     client.send(&Request::Settings)?;
     match receive(&mut client)? {
-        Response::Settings(text) => serde_json::from_str(&text)
-            .context("the running node is another version of tierio; restart it"),
+        Response::Settings(text) => serde_json::from_str(&text).context(OTHER_VERSION),
         other => Err(unexpected(&other)),
     }
 }
@@ -166,7 +166,7 @@ fn receive(client: &mut Client) -> Result<Response> {
                 node::log::FILE_NAME
             )
         }
-        Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Err(silent_node()),
+        Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Err(SilentNode.into()),
         other => Ok(other?),
     }
 }

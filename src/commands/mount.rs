@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tierio_cache::Address;
 use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_transports::local::{Client, is_absent};
-use tierio_transports::wire::{MountRequest, Request, Response};
+use tierio_transports::wire::{MountRequest, Request, Response, WriteMode};
 
 use super::{await_end, launch, paths, try_connect, unexpected, unmount};
 use crate::cli::MountArgs;
@@ -43,7 +43,7 @@ pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<
     request.mountpoint = mountpoint.clone().into();
     request.origin = directory.map_or(request.origin, Into::into);
 
-    let mut own_node = None;
+    let (mut own_node, writes_back) = (None, request.write == Some(WriteMode::Back) && !is_kv);
     let mounted = request_mount(&settings, request, foreground, &mut own_node);
     if mounted.is_ok() {
         made.keep();
@@ -53,8 +53,13 @@ pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<
     }
     match (mounted, own_node) {
         // It goes on for as long as any mount needs it, even if that is not ours.
-        (mounted, Some(node)) => node.join().ok().context("the node failed").and(mounted.map(drop)),
-        (Ok(client), None) if foreground => stay_until_unmounted(client, mountpoint),
+        (mounted, Some(node)) => {
+            node.join().ok().context("the node failed").and(mounted)?;
+            if writes_back { unmount::require_nothing_owed(settings.cache_dir()) } else { Ok(()) }
+        }
+        (Ok(client), None) if foreground => {
+            stay_until_unmounted(client, settings.cache_dir().into(), mountpoint)
+        }
         (mounted, None) => mounted.map(drop),
     }
 }
@@ -113,7 +118,7 @@ fn request_mount(
 }
 
 /// For a foreground mount on a node that some other command started.
-fn stay_until_unmounted(mut client: Client, mountpoint: PathBuf) -> Result<()> {
+fn stay_until_unmounted(mut client: Client, cache_dir: PathBuf, mountpoint: PathBuf) -> Result<()> {
     client.send(&Request::AwaitUnmount { mountpoint: mountpoint.clone().into() })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
@@ -125,7 +130,14 @@ fn stay_until_unmounted(mut client: Client, mountpoint: PathBuf) -> Result<()> {
                     other => Err(unexpected(&other)),
                 }
             }
-            _ = signals.received() => Ok(mountpoint::unmount(&mountpoint, IfBusy::Detach)?),
+            _ = signals.received() => {
+                mountpoint::unmount(&mountpoint, IfBusy::Detach)?;
+                let uploads = move || unmount::await_uploads(&cache_dir, &mountpoint);
+                tokio::select! {
+                    outcome = tokio::task::spawn_blocking(uploads) => outcome?,
+                    _ = signals.received() => Ok(()),
+                }
+            }
         }
     });
     runtime.shutdown_background();

@@ -1,22 +1,25 @@
 //! `unmount`.
 
+use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use tierio_fs::mountpoint::{self, IfBusy};
-use tierio_transports::local::Client;
+use tierio_transports::local::badge::Badge;
+use tierio_transports::local::{Client, Waiting};
 use tierio_transports::wire::{Request, Response};
 
 use super::progress::Progress;
-use super::{await_end, paths, receive, try_connect, unexpected};
+use super::{SilentNode, await_end, connect_briefly, paths, receive, unexpected};
 use crate::{node, text};
 
 pub fn run(cache_dir: &Path, path: &Path) -> Result<()> {
     let path = paths::resolve(path)?;
     let mounted = mountpoint::find(&path).filter(|mounted| mounted.is_tierio());
     // Even for one that has left the tree, whose files may still be on their way.
-    if let Ok(Some(mut client)) = try_connect(cache_dir)
-        && ask_node(&mut client, &path)?
+    let mut own = greet(cache_dir);
+    if let Ok(Some(client)) = &mut own
+        && ask_node(client, &path)?
     {
         return Ok(());
     }
@@ -26,18 +29,50 @@ pub fn run(cache_dir: &Path, path: &Path) -> Result<()> {
             path.display()
         )
     })?;
-    if mounted.is_dead() && tierio_cache::holds_owed_files(cache_dir) {
-        text::complain(&format!(
-            "warning: {} holds files that an origin is still owed; mount that with --write to upload them",
-            cache_dir.display()
-        ));
+    // Any question to its mount would hang too.
+    if let Some(silence) = own.err().filter(|error| error.is::<SilentNode>()) {
+        text::complain(&format!("warning: not waiting for uploads, since {silence}"));
+        return node::unmount_unless_busy(&path);
     }
-    // It is dead, or belongs to another node, which will notice.
-    match mounted.is_dead() {
-        true => mountpoint::unmount(&path, IfBusy::Detach)
-            .with_context(|| format!("cannot unmount {}", path.display())),
-        false => node::unmount_unless_busy(&path),
+    if mounted.is_dead() {
+        if let Err(debt) = require_nothing_owed(cache_dir) {
+            text::complain(&format!("warning: {debt}"));
+        }
+        return mountpoint::unmount(&path, IfBusy::Detach)
+            .with_context(|| format!("cannot unmount {}", path.display()));
     }
+    let badge = File::open(&path).ok().and_then(|root| Badge::of(&root));
+    if let Some(Ok(Some(mut owner))) = badge.map(|badge| greet(badge.node.cache_dir.as_ref()))
+        && ask_node(&mut owner, &path)?
+    {
+        return Ok(());
+    }
+    node::unmount_unless_busy(&path)?;
+    if mounted.is_writable {
+        text::complain("warning: its node cannot be reached, and may still be uploading");
+    }
+    Ok(())
+}
+
+pub fn require_nothing_owed(cache_dir: &Path) -> Result<()> {
+    ensure!(
+        !tierio_cache::holds_owed_files(cache_dir),
+        "{} holds files that an origin is still owed; mount that with --write to upload them",
+        cache_dir.display()
+    );
+    Ok(())
+}
+
+/// A node that answers at all may take any time over its uploads.
+fn greet(cache_dir: &Path) -> Result<Option<Client>> {
+    let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(None) };
+    client.set_waiting(Waiting::default())?;
+    Ok(Some(client))
+}
+
+/// For a mount that has left the tree.
+pub fn await_uploads(cache_dir: &Path, path: &Path) -> Result<()> {
+    greet(cache_dir)?.map_or(Ok(()), |mut client| ask_node(&mut client, path).map(drop))
 }
 
 /// Returns whether the mount was that node's.

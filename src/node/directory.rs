@@ -23,21 +23,25 @@ pub fn is_cache(directory: &Path) -> bool {
 
 /// Gives `None` if another node holds the directory.
 pub fn claim(directory: &Path) -> Result<Option<Lock>> {
-    prepare(directory).with_context(|| format!("cannot keep a cache in {}", directory.display()))
+    prepare(directory).with_context(|| unfit(directory))
+}
+
+/// Fails where [`claim`] would refuse what is there. Changes nothing.
+pub fn check(directory: &Path) -> Result<()> {
+    if directory.exists() {
+        examine(directory).with_context(|| unfit(directory))?;
+    }
+    Ok(())
+}
+
+fn unfit(directory: &Path) -> String {
+    format!("cannot keep a cache in {}", directory.display())
 }
 
 fn prepare(directory: &Path) -> Result<Option<Lock>> {
     let cure = |error: io::Error| anyhow::anyhow!("{error}; choose another --cache-dir");
     DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(cure)?;
-    let (metadata, user) = (directory.metadata()?, rustix::process::geteuid().as_raw());
-    // A volume that an administrator or Kubernetes provides belongs to root.
-    let owners = [metadata.uid()].into_iter().filter(|&owner| owner != 0);
-    let inner = [LOCK_FILE, FORMAT_FILE].iter().chain(&PRIVATE_FOLDERS);
-    let inner = inner.filter_map(|name| Some(directory.join(name).symlink_metadata().ok()?.uid()));
-    if let Some(owner) = owners.chain(inner).find(|&owner| owner != user) {
-        bail!("it belongs to user {owner}; choose another --cache-dir");
-    }
-    let format = check_format(directory)?;
+    let format = examine(directory)?;
 
     let mut options = OpenOptions::new();
     let lock = options
@@ -62,6 +66,19 @@ fn prepare(directory: &Path) -> Result<Option<Lock>> {
         let _ = DirBuilder::new().mode(0o700).create(directory.join(folder));
     }
     Ok(Some(Lock(lock)))
+}
+
+/// Gives its format, if it has one.
+fn examine(directory: &Path) -> Result<Option<u32>> {
+    let (metadata, user) = (directory.metadata()?, rustix::process::geteuid().as_raw());
+    // A volume that an administrator or Kubernetes provides belongs to root.
+    let owners = [metadata.uid()].into_iter().filter(|&owner| owner != 0);
+    let inner = [LOCK_FILE, FORMAT_FILE].iter().chain(&PRIVATE_FOLDERS);
+    let inner = inner.filter_map(|name| Some(directory.join(name).symlink_metadata().ok()?.uid()));
+    if let Some(owner) = owners.chain(inner).find(|&owner| owner != user) {
+        bail!("it belongs to user {owner}; choose another --cache-dir");
+    }
+    check_format(directory)
 }
 
 fn check_format(directory: &Path) -> Result<Option<u32>> {

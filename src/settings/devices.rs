@@ -1,6 +1,6 @@
 //! The settings of raw devices.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,10 @@ pub fn parse_list(list: &str, base: &Path) -> Result<Vec<Wanted>> {
     values::items(list).map(|item| parse(item, base)).collect()
 }
 
+fn real(path: impl AsRef<Path>) -> PathBuf {
+    path.as_ref().canonicalize().unwrap_or_else(|_| path.as_ref().into())
+}
+
 impl DeviceOptions {
     pub fn read(sources: &Sources, args: &DeviceArgs) -> Result<Self> {
         let flag = Some(args.device.join(",")).filter(|list| values::items(list).next().is_some());
@@ -53,11 +57,8 @@ impl DeviceOptions {
             (None, Some((file, list))) => parse_list(list, file.parent().unwrap_or(file))?,
             (None, None) => Vec::new(),
         };
-        let real = |one: &Wanted| {
-            Path::new(&one.path).canonicalize().unwrap_or_else(|_| (&one.path).into())
-        };
         for (index, one) in wanted.iter().enumerate() {
-            let is_new = !wanted[..index].iter().any(|other| real(other) == real(one));
+            let is_new = !wanted[..index].iter().any(|other| real(&other.path) == real(&one.path));
             ensure!(is_new, "{} is given twice as a device; remove one", one.path.display());
         }
         let daily_writes = &args.device_daily_writes;
@@ -70,6 +71,10 @@ impl DeviceOptions {
                 values::daily_writes,
             )?,
         })
+    }
+
+    pub fn names(&self, path: &Path) -> bool {
+        self.wanted.iter().any(|one| real(&one.path) == real(path))
     }
 
     pub fn resolve(&self) -> DeviceSettings {

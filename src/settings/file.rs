@@ -66,6 +66,9 @@ pub fn read(path: &Path) -> Result<BTreeMap<String, String>> {
                 None => bail!("there is no setting {spelt:?}; `tierio mount --help` lists them"),
             }
         }
+        if key == "device-wipe" {
+            bail!("{spelt:?} would hold at every start; remove it, and give --device-wipe once");
+        }
         let plain =
             |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let text = match value.as_array().filter(|_| LIST_KEYS.contains(&key.as_str())) {

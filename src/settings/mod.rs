@@ -191,6 +191,10 @@ impl NodeSettings {
         }
     }
 
+    pub fn names_device(&self, path: &Path) -> bool {
+        self.devices.names(path)
+    }
+
     pub fn memory_budget(&self) -> Result<u64> {
         machine::memory_budget(self.memory_bytes)
     }

@@ -4,7 +4,6 @@ from bucket import CREDENTIALS, serve_bucket, stop_bucket, write_checkpoint
 from machine import eventually
 from main_job import MODEL, WEIGHT_BYTES, fetched_bytes, load_model
 
-TIERIO = "tierio --config /etc/tierio/tierio.toml"
 NODE_HAS_ENDED = "flock --nonblock /var/lib/tierio/node.lock true"
 
 
@@ -17,7 +16,7 @@ def test_a_model_is_loaded_from_a_line_in_fstab_and_a_purge_leaves_nothing(boot)
     # The second time, mount(8) has to know the mount for the line's.
     machine.run("mount --all")
     load_model(machine, "/mnt/model", "ordinary")
-    assert fetched_bytes(machine, TIERIO, "root") > WEIGHT_BYTES
+    assert fetched_bytes(machine, "tierio", "root") > WEIGHT_BYTES
     machine.run("umount /mnt/model")
     assert machine.mounts() == []
 
@@ -31,7 +30,7 @@ def test_a_purge_keeps_a_cache_that_is_in_use_or_holds_owed_files(boot):
     serve_bucket(machine)
     machine.write("/etc/tierio/credentials.env", CREDENTIALS)
     machine.run("mount -t tierio -o write=back s3://bucket /mnt/bucket")
-    node = json.loads(machine.run(f"{TIERIO} stats --json"))["node"]["pid"]
+    node = json.loads(machine.run("tierio stats --json"))["node"]["pid"]
     machine.run("touch /mnt/bucket/checkpoint")
     stop_bucket(machine)
     write_checkpoint(machine, "/mnt/bucket")

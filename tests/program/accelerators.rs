@@ -110,24 +110,15 @@ fn a_value_that_is_larger_than_the_staging_is_never_torn() {
 
 /// Builds `accelerators.c`, against the stand-ins or else the machine's own driver.
 fn build_client(world: &mut World, is_soft: bool) {
-    let (libraries, soft) = (world.program.parent().unwrap().to_owned(), world.root.join("soft"));
+    let soft = world.root.join("soft");
     if is_soft {
         succeed(Command::new(repository().join("tools/soft-cuda/build.sh")).arg(&soft));
         world.set("CUFILE_USE_PCIP2PDMA", "true");
     }
     let inherited = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
-    world.set("LD_LIBRARY_PATH", format!("{}:{}:{inherited}", libraries.display(), soft.display()));
-    succeed(
-        Command::new("cc")
-            .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-I"])
-            .args(
-                ["sdk/c/include", "tests/program/accelerators.c"]
-                    .map(|path| repository().join(path)),
-            )
-            .args([libraries, soft].map(|folder| format!("-L{}", folder.display())))
-            .args(["-ltierio", "-l:libcuda.so.1", "-o"])
-            .arg(world.root.join("client")),
-    );
+    world.set("LD_LIBRARY_PATH", format!("{}:{inherited}", soft.display()));
+    let driver = [&format!("-L{}", soft.display()), "-l:libcuda.so.1"];
+    crate::kv::compile_client(world, "accelerators.c", &driver);
 }
 
 fn client(world: &World, arguments: &[&str]) -> Command {

@@ -18,9 +18,11 @@ from benches import common
 from benches.pool import network
 
 from . import rounds
-from .cluster import KINDS, started
-from .growth import History
+from .cluster import KINDS, STEADY, started
+from .growth import RESTS_FOR_TREND, History
 from .nodes import MOUNTS
+
+FULL_SECONDS = 1800
 
 # The part of the soak in which the node with the device is killed too.
 EARLY_SHARE = 1 / 4
@@ -64,6 +66,8 @@ def soak(cluster, seconds):
         assert any(pool[counter] for pool in pool_hits), f"the pool had no {counter}"
     for client in cluster.clients:
         cluster.kill_client(client)
+    if seconds >= FULL_SECONDS:
+        assert len(histories[STEADY].rests) >= RESTS_FOR_TREND, "too few rounds to show growth"
     for history in histories:
         print(history.check_trend())
         history.check_release(cluster)
@@ -71,7 +75,7 @@ def soak(cluster, seconds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1800, help="the last round is finished")
+    parser.add_argument("--seconds", type=float, default=FULL_SECONDS, help="it ends its round")
     parser.add_argument("--seed", type=int, default=int(os.environ.get("TIERIO_TEST_SEED", "1")))
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="with 2 GB to spare")
     options = parser.parse_args()

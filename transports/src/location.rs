@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 pub const CACHE_DIR_VARIABLE: &str = "TIERIO_CACHE_DIR";
 pub const CONFIG_VARIABLE: &str = "TIERIO_CONFIG";
+const SYSTEM_CONFIG: &str = "/etc/tierio/tierio.toml";
 
 /// An empty variable is unset.
 pub fn variable(name: &str) -> Option<OsString> {
@@ -28,6 +29,14 @@ pub fn expand(path: &Path, base: &Path) -> io::Result<PathBuf> {
 pub fn given(path: Option<PathBuf>) -> Option<io::Result<PathBuf>> {
     let path = path.or_else(|| variable(CACHE_DIR_VARIABLE).map(PathBuf::from))?;
     Some(expand(&path, Path::new("")))
+}
+
+/// The system's file, which is root's unless a file or a cache directory is named.
+pub fn system_config(cache_dir: Option<&Path>) -> Option<PathBuf> {
+    let is_named = cache_dir.is_some()
+        || [CACHE_DIR_VARIABLE, CONFIG_VARIABLE].into_iter().any(|name| variable(name).is_some());
+    let applies = !is_named && rustix::process::geteuid().is_root();
+    Some(PathBuf::from(SYSTEM_CONFIG)).filter(|file| applies && file.exists())
 }
 
 pub fn default_cache_dir() -> io::Result<PathBuf> {

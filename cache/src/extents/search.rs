@@ -93,7 +93,11 @@ impl Store {
         let mut candidates = Vec::new();
         for wanted in wanted {
             let (this, owned, path) = (self.clone(), wanted.clone(), Path::new(&wanted.path));
-            let flag = (!wipe).then_some("--device-wipe");
+            // Another disk may have taken the name.
+            let flag = match self.raw_devices().iter().any(|device| device.was_at(path)) {
+                true => Some("--wipe to `tierio device add`, after a start without it"),
+                false => (!wipe).then_some("--device-wipe"),
+            };
             match Handle::current().block_on(unless_hung(move || this.examine(&owned, flag))) {
                 Ok(candidate) => candidates.push((path, candidate)),
                 Err(error) if self.may_have_left(path, &error) => {}

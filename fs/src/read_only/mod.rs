@@ -187,13 +187,13 @@ impl fuser::Filesystem for Filesystem {
         _: &Request,
         _: INodeNo,
         handle: FileHandle,
-        flags: IoctlFlags,
+        _: IoctlFlags,
         command: u32,
         _: &[u8],
         _: u32,
         reply: ReplyIoctl,
     ) {
-        self.badges.answer(handle, flags, command, reply);
+        self.badges.answer(handle, command, reply);
     }
 
     /// An origin has no size to tell, so `df` shows the cache.

@@ -563,7 +563,7 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyIoctl,
     ) {
         if command != DISCARD || flags.contains(IoctlFlags::FUSE_IOCTL_DIR) {
-            return self.badges.answer(handle, flags, command, reply);
+            return self.badges.answer(handle, command, reply);
         }
         match self.shared.files.get(handle).ok().filter(|handle| handle.is_writer) {
             Some(handle) => {

@@ -40,6 +40,7 @@ pub fn check(
 
 fn try_start(mut node: NodeSettings) -> Result<()> {
     let (cache, metrics) = node.resolve(true)?;
+    crate::node::directory::check(node.cache_dir())?;
     let listen = cache.pool.and_then(|pool| pool.net.listen).map(|address| ("--listen", address));
     for (flag, address) in listen.into_iter().chain(metrics.map(|one| ("--metrics", one.address))) {
         TcpListener::bind((address.host.as_str(), address.port)).map_err(|error| {

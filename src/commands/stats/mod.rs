@@ -7,14 +7,14 @@ pub mod tiers;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tierio_transports::report::{
     DirectStats, DirectTraffic, DiskStats, KvEvents, KvStats, Latency, MountStats, NamespaceStats,
     NodeStats, OwedStats, Stats,
 };
 use tierio_transports::wire::{Request, Response, WriteMode};
 
-use super::{connect_briefly, no_node, receive, unexpected};
+use super::{OTHER_VERSION, connect_briefly, no_node, receive, unexpected};
 use crate::text::{count, percent, print, printable, size, time, wrapped};
 
 /// A label, which is empty for a row that continues the last, and the text.
@@ -30,7 +30,9 @@ fn fetch_json(cache_dir: &Path) -> Result<Option<String>> {
 }
 
 pub fn fetch_if_running(cache_dir: &Path) -> Result<Option<Stats>> {
-    Ok(fetch_json(cache_dir)?.map(|text| serde_json::from_str(&text)).transpose()?)
+    fetch_json(cache_dir)?
+        .map(|text| serde_json::from_str(&text).context(OTHER_VERSION))
+        .transpose()
 }
 
 pub fn fetch(cache_dir: &Path) -> Result<Stats> {

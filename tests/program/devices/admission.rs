@@ -111,6 +111,19 @@ fn a_device_that_holds_anything_is_refused_untouched_unless_it_is_to_be_wiped() 
 }
 
 #[test]
+fn a_standing_wish_to_wipe_spares_a_disk_that_has_taken_a_devices_name() {
+    let (world, [device], _kv) = served([100]);
+    world.signal_node(Signal::TERM);
+    device.write_at(&vec![0; MIB], 0);
+    succeed(Command::new("mkfs.ext4").args(["-qF", &device.path]));
+    let before = device.bytes();
+    world.refused(&["serve", "--device", &device.path, "--device-wipe"], &["device add"]);
+    write(&world.root.join("wipe.toml"), b"device_wipe = true");
+    world.refused(&["serve", "--config", "wipe.toml"], &["device_wipe", "every start"]);
+    assert!(device.bytes() == before);
+}
+
+#[test]
 fn a_device_that_has_been_partitioned_since_is_no_longer_the_nodes() {
     let (world, [device], _kv) = served([100]);
     world.signal_node(Signal::TERM);

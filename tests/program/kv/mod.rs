@@ -13,6 +13,7 @@ mod ubs_io;
 
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -41,25 +42,28 @@ pub fn open(world: &World) -> Kv {
     connect(world).kv("model").unwrap()
 }
 
-/// Compiles a client of `libtierio.so` from `source` under `tests/program`.
+/// Puts a library that was built into the world's `lib`, and gives that.
+pub fn install_library(world: &World, name: &str) -> PathBuf {
+    let (install, folder) = (repository().join("tools/install-library.sh"), world.root.join("lib"));
+    succeed(Command::new(install).arg(world.program.with_file_name(name)).arg(&folder));
+    folder
+}
+
+/// Makes the world's `client`, of `libtierio.so`, from `source` under `tests/program`.
+pub fn compile_client(world: &World, source: &str, more: &[&str]) {
+    let libraries = install_library(world, "libtierio.so");
+    let mut cc = Command::new("cc");
+    cc.args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers", "-I"]);
+    cc.args([repository().join("sdk/c/include"), repository().join("tests/program").join(source)]);
+    cc.args(["-L", "-Wl,-rpath,"].map(|flag| format!("{flag}{}", libraries.display())));
+    succeed(cc.arg("-ltierio").args(more).arg("-o").arg(world.root.join("client")));
+    // It must need only the versioned name.
+    std::fs::remove_file(libraries.join("libtierio.so")).unwrap();
+}
+
 pub fn c_program(world: &World, source: &str) -> Command {
-    let (libraries, client) = (world.program.parent().unwrap(), world.root.join("client"));
-    succeed(
-        Command::new("cc")
-            .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers"])
-            .arg("-I")
-            .args([
-                repository().join("sdk/c/include"),
-                repository().join("tests/program").join(source),
-            ])
-            .arg("-L")
-            .arg(libraries)
-            .args(["-ltierio", "-o"])
-            .arg(&client),
-    );
-    let mut command = world.command(client);
-    command.env("LD_LIBRARY_PATH", libraries);
-    command
+    compile_client(world, source, &[]);
+    world.command(world.root.join("client"))
 }
 
 fn served(options: &[&str]) -> (World, Kv) {

@@ -11,10 +11,7 @@ use super::*;
 fn world_with_caller() -> World {
     let mut world = World::new();
     let programs = world.program.parent().unwrap().to_owned();
-    let install = repository().join("tools/install-ubs-io.sh");
-    succeed(
-        Command::new(install).arg(programs.join("libubsio_kvc.so")).arg(world.root.join("lib")),
-    );
+    install_library(&world, "libubsio_kvc.so");
     succeed(
         Command::new("cc")
             .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wno-unused-value"])

@@ -162,6 +162,8 @@ fn settings_that_nothing_would_start_with_are_failures() {
     }
     world.set("TIERIO_DISK", "900T");
     doctor(&world, &[]).says("cache", "warning", "lower --disk");
+    write(&world.cache.join("format"), b"tierio cache 999");
+    doctor(&world, &[]).says("settings", "failed", "format 999");
 }
 
 #[test]

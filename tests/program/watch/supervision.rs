@@ -63,3 +63,44 @@ fn a_second_signal_leaves_the_debt_to_the_next_mount() {
     socket.set_nonblocking(true).unwrap();
     assert!(socket.recv(&mut [0; 64]).is_err(), "a node in the background spoke for its starter");
 }
+
+#[test]
+fn a_foreground_mount_fails_if_it_leaves_a_debt_whoever_runs_its_node() {
+    for is_joined in [false, true] {
+        let (world, bucket) = World::with_bucket();
+        if is_joined {
+            world.serve(&[]);
+        }
+        let mount = ["mount", "s3://b", "mnt", "--write", "back", "--foreground"];
+        let mut command = Process::start(&mut world.tierio(&mount));
+        eventually("it is mounted", || world.mounts().len() == 1);
+        bucket.refuse_writes(403);
+        write(&world.mnt.join("f"), b"owed");
+        command.signal(Signal::TERM);
+        assert_eq!((command.finish().code(), world.mounts().len()), (Some(2), 0));
+    }
+}
+
+#[test]
+fn unmount_waits_for_the_uploads_of_a_node_that_it_is_not_told_of() {
+    let (world, bucket) = World::with_bucket();
+    world.mount("s3://b", &["--write", "back"]);
+    bucket.hold_writes();
+    write(&world.mnt.join("f"), b"owed");
+    let mut unmount = Process::start(&mut world.tierio(&["unmount", "mnt", "--cache-dir", "else"]));
+    eventually("it is unmounted", || world.mounts().is_empty());
+    std::thread::sleep(Duration::from_millis(300));
+    assert!(unmount.is_running());
+    bucket.release_writes();
+    assert!(unmount.finish().success() && *bucket.get("f").unwrap() == b"owed");
+}
+
+#[test]
+fn a_node_in_the_background_keeps_no_lock_of_its_starter() {
+    let (world, _bucket) = World::with_bucket();
+    succeed(
+        world.command("flock").arg("lock").arg(&world.program).args(["mount", "s3://b", "mnt"]),
+    );
+    world.adopt_node();
+    succeed(world.command("flock").args(["--nonblock", "lock", "true"]));
+}
