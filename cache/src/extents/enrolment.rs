@@ -23,6 +23,8 @@ pub struct Candidate {
     path: PathBuf,
     class: Option<Class>,
     medium: Medium,
+    /// What enrolling it will destroy.
+    content: Option<&'static str>,
     /// If the node has it already.
     pub known: Option<Arc<Device>>,
 }
@@ -98,12 +100,12 @@ impl Store {
         if known.as_ref().is_some_and(|device| medium.size_bytes < device.size_bytes) {
             return Err(refusal("it has shrunk; drain it, and add it again".into()));
         }
-        Ok(Candidate { path, class: wanted.class, medium, known })
+        Ok(Candidate { path, class: wanted.class, medium, content, known })
     }
 
     /// One that is known is left for the caller to look for there, which does not wait if it hangs.
     pub fn enrol(&self, candidate: Candidate) -> io::Result<Arc<Device>> {
-        let Candidate { path, class, medium, known } = candidate;
+        let Candidate { path, class, medium, content, known } = candidate;
         if let Some(device) = known {
             class.into_iter().for_each(|class| device.set_class(class));
             device.look_at(path);
@@ -125,6 +127,9 @@ impl Store {
         // In this order a crash leaves a device that the node knows for its own, and empty.
         self.ledger.add_device(device.number)?;
         self.save_roster(|_| ())?;
+        if let Some(content) = content {
+            tracing::warn!("wiping {}, which holds {content}", path.display());
+        }
         clear_margins(&medium)?;
         medium.forget_partitions();
         write_label(&medium, device.label)?;

@@ -90,8 +90,10 @@ fn a_device_that_holds_anything_is_refused_untouched_unless_it_is_to_be_wiped() 
     world.refused(&["device", "add", "--wipe", &ext4.path], &["mounted"]);
     world.refused(&["device", "add", "--wipe", "ext4"], &["mounted"]);
     succeed(Command::new("umount").arg(&world.mnt));
-    for (device, _) in cases {
+    for (device, content) in cases {
         assert!(world.run(&["device", "add", "--wipe", &device.path]).starts_with("added"));
+        let wiping = format!("wiping {},", device.path);
+        assert!(world.log().lines().any(|line| line.contains(&wiping) && line.contains(content)));
         let seen = Command::new("blkid").args(["-p", &device.path]).output().unwrap();
         assert_eq!(String::from_utf8_lossy(&seen.stdout), "");
     }
