@@ -274,7 +274,7 @@ impl Catalog {
 
     async fn stat(&self, path: &Path) -> Result<Known<Option<Entry>>> {
         let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
-        let answer = self.link.ask(path, self.link.timeout, || self.link.origin.stat(path)).await;
+        let answer = self.link.stat(path).await;
         match &answer {
             Ok(entry) => self.remembered.note_entry(path, entry.clone()),
             Err(Error::Denied(_)) => self.remembered.forget(path.parent().unwrap_or(path)),

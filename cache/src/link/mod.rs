@@ -23,6 +23,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::counter::Counter;
+use crate::entry::Entry;
 use crate::error::{Error, Result};
 use crate::origin::Origin;
 pub use commit::{Expected, Landed};
@@ -79,6 +80,10 @@ impl Link {
             questions: Questions::default(),
             block_time: Mutex::new(SPAN_TIME / 4),
         }
+    }
+
+    pub async fn stat(&self, path: &Path) -> Result<Option<Entry>> {
+        self.ask(path, self.timeout, || self.origin.stat(path)).await
     }
 
     /// Makes a metadata request about `path` until it is answered or `limit` has passed.

@@ -49,7 +49,7 @@ impl OriginFiles {
             self.until_paid(&[from.into()]).await?;
         }
         let _turn = self.at_origin.lock_all(&[from, to], Reach::Itself).await;
-        let old = self.entry(from).await?;
+        let old = self.entry_before_change(from).await?;
         let entry = self.view.link.hard_link(from, to).await?;
         self.view.catalog.outdate_all();
         self.follow_if_same(old.as_ref(), from, self.entry(from).await?.as_ref()).await;
@@ -123,10 +123,9 @@ impl OriginFiles {
             self.until_paid(&self.account.paths_under(path)).await?;
         }
         let _turn = self.at_origin.lock(path).await;
-        // Asked anew, because a new time would hide that someone else has changed the bytes.
-        self.view.catalog.outdate(path);
-        let old = self.entry(path).await?;
-        let new = self.view.link.change(path, change).await?;
+        let old = self.entry_before_change(path).await?;
+        let changed = self.view.link.change(path, change).await;
+        let new = changed.inspect_err(|_| self.view.catalog.outdate(path))?;
         let is_same = |old: &&Entry| match (old.version(), new.version(), change.modified) {
             (Some(old), Some(new), None) => self.view.link.same_content(&old.tag, &new.tag),
             _ => old.size == new.size,

@@ -57,6 +57,16 @@ impl OriginFiles {
         Ok(self.view.catalog.lookup_within(path, FRESH_FOR).await?.value)
     }
 
+    /// The version whose cached bytes may follow a change of name or attributes. In a file system
+    /// that change sets the ctime, which may be the only sign of someone else's rewrite. So no
+    /// cached or remembered answer will do. A bucket checks the version by itself.
+    pub(super) async fn entry_before_change(&self, path: &Path) -> Result<Option<Entry>> {
+        match self.view.link.is_file_system() {
+            true => self.view.link.stat(path).await,
+            false => self.fresh_entry(path).await,
+        }
+    }
+
     pub(super) async fn find(&self, path: &Path, is_for_writer: bool) -> Result<Option<Stat>> {
         if let Some(stat) = self.stat_here(path) {
             return Ok(Some(stat));

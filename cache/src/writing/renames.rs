@@ -67,7 +67,7 @@ impl OriginFiles {
         if self.directories.lock().0.contains_key(from) {
             return Err(Errno::XDEV.into());
         }
-        let old = self.fresh_entry(from).await?.ok_or(Errno::NOENT)?;
+        let old = self.entry_before_change(from).await?.ok_or(Errno::NOENT)?;
         let is_directory = old.kind == Kind::Directory;
         if is_directory && !self.account.paths_under(to).is_empty() {
             return Err(Errno::NOTEMPTY.into());

@@ -1,7 +1,9 @@
 //! What an origin gets, and when.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::io::Errno;
 
@@ -65,6 +67,33 @@ fn what_was_written_is_cached_through_renames_and_restarts() {
         mounted.await_uploads();
         assert_eq!(mounted.world.stat("/disk/files"), 1);
     }
+}
+
+#[test]
+fn a_new_name_or_mode_does_not_hide_a_rewrite_that_kept_size_and_time() {
+    let mounted = Mounted::new(Kind::DirectoryThrough, &[]);
+    mounted.world.unmount();
+    let put = |name: &str, text: &str| {
+        let mut file = File::create(mounted.world.root.join("origin").join(name)).unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        file.set_modified(UNIX_EPOCH).unwrap();
+    };
+    ["a", "b", "c", "d"].iter().for_each(|name| put(name, "old"));
+    mounted.mount(&["--ttl", "1h"]);
+    let read = |name: &str| fs::read_to_string(mounted.path(name)).unwrap();
+    let rewritten = |name: &str| {
+        assert_eq!(read(name), "old");
+        put(name, "new");
+        mounted.path(name)
+    };
+    fs::rename(rewritten("a"), mounted.path("renamed")).unwrap();
+    fs::set_permissions(rewritten("b"), Permissions::from_mode(0o600)).unwrap();
+    File::open(rewritten("c")).unwrap().set_modified(SystemTime::now()).unwrap();
+    fs::hard_link(rewritten("d"), mounted.path("linked")).unwrap();
+    // A mount may show the old version for `--ttl`, but must not store it as the new one.
+    mounted.world.unmount();
+    mounted.mount(&[]);
+    assert_eq!(["renamed", "b", "c", "d", "linked"].map(read), ["new"; 5]);
 }
 
 #[test]
