@@ -25,11 +25,13 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
 .PHONY: bench-scale
 
-# The tests mostly wait, so more of them run at once than there are cores.
+# The tests mostly wait, so more of them run at once than there are cores. They send signals that
+# `nohup` or a script's `&` would have their children ignore.
 test: lint package
 	cargo build --locked --release --workspace --all-targets
-	cargo test --locked --release --workspace --no-fail-fast $(RUNNER) -- --test-threads 4 $(ONLY)
-	$(if $(ONLY),,$(VENV)/bin/python -m pytest --quiet)
+	env --default-signal cargo test --locked --release --workspace --no-fail-fast $(RUNNER) \
+		-- --test-threads 4 $(ONLY)
+	$(if $(ONLY),,env --default-signal $(VENV)/bin/python -m pytest --quiet)
 	$(if $(ONLY),,$(AS_ROOT) $(VENV)/bin/python -m tests.soak --seconds 40)
 
 soak: package

@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use crate::kv::{self, fill, hits};
 use crate::support::*;
 
@@ -6,13 +8,22 @@ fn served(world: &World) -> [usize; 4] {
         .map(|tier| world.stat(&format!("/tiers/{tier}/served_file_bytes")))
 }
 
+/// The kernel may ask twice for a page of its cache, which would count twice.
+#[track_caller]
+fn read_exactly_once(path: &Path, bytes: &[u8]) {
+    let file = open_direct(path).unwrap();
+    for (index, block) in bytes.chunks(MIB).enumerate() {
+        assert!(read_at(&file, index * MIB, MIB).unwrap() == block);
+    }
+}
+
 #[test]
 fn each_byte_goes_to_the_credit_of_the_tier_that_had_it() {
     let (world, bucket) = World::with_bucket();
     let (len, path) = (40 * MIB, world.mnt.join("f"));
     let bytes = bucket.put("f", len);
     world.mount("s3://b", &[]);
-    assert_holds(&path, &bytes);
+    read_exactly_once(&path, &bytes);
     // Prefetch had most of it in memory, which is no hit.
     assert_eq!((served(&world), world.stat("/files/spared_bytes")), ([0, 0, 0, len], 0));
     assert_eq!(world.stat("/tiers/origin/read_bytes"), len);
@@ -25,7 +36,7 @@ fn each_byte_goes_to_the_credit_of_the_tier_that_had_it() {
     world.unmount();
 
     world.mount("s3://b", &["--verify", "always"]);
-    assert_holds(&path, &bytes);
+    read_exactly_once(&path, &bytes);
     assert_eq!((served(&world), world.stat("/files/spared_bytes")), ([0, len, 0, 0], len));
     world.unmount();
 
@@ -67,7 +78,7 @@ fn what_was_warmed_is_a_hit_and_no_prefetch() {
     let bytes = bucket.put("f", 12 * MIB);
     world.mount("s3://b", &["--disk", "0"]);
     world.run(&["warm", "mnt/f"]);
-    assert_holds(&world.mnt.join("f"), &bytes);
+    read_exactly_once(&world.mnt.join("f"), &bytes);
     assert_eq!(served(&world), [12 * MIB, 0, 0, 0]);
     assert_eq!(world.stat("/files/prefetch_fetched_bytes"), 0);
     assert!(world.stat("/tiers/memory/latency/median_us") > 0);
