@@ -24,6 +24,9 @@ pub struct Expected {
     pub tag: Option<String>,
     /// The size and digest of our own earlier uploads that may have landed.
     pub earlier: Vec<(u64, u64)>,
+    /// We have asked for its removal, so finding no file is no conflict.
+    #[serde(default)]
+    pub may_be_removed: bool,
 }
 
 #[derive(Debug)]
@@ -73,6 +76,10 @@ impl Sent {
             effort.check_parcel()?;
             let error = match attempt {
                 Ok(Attempt::Landed(entry)) => return Ok(Some(entry)),
+                Ok(Attempt::Unexpected(None)) if expected.may_be_removed => {
+                    expected.tag = None;
+                    continue;
+                }
                 Ok(Attempt::Unexpected(None)) => return Ok(None),
                 Ok(Attempt::Unexpected(Some(found))) => {
                     match self.author(&found, &expected).await {

@@ -53,7 +53,7 @@ fn attributes() -> Attributes {
 
 fn expecting(entry: &Entry) -> Expected {
     let version = entry.version().expect("it is a file");
-    Expected { tag: Some(version.tag.clone()), earlier: Vec::new() }
+    Expected { tag: Some(version.tag.clone()), ..Expected::default() }
 }
 
 fn errno<T>(result: Result<T>) -> Option<Errno> {
@@ -133,7 +133,7 @@ async fn our_own_uploads_are_no_conflict() {
     assert_eq!(upload(&link, "f", b"ours", &Expected::default()).await.unwrap().aside, None);
     assert_eq!(file.metadata().unwrap().mtime(), 1_000_000_000);
 
-    let expected = Expected { tag: None, earlier: vec![(4, parcel(b"ours").digest())] };
+    let expected = Expected { earlier: vec![(4, parcel(b"ours").digest())], ..Expected::default() };
     assert_eq!(upload(&link, "f", b"newer", &expected).await.unwrap().aside, None);
     assert_eq!(fs::read(file).unwrap(), b"newer");
 }

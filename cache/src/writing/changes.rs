@@ -98,8 +98,15 @@ impl OriginFiles {
         if is_directory && has_children() {
             return Err(Errno::NOTEMPTY.into());
         }
-        if self.account.debt(path).is_none_or(|debt| debt.may_be_at_origin()) {
-            self.remove_at_origin(path, is_directory).await?;
+        match self.account.debt(path) {
+            None => self.remove_at_origin(path, is_directory).await?,
+            Some(mut debt) if debt.may_be_at_origin() => {
+                // A crash may leave the debt after the removal. A full disk must not prevent it.
+                debt.expected.may_be_removed = true;
+                let _ = self.move_debt(path, path, debt).await;
+                self.remove_at_origin(path, is_directory).await?;
+            }
+            Some(_) => {}
         }
         self.forgive(path).await?;
         self.directories.lock().0.remove(path);

@@ -62,7 +62,7 @@ impl OriginFiles {
         // No version has the empty tag, so the origin's file is then known by its bytes.
         let tag = own.unwrap_or_else(|| base.tag.as_deref().unwrap_or_default().into());
         let earlier = base.digest.filter(|_| tag.is_empty()).map(|digest| (base.size, digest));
-        Expected { tag: Some(tag), earlier: earlier.into_iter().collect() }
+        Expected { tag: Some(tag), earlier: earlier.into_iter().collect(), may_be_removed: false }
     }
 
     async fn write_back(

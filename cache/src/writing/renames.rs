@@ -19,11 +19,23 @@ impl OriginFiles {
         to: &Path,
         may_replace: bool,
     ) -> Result<()> {
-        let _turn = self.at_origin.lock_all(&[from, to], Reach::Tree).await;
-        let _records = self.in_journal.lock_all(&[from, to], Reach::Tree).await;
-        if !may_replace && self.account.debt(to).is_some() {
-            return Err(Errno::EXIST.into());
-        }
+        let mut is_payable = true;
+        let _locks = loop {
+            let turn = self.at_origin.lock_all(&[from, to], Reach::Tree).await;
+            let records = self.in_journal.lock_all(&[from, to], Reach::Tree).await;
+            let [is_from_owed, is_to_owed] =
+                [from, to].map(|path| self.account.debt(path).is_some());
+            if is_to_owed && !may_replace {
+                return Err(Errno::EXIST.into());
+            }
+            if is_from_owed || !is_to_owed || !is_payable {
+                break (records, turn);
+            }
+            // The origin and the journal cannot change at once. After a crash between the two, the
+            // replaced file would still be owed, and take the renamed one for somebody else's.
+            drop((records, turn));
+            is_payable = self.until_paid(&[to.into()]).await.is_ok();
+        };
         match self.account.debt(from) {
             Some(debt) => self.rename_owed(from, to, debt, may_replace).await?,
             None => self.rename_at_origin(from, to, may_replace).await?,

@@ -98,3 +98,41 @@ fn nothing_synced_is_lost_and_no_file_is_partial(mounted: &Mounted) {
         assert_eq!(files_under(&world.cache.join("writes")), [] as [std::path::PathBuf; 0]);
     }
 }
+
+/// Kills the node while `call`, which does away with the owed file `f`, waits for its `DELETE`.
+fn killed_at_the_delete_of(call: &str) -> Mounted {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    mounted.python("open('f', 'w').write('first'); open('g', 'w').write('other')");
+    mounted.await_uploads();
+    let server = &mounted.bucket.server;
+    server.misbehave(|request| (request.method == "DELETE").then_some(Fault::Stall));
+    let mut caller = python(&format!("import os; open('f', 'w').write('owed'); {call}"));
+    let _caller = Process::start(caller.current_dir(&mounted.world.mnt).stderr(Stdio::null()));
+    eventually("it deletes", || server.stalls() > 0);
+    mounted.world.signal_node(Signal::KILL);
+    server.behave();
+    mounted
+}
+
+#[track_caller]
+fn assert_rewritten_without_conflict(mounted: &Mounted) {
+    write(&mounted.path("f"), b"last");
+    assert_eq!(mounted.stored("f").unwrap(), b"last");
+    assert_eq!(names_in(&mounted.world.mnt), ["f", "g"]);
+}
+
+#[test]
+fn a_crash_in_a_rename_over_an_owed_file_makes_no_conflict() {
+    let mounted = killed_at_the_delete_of("os.replace('g', 'f')");
+    mounted.mount(&[]);
+    assert_eq!(mounted.stored("f").unwrap(), b"other");
+    assert_rewritten_without_conflict(&mounted);
+}
+
+#[test]
+fn a_crash_in_the_removal_of_an_owed_file_makes_no_conflict() {
+    let mounted = killed_at_the_delete_of("os.unlink('f')");
+    mounted.bucket.delete("f");
+    mounted.mount(&[]);
+    assert_rewritten_without_conflict(&mounted);
+}
