@@ -24,33 +24,44 @@ enum Message {
 
 /// Lines are written by a thread of their own, since the disk that they go to may hang.
 #[derive(Clone)]
-pub struct Log(SyncSender<Message>);
+struct Queue(SyncSender<Message>);
+
+/// Dropping it waits for the queued lines, so a node that fails to start loses none.
+pub struct Log(Queue);
 
 impl Log {
     /// Logs to a file in `directory`, or to standard error without one.
     pub fn start(directory: Option<&Path>) -> io::Result<Self> {
-        let (queue, messages) = sync_channel(QUEUED_LINES);
+        let (sender, messages) = sync_channel(QUEUED_LINES);
         let file = directory.map(|directory| directory.join(FILE_NAME));
         std::thread::Builder::new().name("log".into()).spawn(move || drain(&messages, file))?;
-        let writer = Self(queue.clone());
+        let queue = Queue(sender);
+        let writer = queue.clone();
         // Our own lines only: those of libraries can quote a signed URL.
         let ours = Targets::new().with_target("tierio", Level::INFO);
         let lines =
             tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
         let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
 
-        let log = Self(queue);
-        let last_words = log.clone();
+        let last_words = queue.clone();
         std::panic::set_hook(Box::new(move |panic| {
             tracing::error!("the node is ending on a bug: {panic}");
-            last_words.flush_queue();
+            last_words.await_written();
             // A node that has lost a thread would leave its readers waiting for ever.
             std::process::abort();
         }));
-        Ok(log)
+        Ok(Self(queue))
     }
+}
 
-    pub fn flush_queue(&self) {
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.0.await_written();
+    }
+}
+
+impl Queue {
+    fn await_written(&self) {
         let (done, flushed) = sync_channel(1);
         if self.0.try_send(Message::Flush(done)).is_ok() {
             let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
@@ -58,7 +69,7 @@ impl Log {
     }
 }
 
-impl Write for Log {
+impl Write for Queue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let _ = self.0.try_send(Message::Line(line.into()));
         Ok(line.len())

@@ -152,7 +152,7 @@ impl Started {
                 _ = stop_signals.received() => tracing::info!("stopped without waiting for uploads or the disk"),
             }
         });
-        log.flush_queue();
+        drop(log);
         drop(listener);
         drop(lock);
         // Clients take the end of their connection for the end of the node, so connections go with

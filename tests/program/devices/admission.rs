@@ -92,8 +92,7 @@ fn a_device_that_holds_anything_is_refused_untouched_unless_it_is_to_be_wiped() 
     succeed(Command::new("umount").arg(&world.mnt));
     for (device, content) in cases {
         assert!(world.run(&["device", "add", "--wipe", &device.path]).starts_with("added"));
-        let wiping = format!("wiping {},", device.path);
-        assert!(world.log().lines().any(|line| line.contains(&wiping) && line.contains(content)));
+        assert!(world.await_logged(&format!("wiping {},", device.path)).contains(content));
         let seen = Command::new("blkid").args(["-p", &device.path]).output().unwrap();
         assert_eq!(String::from_utf8_lossy(&seen.stdout), "");
     }
@@ -110,6 +109,20 @@ fn a_device_that_holds_anything_is_refused_untouched_unless_it_is_to_be_wiped() 
         &[&only(&[&swap.path, &data.path])[..], &["--device-wipe"]].concat(),
     );
     assert_eq!((listed(&world).len(), hits(&kv, 0..20, MIB)), (5, 20));
+}
+
+#[test]
+fn a_wipe_is_logged_even_if_the_node_then_fails_to_start() {
+    let world = World::new();
+    blank_file(&world.root.join("file"), 80 * MIB);
+    succeed(Command::new("mkswap").arg(world.root.join("file")));
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("tcp://{}", taken.local_addr().unwrap());
+    let serve = ["serve", "--device-wipe", "--device", "file", "--listen", &url];
+    let said = String::from_utf8(world.tierio(&serve).output().unwrap().stderr).unwrap();
+    let lines: Vec<_> = said.lines().collect();
+    let [wipe, failure] = lines[..] else { panic!("{said}") };
+    assert!(wipe.contains("holds swap space") && failure.contains("cannot listen"), "{said}");
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn a_device_that_vanishes_is_set_aside_and_taken_back_under_another_name() {
     change(&kv);
     kv.flush().unwrap();
     assert!(world.run(&["stats"]).contains("AWAY"));
-    assert_eq!(world.log().matches("WARN").count(), 1, "{}", world.log());
+    world.await_logged_once("WARN");
 
     let back = lost.plug_in_elsewhere();
     await_states(&world, &["up", "up"]);

@@ -78,7 +78,7 @@ fn when_every_write_fails_service_goes_on_from_memory_and_stats_say_so() {
     );
     assert_eq!(world.json("stats")["disk"]["failing"], true);
     assert!(world.run(&["stats"]).contains("FAILING"));
-    assert_eq!(world.log().matches("cannot write").count(), 1, "{}", world.log());
+    world.await_logged_once("cannot write");
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn on_a_full_file_system_new_values_take_the_place_of_old() {
     let kv = open(&world);
     fill(&kv, 0..200, MIB);
     kv.flush().unwrap();
-    assert_eq!(world.log().matches("WARN").count(), 1, "{}", world.log());
+    world.await_logged_once("WARN");
     world.restart(Signal::KILL, &tiers);
     assert_eq!(hits(&kv, 180..200, MIB), 20);
 }

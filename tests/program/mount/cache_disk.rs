@@ -171,9 +171,7 @@ fn a_full_file_system_costs_one_warning_and_no_read() {
     assert_holds(&world.mnt.join("small"), &small);
     eventually("new files displace old", || world.complete() == ["small"]);
     world.unmount();
-    let log = world.log();
-    let warnings: Vec<_> = log.lines().filter(|line| line.contains("WARN")).collect();
-    assert!(matches!(warnings[..], [only] if only.contains("is full")), "{log}");
+    assert!(world.await_logged_once("WARN").contains("is full"));
 }
 
 #[test]

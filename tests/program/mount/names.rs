@@ -52,7 +52,7 @@ fn every_key_that_can_be_a_path_is_listed_and_read() {
         world.unmount();
     }
     for skipped in ["a//", "../", "s3://b/x", &too_long] {
-        assert!(world.log().contains(&format!("key={skipped:?}")), "{skipped}");
+        world.await_logged(&format!("key={skipped:?}"));
     }
 }
 

@@ -53,7 +53,7 @@ fn an_ordinary_user_mounts_and_caches_without_passthrough() {
     let (mut world, bucket) = World::with_bucket();
     become_user(&mut world);
     load_restart_and_load_again(&world, &bucket);
-    assert!(world.log().contains("going on without passthrough"));
+    world.await_logged("going on without passthrough");
 
     world.signal_node(Signal::KILL);
     world.mount("s3://b", &[]);

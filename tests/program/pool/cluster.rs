@@ -204,11 +204,6 @@ impl Node {
         self.json("stats")["pool"]["members"].as_array().unwrap().clone()
     }
 
-    /// As `World::log`, for a node that `start` started.
-    pub fn output(&self) -> String {
-        std::fs::read_to_string(self.root.join("serve.log")).unwrap()
-    }
-
     pub fn kv(&self) -> Kv {
         crate::kv::open(self)
     }

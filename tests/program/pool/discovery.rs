@@ -70,5 +70,5 @@ fn a_copied_cache_directory_is_not_taken_for_its_original() {
         server.start(&["--listen", &server.url()]);
     }
     fill(&cluster.start_user(2, 0..2, &[]).kv(), 0..50, KIB);
-    eventually("it says so", || cluster[2].output().contains("delete the file node-id"));
+    cluster[2].await_logged("delete the file node-id");
 }

@@ -180,7 +180,7 @@ fn what_a_member_stores_while_it_runs_without_its_pool_is_not_undone() {
     cluster[0].signal_node(rustix::process::Signal::TERM);
     cluster[0].start(&[]);
     fill(&cluster[0].kv(), 0..20, 2 * KIB);
-    assert!(cluster[0].output().contains("has been in a pool"));
+    cluster[0].await_logged("has been in a pool");
     cluster[0].signal_node(rustix::process::Signal::TERM);
     cluster[0].start(&["--listen", &cluster[0].url(), "--pool", &cluster.list(0..3)]);
     assert_eq!(hits(&cluster[0].kv(), 0..20, 2 * KIB), 20);

@@ -13,9 +13,9 @@ fn stores_and_prefetch_take_the_background_lane_and_the_values_in_force_are_show
         ["--ib-sl", "3", "--ib-tc", "104", "--ib-background-tc", "32", "--background-rate", "1G"];
     let [writer, reader] =
         [1, 2].map(|number| cluster.start_user(number, 0..1, &[&PATIENT[..], &lanes].concat()));
-    for text in [writer.output(), writer.run(&["stats"])] {
-        assert!(text.contains("demand SL 3, TC 104; background SL 3, TC 32"), "{text}");
-    }
+    let marks = "demand SL 3, TC 104; background SL 3, TC 32";
+    writer.await_logged(marks);
+    assert!(writer.run(&["stats"]).contains(marks));
 
     fill(&writer.kv(), 0..8, MIB);
     assert_eq!(writer.stat("/pool/background_sent_bytes"), 8 * MIB);
@@ -56,6 +56,8 @@ fn without_an_rdma_device_nodes_fall_back_to_tcp_and_say_so() {
     cluster[1].start(&["--pool", &url, "--ib-devices", "absent_0"]);
     fill(&cluster[0].kv(), 0..4, MIB);
     assert_eq!(hits(&cluster[1].kv(), 0..4, MIB), 4);
-    assert!(cluster.iter().all(|node| node.output().contains("falling back to TCP")));
+    for node in cluster.iter() {
+        node.await_logged("falling back to TCP");
+    }
     assert!(cluster[1].run(&["stats"]).contains("FALLING BACK to tcp: "));
 }

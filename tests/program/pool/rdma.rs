@@ -80,7 +80,8 @@ fn in_guest_files_and_values_cross_the_wire_in_their_lanes() {
     }
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
     assert!(user.received_by(0) - before >= bytes.len());
-    assert!(user.run(&["stats"]).contains("over rdma") && user.output().contains("using rxe1"));
+    assert!(user.run(&["stats"]).contains("over rdma"));
+    user.await_logged("using rxe1");
     doctor(user, &[]).says("rdma", "ok", "rxe1").says("locked_memory", "ok", "");
     doctor(&World::another(), &[]).says("rdma", "ok", "rxe0");
 }
@@ -114,7 +115,8 @@ fn in_guest_the_nic_writes_to_a_clients_memfd_and_a_dma_buf_is_filled_too() {
     // Soft-RoCE can neither import a dma-buf nor pin its mapping.
     let mut imported = SharedBuffer::import(dma_buf(direct::BUFFER_BYTES)).unwrap();
     direct::assert_files_and_values_land(&cluster, &mut imported);
-    assert!(user.stat("/direct/relayed_bytes") > 0 && user.output().contains("filled by copying"));
+    assert!(user.stat("/direct/relayed_bytes") > 0);
+    user.await_logged("filled by copying");
 
     // Nor can a disk's driver.
     let (path, bytes) = (user.root.join("disk/f"), random_bytes(1, MIB));
@@ -145,7 +147,7 @@ fn in_guest_reads_go_on_as_cables_are_pulled() {
         ip("link set sw3 up");
         await_fabric(user, "rdma");
     });
-    assert!(user.output().contains("falling back to TCP"));
+    user.await_logged("falling back to TCP");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn only_nodes_with_the_key_and_the_same_choice_of_tls_are_served() {
     cluster.start_user(1, 0..1, &["--pool-key-file", "key", "--pool-tls"]);
     assert_eq!(hits(&user.kv(), 0..10, KIB), 10);
     for node in cluster.iter() {
-        assert!(!(node.output() + &node.run(&["stats", "--json"])).contains(secret));
+        assert!(!(node.log_so_far() + &node.run(&["stats", "--json"])).contains(secret));
     }
 }
 
@@ -61,7 +61,7 @@ fn strangers_that_babble_or_stall_lose_their_connections_while_members_are_serve
         assert!(heard.len() <= 50, "a stranger heard more than a hello");
     }
     eventually("they are counted", || cluster[0].stat("/pool/refused_connections") >= 300);
-    assert!(cluster[0].output().lines().count() < 30);
+    assert!(cluster[0].log_so_far().lines().count() < 30);
 }
 
 #[test]

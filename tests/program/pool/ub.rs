@@ -102,7 +102,7 @@ fn reads_go_on_as_cables_are_pulled() {
         (0..2).for_each(|device| user.ub().set_cable(device, true));
         user.await_members(1);
     });
-    assert!(user.output().contains("falling back to TCP"));
+    user.await_logged("falling back to TCP");
 }
 
 #[test]
@@ -124,9 +124,7 @@ fn a_missing_library_or_device_or_an_old_release_takes_one_line_and_tcp_serves()
             std::fs::create_dir(folder.join("devices")).unwrap();
         }
         cluster[0].start(&["--listen", &url, "--disk", "0"]);
-        let output = cluster[0].output();
-        let lines: Vec<_> = output.lines().filter(|line| line.contains(cause)).collect();
-        assert!(lines.len() == 1 && lines[0].contains("falling back to TCP"), "{output}");
+        assert!(cluster[0].await_logged_once(cause).contains("falling back to TCP"));
         fill(&cluster[0].kv(), 0..4, MIB);
         eventually("it is reached", || hits(&cluster[1].kv(), 0..4, MIB) == 4);
         assert!(cluster[1].run(&["stats"]).contains("FALLING BACK to tcp: "));

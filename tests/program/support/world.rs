@@ -235,7 +235,31 @@ impl World {
             .collect()
     }
 
-    pub fn log(&self) -> String {
+    /// Waits for a line of the log that has `text`, and gives the first. A node queues its lines,
+    /// so they can arrive after its answer.
+    #[track_caller]
+    pub fn await_logged(&self, text: &str) -> String {
+        let mut found = None;
+        eventually(&format!("the log has {text:?}"), || {
+            let log = self.log_so_far();
+            let mut whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            found = whole_lines.find(|line| line.contains(text)).map(String::from);
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    /// As `await_logged`, for what must not be repeated.
+    #[track_caller]
+    pub fn await_logged_once(&self, text: &str) -> String {
+        let line = self.await_logged(text);
+        let lines = self.log_so_far().lines().filter(|line| line.contains(text)).count();
+        assert_eq!(lines, 1, "{text:?} is repeated");
+        line
+    }
+
+    /// Only for what must be absent: see `await_logged`.
+    pub fn log_so_far(&self) -> String {
         let files = [self.cache.join("node.log"), self.root.join("serve.log")];
         files.map(|file| std::fs::read_to_string(file).unwrap_or_default()).concat()
     }
@@ -272,7 +296,7 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("the node's log:\n{}", self.log());
+            eprintln!("the node's log:\n{}", self.log_so_far());
         }
         for node in self.nodes.borrow().iter() {
             let _ = rustix::process::pidfd_send_signal(node, Signal::KILL);

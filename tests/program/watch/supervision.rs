@@ -52,7 +52,7 @@ fn a_second_signal_leaves_the_debt_to_the_next_mount() {
     bucket.hold_writes();
     write(&world.mnt.join("f"), b"owed");
     world.send_node(Signal::TERM);
-    eventually("it says what it waits for", || world.log().contains("uploading 1 file"));
+    world.await_logged("uploading 1 file");
     world.signal_node(Signal::TERM);
     assert_eq!(hear(&socket), "STOPPING=1");
 

@@ -122,9 +122,8 @@ fn writers_wait_while_the_budget_is_owed() {
         .for_each(|number| assert!(mounted.stored(&number.to_string()).unwrap() == bytes(number)));
 
     assert_eq!(errno(write_and_close(&mounted.path("0"), &vec![1; 65 * MIB])), Some(Errno::NOSPC));
-    assert!(
-        mounted.stored("0").unwrap() == bytes(0) && mounted.world.log().contains("raise --disk")
-    );
+    assert!(mounted.stored("0").unwrap() == bytes(0));
+    mounted.world.await_logged("raise --disk");
 }
 
 #[test]
@@ -168,7 +167,8 @@ fn a_damaged_debt_is_neither_uploaded_nor_removed() {
     let name = names_in(&world.mnt).remove(0);
     assert_eq!(errno(fs::read(mounted.path(&name))), Some(Errno::IO));
     eventually("stats says why", || world.run(&["stats"]).contains("fails its checksum"));
-    assert!(world.log().contains("its record cannot be read") && mounted.bucket.keys().is_empty());
+    world.await_logged("its record cannot be read");
+    assert!(mounted.bucket.keys().is_empty());
     assert_eq!(owed_files(world, "data").len(), 2);
 }
 

@@ -117,7 +117,7 @@ fn more_files_can_be_open_than_memory_holds() {
     write(&path(0), b"old");
     assert_eq!(errno(write_and_close(&path(0), &vec![1; 40 * MIB])), Some(Errno::FBIG));
     assert_holds(&path(0), b"old");
-    assert!(mounted.world.log().contains("a value at most"));
+    mounted.world.await_logged("a value at most");
 }
 
 #[test]

@@ -191,7 +191,8 @@ fn a_file_that_changed_meanwhile_stays_and_ours_is_reported() {
         let kept = stats["mounts"][0]["uploads"]["conflicts"][0]["kept_as"].as_str().unwrap();
         let name = kept.rsplit('/').next().unwrap();
         assert_eq!(mounted.stored(name).unwrap(), b"ours");
-        assert!(mounted.world.run(&["stats"]).contains(kept) && mounted.world.log().contains(kept));
+        assert!(mounted.world.run(&["stats"]).contains(kept));
+        mounted.world.await_logged(kept);
         let unmount = mounted.world.tierio(&["unmount", "mnt"]).output().unwrap();
         assert!(
             unmount.status.success() && String::from_utf8_lossy(&unmount.stderr).contains(kept)
