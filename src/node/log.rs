@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -14,6 +15,8 @@ use tracing_subscriber::prelude::*;
 pub const FILE_NAME: &str = "node.log";
 const OLD_FILE_NAME: &str = "node.log.1";
 const MAX_FILE_BYTES: u64 = 8 << 20;
+/// Set aside past the end of the file, so that it can still say that its file system is full.
+const RESERVED_BYTES: u64 = 64 << 10;
 const QUEUED_LINES: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -96,5 +99,7 @@ fn open(path: &Path) -> io::Result<File> {
     if path.metadata().is_ok_and(|metadata| metadata.len() > MAX_FILE_BYTES) {
         std::fs::rename(path, path.with_file_name(OLD_FILE_NAME))?;
     }
-    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+    let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+    let _ = fallocate(&file, FallocateFlags::KEEP_SIZE, file.metadata()?.len(), RESERVED_BYTES);
+    Ok(file)
 }

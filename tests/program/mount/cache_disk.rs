@@ -163,6 +163,11 @@ fn a_full_file_system_costs_one_warning_and_no_read() {
     let _disk = Disk::for_cache(&mut world, 32 * MIB);
     let files = ["a", "b", "c"].map(|name| (name, bucket.put(name, 50 * MIB)));
     world.mount("s3://b", &["--disk", "1G", "--memory", "32M"]);
+    // The log is on that file system too, and the warning will begin a block.
+    world.await_logged("mounted");
+    let log = File::options().write(true).open(world.cache.join("node.log")).unwrap();
+    let end = log.metadata().unwrap().len();
+    log.write_all_at(&[b'\n'; 4096][usize::try_from(end).unwrap()..], end).unwrap();
     files.iter().for_each(|(name, bytes)| assert_holds(&world.mnt.join(name), bytes));
     assert!(world.stat("/disk/errors") > 0);
     world.refused(&["warm", "mnt/a"], &["full"]);
