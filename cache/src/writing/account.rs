@@ -24,7 +24,22 @@ pub struct Debt {
     pub expected: Expected,
     /// Its upload has got as far as its last step, so the origin may have it already.
     pub may_have_landed: bool,
+    pub attempts: Attempts,
+}
+
+/// How the uploads to a path have gone. A file that replaces another there takes these over.
+#[derive(Clone, Default)]
+pub struct Attempts {
+    /// When and why the latest one failed.
     pub failure: Option<(Instant, String)>,
+    /// What was owed at this time has been uploaded.
+    pub paid_as_of: Option<Instant>,
+}
+
+impl Attempts {
+    pub fn failure_since(&self, time: Instant) -> Option<&str> {
+        self.failure.as_ref().filter(|(at, _)| *at > time).map(|(_, cause)| cause.as_str())
+    }
 }
 
 impl Debt {
@@ -87,7 +102,8 @@ impl Account {
 
     pub fn stats(&self) -> OwedTo {
         let debts = self.debts.lock();
-        let failures = debts.iter().filter_map(|(path, debt)| Some((path, debt.failure.as_ref()?)));
+        let failures =
+            debts.iter().filter_map(|(path, debt)| Some((path, debt.attempts.failure.as_ref()?)));
         let latest = failures.max_by_key(|(_, (at, _))| *at);
         OwedTo {
             name: self.origin.clone(),

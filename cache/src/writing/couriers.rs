@@ -10,7 +10,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::OriginFiles;
-use super::account::Debt;
+use super::account::{Attempts, Debt};
 use super::record::{self, TRACE};
 use crate::error::Result;
 use crate::link::Expected;
@@ -74,6 +74,7 @@ impl OriginFiles {
             let linger = tokio::time::timeout(LINGER, couriers.hurry.notified());
             couriers.draining.run_until_cancelled(linger).await;
             let turn = couriers.turns.acquire().await;
+            let began = Instant::now();
             let (debt, attempt) = {
                 let (debts, mut running) = (self.account.debts.lock(), couriers.running.lock());
                 let Some(debt) = debts.get(&path) else { return drop(running.remove(&path)) };
@@ -83,13 +84,20 @@ impl OriginFiles {
             };
             let outcome = self.pay(&path, &debt, &attempt).await;
             drop(turn);
-            let Err(error) = outcome else { continue };
+            let Err(error) = outcome else {
+                let mut debts = self.account.debts.lock();
+                if let Some(newer) = debts.get_mut(&path).filter(|_| !attempt.is_cancelled()) {
+                    newer.attempts = Attempts { failure: None, paid_as_of: Some(began) };
+                    pause = FIRST_PAUSE;
+                }
+                continue;
+            };
             if pause == FIRST_PAUSE {
                 tracing::warn!(file = ?self.view.name_of(&path), "cannot upload, and will try again: {error}");
             }
             let hurry = couriers.hurry.notified();
             if let Some(debt) = self.account.debts.lock().get_mut(&path) {
-                debt.failure = Some((Instant::now(), error.to_string()));
+                debt.attempts.failure = Some((Instant::now(), error.to_string()));
                 debt.file.enter(Phase::Staying);
             }
             let _ = tokio::time::timeout(pause, hurry).await;

@@ -14,8 +14,9 @@ use crate::staging::{Phase, blocking};
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 impl OriginFiles {
-    /// Puts `debt` at `to`, in place of what is owed there and at `from`.
-    pub(super) async fn move_debt(&self, from: &Path, to: &Path, debt: Debt) -> Result<()> {
+    /// Puts `debt` at `to`, in place of what is owed there and at `from`. An upload to `to` goes
+    /// on, or a file that is replaced faster than it is uploaded would never land.
+    pub(super) async fn move_debt(&self, from: &Path, to: &Path, mut debt: Debt) -> Result<()> {
         let journal = &self.view.cache.journal;
         blocking(|| journal.enter(&self.account, to, &debt)).await?;
         debt.file.enter(Phase::Leaving);
@@ -24,8 +25,9 @@ impl OriginFiles {
             let mut debts = self.account.debts.lock();
             if from != to {
                 debts.remove(from);
-                [from, to].into_iter().for_each(|path| self.couriers.recall(path));
+                self.couriers.recall(from);
             }
+            debt.attempts = debts.get(to).map(|owed| owed.attempts.clone()).unwrap_or_default();
             debts.insert(to.into(), debt)
         };
         if let Some(replaced) = replaced.filter(|replaced| !Arc::ptr_eq(&replaced.file, &file)) {
@@ -44,12 +46,15 @@ impl OriginFiles {
         Ok(blocking(|| self.view.cache.journal.strike_for_good(&debt.file)).await?)
     }
 
-    /// Fails once an attempt at one of them has. The caller holds none of the paths.
+    /// Waits for what is owed now, not for what is written meanwhile. Fails once an attempt at one
+    /// of them has. The caller holds none of the paths.
     pub(super) async fn until_paid(&self, paths: &[PathBuf]) -> Result<()> {
         let began = Instant::now();
         for path in paths {
-            while let Some(debt) = self.account.debt(path) {
-                if let Some((_, cause)) = debt.failure.filter(|(at, _)| *at > began) {
+            while let Some(Debt { attempts, .. }) = self.account.debt(path)
+                && attempts.paid_as_of.is_none_or(|time| time <= began)
+            {
+                if let Some(cause) = attempts.failure_since(began) {
                     return Err(Error::refused(Errno::IO, cause));
                 }
                 self.couriers.hurry.notify_waiters();
@@ -67,7 +72,7 @@ impl OriginFiles {
     /// Returns when nothing is owed, or all that is has failed once more.
     pub async fn drain(&self) {
         let began = Instant::now();
-        let has_failed = |debt: &Debt| debt.failure.as_ref().is_some_and(|(at, _)| *at > began);
+        let has_failed = |debt: &Debt| debt.attempts.failure_since(began).is_some();
         self.couriers.hurry_from_now_on();
         while !self.account.debts.lock().values().all(has_failed) {
             tokio::time::sleep(LOOK_EVERY).await;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use tierio_transports::report::OwedStats;
 
-use super::account::{Account, Debt};
+use super::account::{Account, Attempts, Debt};
 use super::record::{self, Destination, RECORD, Record, TRACE, Trace};
 use crate::object::block_count;
 use crate::staging::{DataFile, Finished, OWED, STAGED, Staging};
@@ -63,8 +63,13 @@ impl Journal {
         sums.resize(block_count(size), 0);
         let charge = self.staging.budget.as_ref().map(|budget| budget.charge_found(size));
         let file = Finished::on_disk(DataFile::owed(self.staging.clone(), id), size, sums, charge);
-        let debt =
-            Debt { file: file.into(), attributes, expected, may_have_landed: true, failure: None };
+        let debt = Debt {
+            file: file.into(),
+            attributes,
+            expected,
+            may_have_landed: true,
+            attempts: Attempts::default(),
+        };
         self.last_serial.store(serial, Ordering::Relaxed);
         let older = self.account_of(&destination).debts.lock().insert(destination.path, debt);
         older.iter().for_each(|older| self.strike(&older.file));

@@ -108,7 +108,7 @@ impl OriginFiles {
         let no_uploads = files.cleared.clone().try_write_owned().expect("nobody has had it yet");
         tokio::spawn(files.clone().clear_traces(no_uploads));
         for (path, debt) in files.account.debts.lock().iter_mut() {
-            debt.failure = None;
+            debt.attempts.failure = None;
             debt.file.enter(Phase::Leaving);
             files.touch_parent_of(path, false);
             files.dispatch(path);

@@ -8,7 +8,7 @@ use tierio_transports::report::Conflict;
 use tierio_transports::wire::WriteMode;
 
 use super::OriginFiles;
-use super::account::Debt;
+use super::account::{Attempts, Debt};
 use super::record::{self, TRACE, Trace};
 use crate::attributes::Attributes;
 use crate::error::{Error, Result};
@@ -82,7 +82,7 @@ impl OriginFiles {
             attributes,
             expected,
             may_have_landed: false,
-            failure: None,
+            attempts: Attempts::default(),
         };
         let entering = self.move_debt(path, path, debt.clone());
         if let Err(error) = entering.await {

@@ -64,7 +64,7 @@ impl OriginFiles {
                 Some(_) => self.remove_at_origin(to, false).await.map(|()| Expected::default())?,
             },
         };
-        let mut moved = Debt { expected, may_have_landed: false, failure: None, ..debt.clone() };
+        let mut moved = Debt { expected, may_have_landed: false, ..debt.clone() };
         moved.attributes.apply(&Change::default());
         self.move_debt(from, to, moved).await?;
         if debt.may_be_at_origin()

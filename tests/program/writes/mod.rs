@@ -7,6 +7,7 @@ mod journal;
 mod kv_files;
 mod origins;
 mod programs;
+mod steady;
 mod writers;
 
 use std::fs::File;
