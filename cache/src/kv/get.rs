@@ -126,11 +126,16 @@ impl Getting {
         Ok(KvResponse::Values(values))
     }
 
-    /// From this node's memory or disk.
+    /// From this node's memory or disk. If its device has gone, the key has left the index by the
+    /// time this returns, so that the caller can tell a miss from a fault.
     pub async fn own_value(kv: &Arc<Kv>, namespace: &str, key: &[u8]) -> Option<Arc<Lease>> {
         let mut getting = Self::new(kv.clone(), Batch::new(namespace, &[key]));
         getting.step().await.ok()?;
-        getting.lent.pop()
+        let value = getting.lent.pop();
+        if let (None, Some(disk)) = (&value, kv.disk()) {
+            kv.shelve_leaving(disk).await;
+        }
+        value
     }
 
     async fn next_value(&mut self) -> (Option<Arc<Lease>>, Tier) {

@@ -117,6 +117,32 @@ fn renames_and_unlinks_of_kv_files_hold_when_a_device_returns() {
 }
 
 #[test]
+fn a_kv_file_whose_open_finds_its_device_gone_is_missing() {
+    let (world, options) = (World::new(), ["--memory", "256M", "--disk", "0"]);
+    let lost = Loop::new(&world, "lost", 200 * MIB);
+    world.serve(&[&options[..], &["--device", &lost.path]].concat());
+    let kv = open(&world);
+    kv.put("file", b"bytes").unwrap();
+    kv.flush().unwrap();
+    // Newer keys leave the index first, so the file is still there when its read has failed.
+    for start in (0..100_000).step_by(1000) {
+        fill(&kv, start..start + 1000, 100);
+    }
+    kv.flush().unwrap();
+    world.restart(Signal::KILL, &options);
+    world.mount("kv://model", &[]);
+    let file = world.mnt.join("file");
+    assert_eq!(file.metadata().unwrap().len(), 5);
+    lost.unplug();
+    assert_eq!(std::fs::read(&file).unwrap_err().kind(), std::io::ErrorKind::NotFound);
+
+    lost.plug_in();
+    await_states(&world, &["up"]);
+    eventually("it is back", || file.exists());
+    assert_holds(&file, b"bytes");
+}
+
+#[test]
 fn with_its_only_device_away_a_node_serves_from_memory_and_then_catches_up() {
     let (world, [lost], kv) = served([200]);
     fill(&kv, 0..60, MIB);

@@ -6,7 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::io::Errno;
 
-use super::{Cluster, pool};
+use super::{Cluster, PATIENT, pool};
+use crate::support::device::Loop;
 use crate::support::*;
 
 /// A [`pool`] whose nodes each have the namespace mounted.
@@ -109,4 +110,24 @@ fn a_synced_file_survives_its_writer_and_a_restart_of_all_members() {
     cluster[0].mount("kv://model", &[]);
     assert_eq!(names_in(&cluster[0].mnt), ["slot"]);
     assert_holds(&cluster[0].mnt.join("slot"), &bytes);
+}
+
+#[test]
+fn a_file_whose_device_has_just_gone_comes_from_its_replica() {
+    let cluster = Cluster::on_loopback(2);
+    let device = Loop::new(&cluster[0], "device", 100 * MIB);
+    let list = cluster.list(0..2);
+    for (node, own) in cluster.iter().zip([&["--disk", "0", "--device", &device.path][..], &[]]) {
+        let pooled = ["--listen", &node.url(), "--pool", &list, "--replicas", "2"];
+        node.start(&[&pooled[..], &PATIENT, own].concat());
+    }
+    cluster.iter().for_each(|node| node.await_members(2));
+    let kv = cluster[1].kv();
+    kv.put("file", b"bytes").unwrap();
+    kv.flush().unwrap();
+    cluster[0].restart();
+    cluster.iter().for_each(|node| node.await_members(2));
+    cluster[0].mount("kv://model", &[]);
+    device.unplug();
+    assert_holds(&cluster[0].mnt.join("file"), b"bytes");
 }
