@@ -52,7 +52,7 @@ def rot(path, rng, start=0):
 class FileSystem:
     def __init__(self, path, size):
         self.path, self.size, self.cuts = path, size, 0
-        self.attachment = ExitStack()
+        self.ballast, self.attachment = path / "ballast", ExitStack()
 
     def __enter__(self):
         self.path.mkdir()
@@ -75,8 +75,7 @@ class FileSystem:
     @contextmanager
     def full(self):
         """Gives a call that takes whatever has become free."""
-        ballast = self.path / "ballast"
-        with ballast.open("wb") as file:
+        with self.ballast.open("wb") as file:
 
             def fill():
                 for step in (16 * MIB, MIB, PAGE):
@@ -89,7 +88,7 @@ class FileSystem:
                             raise
 
             yield fill
-        ballast.unlink()
+        self.ballast.unlink()
 
     @contextmanager
     def frozen(self):
@@ -110,3 +109,5 @@ class FileSystem:
         failed = self.image
         self.cuts += 1
         self.attach(lambda: run("dd", f"if={failed}", f"of={self.image}", *COPY_OPTIONS))
+        # The cut may have undone its removal, and the disk would stay full with no fault in force.
+        self.ballast.unlink(missing_ok=True)
