@@ -19,9 +19,9 @@ mod visitor;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tierio_transports::local::{Client, Waiting, is_absent};
 use tierio_transports::location::system_config;
 use tierio_transports::wire::{Action, Request, Response};
@@ -32,6 +32,9 @@ use crate::settings::{NodeSettings, Sources};
 use crate::text;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+/// For a node that holds the cache directory and does not listen.
+const NODE_APPEARS_WITHIN: Duration = Duration::from_secs(10);
+const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
 const OTHER_VERSION: &str = "the running node is another version of tierio; restart it";
 
 pub fn run(mut cli: Cli) -> Result<ExitCode> {
@@ -80,20 +83,31 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Another command may take the directory at any moment, and holds it before it answers.
 fn serve(settings: NodeSettings) -> Result<()> {
-    if let Ok(Some(mut client)) = try_connect(settings.cache_dir())
-        && let Ok(Response::Ending) = client.send(&Request::Retire).and_then(|()| client.receive())
-    {
-        await_end(&mut client);
+    let mut silent_since = Instant::now();
+    loop {
+        let mut is_staying = false;
+        if let Ok(Some(mut client)) = try_connect(settings.cache_dir())
+            && let Ok(answer) = client.send(&Request::Retire).and_then(|()| client.receive())
+        {
+            match answer {
+                Response::Ending => await_end(&mut client),
+                _ => is_staying = true,
+            }
+            silent_since = Instant::now();
+        }
+        if let Some(started) = node::start(settings.clone(), Lifetime::UntilStopped, false)? {
+            started.run(None);
+            return Ok(());
+        }
+        ensure!(
+            !is_staying && silent_since.elapsed() < NODE_APPEARS_WITHIN,
+            "a node is running in {} already; give another --cache-dir",
+            settings.cache_dir().display()
+        );
+        std::thread::sleep(PAUSE_BETWEEN_TRIES);
     }
-    let directory = settings.cache_dir().display().to_string();
-    let started = node::start(settings, Lifetime::UntilStopped, false)?;
-    started
-        .with_context(|| {
-            format!("a node is running in {directory} already; give another --cache-dir")
-        })?
-        .run(None);
-    Ok(())
 }
 
 fn try_connect(cache_dir: &Path) -> Result<Option<Client>> {
@@ -140,16 +154,21 @@ fn running_settings(cache_dir: &Path) -> Result<Option<NodeSettings>> {
 
 /// With no node running, one runs inside this command for as long as that takes.
 fn connect_or_stand_in(cache_dir: &Path) -> Result<Client> {
-    if let Some(client) = try_connect(cache_dir)? {
-        return Ok(client);
+    let began = Instant::now();
+    loop {
+        if let Some(client) = try_connect(cache_dir)? {
+            return Ok(client);
+        }
+        if !node::directory::is_cache(cache_dir) || began.elapsed() > NODE_APPEARS_WITHIN {
+            return Err(no_node(cache_dir));
+        }
+        let settings = NodeSettings::stand_in(cache_dir);
+        if let Some(started) = node::start(settings, Lifetime::OneCommand, true)? {
+            std::thread::spawn(|| started.run(None));
+            return connect(cache_dir);
+        }
+        std::thread::sleep(PAUSE_BETWEEN_TRIES);
     }
-    if node::directory::is_cache(cache_dir)
-        && let Some(started) =
-            node::start(NodeSettings::stand_in(cache_dir), Lifetime::OneCommand, true)?
-    {
-        std::thread::spawn(|| started.run(None));
-    }
-    connect(cache_dir)
 }
 
 fn await_end(client: &mut Client) {

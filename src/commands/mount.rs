@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use tierio_cache::Address;
@@ -10,15 +10,14 @@ use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_transports::local::{Client, is_absent};
 use tierio_transports::wire::{MountRequest, Request, Response, WriteMode};
 
-use super::{await_end, launch, paths, try_connect, unexpected, unmount};
+use super::{
+    NODE_APPEARS_WITHIN, PAUSE_BETWEEN_TRIES, await_end, launch, paths, try_connect, unexpected,
+    unmount,
+};
 use crate::cli::MountArgs;
 use crate::node::{self, Lifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
 use crate::{supervisor, text};
-
-/// For a node that holds the cache directory and does not listen.
-const NODE_APPEARS_WITHIN: Duration = Duration::from_secs(10);
-const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
 
 pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<()> {
     let settings = sources.node(cache_dir, &args.node)?;

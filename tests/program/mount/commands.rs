@@ -260,3 +260,22 @@ fn output_is_safe_for_terminals_and_quiet_on_a_closed_pipe() {
     let output = world.tierio(&["ls"]).stdout(writer).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty());
 }
+
+#[test]
+fn commands_wait_for_one_that_holds_the_directory_and_does_not_answer_yet() {
+    let world = World::new();
+    world.serve(&[]);
+    world.signal_node(Signal::KILL);
+    let start_while_held = |command| {
+        let lock = File::open(world.cache.join("node.lock")).unwrap();
+        lock.lock().unwrap();
+        let mut process = Process::start(world.tierio(&[command]).stdout(Stdio::null()));
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        assert!(process.is_running(), "{command} has given up");
+        lock.unlock().unwrap();
+        process
+    };
+    assert!(start_while_held("ls").finish().success());
+    let _node = start_while_held("serve");
+    eventually("it serves", || world.tierio(&["stats"]).output().unwrap().status.success());
+}
