@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tierio_transports::patience::patiently;
 
 use crate::counter::Counter;
 
@@ -127,7 +128,7 @@ impl Health {
         operation: impl Future<Output = T> + Send + 'static,
     ) -> Option<T> {
         let mut running = tokio::spawn(operation);
-        if let Ok(result) = tokio::time::timeout(patience, &mut running).await {
+        if let Ok(result) = patiently(patience, &mut running).await {
             return result.ok();
         }
         let overdue = overdue.clone();
@@ -151,7 +152,7 @@ impl Health {
 
     /// Waits for a write however long it takes.
     pub async fn outwait<T>(&self, mut write: impl Future<Output = T> + Unpin) -> T {
-        if let Ok(result) = tokio::time::timeout(OVERDUE_AFTER, &mut write).await {
+        if let Ok(result) = patiently(OVERDUE_AFTER, &mut write).await {
             return result;
         }
         self.became_overdue(&self.overdue_writes);

@@ -14,6 +14,7 @@ mod dynamic;
 pub mod local;
 pub mod location;
 pub mod net;
+pub mod patience;
 pub mod report;
 pub mod wire;
 

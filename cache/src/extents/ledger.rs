@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tierio_transports::anchor::Anchor;
+use tierio_transports::patience::patiently;
 use tokio::sync::{Notify, watch};
 
 use super::book::{Book, SectorId};
@@ -191,7 +192,7 @@ impl Ledger {
     async fn reach(&self, epoch: u64) -> io::Result<()> {
         let mut progress = self.progress.subscribe();
         let attempt = progress.wait_for(|progress| progress.attempted >= epoch);
-        match tokio::time::timeout(OVERDUE_AFTER, attempt).await {
+        match patiently(OVERDUE_AFTER, attempt).await {
             Ok(Ok(progress)) if progress.written >= epoch => Ok(()),
             Ok(_) => Err(io::Error::other("the ledger cannot be written")),
             Err(_) => Err(Health::hung_error()),

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use tierio_transports::arena::{Buffer, PAGE_BYTES};
 use tierio_transports::disk::{Lifetime, Pages, Target};
 use tierio_transports::on_thread;
+use tierio_transports::patience::patiently;
 
 use super::device::{Attachment, Device, READ_BYTES_AT_ONCE};
 use super::format::{self, DIRECTORY, SegmentId, narrow};
@@ -213,7 +214,7 @@ impl Device {
         let mut operation = std::pin::pin!(attachment.gone.run_until_cancelled(operation));
         for _ in 0..=MAX_EXTENSIONS {
             let finished = traffic.operations();
-            match tokio::time::timeout(patience, &mut operation).await {
+            match patiently(patience, &mut operation).await {
                 Ok(outcome) => return outcome,
                 Err(_) if traffic.operations() == finished => break,
                 Err(_) => {}

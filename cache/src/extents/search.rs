@@ -10,6 +10,7 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tierio_transports::disk::peek;
 use tierio_transports::on_thread;
+use tierio_transports::patience::patiently;
 use tierio_transports::wire::devices::Wanted;
 use tokio::runtime::Handle;
 
@@ -28,7 +29,7 @@ async fn unless_hung<T: Send + 'static>(
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "it is not answering");
-    tokio::time::timeout(OVERDUE_AFTER, on_thread(call)).await.map_err(silent)?
+    patiently(OVERDUE_AFTER, on_thread(call)).await.map_err(silent)?
 }
 
 impl Store {

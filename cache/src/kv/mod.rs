@@ -48,6 +48,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tierio_transports::on_thread;
+use tierio_transports::patience::patiently;
 use tierio_transports::report::{KvStats, NamespaceStats};
 use tierio_transports::wire::kv::{Batch, Refusal};
 use tokio::sync::{Notify, OnceCell, watch};
@@ -258,7 +259,7 @@ impl Kv {
     ) -> io::Result<()> {
         let folder = self.folder.clone();
         let calling = on_thread(move || call(&folder));
-        tokio::time::timeout(OVERDUE_AFTER, calling).await.map_err(|_| Health::hung_error())?
+        patiently(OVERDUE_AFTER, calling).await.map_err(|_| Health::hung_error())?
     }
 
     async fn keep_expiring(self: Arc<Self>) {

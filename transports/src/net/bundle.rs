@@ -8,6 +8,7 @@ use tokio::sync::watch;
 
 use super::connection::{Answer, Connection};
 use super::{Address, Endpoint, Lane, Room};
+use crate::patience::patiently;
 
 /// Every connection through one NIC may break before a call finds one that holds.
 const ATTEMPTS: usize = 6;
@@ -78,7 +79,7 @@ impl Bundle {
             chosen = choose(state);
             chosen.is_some()
         });
-        drop(tokio::time::timeout(2 * self.endpoint.settings.timeout, waiting).await);
+        drop(patiently(2 * self.endpoint.settings.timeout, waiting).await);
         chosen.unwrap_or_else(|| Err(io::Error::other("no connection could be made in time")))
     }
 

@@ -13,6 +13,7 @@ use super::proof::Role;
 use super::rails::Track;
 use super::socket::{self, Stream};
 use super::{Lane, Marks, Peer};
+use crate::patience::patiently;
 
 pub enum Failure {
     Peer(io::Error),
@@ -27,7 +28,7 @@ pub struct Dialed {
 
 async fn within<T>(limit: Duration, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let too_slow = |_| Err(io::Error::other(format!("it has been silent for {limit:?}")));
-    tokio::time::timeout(limit, step).await.unwrap_or_else(too_slow)
+    patiently(limit, step).await.unwrap_or_else(too_slow)
 }
 
 impl Peer {

@@ -18,6 +18,7 @@ use super::proof::Role;
 use super::rails::Track;
 use super::socket::{self, Stream};
 use super::{Address, Bundle, Endpoint, Fabric, Marks, Rails, count_for_warning, malformed};
+use crate::patience::patiently;
 
 /// Beyond this many the oldest goes, so that strangers who stall cannot keep members out.
 pub(super) const MAX_HANDSHAKES: usize = 1024;
@@ -82,7 +83,7 @@ impl Listener {
 
     async fn receive(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
         let limit = self.endpoint.settings.step_limit();
-        let outcome = tokio::time::timeout(limit, self.welcome(socket)).await;
+        let outcome = patiently(limit, self.welcome(socket)).await;
         let too_slow = |_| Err(io::Error::other("its handshake took too long"));
         if let Err(error) = outcome.unwrap_or_else(too_slow)
             && let Some(count) = count_for_warning(&self.endpoint.counters.refused_connections)

@@ -1,7 +1,6 @@
 //! Noticing that the other end is frozen, cut off or too slow.
 //!
-//! Time is counted in ticks that are not made up for, so a node that was itself stopped or starved
-//! blames nobody.
+//! It counts ticks, for the reason that [`crate::patience`] does.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -10,8 +9,8 @@ use tokio::sync::Notify;
 
 use super::connection::{Connection, Pending};
 use super::settings::STEP_TIMEOUTS;
+use crate::patience::TICKS_PER_TIMEOUT;
 
-const TICKS_PER_TIMEOUT: u32 = 8;
 /// A connection is watched this long after its last call, so that a member which fails between two
 /// calls has been found out before the second. Idle ones cost nothing.
 const WATCH_TICKS: u32 = 5 * TICKS_PER_TIMEOUT;

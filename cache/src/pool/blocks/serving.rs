@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use tierio_transports::arena::Buffer;
 use tierio_transports::net::{Bundle, Call, Filling, Lane, Payload, Reply, Room};
+use tierio_transports::patience::patiently;
 
 use super::leases::Filler;
 use super::{BlockCall, SPAN_BLOCKS, Whereabouts};
@@ -118,7 +119,7 @@ impl Pool {
             let disk = disk.clone();
             async move { disk.read(key, buffer).await }
         });
-        let block = Arc::new(tokio::time::timeout(self.timeout(), reading).await.ok()?.ok()??);
+        let block = Arc::new(patiently(self.timeout(), reading).await.ok()?.ok()??);
         disk.note_use(key.0);
         cache.memory.insert(key, block.clone(), OnDisk::Yes, false);
         Some(block)
@@ -143,7 +144,7 @@ impl Pool {
 
     /// Two nodes whose memory is taken by offers to each other must not wait for ever.
     async fn allocate_soon(&self, cache: &Cache, len: usize) -> Option<Buffer> {
-        tokio::time::timeout(2 * self.timeout(), cache.memory.allocate(len)).await.ok()
+        patiently(2 * self.timeout(), cache.memory.allocate(len)).await.ok()
     }
 }
 
