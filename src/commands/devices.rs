@@ -7,7 +7,7 @@ use tierio_transports::report::{BlockDeviceStats, Stats};
 use tierio_transports::wire::{Request, Response};
 
 use super::progress::Progress;
-use super::{connect, receive, running_settings, stats, unexpected};
+use super::{connect, receive, running_settings, send, stats, unexpected};
 use crate::cli::DeviceCommand;
 use crate::settings::devices;
 use crate::text::{complain, print, printable, size};
@@ -23,7 +23,7 @@ pub fn run(cache_dir: &Path, command: DeviceCommand) -> Result<()> {
 fn add(cache_dir: &Path, text: &str, wipe: bool) -> Result<()> {
     let device = devices::parse(text, Path::new(""))?;
     let (mut client, path) = (connect(cache_dir)?, device.path.clone());
-    client.send(&Request::AddDevice { device, wipe })?;
+    send(&mut client, &Request::AddDevice { device, wipe })?;
     match receive(&mut client)? {
         Response::DeviceAdded { class, capacity_bytes } => {
             print(&format!("added {}, {}, {class}", path.display(), size(capacity_bytes)))
@@ -35,7 +35,7 @@ fn add(cache_dir: &Path, text: &str, wipe: bool) -> Result<()> {
 fn drain(cache_dir: &Path, device: &Path) -> Result<()> {
     let (mut client, mut progress) = (connect(cache_dir)?, Progress::new());
     let path = std::path::absolute(device)?.into();
-    client.send(&Request::DrainDevice { name: device.into(), path })?;
+    send(&mut client, &Request::DrainDevice { name: device.into(), path })?;
     let [moved, dropped] = loop {
         match receive(&mut client)? {
             Response::Progress { done_bytes, total_bytes } => {

@@ -3,18 +3,23 @@
 use std::path::Path;
 
 use anyhow::Result;
+use tierio_transports::local::Client;
 use tierio_transports::report::CachedFile;
 use tierio_transports::wire::{Request, Response};
 
-use super::{connect_or_stand_in, receive, unexpected};
+use super::stand_in::with_any_node;
+use super::{receive, send, unexpected};
 use crate::text::{print, printable, size};
 
 pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
-    let mut client = connect_or_stand_in(cache_dir)?;
-    client.send(&Request::ListFiles)?;
+    with_any_node(cache_dir, |client| list(client, json))
+}
+
+fn list(client: &mut Client, json: bool) -> Result<()> {
+    send(client, &Request::ListFiles)?;
     let mut files: Vec<CachedFile> = Vec::new();
     loop {
-        match receive(&mut client)? {
+        match receive(client)? {
             Response::Files(more) => files.extend(more),
             Response::Done => break,
             other => return Err(unexpected(&other)),

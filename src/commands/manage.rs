@@ -4,22 +4,30 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use tierio_transports::local::Client;
 use tierio_transports::wire::{Action, Request, Response};
 
 use super::progress::Progress;
-use super::{connect, connect_or_stand_in, paths, receive, unexpected};
+use super::stand_in::with_any_node;
+use super::{connect, paths, receive, send, unexpected};
 use crate::text;
 
 pub fn run(cache_dir: &Path, action: Action, given: &[PathBuf]) -> Result<()> {
     let paths = given.iter().map(|path| for_the_node(path)).collect::<Result<_>>()?;
-    let (mut client, mut progress) = match action {
-        Action::Warm | Action::Pin => (connect(cache_dir)?, Some(Progress::new())),
-        Action::Unpin | Action::Evict => (connect_or_stand_in(cache_dir)?, None),
+    let request = Request::Manage { action, paths };
+    let manage = |client: &mut Client, progress| {
+        send(client, &request)?;
+        report(client, action, progress)
     };
-    client.send(&Request::Manage { action, paths })?;
+    match action {
+        Action::Warm | Action::Pin => manage(&mut connect(cache_dir)?, Some(Progress::new())),
+        Action::Unpin | Action::Evict => with_any_node(cache_dir, |client| manage(client, None)),
+    }
+}
 
+fn report(client: &mut Client, action: Action, mut progress: Option<Progress>) -> Result<()> {
     let (files, bytes) = loop {
-        match receive(&mut client)? {
+        match receive(client)? {
             Response::Progress { done_bytes, total_bytes } => {
                 progress.iter_mut().for_each(|progress| progress.show(done_bytes, total_bytes));
             }

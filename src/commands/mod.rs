@@ -11,6 +11,7 @@ mod manual;
 mod mount;
 mod paths;
 mod progress;
+mod stand_in;
 mod stats;
 mod top;
 mod unmount;
@@ -132,6 +133,10 @@ fn connect_waiting(cache_dir: &Path, waiting: Waiting) -> Result<Option<Client>>
 #[error("the node has not answered for {ANSWER_WITHIN:?}; it hangs, or is still reading its cache")]
 struct SilentNode;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the node ended before it answered; see {} in its cache directory", node::log::FILE_NAME)]
+struct NodeEnded;
+
 fn no_node(cache_dir: &Path) -> anyhow::Error {
     anyhow!(
         "no node is running in {}; start one with `tierio mount` or `tierio serve`, or check --cache-dir",
@@ -145,29 +150,10 @@ fn connect(cache_dir: &Path) -> Result<Client> {
 
 fn running_settings(cache_dir: &Path) -> Result<Option<NodeSettings>> {
     let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(None) };
-    client.send(&Request::Settings)?;
+    send(&mut client, &Request::Settings)?;
     match receive(&mut client)? {
         Response::Settings(text) => serde_json::from_str(&text).context(OTHER_VERSION),
         other => Err(unexpected(&other)),
-    }
-}
-
-/// With no node running, one runs inside this command for as long as that takes.
-fn connect_or_stand_in(cache_dir: &Path) -> Result<Client> {
-    let began = Instant::now();
-    loop {
-        if let Some(client) = try_connect(cache_dir)? {
-            return Ok(client);
-        }
-        if !node::directory::is_cache(cache_dir) || began.elapsed() > NODE_APPEARS_WITHIN {
-            return Err(no_node(cache_dir));
-        }
-        let settings = NodeSettings::stand_in(cache_dir);
-        if let Some(started) = node::start(settings, Lifetime::OneCommand, true)? {
-            std::thread::spawn(|| started.run(None));
-            return connect(cache_dir);
-        }
-        std::thread::sleep(PAUSE_BETWEEN_TRIES);
     }
 }
 
@@ -179,14 +165,20 @@ fn await_end(client: &mut Client) {
 fn receive(client: &mut Client) -> Result<Response> {
     match client.receive() {
         Ok(Response::Failed(cause)) => bail!(cause),
-        Err(error) if is_absent(&error) => {
-            bail!(
-                "the node ended before it answered; see {} in its cache directory",
-                node::log::FILE_NAME
-            )
-        }
-        Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Err(SilentNode.into()),
-        other => Ok(other?),
+        Ok(Response::Ending) => Err(NodeEnded.into()),
+        other => other.map_err(explain),
+    }
+}
+
+fn send(client: &mut Client, request: &Request) -> Result<()> {
+    client.send(request).map_err(explain)
+}
+
+fn explain(error: std::io::Error) -> anyhow::Error {
+    match error.kind() {
+        _ if is_absent(&error) => NodeEnded.into(),
+        std::io::ErrorKind::WouldBlock => SilentNode.into(),
+        _ => error.into(),
     }
 }
 

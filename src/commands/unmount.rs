@@ -10,7 +10,7 @@ use tierio_transports::local::{Client, Waiting};
 use tierio_transports::wire::{Request, Response};
 
 use super::progress::Progress;
-use super::{SilentNode, await_end, connect_briefly, paths, receive, unexpected};
+use super::{SilentNode, await_end, connect_briefly, paths, receive, send, unexpected};
 use crate::{node, text};
 
 pub fn run(cache_dir: &Path, path: &Path) -> Result<()> {
@@ -77,7 +77,7 @@ pub fn await_uploads(cache_dir: &Path, path: &Path) -> Result<()> {
 
 /// Returns whether the mount was that node's.
 fn ask_node(client: &mut Client, path: &Path) -> Result<bool> {
-    client.send(&Request::Unmount { mountpoint: path.into() })?;
+    send(client, &Request::Unmount { mountpoint: path.into() })?;
     let mut progress = None;
     loop {
         match receive(client)? {

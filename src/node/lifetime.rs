@@ -5,14 +5,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::time::timeout;
 
-use super::Node;
 use super::mounts::Mounts;
+use super::{Node, Started};
 
 /// In case the command that started the node dies before it asks for its mount.
 const FIRST_MOUNT_WITHIN: Duration = Duration::from_secs(10);
 /// So that programs run one after another find their values still in memory.
 const ON_DEMAND_STAYS_FOR: Duration = Duration::from_secs(60);
+/// In case a command that uses another's stand-in has stopped reading.
+const STAND_IN_FINISHES_WITHIN: Duration = Duration::from_secs(30);
 const MAX_SESSIONS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -49,7 +53,33 @@ impl Drop for SessionUser {
     }
 }
 
+/// Dropping it waits for the requests that the node has taken up from other commands.
+pub struct StandIn(Arc<Node>, Handle);
+
+impl Drop for StandIn {
+    fn drop(&mut self) {
+        let Self(node, runtime) = self;
+        node.answers_owed.close();
+        let answered = node.answers_owed.wait();
+        let _ = runtime.block_on(async { timeout(STAND_IN_FINISHES_WITHIN, answered).await });
+    }
+}
+
+impl Started {
+    /// For [`Lifetime::OneCommand`]. The node ends with the process.
+    pub fn run_beside_command(self) -> StandIn {
+        let stand_in = StandIn(self.node.clone(), self.runtime.handle().clone());
+        std::thread::spawn(|| self.run(None));
+        stand_in
+    }
+}
+
 impl Node {
+    /// Its process may end at any moment. Ask while holding a token of `answers_owed`.
+    pub fn has_stood_down(&self) -> bool {
+        self.lifetime == Lifetime::OneCommand && self.answers_owed.is_closed()
+    }
+
     /// Call it under the lock of the users.
     pub fn takes_users(&self) -> bool {
         !self.ending.is_cancelled() && self.lifetime != Lifetime::OneCommand

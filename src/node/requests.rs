@@ -29,6 +29,7 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
         }
         let _owed = node.answers_owed.token();
         let response = match request {
+            Ok(_) if node.has_stood_down() => Ok(Response::Ending),
             Ok(request) => answer(&node, request, &mut connection).await,
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                 let _ = connection.send(&Response::Failed(error.to_string())).await;

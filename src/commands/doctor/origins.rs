@@ -10,7 +10,7 @@ use tierio_cache::{Address, Environment, check_origin};
 use tierio_transports::wire::{OriginCheck, Request, Response};
 
 use super::{Check, Status};
-use crate::commands::{connect_briefly, receive, unexpected};
+use crate::commands::{connect_briefly, receive, send, unexpected};
 use crate::text::time;
 
 pub fn check(cache_dir: &Path, given: &[OsString], has_node: bool) -> Vec<Check> {
@@ -33,7 +33,7 @@ pub fn check(cache_dir: &Path, given: &[OsString], has_node: bool) -> Vec<Check>
 
 fn ask_node(cache_dir: &Path) -> Result<Vec<OriginCheck>> {
     let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(Vec::new()) };
-    client.send(&Request::CheckOrigins)?;
+    send(&mut client, &Request::CheckOrigins)?;
     match receive(&mut client)? {
         Response::Origins(answers) => Ok(answers),
         other => Err(unexpected(&other)),

@@ -14,7 +14,7 @@ use tierio_transports::report::{
 };
 use tierio_transports::wire::{Request, Response, WriteMode};
 
-use super::{OTHER_VERSION, connect_briefly, no_node, receive, unexpected};
+use super::{OTHER_VERSION, connect_briefly, no_node, receive, send, unexpected};
 use crate::text::{count, percent, print, printable, size, time, wrapped};
 
 /// A label, which is empty for a row that continues the last, and the text.
@@ -22,7 +22,7 @@ pub type Row = (&'static str, String);
 
 fn fetch_json(cache_dir: &Path) -> Result<Option<String>> {
     let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(None) };
-    client.send(&Request::Stats)?;
+    send(&mut client, &Request::Stats)?;
     match receive(&mut client)? {
         Response::Stats(text) => Ok(Some(text)),
         other => Err(unexpected(&other)),

@@ -279,3 +279,24 @@ fn commands_wait_for_one_that_holds_the_directory_and_does_not_answer_yet() {
     let _node = start_while_held("serve");
     eventually("it serves", || world.tierio(&["stats"]).output().unwrap().status.success());
 }
+
+#[test]
+fn commands_that_run_at_once_without_a_node_all_finish() {
+    let (world, bucket) = World::with_bucket();
+    let shards = bucket.put_shards(48, 1000);
+    world.mount("s3://b", &[]);
+    world.run(&["warm", "mnt"]);
+    world.unmount();
+    for some in shards.chunks(8) {
+        let evictions =
+            some.iter().map(|(name, _)| world.tierio(&["evict", &format!("s3://b/{name}")]));
+        std::thread::scope(|scope| {
+            for mut evict in evictions {
+                let mut list = world.tierio(&["ls"]);
+                scope.spawn(move || assert!(succeed(&mut evict).starts_with("evicted 1 file")));
+                scope.spawn(move || assert!(succeed(&mut list).contains("PINNED")));
+            }
+        });
+    }
+    assert_eq!(world.complete(), [""; 0]);
+}

@@ -99,7 +99,7 @@ pub enum Action {
 pub enum Response {
     Done,
     Failed(String),
-    /// The node takes no more mounts or sessions. Another can be started once the connection has closed.
+    /// The node is ending, and has not taken up the request. Another can be started once the connection has closed.
     Ending,
     Mounted {
         warning: Option<String>,
