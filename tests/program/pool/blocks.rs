@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Cluster, Node, PATIENT};
+use super::{Cluster, Node};
 use crate::support::*;
 
 pub type Model = [(String, Arc<Vec<u8>>)];
@@ -32,7 +32,7 @@ fn four_nodes_that_load_a_model_at_once_read_its_origin_once() {
                 let cluster = Cluster::on_loopback(4);
                 let model = cluster.bucket.put_shards(3, 37 * MIB + 123);
                 cluster.bucket.server.always(Fault::Delay(Duration::from_millis(30)));
-                cluster.start_members(0..4, &[&PATIENT, options].concat());
+                cluster.start_members(0..4, options);
                 cluster.iter().for_each(|node| node.mount("s3://b", &[]));
                 load(&cluster, &model, || ());
                 let sent = cluster.bucket.server.sent_bytes();
@@ -40,9 +40,10 @@ fn four_nodes_that_load_a_model_at_once_read_its_origin_once() {
                     sent * 100 <= size_of(&model) * 105,
                     "the origin sent {sent} with {options:?}"
                 );
-                assert!(
-                    cluster.iter().map(|node| node.stat("/pool/block_hits")).sum::<usize>() > 300
-                );
+                // Of a block's four readers one fills it, and its keeper may be handed it unasked.
+                // The others hit, unless they are behind the few bytes that were sent twice.
+                let hits: usize = cluster.iter().map(|node| node.stat("/pool/block_hits")).sum();
+                assert!(hits * MIB * 100 >= size_of(&model) * 190, "{hits} with {options:?}");
             });
         });
     }
@@ -55,7 +56,7 @@ fn storage_servers_keep_a_model_for_nodes_that_are_not_members_even_across_a_res
     for server in &cluster[..2] {
         server.start(&["--listen", &server.url()]);
     }
-    cluster.start_user(2, 0..2, &PATIENT).mount("s3://b", &[]);
+    cluster.start_user(2, 0..2, &[]).mount("s3://b", &[]);
     cluster[2].run(&["warm", "mnt"]);
     eventually("the servers have it on their disks", || {
         cluster[..2].iter().map(|node| node.stat("/disk/written_bytes")).sum::<usize>()
@@ -64,7 +65,7 @@ fn storage_servers_keep_a_model_for_nodes_that_are_not_members_even_across_a_res
     cluster[2].kill();
     cluster[..2].iter().for_each(Node::restart);
 
-    let user = cluster.start_user(3, 0..2, &PATIENT);
+    let user = cluster.start_user(3, 0..2, &[]);
     user.mount("s3://b", &[]);
     load(&cluster[3..], &model, || ());
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
@@ -82,7 +83,7 @@ fn a_second_replica_serves_blocks_and_hands_them_to_an_owner_that_lost_them() {
     for server in &cluster[..2] {
         server.start(&["--listen", &server.url(), "--disk", "0"]);
     }
-    let options = [&PATIENT[..], &["--replicas", "2"]].concat();
+    let options = ["--replicas", "2"];
     cluster.start_user(2, 0..2, &options).mount("s3://b", &[]);
     load(&cluster[2..3], &model, || ());
     eventually("both have it", || {
@@ -112,21 +113,21 @@ fn a_block_that_is_damaged_on_a_members_disk_comes_from_the_origin() {
     let cluster = Cluster::on_loopback(3);
     let bytes = cluster.bucket.put("file", 8 * MIB);
     cluster[0].start(&["--listen", &cluster[0].url()]);
-    cluster.start_user(1, 0..1, &PATIENT).mount("s3://b", &[]);
+    cluster.start_user(1, 0..1, &[]).mount("s3://b", &[]);
     assert_holds(&cluster[1].mnt.join("file"), &bytes);
     eventually("the server has it", || cluster[0].complete() == ["file"]);
     cluster[0].restart();
     let mirror = std::fs::File::options().write(true).open(&cluster[0].mirror_files("data")[0]);
     std::os::unix::fs::FileExt::write_all_at(&mirror.unwrap(), b"damage", 3 << 20).unwrap();
 
-    cluster.start_user(2, 0..1, &PATIENT).mount("s3://b", &[]);
+    cluster.start_user(2, 0..1, &[]).mount("s3://b", &[]);
     assert_holds(&cluster[2].mnt.join("file"), &bytes);
     assert_eq!(cluster[0].stat("/disk/damage_found"), 1);
 }
 
 #[test]
 fn a_filler_that_goes_silent_holds_nobody_up_for_good() {
-    let cluster = Cluster::on_loopback(2);
+    let cluster = Cluster::on_loopback(2).impatient();
     let bytes = cluster.bucket.put("file", MIB);
     cluster.start_members(0..2, &[]);
     cluster.iter().for_each(|node| node.mount("s3://b", &[]));

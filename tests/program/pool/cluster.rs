@@ -17,6 +17,8 @@ use super::soft_urma::{Devices, MODE_VARIABLE};
 use crate::kv::hits;
 use crate::support::*;
 
+/// A `--pool-timeout` so long that a busy machine does not pass for a fault.
+pub const PATIENCE: &str = "20s";
 const PORT: usize = 7300;
 const KEY: &[u8] = b"the key of this test's pool";
 /// The bridge between nodes, and the one to the bucket. Each is the network `10.INDEX.0.0/24`.
@@ -29,7 +31,7 @@ pub struct Cluster {
     pub bucket: Bucket,
 }
 
-/// A `World` whose node has `--memory 128M`, unless it is started with another.
+/// A `World` whose node has `--memory 128M` and [`PATIENCE`], unless it is started with others.
 pub struct Node {
     /// Before the world, which removes their logs.
     ub: Option<Devices>,
@@ -100,6 +102,12 @@ impl Cluster {
         self
     }
 
+    /// For tests that wait out a silent member or cable.
+    pub fn impatient(mut self) -> Self {
+        self.nodes.iter_mut().for_each(|node| node.world.set("TIERIO_POOL_TIMEOUT", "2s"));
+        self
+    }
+
     /// For `--pool`.
     pub fn list(&self, members: Range<usize>) -> String {
         self.nodes[members].iter().map(Node::url).collect::<Vec<_>>().join(",")
@@ -136,6 +144,7 @@ impl Deref for Cluster {
 impl Node {
     fn new(mut world: World, number: usize, socket: String, network: File) -> Self {
         world.set("TIERIO_MEMORY", "128M");
+        world.set("TIERIO_POOL_TIMEOUT", PATIENCE);
         Self { ub: None, world, socket, number, network, options: RefCell::default() }
     }
 

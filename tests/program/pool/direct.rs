@@ -2,7 +2,7 @@
 
 use tierio_sdk::{ErrorKind, File, Kv, SharedBuffer};
 
-use super::{Cluster, Node, PATIENT};
+use super::{Cluster, Node};
 use crate::direct::await_direct;
 use crate::kv::{connect_impatiently, fill, keys, value};
 use crate::support::*;
@@ -13,8 +13,8 @@ pub const BUFFER_BYTES: usize = 4 * MIB;
 
 fn started() -> Cluster {
     let cluster = Cluster::on_loopback(2);
-    cluster.start_members(0..1, &PATIENT);
-    cluster.start_user(1, 0..1, &PATIENT);
+    cluster.start_members(0..1, &[]);
+    cluster.start_user(1, 0..1, &[]);
     cluster
 }
 
@@ -106,7 +106,7 @@ fn other_memory_and_what_the_pool_lacks_come_through_the_node() {
 #[test]
 fn values_land_from_a_replica_when_a_holder_dies() {
     let cluster = Cluster::on_loopback(3);
-    let options = [&PATIENT[..], &["--replicas", "2"]].concat();
+    let options = ["--replicas", "2"];
     cluster.start_members(0..2, &options);
     let (user, kv) = (cluster.start_user(2, 0..2, &options), cluster[0].kv());
     VALUE_BYTES.iter().enumerate().for_each(|(number, &len)| fill(&kv, number..number + 1, len));

@@ -33,7 +33,7 @@ impl Mishap {
 }
 
 fn fails_no_read(mishap: Mishap) {
-    let cluster = Cluster::on_bridge(3);
+    let cluster = Cluster::on_bridge(3).impatient();
     let model = cluster.bucket.put_shards(3, 48 * MIB);
     cluster.bucket.server.always(Fault::Delay(Duration::from_millis(300)));
     cluster.start_members(0..3, &[]);
@@ -58,7 +58,7 @@ fn fails_no_read(mishap: Mishap) {
 
 /// Also for those that are put while the member is failing.
 fn loses_no_flushed_value(mishap: Mishap) {
-    let cluster = Cluster::on_bridge(3);
+    let cluster = Cluster::on_bridge(3).impatient();
     cluster.start_members(0..3, &["--replicas", "2"]);
     let [writer, reader] = [0, 1].map(|number| cluster[number].kv());
     fill(&cluster[2].kv(), 0..100, 100 * KIB);
@@ -80,7 +80,7 @@ fn loses_no_flushed_value(mishap: Mishap) {
 }
 
 fn brings_back_nothing_old(mishap: Mishap) {
-    let cluster = Cluster::on_bridge(3);
+    let cluster = Cluster::on_bridge(3).impatient();
     cluster.start_members(0..3, &[]);
     let kv = cluster[0].kv();
     fill(&kv, 0..200, KIB);
@@ -190,7 +190,7 @@ fn what_a_member_stores_while_it_runs_without_its_pool_is_not_undone() {
 
 #[test]
 fn what_a_node_stores_while_it_is_cut_off_reaches_the_pool_afterwards() {
-    let cluster = Cluster::on_bridge(4);
+    let cluster = Cluster::on_bridge(4).impatient();
     let bytes = cluster.bucket.put("file", 3 * MIB);
     cluster.start_members(0..4, &["--replicas", "2"]);
     cluster[0].cut_off();

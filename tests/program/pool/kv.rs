@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tierio_sdk::{ErrorKind, Put};
 
-use super::{Cluster, PATIENT, pool};
+use super::{Cluster, pool};
 use crate::kv::{KIB, fill, hits, keys, options, value};
 use crate::support::*;
 
@@ -131,13 +131,7 @@ fn members_hold_together_what_none_could_alone_in_step_with_their_sizes() {
     let cluster = Cluster::on_loopback(2);
     let list = cluster.list(0..2);
     for (node, memory) in cluster.iter().zip(["64M", "192M"]) {
-        node.start(
-            &[
-                &["--listen", &node.url(), "--pool", &list, "--disk", "0", "--memory", memory],
-                &PATIENT[..],
-            ]
-            .concat(),
-        );
+        node.start(&["--listen", &node.url(), "--pool", &list, "--disk", "0", "--memory", memory]);
     }
     cluster.iter().for_each(|node| node.await_members(2));
     fill(&cluster[0].kv(), 0..4000, 32 * KIB);
@@ -149,7 +143,7 @@ fn members_hold_together_what_none_could_alone_in_step_with_their_sizes() {
 fn a_pin_keeps_a_value_on_its_keeper_until_its_client_leaves() {
     let cluster = Cluster::on_loopback(2);
     cluster[0].start(&["--listen", &cluster[0].url(), "--disk", "0", "--memory", "32M"]);
-    let kv = cluster.start_user(1, 0..1, &PATIENT).kv();
+    let kv = cluster.start_user(1, 0..1, &[]).kv();
     fill(&cluster[0].kv(), 0..4, MIB);
     assert_eq!(kv.pin_many(&keys(2..5)).unwrap(), [true, true, false]);
     assert_eq!(kv.unpin_many(&keys(1..3)).unwrap(), [false, true]);
@@ -168,7 +162,7 @@ fn a_pin_keeps_a_value_on_its_keeper_until_its_client_leaves() {
 fn a_value_that_no_member_has_room_for_stays_with_its_writer_and_voids_the_old() {
     let cluster = Cluster::on_loopback(3);
     cluster[0].start(&["--listen", &cluster[0].url(), "--disk", "0", "--memory", "32M"]);
-    let [writer, reader] = [1, 2].map(|number| cluster.start_user(number, 0..1, &PATIENT).kv());
+    let [writer, reader] = [1, 2].map(|number| cluster.start_user(number, 0..1, &[]).kv());
     fill(&reader, 0..1, KIB);
     fill(&writer, 0..1, 40 * MIB);
     assert_eq!((hits(&writer, 0..1, 40 * MIB), hits(&reader, 0..1, 40 * MIB)), (1, 0));
@@ -181,7 +175,7 @@ fn values_from_before_the_pool_stay_until_the_pool_has_newer() {
     fill(&cluster[1].kv(), 0..2, KIB);
     cluster[1].signal_node(rustix::process::Signal::TERM);
     cluster[0].start(&["--listen", &cluster[0].url()]);
-    let [old, new] = [1, 2].map(|number| cluster.start_user(number, 0..1, &PATIENT).kv());
+    let [old, new] = [1, 2].map(|number| cluster.start_user(number, 0..1, &[]).kv());
     fill(&new, 1..2, 2 * KIB);
     assert_eq!((hits(&old, 0..1, KIB), hits(&old, 1..2, 2 * KIB)), (1, 1));
 }

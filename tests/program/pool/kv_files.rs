@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::io::Errno;
 
-use super::{Cluster, PATIENT, pool};
+use super::{Cluster, pool};
 use crate::support::device::Loop;
 use crate::support::*;
 
@@ -119,7 +119,7 @@ fn a_file_whose_device_has_just_gone_comes_from_its_replica() {
     let list = cluster.list(0..2);
     for (node, own) in cluster.iter().zip([&["--disk", "0", "--device", &device.path][..], &[]]) {
         let pooled = ["--listen", &node.url(), "--pool", &list, "--replicas", "2"];
-        node.start(&[&pooled[..], &PATIENT, own].concat());
+        node.start(&[&pooled[..], own].concat());
     }
     cluster.iter().for_each(|node| node.await_members(2));
     let kv = cluster[1].kv();

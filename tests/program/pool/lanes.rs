@@ -1,6 +1,6 @@
 //! Which traffic takes which lane, and falling back to TCP.
 
-use super::{Cluster, PATIENT};
+use super::Cluster;
 use crate::kv::{fill, hits};
 use crate::support::*;
 
@@ -11,8 +11,7 @@ fn stores_and_prefetch_take_the_background_lane_and_the_values_in_force_are_show
     cluster[0].start(&["--listen", &cluster[0].url()]);
     let lanes =
         ["--ib-sl", "3", "--ib-tc", "104", "--ib-background-tc", "32", "--background-rate", "1G"];
-    let [writer, reader] =
-        [1, 2].map(|number| cluster.start_user(number, 0..1, &[&PATIENT[..], &lanes].concat()));
+    let [writer, reader] = [1, 2].map(|number| cluster.start_user(number, 0..1, &lanes));
     let marks = "demand SL 3, TC 104; background SL 3, TC 32";
     writer.await_logged(marks);
     assert!(writer.run(&["stats"]).contains(marks));
@@ -41,7 +40,7 @@ fn a_reader_is_not_held_to_the_rate_of_the_background_lane() {
     cluster[0].start(&["--listen", &cluster[0].url()]);
     cluster[0].mount("s3://b", &[]);
     cluster[0].run(&["warm", "mnt/file"]);
-    let user = cluster.start_user(1, 0..1, &[&PATIENT[..], &["--background-rate", "1M"]].concat());
+    let user = cluster.start_user(1, 0..1, &["--background-rate", "1M"]);
     user.mount("s3://b", &[]);
     assert_holds(&user.mnt.join("file"), &bytes);
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::soft_urma::{self, MODE_VARIABLE};
-use super::{Cluster, PATIENT, direct};
+use super::{Cluster, direct};
 use crate::kv::{fill, hits};
 use crate::support::*;
 use crate::watch::doctor::doctor;
@@ -32,7 +32,7 @@ fn a_clients_buffer_is_filled_with_no_copy_in_the_modes_that_read() {
     let cluster = Cluster::on_loopback(2).over_ub(1);
     let mut buffer = tierio_sdk::SharedBuffer::allocate(direct::BUFFER_BYTES).unwrap();
     for mode in ["rc", "rm", "rc-ctp", "rm-ctp"] {
-        let options = [&PATIENT[..], &["--ub-mode", mode, "--disk", "0"]].concat();
+        let options = ["--ub-mode", mode, "--disk", "0"];
         cluster.start_members(0..1, &options);
         let user = cluster.start_user(1, 0..1, &options);
         let landed_bytes = direct::assert_files_and_values_land(&cluster, &mut buffer);
@@ -51,7 +51,7 @@ fn files_and_values_cross_in_their_lanes_in_every_mode() {
             .into_iter()
             .enumerate()
     {
-        let options = [&PATIENT[..], &["--ub-mode", mode, "--disk", "0"]].concat();
+        let options = ["--ub-mode", mode, "--disk", "0"];
         server.start(&[&options[..], &["--listen", &server.url()]].concat());
         // With no scheme, it takes the fabric that is offered.
         let lanes = ["--pool", &server.socket, "--ib-sl", "3", "--ib-background-sl", "6"];
@@ -87,7 +87,7 @@ fn files_and_values_cross_in_their_lanes_in_every_mode() {
 
 #[test]
 fn reads_go_on_as_cables_are_pulled() {
-    let cluster = Cluster::on_loopback(2).over_ub(2);
+    let cluster = Cluster::on_loopback(2).over_ub(2).impatient();
     cluster[0].start(&["--listen", &cluster[0].url()]);
     let user = cluster.start_user(1, 0..1, &[]);
     fill(&cluster[0].kv(), 0..4, MIB);

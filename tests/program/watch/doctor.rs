@@ -1,10 +1,10 @@
 use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::mount::restricted::become_user;
-use crate::pool::cluster::Cluster;
+use crate::pool::cluster::{Cluster, PATIENCE};
 use crate::support::disk::Disk;
 use crate::support::*;
 
@@ -28,10 +28,9 @@ pub fn doctor(world: &World, origins: &[&str]) -> Diagnosis {
 impl Diagnosis {
     #[track_caller]
     pub fn says(&self, check: &str, status: &str, words: &str) -> &Self {
-        let fits = |one: &Value| {
-            one["check"] == check && one["status"] == status && one.to_string().contains(words)
-        };
-        assert!(self.0.iter().any(fits), "no {check} {status} {words:?} in {:#?}", self.0);
+        let found = Vec::from_iter(self.0.iter().filter(|one| one["check"] == check));
+        let fits = |one: &&Value| one["status"] == status && one.to_string().contains(words);
+        assert!(found.iter().any(fits), "no {check} {status} {words:?} in {}", json!(found));
         self
     }
 }
@@ -126,7 +125,7 @@ fn a_failing_disk_is_named() {
 
 #[test]
 fn peers_are_checked_with_or_without_a_node() {
-    let cluster = Cluster::on_loopback(3);
+    let cluster = Cluster::on_loopback(2);
     cluster.start_members(0..2, &[]);
     doctor(&cluster[0], &[]).says("peers", "ok", "2 of 2 members up");
     cluster[1].kill();
@@ -135,6 +134,7 @@ fn peers_are_checked_with_or_without_a_node() {
 
     let mut world = World::another();
     world.set("TMPDIR", world.root.clone());
+    world.set("TIERIO_POOL_TIMEOUT", PATIENCE);
     world.set("TIERIO_POOL", cluster.list(0..2));
     doctor(&world, &[])
         .says("peers", "ok", "1 of 2 members up")
