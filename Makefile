@@ -29,8 +29,8 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 # `nohup` or a script's `&` would have their children ignore.
 test: lint package
 	cargo build --locked --release --workspace --all-targets
-	env --default-signal cargo test --locked --release --workspace --no-fail-fast $(RUNNER) \
-		-- --test-threads 4 $(ONLY)
+	tools/with-failures-last.sh env --default-signal \
+		cargo test --locked --release --workspace --no-fail-fast $(RUNNER) -- --test-threads 4 $(ONLY)
 	$(if $(ONLY),,env --default-signal $(VENV)/bin/python -m pytest --quiet)
 	$(if $(ONLY),,$(AS_ROOT) $(VENV)/bin/python -m tests.soak --seconds 40)
 
