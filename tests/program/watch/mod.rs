@@ -3,6 +3,7 @@
 mod bench;
 pub mod doctor;
 mod metrics;
+mod reports;
 mod settings;
 mod stats;
 mod supervision;

@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::path::Path;
 
 use crate::kv::{self, fill, hits};
@@ -10,11 +11,12 @@ fn served(world: &World) -> [usize; 4] {
 
 /// The kernel may ask twice for a page of its cache, which would count twice.
 #[track_caller]
-fn read_exactly_once(path: &Path, bytes: &[u8]) {
+fn read_exactly_once(path: &Path, bytes: &[u8]) -> File {
     let file = open_direct(path).unwrap();
     for (index, block) in bytes.chunks(MIB).enumerate() {
         assert!(read_at(&file, index * MIB, MIB).unwrap() == block);
     }
+    file
 }
 
 #[test]
@@ -55,10 +57,7 @@ fn prefetch_that_is_evicted_unread_is_wasted() {
     for (name, disk) in [("f", "1G"), ("g", "0")] {
         let bytes = bucket.put(name, 40 * MIB);
         world.mount("s3://b", &["--disk", disk]);
-        let file = open_direct(&world.mnt.join(name)).unwrap();
-        for at in (0..20).map(|block| block * MIB) {
-            assert!(read_at(&file, at, MIB).unwrap() == bytes[at..at + MIB]);
-        }
+        let file = read_exactly_once(&world.mnt.join(name), &bytes[..20 * MIB]);
         let [fetched, used, wasted] = ["fetched", "used", "wasted"]
             .map(|part| move |world: &World| world.stat(&format!("/files/prefetch_{part}_bytes")));
         eventually("the rest is there", || fetched(&world) - used(&world) == 20 * MIB);
