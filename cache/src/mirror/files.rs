@@ -163,7 +163,10 @@ impl Files {
             for path in files.flatten().map(|file| file.path()) {
                 let Some(serial) = serial_in(&path) else { continue };
                 let is_orphan = || matches!(path.with_extension(MAP).try_exists(), Ok(false));
+                let is_empty = || path.metadata().is_ok_and(|found| found.len() == 0);
                 match path.extension().and_then(|extension| extension.to_str()) {
+                    // Left by a crash between making the map and writing its header.
+                    Some(MAP) if is_empty() => unlink_both(&path),
                     Some(MAP) => report(self.recover(&path, serial)),
                     Some(DATA) if is_orphan() => drop(std::fs::remove_file(&path)),
                     _ => {}

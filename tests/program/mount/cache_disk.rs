@@ -93,6 +93,27 @@ fn damage_done_while_the_node_is_down_is_found_refetched_and_counted() {
 }
 
 #[test]
+fn a_crash_while_a_mirror_is_made_is_not_damage() {
+    let (world, bucket) = World::with_bucket();
+    let bytes = bucket.put("f", MIB);
+    type Interruption = fn(map: &Path);
+    let interruptions: [Interruption; 2] =
+        [|map| std::fs::remove_file(map).unwrap(), |map| edit(map).set_len(0).unwrap()];
+    for interrupt in interruptions {
+        world.mount("s3://b", &[]);
+        world.run(&["warm", "mnt"]);
+        world.unmount();
+        interrupt(&world.mirror_files("map")[0]);
+
+        world.mount("s3://b", &[]);
+        assert!(world.mirror_files("map").is_empty() && world.mirror_files("data").is_empty());
+        assert_holds(&world.mnt.join("f"), &bytes);
+        assert_eq!(world.stat("/disk/damage_found"), 0);
+        world.unmount();
+    }
+}
+
+#[test]
 fn a_mirror_that_was_only_touched_is_checked_and_kept() {
     let (world, bucket) = World::with_bucket();
     let bytes = bucket.put("f", 5 * MIB);
