@@ -14,13 +14,14 @@ mod progress;
 mod stand_in;
 mod stats;
 mod top;
+mod tries;
 mod unmount;
 mod visitor;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tierio_transports::local::{Client, Waiting, is_absent};
@@ -31,11 +32,9 @@ use crate::cli::{Cli, Command};
 use crate::node::{self, Lifetime};
 use crate::settings::{NodeSettings, Sources};
 use crate::text;
+use tries::Tries;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
-/// For a node that holds the cache directory and does not listen.
-const NODE_APPEARS_WITHIN: Duration = Duration::from_secs(10);
-const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
 const OTHER_VERSION: &str = "the running node is another version of tierio; restart it";
 
 pub fn run(mut cli: Cli) -> Result<ExitCode> {
@@ -86,7 +85,7 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
 
 /// Another command may take the directory at any moment, and holds it before it answers.
 fn serve(settings: NodeSettings) -> Result<()> {
-    let mut silent_since = Instant::now();
+    let mut tries = Tries::default();
     loop {
         let mut is_staying = false;
         if let Ok(Some(mut client)) = try_connect(settings.cache_dir())
@@ -96,18 +95,17 @@ fn serve(settings: NodeSettings) -> Result<()> {
                 Response::Ending => await_end(&mut client),
                 _ => is_staying = true,
             }
-            silent_since = Instant::now();
+            tries = Tries::default();
         }
         if let Some(started) = node::start(settings.clone(), Lifetime::UntilStopped, false)? {
             started.run(None);
             return Ok(());
         }
         ensure!(
-            !is_staying && silent_since.elapsed() < NODE_APPEARS_WITHIN,
+            !is_staying && tries.pause(),
             "a node is running in {} already; give another --cache-dir",
             settings.cache_dir().display()
         );
-        std::thread::sleep(PAUSE_BETWEEN_TRIES);
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::thread::JoinHandle;
-use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use tierio_cache::Address;
@@ -10,10 +9,8 @@ use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_transports::local::{Client, is_absent};
 use tierio_transports::wire::{MountRequest, Request, Response, WriteMode};
 
-use super::{
-    NODE_APPEARS_WITHIN, PAUSE_BETWEEN_TRIES, await_end, launch, paths, try_connect, unexpected,
-    unmount,
-};
+use super::tries::Tries;
+use super::{await_end, launch, paths, try_connect, unexpected, unmount};
 use crate::cli::MountArgs;
 use crate::node::{self, Lifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
@@ -72,7 +69,7 @@ fn request_mount(
 ) -> Result<Client> {
     let mountpoint = PathBuf::from(&request.mountpoint);
     let request = Request::Mount(request);
-    let mut first_try = None;
+    let (mut tries, mut is_first_try) = (Tries::default(), true);
     loop {
         if let Some(mut client) = try_connect(settings.cache_dir())? {
             match client.send(&request).and_then(|()| client.receive()) {
@@ -96,15 +93,11 @@ fn request_mount(
             }
         }
         ensure!(
-            own_node.is_none()
-                && first_try.is_none_or(|at: Instant| at.elapsed() < NODE_APPEARS_WITHIN),
+            own_node.is_none() && (is_first_try || tries.pause()),
             "no node answers in {0}; see {0}/{1}",
             settings.cache_dir().display(),
             node::log::FILE_NAME
         );
-        if first_try.is_some() {
-            std::thread::sleep(PAUSE_BETWEEN_TRIES);
-        }
         if foreground {
             let started = node::start(settings.clone(), Lifetime::WhileUsed, false)?;
             let own = mountpoint.clone();
@@ -112,7 +105,7 @@ fn request_mount(
         } else {
             launch::background_node(settings, Lifetime::WhileUsed)?;
         }
-        first_try.get_or_insert_with(Instant::now);
+        is_first_try = false;
     }
 }
 

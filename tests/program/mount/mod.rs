@@ -4,6 +4,7 @@ mod bad_input;
 mod cache_disk;
 mod clouds;
 mod commands;
+mod contention;
 mod hub;
 mod model;
 mod model_order;
