@@ -6,6 +6,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::connection::{Connection, Pending};
 use super::settings::STEP_TIMEOUTS;
@@ -82,9 +83,16 @@ impl Pulse {
 impl Connection {
     pub async fn keep_watch(&self) -> io::Error {
         let (pulse, timeout) = (&self.pulse, self.endpoint.settings.timeout);
-        let is_overdue = |call: &Pending| self.endpoint.settings.is_overdue(self.lane, call.began);
+        let mut running_since = Instant::now();
         loop {
+            let last_tick = Instant::now();
             tokio::time::sleep(timeout / TICKS_PER_TIMEOUT).await;
+            if last_tick.elapsed() > timeout {
+                running_since = Instant::now();
+            }
+            let is_overdue = |call: &Pending| {
+                self.endpoint.settings.is_overdue(self.lane, call.began.max(running_since))
+            };
             let frame_ticks = pulse.receiving.tick().max(pulse.sending.tick());
             if frame_ticks > 0 || !self.is_idle() {
                 pulse.note_use();
