@@ -46,8 +46,8 @@ impl OriginFiles {
         Ok(blocking(|| self.view.cache.journal.strike_for_good(&debt.file)).await?)
     }
 
-    /// Waits for what is owed now, not for what is written meanwhile. Fails once an attempt at one
-    /// of them has. The caller holds none of the paths.
+    /// Waits until each path is paid, or an upload to it that began after this call has landed.
+    /// Fails once an attempt at one of them has. The caller holds none of the paths.
     pub(super) async fn until_paid(&self, paths: &[PathBuf]) -> Result<()> {
         let began = Instant::now();
         for path in paths {
