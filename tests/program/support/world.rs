@@ -226,6 +226,11 @@ impl World {
         number.unwrap_or_else(|| panic!("no {pointer} in stats")).try_into().unwrap()
     }
 
+    /// Not from the text of `stats`, where any number may have the same digits.
+    pub fn is_upload_refused(&self) -> bool {
+        self.json("stats")["owed"]["origins"][0]["error"].to_string().contains("403 Forbidden")
+    }
+
     /// The names of the files on the cache's disk that are whole.
     pub fn complete(&self) -> Vec<String> {
         let files = self.json("ls");

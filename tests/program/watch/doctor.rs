@@ -101,7 +101,7 @@ fn origins_are_asked_with_their_mounts_credentials() {
 
     bucket.refuse_writes(403);
     write(&world.mnt.join("f"), b"owed");
-    eventually("the upload has failed", || world.run(&["stats"]).contains("403"));
+    eventually("the upload has failed", || world.is_upload_refused());
     bucket.server.always(Fault::Status(403));
     doctor(&world, &[]).says("origin", "failed", "403").says("writes", "failed", "1 file");
 

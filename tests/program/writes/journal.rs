@@ -53,7 +53,8 @@ fn debts_outlast_a_refusal_a_crash_and_mounts_that_cannot_pay() {
 for name, text in [('old', '1'), ('old', '2'), ('tmp', '3'), ('gone', '4')]: open(name, 'w').write(text)
 os.rename('tmp', 'd/new'); os.unlink('gone')",
     );
-    eventually("stats says why", || world.run(&["stats"]).contains("403"));
+    eventually("the upload has failed", || world.is_upload_refused());
+    assert!(world.run(&["stats"]).contains("Forbidden"));
     let unmount = world.tierio(&["unmount", "mnt"]).output().unwrap();
     let complaint = String::from_utf8_lossy(&unmount.stderr);
     assert!(unmount.status.code() == Some(2) && complaint.contains("owed 2 files"), "{complaint}");

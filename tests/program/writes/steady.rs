@@ -42,7 +42,7 @@ fn the_origin_gets_versions_while_the_writer_goes_on() {
 }
 
 #[test]
-fn a_command_waits_only_for_what_was_owed_when_it_began() {
+fn a_command_does_not_wait_for_the_writer_to_stop() {
     for way in [IN_PLACE, BY_RENAME] {
         let mounted = Mounted::new(Kind::BucketBack, &[]);
         let writer = keep_rewriting(&mounted, way);
@@ -68,13 +68,16 @@ fn a_rename_over_it_ends() {
 #[test]
 fn a_new_version_does_not_hide_why_uploads_fail() {
     let mounted = Mounted::new(Kind::BucketBack, &[]);
-    let says_why = || mounted.world.run(&["stats"]).contains("403");
+    let says_why = || mounted.world.is_upload_refused();
     mounted.bucket.refuse_writes(403);
-    mounted.python("os.mkdir('run'); open('run/latest', 'w').write('first')");
+    // In parts, since a rename waits for the last request of an upload, and that must not stall.
+    let save = |way: &str| mounted.python(&format!("content = bytes(9 << 20); {way}"));
+    save(&format!("os.mkdir('run'); {IN_PLACE}"));
     eventually("stats says why", says_why);
     mounted.bucket.server.misbehave(|request| (request.method == "PUT").then_some(Fault::Stall));
+    mounted.bucket.accept_writes();
     for way in [IN_PLACE, BY_RENAME] {
-        mounted.python(&format!("content = b'next'; {way}"));
+        save(way);
         assert!(says_why(), "{way}");
     }
 }
