@@ -66,6 +66,12 @@ pub enum Command {
     Unpin(PathArgs),
     /// Drop files from the cache, by path or by the name that `ls` shows
     Evict(PathArgs),
+    /// Print one digest that stands for the content of these files, to name what is made from them
+    Digest {
+        /// Files, in a mount or anywhere else
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
     /// Store, fetch and list KV values, starting a node if none is running
     #[command(subcommand)]
     Kv(KvCommand),

@@ -10,6 +10,8 @@ use futures::future::try_join_all;
 use tierio_transports::arena::Lease;
 use tierio_transports::to_usize;
 
+use tierio_transports::local::badge::NodeVersion;
+
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
 use crate::mirror::Stamp;
@@ -71,6 +73,11 @@ impl Reader {
 
     pub(crate) fn object(&self) -> &Arc<Object> {
         &self.member.source.object
+    }
+
+    pub fn version(&self) -> NodeVersion {
+        let is_universal = self.catalog.has_universal_versions();
+        NodeVersion { object: self.object().id.0, is_universal }
     }
 
     /// Tells prefetch of a read that [`Self::read`] does not make.

@@ -1,6 +1,7 @@
-//! Tells a client which node, mount and handle are behind what it has open.
+//! Tells a client which node, mount, handle and version are behind what it has open.
 
 use fuser::{Errno, FileHandle, ReplyIoctl};
+use tierio_cache::Lendable;
 use tierio_transports::local::badge::{Badge, Nameplate, SHOW_BADGE};
 use tierio_transports::wire::direct::OpenFile;
 
@@ -21,5 +22,12 @@ impl Badges {
         }
         let file = OpenFile { mount: self.mount, handle: handle.0 };
         reply.ioctl(0, &Badge { node: self.node.clone(), file }.encode());
+    }
+}
+
+pub fn answer_version(content: Option<Lendable>, reply: ReplyIoctl) {
+    match content {
+        Some(Lendable::Object(reader)) => reply.ioctl(0, &reader.version().encode()),
+        Some(Lendable::Value(_)) | None => reply.error(Errno::ENODATA),
     }
 }

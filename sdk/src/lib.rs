@@ -22,6 +22,7 @@
 #![warn(missing_docs)]
 
 mod device;
+mod digest;
 mod direct;
 mod error;
 mod get;
@@ -37,6 +38,8 @@ mod session;
 mod watch;
 
 pub use device::{CudaMemory, DeviceCopy, DeviceMemory, Staging};
+#[doc(hidden)]
+pub use digest::FileVersion;
 pub use direct::{File, SharedBuffer};
 pub use error::{Error, ErrorKind, Result};
 pub use get::Value;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod digest;
 mod doctor;
 mod kv;
 mod launch;
@@ -66,6 +67,7 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         Command::Pin(args) => manage::run(&cache_dir, Action::Pin, &args.paths),
         Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
         Command::Evict(args) => manage::run(&cache_dir, Action::Evict, &args.paths),
+        Command::Digest { files } => digest::run(cache_dir, &files),
         Command::Kv(command) => return kv::run(cache_dir, cli.config, command),
         Command::Device(command) => devices::run(&cache_dir, command),
         Command::StartNode(args) => {

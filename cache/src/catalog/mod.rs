@@ -162,6 +162,10 @@ impl Catalog {
         Ok(self.lookup(&reached).await?.value.map(|entry| (reached, entry)))
     }
 
+    pub fn has_universal_versions(&self) -> bool {
+        self.link.origin.has_universal_versions()
+    }
+
     /// Makes the next lookup of `path` ask the origin.
     pub async fn invalidate(&self, path: &Path) {
         self.entries.invalidate(path).await;

@@ -40,6 +40,12 @@ pub trait Origin: Send + Sync {
         self.name_of(Path::new(""))
     }
 
+    /// Whether a file's version stands for the same bytes on every machine, and for ever. One that
+    /// is made from a path and a time of change does not.
+    fn has_universal_versions(&self) -> bool {
+        false
+    }
+
     /// `None` for an origin that cannot be written to.
     fn sink(&self) -> Option<&dyn Sink> {
         None

@@ -16,9 +16,10 @@ use fuser::{
     ReplyIoctl, ReplyOpen, ReplyStatfs, Request, RequestId,
 };
 use tierio_cache::{Error, Kind, Space, View};
+use tierio_transports::local::badge::SHOW_VERSION;
 use tokio::runtime::Handle;
 
-use crate::badges::Badges;
+use crate::badges::{Badges, answer_version};
 use crate::callers::{Caller, Callers};
 use crate::handles::Handles;
 use crate::passthrough::Passthrough;
@@ -193,7 +194,10 @@ impl fuser::Filesystem for Filesystem {
         _: u32,
         reply: ReplyIoctl,
     ) {
-        self.badges.answer(handle, command, reply);
+        match command {
+            SHOW_VERSION => answer_version(self.shared.lendable(handle), reply),
+            _ => self.badges.answer(handle, command, reply),
+        }
     }
 
     /// An origin has no size to tell, so `df` shows the cache.

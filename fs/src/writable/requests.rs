@@ -16,7 +16,7 @@ use fuser::{
 };
 use rustix::fs::{FallocateFlags, FileType, OFlags};
 use tierio_cache::{Access, Change, Shape};
-use tierio_transports::local::badge::DISCARD;
+use tierio_transports::local::badge::{DISCARD, SHOW_VERSION};
 use tokio::runtime::Handle;
 
 use super::Shared;
@@ -24,7 +24,7 @@ use super::io::{Allocation, Position};
 use super::locks::{Lock, Strength};
 use super::terms::{MODE_BITS, STRENGTHS, access, done, lock, open_flags, time, wish};
 use crate::attributes::for_kernel;
-use crate::badges::Badges;
+use crate::badges::{Badges, answer_version};
 use crate::callers::Caller;
 use crate::serving;
 
@@ -553,7 +553,7 @@ impl fuser::Filesystem for Filesystem {
 
     fn ioctl(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         flags: IoctlFlags,
@@ -562,6 +562,11 @@ impl fuser::Filesystem for Filesystem {
         _: u32,
         reply: ReplyIoctl,
     ) {
+        if command == SHOW_VERSION {
+            return self.serve(request, |shared, _| async move {
+                answer_version(shared.lendable(handle).await, reply);
+            });
+        }
         if command != DISCARD || flags.contains(IoctlFlags::FUSE_IOCTL_DIR) {
             return self.badges.answer(handle, command, reply);
         }

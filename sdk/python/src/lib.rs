@@ -4,6 +4,7 @@ mod arguments;
 mod buffers;
 mod calls;
 mod device;
+mod digest;
 mod errors;
 mod file;
 mod kv;
@@ -11,6 +12,7 @@ mod node;
 mod queue;
 mod shared_buffer;
 mod stopping;
+mod watch;
 
 use pyo3::prelude::*;
 
@@ -27,6 +29,9 @@ mod native {
 
     #[pymodule_export]
     use super::shared_buffer::{SharedBuffer, allocate, import_buffer};
+
+    #[pymodule_export]
+    use super::{digest::FileVersion, watch::Watch};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

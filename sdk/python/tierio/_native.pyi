@@ -279,3 +279,20 @@ class Queue:
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, *_exception: object) -> None:
         """Close it. After an exception, reads of files are given up."""
+
+@final
+class FileVersion:
+    """What a path held at one moment. It is for tierio's own adapters."""
+
+    def __new__(cls, path: _Path) -> Self: ...
+    def is_current(self) -> bool: ...
+    def digest(self, cache_dir: _Path | None, program: _Path | None) -> bytes | None:
+        """It is equal only for equal bytes, on any machine. None if the file has changed since."""
+
+@final
+class Watch:
+    """The keys that a namespace loses on this node. It is for tierio's own adapters."""
+
+    def __new__(cls, kv: KV) -> Self: ...
+    def losses(self) -> list[bytes] | None:
+        """Those since the last call, which it waits a moment for. None if any may have gone."""

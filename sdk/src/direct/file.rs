@@ -49,7 +49,7 @@ enum Access {
     Write,
 }
 
-fn failure(verb: &str, path: &Path, error: &io::Error) -> Error {
+pub(crate) fn failure(verb: &str, path: &Path, error: &io::Error) -> Error {
     let errno = Errno::from_io_error(error).unwrap_or(match error.kind() {
         io::ErrorKind::InvalidInput => Errno::INVAL,
         _ => Errno::IO,

@@ -18,6 +18,7 @@ use tierio_transports::wire::kv::{KvRequest, KvResponse};
 use crate::session::{Attempt, Session, misfit, stopped};
 use crate::{Node, Result, Sink, Source};
 pub use buffer::SharedBuffer;
+pub(crate) use file::failure;
 pub use file::{File, require_one_each};
 
 impl Session {

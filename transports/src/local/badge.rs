@@ -10,6 +10,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use rustix::ioctl::opcode;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::PROTOCOL_VERSION;
@@ -24,6 +25,7 @@ const GROUP: u8 = 0xe7;
 pub const SHOW_BADGE: u32 = opcode::read::<[u8; BADGE_BYTES]>(GROUP, 1);
 /// Keeps what has been written and not synced from being published.
 pub const DISCARD: u32 = opcode::none(GROUP, 2);
+pub const SHOW_VERSION: u32 = opcode::read::<[u8; BADGE_BYTES]>(GROUP, 3);
 
 /// Which node serves a mount.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,22 +42,55 @@ pub struct Badge {
 
 impl Badge {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes =
-            postcard::to_stdvec(&(MARK, PROTOCOL_VERSION, self)).expect("it is plain data");
-        bytes.resize(BADGE_BYTES, 0);
-        bytes
+        encode(self)
     }
 
     /// `None` for a file outside tierio's mounts.
     pub fn of(file: &File) -> Option<Self> {
-        rustix::fs::fstatfs(file).ok().filter(|system| system.f_type == FUSE_MAGIC)?;
-        let mut bytes = [0u8; BADGE_BYTES];
-        // SAFETY: FUSE writes no more than the size that the request's number holds.
-        let status = unsafe { libc::ioctl(file.as_raw_fd(), SHOW_BADGE as _, bytes.as_mut_ptr()) };
-        match postcard::from_bytes(&bytes) {
-            Ok((MARK, PROTOCOL_VERSION.., badge)) if status == 0 => Some(badge),
-            _ => None,
-        }
+        ask(file, SHOW_BADGE)
+    }
+}
+
+/// The version of an origin's file that a handle reads.
+#[derive(Serialize, Deserialize)]
+pub struct NodeVersion {
+    pub object: [u8; 16],
+    /// Whether it stands for the same bytes on every machine.
+    pub is_universal: bool,
+}
+
+impl NodeVersion {
+    pub fn encode(&self) -> Vec<u8> {
+        encode(self)
+    }
+
+    /// `None` for a file outside tierio's mounts, or whose bytes are not yet an origin's.
+    pub fn of(file: &File) -> Option<Self> {
+        ask(file, SHOW_VERSION)
+    }
+}
+
+fn encode(answer: &impl Serialize) -> Vec<u8> {
+    let mut bytes =
+        postcard::to_stdvec(&(MARK, PROTOCOL_VERSION, answer)).expect("it is plain data");
+    bytes.resize(BADGE_BYTES, 0);
+    bytes
+}
+
+fn is_fuse(file: &File) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == FUSE_MAGIC)
+}
+
+fn ask<T: DeserializeOwned>(file: &File, request: u32) -> Option<T> {
+    if !is_fuse(file) {
+        return None;
+    }
+    let mut bytes = [0u8; BADGE_BYTES];
+    // SAFETY: FUSE writes no more than the size that the request's number holds.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), request as _, bytes.as_mut_ptr()) };
+    match postcard::from_bytes(&bytes) {
+        Ok((MARK, PROTOCOL_VERSION.., answer)) if status == 0 => Some(answer),
+        _ => None,
     }
 }
 

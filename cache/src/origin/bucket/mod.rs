@@ -229,6 +229,10 @@ impl Origin for Bucket {
         format!("{} {principal} {}", self.service.place(), self.prefix)
     }
 
+    fn has_universal_versions(&self) -> bool {
+        true
+    }
+
     fn home(&self) -> String {
         format!("{}/{}", self.service.place(), self.prefix)
     }

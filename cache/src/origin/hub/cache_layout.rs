@@ -137,6 +137,10 @@ impl Origin for CacheLayout {
         format!("{} {}", self.access.endpoint, self.access.token())
     }
 
+    fn has_universal_versions(&self) -> bool {
+        true
+    }
+
     /// No one address stands for the whole Hub, least of all on a mirror.
     async fn check(&self) -> Result<()> {
         Ok(())

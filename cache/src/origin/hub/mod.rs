@@ -175,6 +175,10 @@ impl Origin for Hub {
         )
     }
 
+    fn has_universal_versions(&self) -> bool {
+        true
+    }
+
     async fn check(&self) -> Result<()> {
         match self.resolve().await {
             Ok(_) => {

@@ -1,0 +1,23 @@
+//! The keys that a node has lost, for the adapters that report evictions.
+
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+
+use crate::kv::Kv;
+use crate::stopping::detached;
+
+#[pyclass(frozen, module = "tierio._native")]
+pub struct Watch(Mutex<tierio_sdk::Watch>);
+
+#[pymethods]
+impl Watch {
+    #[new]
+    fn new(kv: &Kv) -> Self {
+        Self(Mutex::new(kv.0.watch()))
+    }
+
+    fn losses(&self, py: Python<'_>) -> PyResult<Option<Vec<Vec<u8>>>> {
+        detached(py, || self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner).losses())
+    }
+}
