@@ -31,10 +31,12 @@ need cpio cpio
 need modprobe kmod
 need xz xz-utils
 need rdma iproute2
+# vLLM compiles its sampler, and its CPU kernels link to libnuma.
+need g++ g++
 # For rdma-sys.
 need pkg-config pkg-config
 if command -v dpkg-query >/dev/null; then
-    for package in busybox-static ibverbs-providers libibverbs-dev librdmacm-dev libclang-14-dev; do
+    for package in busybox-static ibverbs-providers libibverbs-dev librdmacm-dev libclang-14-dev libnuma1; do
         need_package "$package"
     done
 fi

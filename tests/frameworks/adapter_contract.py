@@ -160,7 +160,7 @@ class AdapterContract:
 
     def test_mistakes_are_errors_at_start(self, open_driver, new_server, monkeypatch):
         for settings, message in [
-            ({"name_space": "x"}, "no setting 'name_space'; it has cache_dir, namespace"),
+            ({"name_space": "x"}, "no setting 'name_space'; it has cache_dir, model_id, namespace"),
             ({"namespace": ""}, "namespace must be 1 to 255 bytes"),
             ({"timeout": "5s"}, "timeout must be seconds above 0"),
             ({"start": "no"}, "start must be true or false"),

@@ -32,7 +32,7 @@ class TestL2Connector(AdapterContract):
     def test_the_server_takes_the_manuals_flags(self):
         parser = argparse.ArgumentParser()
         ServerCommand().add_arguments(parser)
-        parsed = parser.parse_args(documented_command("LMCache server")[2:])
+        parsed = parser.parse_args(documented_command("lmcache", "The server")[2:])
         assert [json.loads(adapter) for adapter in parsed.l2_adapter] == [tierio_adapter()]
 
     def test_the_namespace_is_required_and_keeps_dtypes_apart(self, open_driver):

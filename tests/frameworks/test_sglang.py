@@ -69,7 +69,7 @@ class TestStorage(AdapterContract, ChainContract):
     def test_the_server_takes_the_manuals_flags(self):
         parser = argparse.ArgumentParser()
         ServerArgs.add_cli_args(parser)
-        parsed = parser.parse_args(documented_command("SGLang")[3:])
+        parsed = parser.parse_args(documented_command("sglang", "KV")[3:])
         assert parsed.enable_hierarchical_cache and parsed.hicache_storage_backend == "dynamic"
 
     def test_each_layout_round_trips_and_keeps_to_its_own_pages(self, open_driver):

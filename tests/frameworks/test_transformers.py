@@ -113,7 +113,7 @@ def test_the_manuals_snippet_generates_as_the_model_alone(server, kind):
     expected = model.generate(input_ids, max_new_tokens=8)
     for _ in range(2):
         names = {"model": model, "input_ids": input_ids}
-        exec(documented("transformers"), names)
+        exec(documented("frameworks", "transformers"), names)
         assert torch.equal(names["output"], expected)
         assert cached_tokens(model, expected) == 3 * BLOCK
 

@@ -36,7 +36,7 @@ def test_two_ranks_load_llama_from_a_mount_as_from_safetensors(mounts, tmp_path)
     model.save_pretrained(origin, max_shard_size="16MB")
     model_bytes = sum(path.stat().st_size for path in origin.glob("*.safetensors"))
     ours = {"load_format": "tierio"}
-    documented = documented_json("vLLM's weights", "--model-loader-extra-config")
+    documented = documented_json("vllm", "Weights", "--model-loader-extra-config")
     mount = str(mounts.add(origin))
     cases = {
         "theirs": [str(origin), {"load_format": "safetensors"}],

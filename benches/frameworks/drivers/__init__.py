@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy
 from numpy.typing import NDArray
 
-PAGE = Path(__file__).parents[3] / "docs/frameworks.md"
+MANUAL = Path(__file__).parents[3] / "docs"
 # A row of bytes for each value.
 Values = NDArray[numpy.uint8]
 
@@ -65,16 +65,16 @@ def leading(flags: list[bool]) -> int:
     return [*flags, False].index(False)
 
 
-def documented(heading: str) -> str:
-    """The first block of code under a heading of the manual's page."""
-    section = PAGE.read_text().split(f"\n## {heading}\n")[1]
-    return str(re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[0])
+def documented(page: str, heading: str, number: int = 0) -> str:
+    """A block of code under a heading of one of the manual's pages."""
+    section = (MANUAL / f"{page}.md").read_text().split(f"\n## {heading}\n")[1]
+    return str(re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[number])
 
 
-def documented_command(heading: str) -> list[str]:
-    return shlex.split(documented(heading).replace("\\\n", ""))
+def documented_command(page: str, heading: str, number: int = 0) -> list[str]:
+    return shlex.split(documented(page, heading, number).replace("\\\n", ""))
 
 
-def documented_json(heading: str, flag: str) -> Any:
-    words = documented_command(heading)
+def documented_json(page: str, heading: str, flag: str, number: int = 0) -> Any:
+    words = documented_command(page, heading, number)
     return json.loads(words[words.index(flag) + 1])

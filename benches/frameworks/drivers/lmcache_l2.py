@@ -19,7 +19,7 @@ HANG_SECONDS = 90
 
 
 def tierio_adapter(**settings: object) -> dict[str, Any]:
-    adapter: dict[str, Any] = documented_json("LMCache server", "--l2-adapter")
+    adapter: dict[str, Any] = documented_json("lmcache", "The server", "--l2-adapter")
     adapter["adapter_params"].update(settings)
     return adapter
 

@@ -20,7 +20,7 @@ CHUNK_TOKENS = 256
 
 
 def tierio_plugin(**settings: object) -> dict[str, Any]:
-    plugin: dict[str, Any] = yaml.safe_load(documented("LMCache in the engine"))
+    plugin: dict[str, Any] = yaml.safe_load(documented("lmcache", "In the engine"))
     for name, value in settings.items():
         plugin["extra_config"][f"remote_storage_plugin.tierio.{name}"] = value
     return plugin

@@ -20,9 +20,9 @@ Backend = tuple[str, Mapping[str, object]]
 
 
 def tierio_backend(**settings: object) -> Backend:
-    extra = documented_json("SGLang", "--hicache-storage-backend-extra-config")
+    extra = documented_json("sglang", "KV", "--hicache-storage-backend-extra-config")
     extra["tierio"].update(settings)
-    words = documented_command("SGLang")
+    words = documented_command("sglang", "KV")
     return words[words.index("--hicache-storage-backend") + 1], extra
 
 

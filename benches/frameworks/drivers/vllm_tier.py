@@ -22,7 +22,7 @@ STEP_SECONDS = 0.0005
 
 
 def transfer_config() -> Any:
-    return KVTransferConfig(**documented_json("vLLM", "--kv-transfer-config"))
+    return KVTransferConfig(**documented_json("vllm", "KV", "--kv-transfer-config"))
 
 
 def tierio_tier(**settings: object) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class Settings:
     cache_dir: str | os.PathLike[str] | None = None
     start: bool = True
     timeout: float = 10.0
+    model_id: str | None = None
 
     @classmethod
     def parse(cls, given: object, default_namespace: str | None) -> Self:
@@ -41,3 +42,5 @@ class Settings:
         require("cache_dir", isinstance(self.cache_dir, str | os.PathLike | None), "a path")
         require("start", isinstance(self.start, bool), "true or false")
         require("timeout", type(seconds) in (int, float) and seconds > 0, "seconds above 0")
+        is_id = self.model_id is None or (isinstance(self.model_id, str) and self.model_id != "")
+        require("model_id", is_id, "some text")
