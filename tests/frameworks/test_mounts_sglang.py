@@ -1,4 +1,4 @@
-"""SGLang's own `file` backend on a kv:// mount."""
+"""SGLang's file backend on a kv:// mount, as the manual has it."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import torch
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 
 from benches.frameworks.drivers import Model
-from benches.frameworks.drivers.sglang_storage import storage_config
+from benches.frameworks.drivers.sglang_storage import host_pool, storage_config, tierio_backend
 
 PAGES, PAGE_BYTES, RANKS = 64, 128 << 10, 4
 KEYS = [hashlib.sha256(bytes([number])).hexdigest() for number in range(PAGES)]
@@ -21,9 +21,14 @@ def directory(mounts, monkeypatch):
     return directory
 
 
-def file_backend(rank, **extra_config):
-    config = storage_config(Model("org/model", rank=rank, ranks=RANKS), extra_config)
-    return StorageBackendFactory.create_backend("file", config, None)
+def file_backend(rank, model="org/model", layout="page_first", **extra_config):
+    name, extra = tierio_backend("KV as files")
+    model = Model(model, layers=1, rank=rank, ranks=RANKS)
+    config = storage_config(model, {**extra, **extra_config})
+    pool = host_pool(model, 1, 1, layout)
+    backend = StorageBackendFactory.create_backend(name, config, pool)
+    backend.register_mem_pool_host(pool)
+    return backend
 
 
 def pages(rank):
@@ -62,14 +67,20 @@ def test_pages_outlast_the_node(mounts, directory):
 
         backend = file_backend(0)
         mounts.flush_and_kill_node()
-        # It takes only a missing file for a miss, which is why the docs prefer our own backend.
-        with pytest.raises(OSError, match="not connected"):
-            hits(backend, 0)
+        assert backend.batch_exists(KEYS) == 0 and not hits(backend, 0)
+        assert not backend.batch_set(KEYS, list(pages(0)))
         mounts.start_node()
         list(threads.map(check, range(RANKS)))
 
     assert file_backend(0).clear()
     assert not any(directory.iterdir())
+
+
+def test_other_models_and_layouts_miss(directory):
+    assert file_backend(0).batch_set(KEYS, list(pages(0)))
+    for other in (file_backend(0, model="other"), file_backend(0, layout="layer_first")):
+        assert other.batch_exists(KEYS) == 0 and not hits(other, 0)
+    assert len(hits(file_backend(0), 0)) == PAGES
 
 
 def test_its_own_eviction_goes_on_after_a_restart(mounts, directory):

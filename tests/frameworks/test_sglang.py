@@ -6,6 +6,8 @@ import itertools
 
 import numpy
 import pytest
+import sglang
+import tierio
 import torch
 from adapter_contract import (
     COUNT,
@@ -27,6 +29,8 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.server_args import ServerArgs
+from tierio._engine_connection import Connection
+from tierio._sglang_updates import updates
 
 from benches.frameworks.drivers import documented_command
 from benches.frameworks.drivers.sglang_storage import (
@@ -116,20 +120,70 @@ class TestStorage(AdapterContract, ChainContract):
         assert_misses(e5m2, 1)
         assert_loads(open_with("fp8_e4m3", "float8_e4m3fn"), 1, values)
 
-    def test_arguments_that_change_the_kv_are_kept_apart(self, open_driver):
+    @pytest.fixture
+    def open_with(self, open_driver):
         def open_with(**arguments):
             with runtime_context.get_context().override_server_args(**arguments):
                 return open_driver()
 
+        return open_with
+
+    def test_arguments_that_change_the_kv_are_kept_apart(self, open_with):
         values = store(open_with(), 1)
         for arguments in [
             {"json_model_override_args": '{"rope_theta": 1000000}'},
             {"load_format": "dummy"},
-            {"quantization_param_path": "scales.json"},
             {"dtype": "float16"},
+            {"quantization": "fp8"},
+            {"context_length": 4096},
+            {"attention_backend": "triton"},
+            {"mamba_ssm_dtype": "float16"},
+            {"speculative_draft_kv_cache_dtype": "fp8_e5m2"},
+            {"lora_target_modules": ["q_proj"]},
         ]:
             assert_misses(open_with(**arguments), 1)
-        assert_loads(open_with(load_format="safetensors"), 1, values)
+        for arguments in [
+            {"load_format": "safetensors"},
+            {"model_path": "/elsewhere", "served_model_name": "alias", "revision": "main"},
+            {"port": 8000, "max_running_requests": 7},
+        ]:
+            assert_loads(open_with(**arguments), 1, values)
+
+    def test_variables_and_releases_are_kept_apart(self, open_with, monkeypatch):
+        store(open_with(), 1)
+        with monkeypatch.context() as patch:
+            patch.setenv("SGLANG_ROPE_CACHE_FP32", "1")
+            assert_misses(open_with(), 1)
+        monkeypatch.setattr(sglang, "__version__", "1.0.0")
+        assert_misses(open_with(), 1)
+
+    def test_kv_scales_count_by_their_content(self, open_with, tmp_path):
+        def open_with_scales(name, text):
+            (tmp_path / name).write_text(text)
+            return open_with(quantization_param_path=str(tmp_path / name))
+
+        values = store(open_with_scales("scales.json", "[1]"), 1)
+        assert_misses(open_with_scales("scales.json", "[2]"), 1)
+        assert_loads(open_with_scales("moved.json", "[1]"), 1, values)
+
+    def test_a_decode_server_needs_a_model_id(self, open_driver):
+        with runtime_context.get_context().override_server_args(disaggregation_mode="decode"):
+            with pytest.raises(tierio.InvalidArgument, match="a prefill server .* its model_id"):
+                open_driver(model_id=None)
+            driver = open_driver()
+        assert_loads(driver, 1, store(driver, 1))
+
+    def test_a_load_that_an_update_overtakes_is_a_miss(self, open_driver, monkeypatch):
+        driver = open_driver()
+        store(driver, 1)
+        call = Connection.call
+
+        def call_during_update(*arguments):
+            monkeypatch.setattr(updates, "is_settled", False)
+            return call(*arguments)
+
+        monkeypatch.setattr(Connection, "call", call_during_update)
+        assert driver.load(1) == 0
 
     def test_mla_ranks_share_kv_but_not_states(self, open_driver):
         models = [dataclasses.replace(SMALL, rank=rank, ranks=2) for rank in (0, 1)]
@@ -171,7 +225,9 @@ class TestStorage(AdapterContract, ChainContract):
         assert driver.lookup(1) == driver.load(1) == COUNT
 
     def test_hybrid_lookups_agree_with_the_file_backend(self, open_driver, tmp_path):
-        files = SglangStorage(("file", {"file_storage_path": str(tmp_path)}), SMALL, COUNT, 16)
+        name, extra = tierio_backend("KV as files")
+        extra["file_storage_path"] = str(tmp_path)
+        files = SglangStorage((name, extra), SMALL, COUNT, 16)
         drivers, random = (open_driver(), files), numpy.random.default_rng(0)
         pools = {
             PoolName.SWA: (host_pool(SMALL, COUNT, 16, "page_first"), PoolHitPolicy.TRAILING_PAGES),

@@ -1,6 +1,7 @@
 """A storage backend of SGLang, as its cache controller uses it."""
 
 import json
+import threading
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -19,10 +20,10 @@ from . import Model, Values, documented_command, documented_json, hashes
 Backend = tuple[str, Mapping[str, object]]
 
 
-def tierio_backend(**settings: object) -> Backend:
-    extra = documented_json("sglang", "KV", "--hicache-storage-backend-extra-config")
-    extra["tierio"].update(settings)
-    words = documented_command("sglang", "KV")
+def tierio_backend(heading: str = "KV", **settings: object) -> Backend:
+    extra = documented_json("sglang", heading, "--hicache-storage-backend-extra-config")
+    extra.setdefault("tierio", {}).update(settings)
+    words = documented_command("sglang", heading)
     return words[words.index("--hicache-storage-backend") + 1], extra
 
 
@@ -55,8 +56,11 @@ def host_pool(model: Model, pages: int, page_tokens: int, layout: str, is_mla: b
 
 
 def storage_config(
-    model: Model, extra: Mapping[str, object], layout: str = "page_first", is_mla: bool = False
+    model: Model, extra: Mapping[str, Any], layout: str = "page_first", is_mla: bool = False
 ) -> Any:
+    if "tierio" in extra:
+        # No weights are loaded here, so the model's name has to stand for them.
+        extra = {**extra, "tierio": {"model_id": model.name, **extra["tierio"]}}
     return HiCacheStorageConfig(
         tp_rank=model.rank,
         tp_size=model.ranks,
@@ -106,7 +110,7 @@ class SglangStorage:
         # Its constructor needs a device and a process group, but its page transfers do not.
         controller = self._controller = object.__new__(HiCacheController)
         controller.storage_backend, controller.storage_host_pool = self.backend, self.pool
-        controller.page_size = page_tokens
+        controller.page_size, controller.storage_stop_event = page_tokens, threading.Event()
         if extra.get("interface_v1"):
             controller.page_get_func = controller._page_get_zero_copy
             controller.page_set_func = controller._page_set_zero_copy

@@ -2,30 +2,15 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 
 import torch
 from sglang.srt.mem_cache.pool_host import HostKVCache
 
 from ._engine_connection import Connection, log
 from ._engine_store import EngineStore, Parts
+from ._sglang_updates import updates
 
-# Whichever of these a kind of pool has decide the bytes of its pages.
-GEOMETRY = (
-    "layout",
-    "dtype",
-    "page_size",
-    "size_per_token",
-    "layer_num",
-    "start_layer",
-    "end_layer",
-    "head_num",
-    "head_dim",
-    "v_head_dim",
-    "head_group_num",
-    "kv_cache_dim",
-    "temporal_dtype",
-    "storage_format_tag",
-)
 PYBUF_WRITE = 0x200
 _view_of_memory = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
@@ -43,14 +28,20 @@ class Pages:
         may_be_in_place: bool,
     ) -> None:
         self._pool = pool
-        self._page_slots: int = getattr(pool, "logical_page_size", pool.page_size)
+        page_slots = getattr(pool, "logical_page_size", pool.page_size)
+        self._page_slots: int = getattr(pool, "storage_page_span", None) or page_slots
         self._is_in_place = may_be_in_place and self._has_addresses()
         if not self._is_in_place:
             # A pool that has neither says so here, at the start.
             pool.get_dummy_flat_data_page()
-        geometry = {name: getattr(pool, name, None) for name in GEOMETRY}
         # The two ways put a page's bytes in different orders.
-        self.store = EngineStore(connection, **identity, **geometry, in_place=self._is_in_place)
+        make_store = partial(EngineStore, connection, **identity, in_place=self._is_in_place)
+        self._store_for = lru_cache(maxsize=1)(make_store)
+
+    @property
+    def store(self) -> EngineStore:
+        """That of the weights which the engine has now."""
+        return self._store_for(update=updates.latest)
 
     def save(
         self, keys: Sequence[str], slots: torch.Tensor | None, *, chain: bool, after: str | None
