@@ -8,6 +8,11 @@ use crate::status::{INVALID, Outcome, Status, say};
 pub const MAX_KEY_BYTES: usize = 255;
 pub const MAX_BATCH_KEYS: usize = 16384;
 
+/// Other clients of the namespace may have keys that UBS-IO cannot.
+pub fn is_c_key(key: &[u8]) -> bool {
+    key.len() <= MAX_KEY_BYTES && !key.contains(&0)
+}
+
 fn refuse<T>(cause: String) -> Outcome<T> {
     say(cause);
     Err(INVALID)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tierio_sdk::{Kv, Result, Watch};
 
-use crate::arguments::{MAX_BATCH_KEYS, MAX_KEY_BYTES};
+use crate::arguments::{MAX_BATCH_KEYS, is_c_key};
 use crate::known::Known;
 
 const RECOVERED: i32 = 0;
@@ -82,10 +82,8 @@ impl Watcher {
     }
 
     fn compare_with_listing(&mut self) -> Result<()> {
-        // Other clients of the namespace may have keys that UBS-IO cannot.
-        let is_c_key = |key: &Vec<u8>| key.len() <= MAX_KEY_BYTES && !key.contains(&0);
         let listed: Vec<_> =
-            self.kv.list("")?.into_iter().map(|one| one.key).filter(is_c_key).collect();
+            self.kv.list("")?.into_iter().map(|one| one.key).filter(|key| is_c_key(key)).collect();
         if self.listed_keys.replace(listed.len()).is_none() {
             self.known.add(listed.iter().cloned());
             self.listener.tell(RECOVERED, &listed);

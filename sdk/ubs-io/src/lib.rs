@@ -8,14 +8,16 @@ mod arguments;
 mod config;
 mod events;
 mod known;
+mod scan;
 mod status;
 mod store;
 
 use std::ffi::{c_char, c_void};
-use std::ptr::from_mut;
+use std::ptr::{from_mut, null};
 
 use arguments::{KeyStat, Keys, buffers, buffers_mut, check_count, fill};
 use events::{Callback, Listener};
+use scan::{Item, Page};
 use status::{ERROR, INVALID, NOT_FOUND, OK, Status, guard, say};
 use store::Store;
 
@@ -152,6 +154,35 @@ unsafe extern "C" fn UbsioKvCacheBatchStat(
         let keys = keys.read(count)?;
         fill(stats, || Ok(keys.iter().zip(Store::get()?.lengths(&keys)).map(stat).collect()))
     })
+}
+
+/// The caller has the page until it frees it, or until `Exit`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn UbsioKvCacheScanKey(
+    items: *mut *const Item,
+    count: *mut u64,
+    has_more: *mut bool,
+) -> Status {
+    guard(|| {
+        check_count(items, 1).and(check_count(count, 1)).and(check_count(has_more, 1))?;
+        let outcome = Store::get().and_then(|store| store.scan());
+        let page = outcome.as_ref().unwrap_or(&Page::EMPTY);
+        // SAFETY: as the caller promises.
+        unsafe { (*items, *count, *has_more) = (page.items, page.count, page.has_more) };
+        outcome.map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn UbsioKvCacheFreeScanKeyResult(items: *mut *const Item) {
+    guard(|| {
+        // SAFETY: as the caller promises.
+        let page = if items.is_null() { null() } else { unsafe { items.replace(null()) } };
+        if !page.is_null() {
+            Store::get()?.free_page(page);
+        }
+        Ok(())
+    });
 }
 
 /// Callers own their buffers, so there is nothing to free.

@@ -6,9 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use tierio_sdk::{ErrorKind, Kv, Node, Put, PutOptions};
 use tierio_transports::lock;
 
+use crate::arguments::is_c_key;
 use crate::config;
 use crate::events::{Listener, Reporter};
 use crate::known::Known;
+use crate::scan::{Item, Page, Scan};
 use crate::status::{ERROR, NO_SPACE, NOT_FOUND, OK, Outcome, Status, say};
 
 const NAMESPACE: &str = "ubsio";
@@ -18,6 +20,7 @@ pub struct Store {
     /// For as long as a reporter runs.
     known: Mutex<Weak<Known>>,
     is_failing: AtomicBool,
+    scan: Scan,
 }
 
 struct Process {
@@ -58,8 +61,8 @@ impl Store {
             let connect = |options| Node::connect(options)?.kv(NAMESPACE);
             let kv = config::options().and_then(|it| connect(it).map_err(|e| e.to_string()));
             let kv = kv.inspect_err(|cause| say(cause)).map_err(|_| ERROR)?;
-            let (known, is_failing) = Default::default();
-            process.store = Some(Arc::new(Self { kv, known, is_failing }));
+            let (known, is_failing, scan) = Default::default();
+            process.store = Some(Arc::new(Self { kv, known, is_failing, scan }));
             restart_reporter(process);
         }
         Ok(())
@@ -123,6 +126,22 @@ impl Store {
 
     pub fn lengths(&self, keys: &[&[u8]]) -> Vec<Option<usize>> {
         self.unless_failed(self.kv.lengths(keys)).unwrap_or_else(|| vec![None; keys.len()])
+    }
+
+    pub fn scan(&self) -> Outcome<Page> {
+        self.scan.next_page(|| {
+            let mut listed = self.unless_failed(self.kv.list("")).ok_or(ERROR)?;
+            listed.retain(|one| is_c_key(&one.key));
+            // The caller now counts on these keys, so it has to hear when they go.
+            if let Some(known) = lock(&self.known).upgrade() {
+                known.add(listed.iter().map(|one| one.key.clone()));
+            }
+            Ok(listed)
+        })
+    }
+
+    pub fn free_page(&self, items: *const Item) {
+        self.scan.take_back(items);
     }
 
     pub fn delete(&self, keys: &[&[u8]]) -> Status {
