@@ -3,16 +3,20 @@
 SGLang's scheduler, loaders, radix cache, cache controller and HTTP server run as they are.
 """
 
-import ctypes
+import gc
 import multiprocessing
 import os
 import runpy
 import signal
+import subprocess
 import sys
+import tempfile
 
 import torch
-from mounting import CLONE_NEWNS
+from mounting import enter_mount_namespace
 from sglang_models import TUNED, tensors
+
+from benches.frameworks.network import join
 
 
 def back_up(pool, device_pool, host_indices, device_indices, io_backend):
@@ -47,28 +51,41 @@ def stand_in_for_gpu():
     MHATokenToKVPoolHost.load_to_device_per_layer = load
 
 
-def serve(arguments, environment, mount_namespace, log_path):
+def join_test(thread):
+    """Takes the network and the mounts of the test, given its thread's folder in /proc."""
+    for kind in ("net", "mnt"):
+        with open(f"{thread}/ns/{kind}") as namespace:
+            join(namespace.fileno())
+
+
+def serve(thread, arguments, environment, log_path):
     # The test ends the server and all its processes through this group.
     os.setsid()
     with open(log_path, "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    with open(mount_namespace) as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNS) == 0
+    join_test(thread)
+    # A killed server would leave its sockets and OpenMP's files behind.
+    enter_mount_namespace()
+    tempfile.tempdir = "/dev/shm"
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", tempfile.tempdir], check=True)
     os.environ.clear()
     os.environ.update(environment)
     stand_in_for_gpu()
     # A spawned scheduler would lack the stand-ins, and spend ten seconds on its imports.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
+    # SGLang collects garbage at every flush, which takes half a second among all its imports.
+    gc.collect = lambda *_: 0
     sys.argv = ["sglang.launch_server", *arguments]
     runpy.run_module("sglang.launch_server", run_name="__main__")
 
 
-def broadcast(port, tune):
+def broadcast(thread, port, tune):
     """Is a trainer that sends one tensor, and stays until it is ended."""
     from sglang.srt.utils import init_custom_process_group
 
+    join_test(thread)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

@@ -57,6 +57,13 @@ class Refused(Exception):
     """The server ended without serving. Its text is the server's log."""
 
 
+def start_process(work, *arguments):
+    thread = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
+    process = processes.Process(target=work, args=(thread, *arguments))
+    process.start()
+    return process
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -84,16 +91,8 @@ class Sglang:
         self._http.trust_env = False
         self._http.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
         environment = {**os.environ, **VARIABLES, **variables}
-        self._process = processes.Process(
-            target=sglang_on_cpu.serve,
-            args=(
-                [*ON_CPU, "--port", str(self._port), *map(str, arguments)],
-                environment,
-                f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/mnt",
-                log_path,
-            ),
-        )
-        self._process.start()
+        arguments = [*ON_CPU, "--port", str(self._port), *map(str, arguments)]
+        self._process = start_process(sglang_on_cpu.serve, arguments, environment, log_path)
 
     def wait_until_ready(self):
         def is_up():

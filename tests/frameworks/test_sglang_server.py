@@ -17,14 +17,14 @@ from sglang_server import (
     Sglang,
     free_port,
     manual_arguments,
-    processes,
+    start_process,
 )
 
 from benches.frameworks.drivers.sglang_storage import tierio_backend
 
 
 @pytest.fixture
-def launch(server, tmp_path):
+def launch(network, server, tmp_path):
     """Starts a server, and ends the one before it."""
     logs = (tmp_path / f"sglang-{number}.log" for number in itertools.count())
 
@@ -139,8 +139,7 @@ def update_from_tensor(sglang, tune):
 
 def update_from_trainer(sglang, tune):
     port = free_port()
-    trainer = processes.Process(target=sglang_on_cpu.broadcast, args=(port, tune))
-    trainer.start()
+    trainer = start_process(sglang_on_cpu.broadcast, port, tune)
     try:
         peer = {"master_address": "127.0.0.1", "master_port": port, "backend": "gloo"}
         sglang.call("init_weights_update_group", **peer, rank_offset=1, world_size=2)
