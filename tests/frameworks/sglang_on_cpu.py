@@ -8,15 +8,13 @@ import multiprocessing
 import os
 import runpy
 import signal
-import subprocess
 import sys
 import tempfile
 
 import torch
-from mounting import enter_mount_namespace
 from sglang_models import TUNED, tensors
 
-from benches.frameworks.network import join
+from benches.frameworks.isolation import join
 
 
 def back_up(pool, device_pool, host_indices, device_indices, io_backend):
@@ -65,10 +63,8 @@ def serve(thread, arguments, environment, log_path):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     join_test(thread)
-    # A killed server would leave its sockets and OpenMP's files behind.
-    enter_mount_namespace()
+    # A killed server leaves its sockets behind, and this folder goes with the test.
     tempfile.tempdir = "/dev/shm"
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", tempfile.tempdir], check=True)
     os.environ.clear()
     os.environ.update(environment)
     stand_in_for_gpu()

@@ -2,13 +2,15 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import socket
 import sys
 import threading
+from multiprocessing import forkserver
+from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import NamedTuple
+from unittest import mock
 
 import requests
 import sglang_on_cpu
@@ -40,11 +42,23 @@ VARIABLES = {
     "LIBRARY_PATH": f"{sys.base_prefix}/lib",
 }
 
-# Servers are forked from a process that has made SGLang's imports once.
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
+# Servers are forked from a process that has made SGLang's imports once. It is not Python's usual
+# one, since that has a single list of imports, which other frameworks' tests set too.
+_FORK_SERVER = forkserver.ForkServer()
+_FORK_SERVER.set_forkserver_preload(
     ["sglang.srt.entrypoints.http_server", "sglang.srt.models.registry"]
 )
+
+
+class _Process(ForkServerProcess):
+    def start(self):
+        connect = _FORK_SERVER.connect_to_new_process
+        with mock.patch.object(forkserver, "connect_to_new_process", connect):
+            super().start()
+
+
+processes = ForkServerContext()
+processes.Process = _Process
 
 
 class Answer(NamedTuple):
