@@ -23,7 +23,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
 .PHONY: test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
-.PHONY: bench-scale
+.PHONY: bench-scale bench-vllm
 
 # The tests mostly wait, so more of them run at once than there are cores. They send signals that
 # `nohup` or a script's `&` would have their children ignore.
@@ -49,8 +49,8 @@ check-aarch64:
 
 # The frameworks come without bytecode, so what one process compiles is kept for the next.
 test-frameworks: frameworks-package
-	PYTHONDONTWRITEBYTECODE= $(AS_ROOT) $(FRAMEWORKS)/python/bin/python -m pytest --quiet \
-		-p no:cacheprovider tests/frameworks $(if $(ONLY),-k "$(ONLY)")
+	cargo build --locked --release --workspace
+	PYTHONDONTWRITEBYTECODE= $(AS_ROOT) tools/test-frameworks.sh "$(FRAMEWORKS)" "$(ONLY)"
 
 lint: tools
 	cargo fmt --all --check
@@ -64,7 +64,7 @@ lint: tools
 	packaging/licences.py check
 	python -m benches.chart --check
 
-bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-load
+bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-vllm bench-tensors bench-load
 
 bench-load: tools
 	cargo build --locked --release
@@ -82,8 +82,15 @@ bench-writes: package
 bench-scale: package
 	$(AS_ROOT) $(VENV)/bin/python -m benches.scale $(BENCH)
 
+# Later options win, so BENCH may name other parts.
 bench-frameworks: frameworks-package
-	$(FRAMEWORKS)/python/bin/python -m benches.frameworks $(BENCH)
+	PYTHONPATH=$(FRAMEWORKS)/newest $(FRAMEWORKS)/python/bin/python -m benches.frameworks \
+		--parts vllm sglang lmcache-server lmcache-engine first-token $(BENCH)
+
+# On the release that has a CPU build.
+bench-vllm: frameworks-package
+	$(AS_ROOT) env PYTHONPATH=$(FRAMEWORKS)/oldest:$(CURDIR) $(FRAMEWORKS)/python/bin/python \
+		-m benches.frameworks --parts vllm-first-token vllm-ready --rounds 9 $(BENCH)
 
 bench-tensors: package $(RUNAI)
 	PYTHONPATH=$(dir $(RUNAI)) $(VENV)/bin/python -m benches.tensors $(BENCH)

@@ -1,4 +1,4 @@
-"""Time each adapter beside its framework's own file backend, and a first token with reuse.
+"""Time each adapter beside its framework's own file backend, and engines with and without reuse.
 
 Contenders take turns within each round, and the figures are medians over the rounds.
 """
@@ -11,24 +11,29 @@ from pathlib import Path
 
 from .environment import OFFLINE
 
-PARTS = ("vllm", "sglang", "lmcache-server", "lmcache-engine", "first-token")
+ADAPTERS = ("vllm", "sglang", "lmcache-server", "lmcache-engine")
+# Each has a module of its name.
+ENGINES = ("first-token", "vllm-first-token", "vllm-ready")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=ADAPTERS + ENGINES, required=True)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     os.environ.update(OFFLINE, LMCACHE_LOG_LEVEL="ERROR", VLLM_LOGGING_LEVEL="ERROR")
     for part in options.parts:
         with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:
-            if part == "first-token":
-                importlib.import_module(".first_token", __package__).run(Path(name), options.rounds)
+            if part in ENGINES:
+                module = importlib.import_module("." + part.replace("-", "_"), __package__)
+                module.run(Path(name), options.rounds)
             else:
                 importlib.import_module(".adapters", __package__).run(
                     part, Path(name), options.rounds
                 )
 
 
-main()
+# The servers' parent process imports this module again.
+if __name__ == "__main__":
+    main()

@@ -5,10 +5,13 @@ import os
 from pathlib import Path
 
 import pytest
-from mounting import Mounts, enter_mount_namespace
+from engines import FLAGS, save_model
+from mounting import Mounts
 from serving import forget_settings, temporary_server
 
 from benches.frameworks.environment import OFFLINE
+from benches.frameworks.isolation import enter_mount_namespace, isolated
+from benches.frameworks.vllm_on_cpu.server import vllm_serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -50,6 +53,30 @@ def mounts(new_server):
     mounts.start_node()
     yield mounts
     mounts.detach()
+
+
+@pytest.fixture
+def network():
+    """Ask for it before any node that is to reach a port."""
+    with isolated():
+        yield
+
+
+@pytest.fixture
+def serve(network, tmp_path, monkeypatch):
+    """Starts `vllm serve` on a CPU, for a block. It is a client of `node`."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
+
+    def serve(node, model, *flags, **env):
+        env = {"TIERIO_CACHE_DIR": str(node.cache_dir), **env}
+        return vllm_serve(model, [*FLAGS, *flags], tmp_path / "vllm.log", env)
+
+    return serve
+
+
+@pytest.fixture
+def tiny_llama(tmp_path):
+    return save_model(tmp_path / "models/llama")
 
 
 @pytest.fixture(scope="session")

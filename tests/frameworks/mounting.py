@@ -1,21 +1,9 @@
 """A node's mounts, in a mount namespace, so that a test can leave none behind."""
 
-import ctypes
-import os
 import signal
 import subprocess
 
 from serving import HANG_SECONDS, PROGRAM
-
-CLONE_NEWNS = 0x20000
-
-
-def enter_mount_namespace():
-    """For this thread, and the threads and processes that it starts from now on."""
-    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS):
-        cause = os.strerror(ctypes.get_errno())
-        raise PermissionError(f"cannot make a mount namespace: {cause}; use `make test-frameworks`")
-    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
 
 
 class Mounts:

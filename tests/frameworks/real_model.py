@@ -4,15 +4,17 @@ import contextlib
 import sys
 
 import torch
-from lmcache.v1.cache_engine import LMCacheEngineBuilder
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.gpu_connector.mock_gpu_connector import MockGPUConnector
 from serving import eventually
 from tierio.transformers import PrefixCache
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from benches.frameworks.drivers import Model
+from benches.frameworks.drivers.lmcache_modules import in_engine
 from benches.frameworks.drivers.lmcache_remote import metadata_of, tierio_plugin
+
+LMCacheEngineBuilder = in_engine("cache_engine").LMCacheEngineBuilder
+LMCacheEngineConfig = in_engine("config").LMCacheEngineConfig
+MockGPUConnector = in_engine("gpu_connector.mock_gpu_connector").MockGPUConnector
 
 SMOL = Model("SmolLM2-135M", layers=30, heads=3, head_size=64, dtype="float32")
 CHUNK_TOKENS = 32

@@ -16,11 +16,15 @@ from adapter_contract import (
     store,
 )
 from lmcache.v1.exceptions import IrrecoverableException
-from lmcache.v1.health_monitor.checks.remote_backend_check import RemoteBackendHealthCheck
 from lmcache.v1.memory_management import MemoryFormat
 from serving import HANG_SECONDS, eventually
 
+from benches.frameworks.drivers.lmcache_modules import in_engine
 from benches.frameworks.drivers.lmcache_remote import LmcacheRemote, tierio_plugin
+
+RemoteBackendHealthCheck = in_engine(
+    "health_monitor.checks.remote_backend_check"
+).RemoteBackendHealthCheck
 
 
 def begin(driver, call):
@@ -90,6 +94,10 @@ class TestRemoteConnector(AdapterContract, ChainContract):
     def test_layerwise_loading_is_refused(self, server):
         with pytest.raises(IrrecoverableException, match="use_layerwise"):
             LmcacheRemote({**tierio_plugin(), "use_layerwise": True}, SMALL, COUNT)
+
+    def test_an_engine_that_does_not_say_which_weights_it_has_is_refused(self, open_driver):
+        with pytest.raises(IrrecoverableException, match=r"tierio.vllm_lmcache.*model_id"):
+            open_driver(model_id=None)
 
     def test_a_prefetch_gives_the_prefix_and_frees_the_rest(self, open_driver, kv):
         driver = open_driver()

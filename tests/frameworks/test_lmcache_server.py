@@ -4,26 +4,24 @@ import argparse
 import json
 import subprocess
 
-import pytest
-import tierio
 from adapter_contract import (
     COUNT,
-    SMALL,
     AdapterContract,
     assert_loads,
     assert_misses,
     store,
 )
+from engines import LMCACHE
 from lmcache.cli.commands.server import ServerCommand
-from serving import HANG_SECONDS, PROGRAM
+from serving import HANG_SECONDS
 
 from benches.frameworks.drivers import Model, documented_command
 from benches.frameworks.drivers.lmcache_l2 import LmcacheL2, tierio_adapter
 
 
 class TestL2Connector(AdapterContract):
-    namespace = "lmcache-vllm-bf16"
-    # The server does not tell a plug-in the dtype.
+    namespace = "lmcache"
+    # The dtype is in a request's label, or in the `model_id`.
     other_models = [{"name": "other"}, {"rank": 1, "ranks": 2}]
 
     def make(self, model, **settings):
@@ -35,11 +33,12 @@ class TestL2Connector(AdapterContract):
         parsed = parser.parse_args(documented_command("lmcache", "The server")[2:])
         assert [json.loads(adapter) for adapter in parsed.l2_adapter] == [tierio_adapter()]
 
-    def test_the_namespace_is_required_and_keeps_dtypes_apart(self, open_driver):
-        with pytest.raises(tierio.InvalidArgument, match="needs a namespace"):
-            LmcacheL2({**tierio_adapter(), "adapter_params": {}}, SMALL, COUNT)
-        store(open_driver(), 1)
-        assert_misses(open_driver(namespace="lmcache-vllm-fp16"), 1)
+    def test_keys_that_do_not_say_whose_they_are_miss(self, open_driver, kv, caplog):
+        driver = open_driver(model_id=None)
+        store(driver, 1)
+        assert not driver.last_store.is_successful() and not kv.keys()
+        assert_misses(driver, 1)
+        assert caplog.text.count("tierio.vllm_lmcache") == 1 and "model_id" in caplog.text
 
     def test_a_store_says_whether_it_succeeded(self, open_driver, kv):
         driver = open_driver()
@@ -72,8 +71,13 @@ class TestL2Connector(AdapterContract):
         assert driver.lookup(1) == COUNT
 
     def test_lmcaches_own_benchmark_verifies_it(self, kv):
-        command = [PROGRAM.with_name("lmcache"), "bench", "l2", "--no-skip-verify"]
-        command += ["--in-flight", "4", "--l2-adapter", json.dumps(tierio_adapter())]
+        command = [*LMCACHE, "bench", "l2", "--no-skip-verify"]
+        command += [
+            "--in-flight",
+            "4",
+            "--l2-adapter",
+            json.dumps(tierio_adapter(model_id="bench")),
+        ]
         done = subprocess.run(command, capture_output=True, text=True, timeout=HANG_SECONDS)
         assert done.returncode == 0, done.stdout + done.stderr
         assert "[Verify] All 128 keys" in done.stdout

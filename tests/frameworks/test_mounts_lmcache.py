@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from engines import LMCACHE
 from lmcache.utils import CacheEngineKey
-from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.memory_management import MemoryFormat
-from lmcache.v1.metadata import LMCacheMetadata
-from lmcache.v1.storage_backend.connector import CreateConnector
-from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
 from serving import HANG_SECONDS
+
+from benches.frameworks.drivers.lmcache_modules import in_engine
+
+LMCacheEngineConfig = in_engine("config").LMCacheEngineConfig
+LMCacheMetadata = in_engine("metadata").LMCacheMetadata
+CreateConnector = in_engine("storage_backend.connector").CreateConnector
+LocalCPUBackend = in_engine("storage_backend.local_cpu_backend").LocalCPUBackend
 
 MODEL, DTYPE, CHUNKS = "org/model", torch.bfloat16, 16
 # Layers, K and V, tokens, heads and the size of a head: 2 MiB.
@@ -118,7 +120,7 @@ def test_writers_of_one_chunk_leave_it_whole(mounts, runner_and_backend):
 @pytest.mark.parametrize("adapter", ["fs", "fs_native"])
 def test_the_server_s_adapter_passes_lmcache_s_own_check(mounts, adapter):
     config = {"type": adapter, "base_path": str(mounts.add("kv://lmcache"))}
-    command = [Path(sys.executable).with_name("lmcache"), "bench", "l2", "--no-skip-verify"]
+    command = [*LMCACHE, "bench", "l2", "--no-skip-verify"]
     command += ["--l2-adapter", json.dumps(config), "--num-keys", "8", "--in-flight", "4"]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=HANG_SECONDS)
     assert result.returncode == 0 and "All 32 keys data verified" in result.stdout, result.stdout

@@ -4,7 +4,6 @@ import copy
 import gc
 import os
 import runpy
-import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ import real_model
 import tierio
 import torch
 import transformers
+from pools import start_pool
 from serving import HANG_SECONDS, eventually
 from tierio.transformers import PrefixCache
 
@@ -22,28 +22,6 @@ from benches.frameworks.drivers import documented
 
 ROOT = Path(__file__).parents[2]
 BLOCK = 32
-
-
-def start_pool(new_server):
-    with socket.socket() as first, socket.socket() as second:
-        for reserved in (first, second):
-            reserved.bind(("127.0.0.1", 0))
-        urls = [f"tcp://127.0.0.1:{reserved.getsockname()[1]}" for reserved in (first, second)]
-    servers = [new_server() for _ in urls]
-    for server, url in zip(servers, urls, strict=True):
-        sizes = ("--memory", "256M", "--disk", "1G")
-        server.start(*sizes, "--listen", url, "--pool", ",".join(urls), "--pool-timeout", "30s")
-    writer, reader = (server.kv() for server in servers)
-    # The first node found the second absent, and takes a moment to try it again.
-    keys = [str(number) for number in range(64)]
-    eventually(
-        lambda: (
-            all(writer.put_many(keys, [b"x"] * len(keys), chain=False))
-            and all(reader.exists_many(keys))
-            and all(server.stats()["kv"]["keys"] for server in servers)
-        )
-    )
-    return servers
 
 
 def tiny_model(kind="Llama", seed=0, **changes):
@@ -79,7 +57,7 @@ def test_logits_are_identical_after_a_restart_and_on_another_node(
     command = [sys.executable, real_model.__file__, model_dir, tmp_path / "logits"]
     subprocess.run(
         [*command, server.cache_dir, first.cache_dir],
-        env={**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/sdk/python/tests"},
+        env={**os.environ, "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}/sdk/python/tests"},
         check=True,
         timeout=3 * HANG_SECONDS,
     )
@@ -146,6 +124,48 @@ def test_other_weights_dtypes_and_configurations_miss(server):
     ):
         assert cached_tokens(other, input_ids) == 0
     assert cached_tokens(model, input_ids, block_tokens=16) == 0
+
+
+def test_one_changed_value_of_any_weight_misses(server):
+    model, input_ids = tiny_model(), prompt(BLOCK + 1)
+    PrefixCache(model).store(input_ids, computed(model, input_ids))
+    for name, _ in model.named_parameters():
+        other = copy.deepcopy(model)
+        other.get_parameter(name).data.view(-1)[-7] += 0.001
+        assert cached_tokens(other, input_ids) == 0, name
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda weight: weight.data[7, 3].add_(0.001),
+        lambda weight: weight.data.neg_(),
+        lambda weight: weight.data.copy_(weight.data.roll(1, 0)),
+        lambda weight: weight.data.copy_(weight.data.roll(2, 1)),
+        lambda weight: setattr(weight, "data", weight.data * 2),
+    ],
+    ids=["one value", "signs", "rows", "columns", "new memory"],
+)
+def test_a_live_update_is_seen_even_if_it_leaves_no_trace(server, update):
+    model, input_ids = tiny_model(), prompt(BLOCK + 1)
+    prefixes, weight = PrefixCache(model), model.model.embed_tokens.weight
+    original, earlier, begun = weight.data.clone(), computed(model, input_ids), prefixes.restore([])
+    model(input_ids, cache=begun)
+    assert prefixes.store(input_ids, earlier) == BLOCK
+
+    update(weight)
+    cache = prefixes.restore(input_ids)
+    assert cache.get_seq_length() == 0
+    # These hold the KV of the earlier weights.
+    assert prefixes.store(input_ids, earlier) == prefixes.store(input_ids, begun) == 0
+    model(input_ids, cache=cache)
+    assert prefixes.store(input_ids, cache) == BLOCK
+    restored = PrefixCache(model).restore(input_ids)
+    assert torch.equal(restored.layers[-1].keys, cache.layers[-1].keys[:, :, :BLOCK])
+
+    weight.data.copy_(original)
+    restored = prefixes.restore(input_ids)
+    assert torch.equal(restored.layers[-1].keys, earlier.layers[-1].keys[:, :, :BLOCK])
 
 
 def test_weights_in_buffers_and_the_choice_of_adapter_count(server):

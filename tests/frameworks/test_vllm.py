@@ -1,10 +1,8 @@
 """vLLM's secondary tier, made by vLLM's own factories from the manual's configuration."""
 
-import json
-import re
-
 import numpy
 import pytest
+import tierio
 from adapter_contract import (
     COUNT,
     SMALL,
@@ -16,14 +14,13 @@ from adapter_contract import (
     store,
 )
 from serving import eventually
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.v1.kv_offload.base import LookupResult, ScheduleEndContext
+from vllm.v1.kv_offload.base import LookupResult
+from vllm.v1.kv_offload.config import OffloadingGroupConfig
 
-from benches.frameworks.drivers import PAGE
-from benches.frameworks.drivers.vllm_tier import VllmTier, tierio_tier
+from benches.frameworks.drivers.vllm_tier import STEP, VllmTier, tierio_tier
 
-STEP = ScheduleEndContext((), ())
+# The oldest vLLM does not say which layers have a window.
+WINDOW_HEAD_LEFT = 0 if hasattr(OffloadingGroupConfig, "sliding_window_size_in_chunks") else 2
 
 
 def settle(manager, request, keys):
@@ -45,13 +42,9 @@ class TestTier(AdapterContract, ChainContract):
     def make(self, model, layout="NHD", window_chunks=None, **settings):
         return VllmTier(tierio_tier(**settings), model, COUNT, layout, window_chunks)
 
-    def test_the_manual_names_connectors_whose_failed_loads_are_recomputed(self):
-        blocks = re.findall(r"--kv-transfer-config '(.*?)'", PAGE.read_text(), re.DOTALL)
-        configs = [KVTransferConfig(**json.loads(block)) for block in blocks]
-        assert len(configs) == 3
-        for config in configs:
-            assert config.kv_connector in KVConnectorFactory._registry
-            assert config.kv_load_failure_policy == "recompute"
+    def test_outside_an_engine_it_needs_a_model_id(self, open_driver):
+        with pytest.raises(tierio.InvalidArgument, match="Set its model_id"):
+            open_driver(model_id=None)
 
     def test_another_layout_misses(self, open_driver):
         store(open_driver(), 1)
@@ -102,7 +95,7 @@ class TestTier(AdapterContract, ChainContract):
         assert [result.success for result in tier.get_finished_jobs()] == [True, True]
         assert numpy.array_equal(driver.read()[4], values[0])
 
-    @pytest.mark.parametrize(("window_chunks", "head_left"), [(None, 2), (2, 0)])
+    @pytest.mark.parametrize(("window_chunks", "head_left"), [(None, 2), (2, WINDOW_HEAD_LEFT)])
     def test_unordered_jobs_make_one_chain(self, open_driver, kv, window_chunks, head_left):
         driver = open_driver(SMALL, window_chunks=window_chunks)
         request, keys = driver.request(1)

@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from serving import HANG_SECONDS, eventually
-from tierio._vllm_loader import TierioLoader
+from tierio._vllm.loader import TierioLoader
 from vllm.config import LoadConfig
 
 from benches.frameworks.drivers import documented_json

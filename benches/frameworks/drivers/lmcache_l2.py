@@ -36,6 +36,9 @@ class LmcacheL2:
     def __init__(self, adapter: Mapping[str, object], model: Model, count: int) -> None:
         self.count, self.value_bytes = count, CHUNK_TOKENS * model.token_bytes
         self._model = model
+        if isinstance(given := adapter.get("adapter_params"), dict):
+            # As for an engine that does not label its requests.
+            adapter = {**adapter, "adapter_params": {"model_id": model.name, **given}}
         parser = config.add_l2_adapters_args(argparse.ArgumentParser())
         arguments = parser.parse_args(["--l2-adapter", json.dumps(adapter)])
         (parsed,) = config.parse_args_to_l2_adapters_config(arguments).adapters

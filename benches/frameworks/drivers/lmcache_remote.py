@@ -9,19 +9,22 @@ import numpy
 import torch
 import yaml
 from lmcache.utils import CacheEngineKey
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.metadata import LMCacheMetadata
-from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
-from lmcache.v1.storage_backend.remote_backend import RemoteBackend
 
 from . import Model, Values, documented, hashes, leading
+from .lmcache_modules import in_engine
+
+LMCacheEngineConfig = in_engine("config").LMCacheEngineConfig
+LMCacheMetadata = in_engine("metadata").LMCacheMetadata
+LocalCPUBackend = in_engine("storage_backend.local_cpu_backend").LocalCPUBackend
+RemoteBackend = in_engine("storage_backend.remote_backend").RemoteBackend
 
 CHUNK_TOKENS = 256
 
 
 def tierio_plugin(**settings: object) -> dict[str, Any]:
+    """With a `model_id`, as for an engine that does not label its requests."""
     plugin: dict[str, Any] = yaml.safe_load(documented("lmcache", "In the engine"))
-    for name, value in settings.items():
+    for name, value in {"model_id": "driven", **settings}.items():
         plugin["extra_config"][f"remote_storage_plugin.tierio.{name}"] = value
     return plugin
 

@@ -1,5 +1,6 @@
 """A secondary tier of vLLM, as its scheduler uses it."""
 
+import dataclasses
 import itertools
 import time
 import uuid
@@ -11,7 +12,8 @@ from vllm.config import KVTransferConfig
 from vllm.v1.kv_offload import config as offloading
 from vllm.v1.kv_offload.base import LookupResult, ReqContext, ScheduleEndContext, make_offload_key
 from vllm.v1.kv_offload.factory import OffloadingSpecFactory
-from vllm.v1.kv_offload.tiering.base import TransferJob
+from vllm.v1.kv_offload.tiering import base as tiering
+from vllm.v1.kv_offload.tiering import manager
 
 from . import Model, Values, documented_json, hashes, leading
 
@@ -19,6 +21,8 @@ CHUNK_TOKENS = 16
 # A prompt is stored as it is computed, 2048 tokens in a step.
 STORE_JOB_CHUNKS = 128
 STEP_SECONDS = 0.0005
+# One in which no request came or went.
+STEP = ScheduleEndContext(*[()] * len(ScheduleEndContext._fields))
 
 
 def transfer_config() -> Any:
@@ -30,7 +34,23 @@ def tierio_tier(**settings: object) -> dict[str, Any]:
     return {**tier, **settings}
 
 
+def make_config(kind: Any, **fields: object) -> Any:
+    """Each release of vLLM is given the fields that it has."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def make_job(number: int, request: Any, rows: Mapping[bytes, int], is_load: bool) -> Any:
+    keys, chunk_ids = list(rows), numpy.array(list(rows.values()))
+    if not hasattr(tiering.TransferJob, "materialize"):
+        return tiering.TransferJob(number, keys, chunk_ids, is_load, request)
+    memory = {"alloc_fn": lambda *_: (keys, chunk_ids)} if is_load else {"chunk_ids": chunk_ids}
+    return manager.TieringTransferJob(number, request, keys, is_load, **memory)
+
+
 class VllmTier:
+    """With no engine around it, a tier of ours takes the model's name for its `model_id`."""
+
     def __init__(
         self,
         tier: Mapping[str, object],
@@ -43,8 +63,17 @@ class VllmTier:
         worker_bytes = CHUNK_TOKENS * model.token_bytes
         self.value_bytes = worker_bytes * model.ranks
         layers = tuple(f"layers.{number}" for number in range(model.layers))
+        group = make_config(
+            offloading.OffloadingGroupConfig,
+            tokens_per_block=CHUNK_TOKENS,
+            layer_names=layers,
+            group_id=0,
+            sliding_window_size_in_chunks=window_chunks,
+        )
+        if "module_path" in tier:
+            tier = {"model_id": model.name, **tier}
         config = offloading.OffloadingConfig(
-            groups=(offloading.OffloadingGroupConfig(CHUNK_TOKENS, layers, 0, window_chunks),),
+            groups=(group,),
             worker_kv_bytes_per_block=worker_bytes,
             enable_kv_cache_events=False,
             extra_config={
@@ -55,9 +84,11 @@ class VllmTier:
             engine_id=uuid.uuid4().hex,
             model=offloading.OffloadingModelConfig(model.name, model.dtype),
             cache=offloading.OffloadingCacheConfig(CHUNK_TOKENS, blocks_per_chunk=1),
-            parallel=offloading.OffloadingParallelConfig(
+            parallel=make_config(
+                offloading.OffloadingParallelConfig,
                 rank=0,
                 world_size=model.ranks,
+                local_world_size=model.ranks,
                 tp_size=model.ranks,
                 pp_size=1,
                 pcp_size=1,
@@ -77,12 +108,12 @@ class VllmTier:
         request = ReqContext(f"request-{next(self._numbers)}")
         keys = [make_offload_key(digest, 0) for digest in hashes(prompt, self.count)]
         for chunks, key in enumerate(keys, 1):
-            request.set_offload_key_position(key, chunks * CHUNK_TOKENS)
+            request._offload_key_positions[key] = chunks * CHUNK_TOKENS
+        self.tier.on_new_request(request)
         return request, keys
 
     def job(self, request: Any, rows: Mapping[bytes, int], is_load: bool) -> Any:
-        chunk_ids = numpy.array(list(rows.values()))
-        return TransferJob(next(self._numbers), list(rows), chunk_ids, is_load, request)
+        return make_job(next(self._numbers), request, rows, is_load)
 
     def write(self, values: Values) -> None:
         numpy.asarray(self.manager.primary_tier.get_kv_memoryview()).view("u1")[:] = values
@@ -101,7 +132,7 @@ class VllmTier:
     def lookup(self, prompt: int) -> int:
         request, keys = self.request(prompt)
         while LookupResult.RETRY in (found := [self.tier.lookup(key, request) for key in keys]):
-            self.tier.on_schedule_end(ScheduleEndContext((), ()))
+            self.tier.on_schedule_end(STEP)
             time.sleep(STEP_SECONDS)
         self.tier.on_request_finished(request)
         return leading([result is LookupResult.HIT for result in found])

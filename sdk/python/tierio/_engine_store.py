@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from . import KV, BufferTooSmall
 from ._engine_connection import Connection, log
+from ._native import Watch
 
-# Clearing a namespace must stay within the limits of a batch.
-DELETE_BATCH_KEYS = 8192
+# A call about all of a namespace's keys must stay within the limits of a batch.
+BATCH_KEYS = 8192
 # One core copies more slowly than memory allows. A share is large enough to repay its thread.
 COPY_THREADS = 4
 MIN_SHARE_BYTES = 32 << 20
@@ -94,13 +95,37 @@ class EngineStore:
         return self._call(lambda kv: kv.delete_many(self._names(keys)), [False] * len(keys))
 
     def keys(self) -> list[bytes]:
-        names = self._call(lambda kv: kv.keys(self._prefix), list[bytes]())
-        return [name.removeprefix(self._prefix) for name in names]
+        return self.listing() or []
+
+    def listing(self) -> list[bytes] | None:
+        """All keys, or None while the node is away."""
+        return self._call(lambda kv: self._own(kv.keys(self._prefix)), None)
+
+    def absent(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Those of the keys that the node is sure to lack."""
+
+        def ask(kv: KV) -> list[bytes]:
+            found = [flag for some in _batches(keys) for flag in kv.exists_many(self._names(some))]
+            return [key for key, is_found in zip(keys, found, strict=True) if not is_found]
+
+        return self._call(ask, [])
+
+    def losses(self) -> Iterator[list[bytes] | None]:
+        """The keys that this node has lost, moment by moment. None means that any may have gone."""
+        watch: Watch | None = None
+
+        def ask(kv: KV) -> list[bytes] | None:
+            nonlocal watch
+            watch = watch or Watch(kv)
+            names = watch.losses()
+            return None if names is None else self._own(names)
+
+        while True:
+            yield self._call(ask, None)
 
     def clear(self) -> None:
-        keys = self.keys()
-        for start in range(0, len(keys), DELETE_BATCH_KEYS):
-            self.delete(keys[start : start + DELETE_BATCH_KEYS])
+        for keys in _batches(self.keys()):
+            self.delete(keys)
 
     def _store(
         self,
@@ -146,6 +171,13 @@ class EngineStore:
 
     def _names(self, keys: Sequence[Key]) -> list[bytes]:
         return [self._prefix + (key.encode() if isinstance(key, str) else key) for key in keys]
+
+    def _own(self, names: Sequence[bytes]) -> list[bytes]:
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+
+
+def _batches(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    return (keys[start : start + BATCH_KEYS] for start in range(0, len(keys), BATCH_KEYS))
 
 
 def count_leading(flags: Sequence[bool]) -> int:

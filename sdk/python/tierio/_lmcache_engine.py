@@ -6,19 +6,26 @@ import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import Any
 
 from lmcache.utils import CacheEngineKey
-from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.exceptions import IrrecoverableException
 from lmcache.v1.memory_management import MemoryObj
-from lmcache.v1.protocol import RemoteMetadata
-from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
-from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
 
+from . import _lmcache_keys
 from ._engine_connection import Connection
 from ._engine_settings import Settings
 from ._engine_store import EngineStore, Parts, count_leading
 from ._errors import Error, InvalidArgument
+
+# LMCache 0.5.7 has moved all that runs only inside an engine.
+if find_spec("lmcache.inprocess"):
+    from lmcache.inprocess.v1.protocol import RemoteMetadata
+    from lmcache.inprocess.v1.storage_backend.connector.base_connector import RemoteConnector
+else:
+    from lmcache.v1.protocol import RemoteMetadata
+    from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
 THREADS = 4
 # LMCache's own wait for memory has no end, and a batch may itself hold all that there is.
@@ -26,7 +33,7 @@ WAIT_FOR_MEMORY_SECONDS = 1.0
 RETRY_ALLOCATION_SECONDS = 0.05
 
 
-def _settings(config: LMCacheEngineConfig) -> Settings:
+def _settings(config: Any) -> Settings:
     """A connector is not told its plug-in's name, so that is found by the module."""
     extra = config.extra_config or {}
     prefixes = [f"remote_storage_plugin.{name}." for name in config.remote_storage_plugins or ()]
@@ -35,11 +42,19 @@ def _settings(config: LMCacheEngineConfig) -> Settings:
         raise InvalidArgument("remote_storage_plugins must name tierio.lmcache exactly once")
     given = {key.removeprefix(ours[0]): extra[key] for key in extra if key.startswith(ours[0])}
     del given["module_path"], given["class_name"]
-    return Settings.parse(given, "lmcache")
+    settings = Settings.parse(given, "lmcache")
+    if settings.model_id is None and not _lmcache_keys.has_connector:
+        raise InvalidArgument(
+            "LMCache does not tell tierio which weights the engine has:"
+            f" {_lmcache_keys.HOW_TO_LABEL}, or set model_id"
+        )
+    return settings
 
 
 def _names(keys: Iterable[CacheEngineKey]) -> list[str]:
-    return [key.to_string() for key in keys]
+    """Behind our connector, the only key without a label is that of LMCache's health check."""
+    texts = [(key.to_string(), key.model_name) for key in keys]
+    return [_lmcache_keys.labelled(text, model) or text for text, model in texts]
 
 
 def _value(chunk: MemoryObj) -> Parts:
@@ -62,8 +77,8 @@ class TierioRemoteConnector(RemoteConnector):
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        local_cpu_backend: LocalCPUBackend,
-        config: LMCacheEngineConfig,
+        local_cpu_backend: Any,
+        config: Any,
     ) -> None:
         metadata = local_cpu_backend.metadata
         super().__init__(config, metadata)
@@ -73,7 +88,8 @@ class TierioRemoteConnector(RemoteConnector):
                 " load as loaded, so a miss would be wrong KV"
             )
         try:
-            self._connection = Connection(_settings(config))
+            settings = _settings(config)
+            self._connection = Connection(settings)
         except Error as error:
             # Anything else is taken for an outage, and only warned of.
             raise IrrecoverableException(str(error)) from error
@@ -81,6 +97,7 @@ class TierioRemoteConnector(RemoteConnector):
         self._store = EngineStore(
             self._connection,
             framework="lmcache",
+            model=settings.model_id,
             shape=list(metadata.kv_shape),
             mla=metadata.use_mla,
             blending=config.enable_blending,
@@ -141,7 +158,7 @@ class TierioRemoteConnector(RemoteConnector):
 
     async def put(self, key: CacheEngineKey, memory_obj: MemoryObj) -> None:
         # After an outage LMCache stays off until it can read back new bytes under one fixed key.
-        name, value = key.to_string(), _value(memory_obj)
+        (name,), value = _names([key]), _value(memory_obj)
         await self._while_holding([memory_obj], lambda: self._store.replace(name, value))
 
     async def batched_put(

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from ._engine_connection import Connection, log
 from ._engine_settings import Settings
-from ._engine_store import EngineStore
-from ._errors import InvalidArgument
+from ._engine_store import EngineStore, Parts
+from ._lmcache_keys import HOW_TO_LABEL, labelled
 
 THREADS = 4
 # The ticket, whether the call succeeded, why not, and a result for each key.
@@ -21,13 +21,13 @@ class TierioL2Connector:
     """No call waits for the node. `event_fd` is readable while completions wait."""
 
     def __init__(self, **settings: object) -> None:
-        if "namespace" not in settings:
-            raise InvalidArgument(
-                "tierio needs a namespace in adapter_params. LMCache's keys do not say the KV's"
-                ' dtype or layout, so choose one that does, such as "lmcache-vllm-bf16"'
-            )
-        self._connection = Connection(Settings.parse(settings, None))
-        self._store = EngineStore(self._connection, framework="lmcache server")
+        parsed = Settings.parse(settings, "lmcache")
+        self._connection = Connection(parsed)
+        self._store = EngineStore(
+            self._connection, framework="lmcache server", model=parsed.model_id
+        )
+        self._takes_any_key = parsed.model_id is not None
+        self._has_complained = False
         # Apart, so that a request never waits behind stores, which can slow to the disk's pace.
         self._lookups = ThreadPoolExecutor(THREADS, "tierio-lookup")
         self._loads = ThreadPoolExecutor(THREADS, "tierio-load")
@@ -40,23 +40,23 @@ class TierioL2Connector:
         return self._event_fd
 
     def submit_batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> int:
-        def store() -> list[bool]:
+        def store(names: list[str], places: list[int]) -> list[bool]:
             # The server merges requests and ranks into one batch, so its order is no chain.
-            return self._store.store(keys, [[memoryview(b)] for b in buffers], chain=False)
+            return self._store.store(names, _parts(buffers, places), chain=False)
 
-        return self._submit(self._writes, len(keys), store, needs_all=True)
+        return self._submit(self._writes, keys, store, needs_all=True)
 
     def submit_batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> int:
-        def load() -> list[bool]:
-            return self._store.load(keys, [[memoryview(buffer)] for buffer in buffers])
+        def load(names: list[str], places: list[int]) -> list[bool]:
+            return self._store.load(names, _parts(buffers, places))
 
-        return self._submit(self._loads, len(keys), load)
+        return self._submit(self._loads, keys, load)
 
     def submit_batch_exists(self, keys: Sequence[str]) -> int:
-        return self._submit(self._lookups, len(keys), lambda: self._store.exists(keys))
+        return self._submit(self._lookups, keys, lambda names, _: self._store.exists(names))
 
     def submit_batch_delete(self, keys: Sequence[str]) -> int:
-        return self._submit(self._writes, len(keys), lambda: self._store.delete(keys))
+        return self._submit(self._writes, keys, lambda names, _: self._store.delete(names))
 
     def drain_completions(self) -> list[Completion]:
         # First, so that a completion which arrives from here on signals again.
@@ -76,22 +76,46 @@ class TierioL2Connector:
     def _submit(
         self,
         threads: ThreadPoolExecutor,
-        key_count: int,
-        work: Callable[[], list[bool]],
+        keys: Sequence[str],
+        work: Callable[[list[str], list[int]], list[bool]],
         needs_all: bool = False,
     ) -> int:
+        """`work` is given the names of the keys that say whose they are, and their places."""
         ticket = next(self._tickets)
 
         def run() -> None:
             try:
-                results = work()
+                names = self._names(keys)
+                done = dict(zip(names, work(list(names.values()), list(names)), strict=True))
+                results = [done.get(place, False) for place in range(len(keys))]
                 cause = "tierio did not take every value" if needs_all and not all(results) else ""
             except Exception as error:
                 # LMCache would wait for the ticket for ever.
                 log.exception("tierio failed a call")
-                results, cause = [False] * key_count, repr(error)
+                results, cause = [False] * len(keys), repr(error)
             self._completions.append((ticket, not cause, cause, results))
             os.eventfd_write(self._event_fd, 1)
 
         threads.submit(run)
         return ticket
+
+    def _names(self, keys: Sequence[str]) -> dict[int, str]:
+        names = {}
+        for place, key in enumerate(keys):
+            # A model's name has no `@`.
+            name = labelled(key, key.partition("@")[0])
+            if name or self._takes_any_key:
+                names[place] = name or key
+            elif not self._has_complained:
+                self._has_complained = True
+                log.error(
+                    "tierio keeps no KV of engines that do not say which weights made it, such as"
+                    " that of %r: %s, or set model_id",
+                    key.partition("@")[0],
+                    HOW_TO_LABEL,
+                )
+        return names
+
+
+def _parts(buffers: Sequence[memoryview], places: list[int]) -> list[Parts]:
+    return [[memoryview(buffers[place])] for place in places]

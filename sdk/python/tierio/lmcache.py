@@ -1,6 +1,13 @@
-"""LMCache's two plug-ins. docs/frameworks.md has the configuration that loads each."""
+"""LMCache's two plug-ins. docs/lmcache.md has the configuration that loads each."""
 
-from ._lmcache_engine import TierioRemoteConnector
-from ._lmcache_server import TierioL2Connector
+import lmcache
+
+from ._versions import require_supported
+
+# First, since another release may lack what the plug-ins import.
+require_supported("LMCache", lmcache.__version__)
+
+from ._lmcache_engine import TierioRemoteConnector  # noqa: E402
+from ._lmcache_server import TierioL2Connector  # noqa: E402
 
 __all__ = ["TierioL2Connector", "TierioRemoteConnector"]

@@ -11,10 +11,11 @@ from ._engine_connection import Connection
 from ._engine_settings import Settings
 from ._engine_store import EngineStore, count_leading
 from ._errors import InvalidArgument
+from ._identity import digest_of
+from ._torch_weights import LiveWeights
 
 __all__ = ["PrefixCache"]
 
-_SAMPLES_PER_WEIGHT = 256
 _MEDIA_TOKEN_SETTINGS = [
     f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")
 ]
@@ -25,8 +26,8 @@ _ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "scaling")
 class PrefixCache:
     """Keeps the KV of prompts in blocks of `block_tokens`. A node that is away is a miss.
 
-    A prompt is one sequence of text tokens, with no padding, that starts at position 0. Make a new
-    `PrefixCache` after changing the model's weights or adapters.
+    A prompt is one sequence of text tokens, with no padding, that starts at position 0. Each call
+    looks at the model as it is then, so its weights and adapters may change between prompts.
     """
 
     def __init__(
@@ -42,22 +43,14 @@ class PrefixCache:
         if type(block_tokens) is not int or block_tokens < 1:
             raise InvalidArgument(f"block_tokens must be 1 or more, not {block_tokens!r}")
         settings = Settings(namespace, cache_dir, start, timeout)
-        self._config, self._block_tokens = model.config, block_tokens
+        self._model, self._block_tokens = model, block_tokens
         self._media_tokens = {getattr(model.config, name, None) for name in _MEDIA_TOKEN_SETTINGS}
         self._samples = _states_of_one_token(model)
-        config = model.config.to_dict()
-        # The weights identify the model, wherever they were loaded from and by what.
-        for name in ("_name_or_path", "transformers_version"):
-            config.pop(name, None)
-        self._store = EngineStore(
-            Connection(settings),
-            framework="transformers",
-            config=config,
-            weights=_fingerprint(model),
-            adapters=_adapter_settings(model),
-            states=_geometry(self._samples),
-            block_tokens=block_tokens,
-        )
+        self._weights = LiveWeights(model)
+        self._identity = self._identify()
+        self._has_changed = False
+        self._connection = Connection(settings)
+        self._store = self._open_store()
 
     def restore(self, input_ids: torch.Tensor | Sequence[int]) -> DynamicCache:
         """The KV of the longest cached prefix, whose length is its `get_seq_length()`.
@@ -65,8 +58,10 @@ class PrefixCache:
         That may be 0. The last token is always left, since the model needs one to give logits.
         """
         keys = self._keys(_tokens(input_ids)[:-1])
+        self._follow_model()
         keys = keys[: self._store.longest_prefix(keys)]
-        cache = DynamicCache(config=self._config)
+        cache = DynamicCache(config=self._model.config)
+        cache._tierio_identity = self._identity
         if not keys:
             return cache
         staged = [
@@ -83,10 +78,18 @@ class PrefixCache:
         return cache
 
     def store(self, input_ids: torch.Tensor | Sequence[int], cache: DynamicCache) -> int:
-        """Store the whole blocks that both have, and return how many tokens are now cached."""
+        """Store the whole blocks that both have, and return how many tokens are now cached.
+
+        That is 0 if the model may have changed since the cache was begun.
+        """
         size = self._block_tokens
         keys = self._keys(_tokens(input_ids)[: cache.get_seq_length()])
         if not keys:
+            return 0
+        self._follow_model()
+        # Of a cache that `restore` did not make, only an unchanged model tells the age.
+        unmarked = None if self._has_changed else self._identity
+        if getattr(cache, "_tierio_identity", unmarked) != self._identity:
             return 0
         states = _states(cache)
         if _geometry(states) != _geometry(self._samples):
@@ -99,6 +102,25 @@ class PrefixCache:
             stored = self._store.store(keys[held:], _by_block(staged), chain=True, after=after)
             held += count_leading(stored)
         return held * size
+
+    def _identify(self) -> str:
+        config = self._model.config.to_dict()
+        return digest_of(_placeless(config), self._weights.digest(), _adapter_settings(self._model))
+
+    def _follow_model(self) -> None:
+        if (identity := self._identify()) != self._identity:
+            self._identity, self._has_changed = identity, True
+            self._samples = _states_of_one_token(self._model)
+            self._store = self._open_store()
+
+    def _open_store(self) -> EngineStore:
+        return EngineStore(
+            self._connection,
+            framework="transformers",
+            model=self._identity,
+            states=_geometry(self._samples),
+            block_tokens=self._block_tokens,
+        )
 
     def _keys(self, tokens: list[int]) -> list[str]:
         """Each covers all tokens up to the end of its block."""
@@ -148,19 +170,12 @@ def _geometry(states: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
     return [(*state.shape[:2], *state.shape[3:], state.dtype) for state in states]
 
 
-def _fingerprint(model: PreTrainedModel) -> str:
-    """Of a sample of every weight, since a fine-tuned model has its base's name and config."""
-    digest = hashlib.sha256()
-    # Not its parameters alone: quantized layers often keep their weights in buffers.
-    for name, weight in model.state_dict().items():
-        if not isinstance(weight, torch.Tensor):
-            continue
-        if weight.is_meta:
-            raise InvalidArgument(f"{name} is offloaded, so the model cannot be identified")
-        # An odd step does not stay in one column.
-        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLES_PER_WEIGHT | 1]
-        digest.update(repr((name, weight.dtype, sample.tolist())).encode())
-    return digest.hexdigest()
+def _placeless(config: object) -> object:
+    """The weights identify the model, wherever they were loaded from and by what."""
+    if not isinstance(config, dict):
+        return config
+    left_out = ("_name_or_path", "transformers_version")
+    return {str(name): _placeless(item) for name, item in config.items() if name not in left_out}
 
 
 def _adapter_settings(model: PreTrainedModel) -> list[tuple[object, ...]]:

@@ -1,4 +1,4 @@
-"""vLLM's load format "tierio". Every vLLM process imports this, as a plug-in."""
+"""vLLM's load format "tierio"."""
 
 import contextlib
 import dataclasses
@@ -15,12 +15,12 @@ from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 
-from ._engine_connection import log
-from ._errors import InvalidArgument
-from ._model_files import naturally
-from ._tensor_reads import READ_AHEAD_BYTES
-from ._torch_devices import bytes_of
-from .torch import iter_tensors
+from .._engine_connection import log
+from .._errors import InvalidArgument
+from .._model_files import naturally
+from .._tensor_reads import READ_AHEAD_BYTES
+from .._torch_devices import bytes_of
+from ..torch import iter_tensors
 
 _Weights = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -46,10 +46,6 @@ class _Settings:
             if type(value) is not kinds[key]:
                 raise InvalidArgument(f"{key} is {value!r}, and must be {kinds[key].__name__}")
         return cls(**given)
-
-
-def register() -> None:
-    model_loader.register_model_loader("tierio")(TierioLoader)
 
 
 def _default_device() -> str:

@@ -1,0 +1,1 @@
+"""The parts of the vLLM adapters. Every vLLM process imports this, so it imports nothing."""

@@ -1,0 +1,85 @@
+"""Tells routers, through vLLM's KV events, which chunks have entered tierio and which have left."""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from .._engine_store import EngineStore
+from .releases import offloading_event
+
+# The other members of a pool evict without a word, so now and then all keys are listed.
+_MIN_SECONDS_BETWEEN_LISTINGS = 10.0
+_SHARE_OF_TIME_FOR_LISTINGS = 0.01
+_PAUSE_WHILE_AWAY_SECONDS = 0.25
+
+
+class Events:
+    """It reports the loss only of chunks that it has announced. `wake` is called after a loss."""
+
+    def __init__(self, store: EngineStore, wake: Callable[[], None], **labels: object) -> None:
+        self._store = store
+        self._wake = wake
+        self._event = partial(offloading_event, **labels)
+        self._lock = threading.Lock()
+        # With a number that tells whether a key has been stored again since it was found missing.
+        self._announced: dict[bytes, int] = {}
+        self._numbers = itertools.count()
+        self._waiting: deque[Any] = deque()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="tierio-evictions", daemon=True).start()
+
+    def announce(self, keys: Sequence[bytes], request: Any) -> None:
+        with self._lock:
+            # Some routers count a block's events, and would wait for as many removals.
+            new = [key for key in keys if key not in self._announced]
+            self._announced.update(dict.fromkeys(keys, next(self._numbers)))
+            if new:
+                event = self._event(
+                    keys=new,
+                    removed=False,
+                    removal_expected=True,
+                    req_id=request.req_id,
+                    positions=[request.get_offload_key_position(key) for key in new],
+                )
+                self._waiting.append(event)
+
+    def are_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self) -> list[Any]:
+        return [self._waiting.popleft() for _ in range(len(self._waiting))]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        losses, next_listing = self._store.losses(), 0.0
+        while not self._closed.is_set():
+            lost, began = next(losses), time.monotonic()
+            if lost is not None and began < next_listing:
+                self._report_if_gone(lost)
+            elif (listed := self._store.listing()) is None:
+                next_listing = 0.0
+                self._closed.wait(_PAUSE_WHILE_AWAY_SECONDS)
+            else:
+                self._report_if_gone(set(self._announced).difference(listed))
+                pause = (time.monotonic() - began) / _SHARE_OF_TIME_FOR_LISTINGS
+                next_listing = began + max(pause, _MIN_SECONDS_BETWEEN_LISTINGS)
+
+    def _report_if_gone(self, suspects: Iterable[bytes]) -> None:
+        """A key may have been stored again, or have left this node for another of the pool."""
+        with self._lock:
+            numbers = {key: self._announced[key] for key in suspects if key in self._announced}
+        absent = self._store.absent(list(numbers))
+        with self._lock:
+            gone = [key for key in absent if self._announced[key] == numbers[key]]
+            for key in gone:
+                del self._announced[key]
+            if gone:
+                self._waiting.append(self._event(keys=gone, removed=True))
+        if gone:
+            self._wake()

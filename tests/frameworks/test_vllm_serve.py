@@ -1,0 +1,201 @@
+"""`vllm serve` over HTTP, with the manual's blocks. Restored KV must equal vLLM's own hit."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import tierio
+import torch
+import transformers
+from engines import CACHED_TOKENS, fine_tune, prompt, save_lora, tier_flags
+from mounting import Mounts
+from pools import start_pool
+from serving import HANG_SECONDS, eventually
+
+from benches.bucket import bucket_environment, slow_bucket
+from benches.frameworks.vllm_on_cpu.server import CPU_ENVIRONMENT, StartFailed
+
+PROMPT = prompt(0)
+BLOCKS = 4
+
+
+def keys(node):
+    return set(tierio.connect(node.cache_dir, start=False).kv("vllm").keys())
+
+
+def warm_up(vllm, node, tokens=PROMPT, **fields):
+    """Requires a miss, waits for its KV to be stored, and gives vLLM's own prefix hit."""
+    before = keys(node)
+    assert vllm.complete(tokens, **fields).cached_tokens == 0
+    eventually(lambda: len(keys(node) - before) == BLOCKS)
+    own_hit = vllm.complete(tokens, **fields)
+    assert own_hit.cached_tokens == CACHED_TOKENS
+    return own_hit
+
+
+def restored(vllm, tokens=PROMPT, **fields):
+    vllm.forget()
+    return vllm.complete(tokens, **fields)
+
+
+@pytest.fixture
+def bucket(network, tiny_llama, tmp_path, monkeypatch):
+    with slow_bucket(tmp_path) as bucket:
+        for name, value in bucket_environment(bucket.url, tmp_path).items():
+            if name.startswith("AWS_"):
+                monkeypatch.setenv(name, value)
+        yield bucket
+
+
+def test_kv_outlasts_the_engine_and_the_node_at_any_mountpoint(serve, bucket, mounts, tiny_llama):
+    node = mounts.server
+    with serve(node, mounts.add("s3://models") / "llama", *tier_flags()) as vllm:
+        own_hit = warm_up(vllm, node)
+        warm_up(vllm, node, cache_salt="another tenant")
+    # What stands in for a GPU computes what transformers does.
+    logits = transformers.LlamaForCausalLM.from_pretrained(tiny_llama)(
+        torch.tensor([PROMPT])
+    ).logits
+    for token, logprob in own_hit.logprobs[0].items():
+        expected = logits[0, -1].float().log_softmax(0)[int(token.removeprefix("token_id:"))]
+        assert logprob == pytest.approx(expected.item(), abs=0.1)
+
+    mounts.restart_node()
+    elsewhere = mounts.add("s3://models/llama")
+    # With its worker in a process of its own, as on several GPUs.
+    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with serve(node, elsewhere, "--load-format=tierio", *tier_flags(), **apart) as vllm:
+        assert vllm.complete(PROMPT) == own_hit
+        assert node.stats()["kv"]["disk_hits"] == BLOCKS
+    # The node knew the files' versions, so none was hashed.
+    assert not (node.cache_dir / "digests").exists()
+
+    fine_tune(tiny_llama)
+    with serve(node, mounts.add("s3://models") / "llama", *tier_flags()) as vllm:
+        assert warm_up(vllm, node) != own_hit
+
+
+def test_another_member_of_the_pool_hits(serve, mounts, new_server, tiny_llama, tmp_path):
+    first, second = start_pool(new_server)
+    with serve(first, tiny_llama, *tier_flags()) as vllm:
+        own_hit = warm_up(vllm, first)
+    # It has a copy of the weights, and sees it through a mount.
+    theirs = Mounts(second)
+    try:
+        copy = theirs.add(shutil.copytree(tiny_llama, tmp_path / "copy"))
+        with serve(second, copy, *tier_flags(), "--kv-cache-memory-bytes=99999999") as vllm:
+            assert vllm.complete(PROMPT) == own_hit
+    finally:
+        theirs.detach()
+
+
+def test_whatever_changes_the_bytes_misses(serve, server, tiny_llama):
+    with serve(server, tiny_llama, *tier_flags()) as vllm:
+        seen = [warm_up(vllm, server)]
+    for flags in (
+        ["--hf-overrides", '{"rms_norm_eps": 0.01}'],
+        ["--dtype=float16"],
+        ["--kv-cache-dtype=fp8_e4m3"],
+        ["--kv-cache-dtype=fp8_e5m2"],
+        ["--quantization=int8_per_channel_weight_only"],
+        ["--load-format=dummy"],
+    ):
+        with serve(server, tiny_llama, *tier_flags(), *flags) as vllm:
+            assert (own_hit := warm_up(vllm, server)) not in seen, flags
+            seen.append(own_hit)
+    with serve(server, fine_tune(tiny_llama), *tier_flags()) as vllm:
+        assert warm_up(vllm, server) not in seen
+
+
+def test_no_earlier_kv_is_served_after_a_live_update(serve, server, tiny_llama, tmp_path):
+    tuned = fine_tune(shutil.copytree(tiny_llama, tmp_path / "tuned"))
+    update = {"method": "reload_weights", "kwargs": {"weights_path": str(tuned)}}
+    with serve(server, tiny_llama, *tier_flags()) as vllm:
+        earlier = warm_up(vllm, server)
+        # This request is admitted with the earlier weights, and computed with the later ones.
+        vllm.call("/pause?mode=keep&clear_cache=false", {})
+        straddling = vllm.begin(prompt(1))
+        vllm.call("/collective_rpc", update)
+        vllm.call("/resume", {})
+        assert b"[DONE]" in straddling.read()
+        # Nobody has reset vLLM's own caches.
+        later = warm_up(vllm, server)
+        assert later != earlier
+        assert restored(vllm) == later
+    with serve(server, tiny_llama, *tier_flags()) as vllm:
+        assert vllm.complete(prompt(1)).cached_tokens == 0
+        assert vllm.complete(PROMPT) == earlier
+
+
+def test_a_lora_adapter_counts_by_its_content(serve, server, tiny_llama, tmp_path):
+    lora = save_lora(tmp_path / "lora", seed=1)
+    flags = [*tier_flags(), "--enable-lora", f"--lora-modules=tuned={lora}"]
+    updates = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    again = {"lora_name": "tuned", "lora_path": str(lora), "load_inplace": True}
+    with serve(server, tiny_llama, *flags, **updates) as vllm:
+        base, first = warm_up(vllm, server), warm_up(vllm, server, model="tuned")
+        save_lora(lora, seed=2)
+        # A worker that had evicted the adapter would now read the new one.
+        assert restored(vllm, model="tuned").cached_tokens == 0
+        vllm.call("/v1/load_lora_adapter", again)
+        second = warm_up(vllm, server, model="tuned")
+        assert base != first != second
+    save_lora(lora, seed=1)
+    with serve(server, tiny_llama, *flags) as vllm:
+        assert vllm.complete(PROMPT, model="tuned") == first
+        assert vllm.complete(PROMPT) == base
+
+
+def test_requests_go_on_while_the_node_is_killed(serve, mounts, tiny_llama):
+    node, prompts = mounts.server, [prompt(number) for number in range(4)]
+    with serve(node, mounts.add(tiny_llama), *tier_flags(start=False, timeout=2)) as vllm:
+        own_hits = [warm_up(vllm, node, tokens) for tokens in prompts]
+        cold = vllm.complete(PROMPT, cache_salt="cold")
+        node.kv().flush()
+        vllm.forget()
+        node.freeze()
+        with ThreadPoolExecutor() as threads:
+            answers = threads.map(vllm.complete, prompts)
+            node.stop()
+            assert [answer.cached_tokens for answer in answers] == [0] * len(prompts)
+        assert restored(vllm) == cold
+        mounts.start_node()
+        eventually(lambda: restored(vllm).cached_tokens)
+        assert [restored(vllm, tokens) for tokens in prompts] == own_hits
+
+
+def test_weights_that_cannot_be_known_need_a_model_id(serve, server, tiny_llama):
+    without_ours = {"VLLM_PLUGINS": "vllm_on_cpu"}
+    with (
+        pytest.raises(StartFailed, match=r"VLLM_PLUGINS leaves out .* Set its model_id"),
+        serve(server, tiny_llama, *tier_flags(), **without_ours),
+    ):
+        pass
+    with serve(server, tiny_llama, *tier_flags(model_id="v1"), **without_ours) as vllm:
+        own_hit = warm_up(vllm, server)
+    with serve(server, tiny_llama, *tier_flags(model_id="v1"), **without_ours) as vllm:
+        assert vllm.complete(PROMPT) == own_hit
+
+
+def test_an_engine_in_a_trainers_process_shares_nothing_past_a_reset(network, server, tiny_llama):
+    command = [sys.executable, Path(__file__).with_name("vllm_trainer.py"), tiny_llama]
+    env = {**os.environ, **CPU_ENVIRONMENT, "VLLM_CACHE_ROOT": str(tiny_llama.parent)}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    subprocess.run(command, env=env, check=True, timeout=3 * HANG_SECONDS)
+
+
+def test_the_file_tier_tells_models_apart(serve, mounts, tiny_llama, tmp_path):
+    files = mounts.add("kv://vllm")
+    flags = tier_flags("KV as files", root_dir=str(files))
+    with serve(mounts.server, tiny_llama, *flags) as vllm:
+        assert vllm.complete(PROMPT).cached_tokens == 0
+        eventually(lambda: len(list(files.rglob("*.bin"))) == BLOCKS)
+        own_hit = vllm.complete(PROMPT)
+    with serve(mounts.server, shutil.copytree(tiny_llama, tmp_path / "copy"), *flags) as vllm:
+        assert vllm.complete(PROMPT) == own_hit
+    with serve(mounts.server, fine_tune(tiny_llama), *flags) as vllm:
+        assert vllm.complete(PROMPT).cached_tokens == 0
