@@ -12,6 +12,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from .. import common
+from ..host import back_free_memory
 from ..pool.members import await_members
 from .drivers import documented_json
 from .isolation import isolated
@@ -91,6 +92,9 @@ def run(folder: Path, rounds: int) -> None:
 
         def reuse(vllm: VllmServer, unseen: Iterator[Prompt]) -> dict[str, float]:
             prompt = next(unseen)
+            # OpenMP's threads, of the server before this one, spin for 200 ms after their work.
+            time.sleep(0.3)
+            back_free_memory(512 * common.MIB)
             restored, seconds = first_token(vllm, prompt)
             own_hit, own_seconds = first_token(vllm, prompt)
             if restored != own_hit or restored.cached_tokens != CACHED_TOKENS:

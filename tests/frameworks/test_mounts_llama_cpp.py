@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from gguf_model import write_gguf
-from serving import HANG_SECONDS, eventually
+from serving import HANG_SECONDS, PROGRAM, eventually
 
 LLAMA_SERVER = Path(sys.prefix).with_name("llama.cpp") / "bin" / "llama-server"
 # The answer is only in the part that is saved, so it shows that the restored KV is used.
@@ -79,9 +79,15 @@ def test_a_mounted_model_says_what_the_file_does(mounts, model):
 
 
 def test_a_saved_slot_outlasts_the_server_and_the_node(mounts, model):
-    slots = mounts.add("kv://slots")
-    arguments = (mounts.add(model.parent) / model.name, "--slot-save-path", slots)
-    with llama_server(*arguments) as llama:
+    all_slots, mounted = mounts.add("kv://slots"), mounts.add(model.parent) / model.name
+
+    def arguments():
+        digest = [PROGRAM, "digest", "--cache-dir", mounts.server.cache_dir, mounted]
+        slots = all_slots / subprocess.check_output(digest, text=True).strip()
+        slots.mkdir(exist_ok=True)
+        return mounted, "--slot-save-path", slots
+
+    with llama_server(*arguments()) as llama:
         # The second save replaces the first in place.
         for prompt in ["Another story", SAVED]:
             llama.complete(prompt, 1)
@@ -90,7 +96,7 @@ def test_a_saved_slot_outlasts_the_server_and_the_node(mounts, model):
     assert mounts.server.stats()["kv"]["value_bytes"] == saved["n_written"]
 
     mounts.restart_node()
-    with llama_server(*arguments) as llama:
+    with llama_server(*arguments()) as llama:
         assert llama.slot("restore")["n_read"] == saved["n_written"]
         after = llama.complete(PROMPT, 12)
     assert after["timings"]["cache_n"] == saved["n_saved"] > 0
