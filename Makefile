@@ -90,7 +90,7 @@ bench-frameworks: frameworks-package
 # On the release that has a CPU build.
 bench-vllm: frameworks-package
 	$(AS_ROOT) env PYTHONPATH=$(FRAMEWORKS)/oldest:$(CURDIR) $(FRAMEWORKS)/python/bin/python \
-		-m benches.frameworks --parts vllm-first-token vllm-ready --rounds 9 $(BENCH)
+		-m benches.frameworks --parts vllm-first-token vllm-ready $(BENCH)
 
 bench-tensors: package $(RUNAI)
 	PYTHONPATH=$(dir $(RUNAI)) $(VENV)/bin/python -m benches.tensors $(BENCH)

@@ -6,23 +6,26 @@ prefix=$1
 only=$2
 cd "$(dirname "$0")/../tests/frameworks"
 root=$(realpath ../..)
-status=0
 
 # The first argument is the frameworks' directories, in the order of the search path.
 run() {
-    local path=$prefix/${1//:/:$prefix/} outcome=0
-    echo "Frameworks: $1"
+    local frameworks=$1 outcome=0 said
     shift
-    PYTHONPATH=$path:$root "$prefix/python/bin/python" -m pytest --quiet -p no:cacheprovider \
-        --disable-warnings -k "$only" "$@" || outcome=$?
+    said=$(PYTHONPATH=$prefix/${frameworks//:/:$prefix/}:$root "$prefix/python/bin/python" -m pytest \
+        --quiet -p no:cacheprovider --disable-warnings -k "$only" "$@" 2>&1) || outcome=$?
+    printf 'Frameworks: %s\n%s\n' "$frameworks" "$said"
     # 5 means that no test was chosen.
-    [[ $outcome == 0 || ($outcome == 5 && -n $only) ]] || status=1
+    [[ $outcome == 0 || ($outcome == 5 && -n $only) ]]
 }
 
-# These need the real CPU build of vLLM, or a release that LMCache's connectors fit.
-run newest --ignore test_guide.py --ignore test_lmcache_serve.py
-run newest-lmcache:oldest test_lmcache_serve.py
-# These use none of the three frameworks, or need the newest transformers.
+# An engine keeps one core busy, so the two ends run at once. This one leaves out what needs the
+# real CPU build of vLLM, or a vLLM that LMCache's connectors fit.
+run newest --ignore test_guide.py --ignore test_lmcache_serve.py &
+newest=$!
+status=0
+# And this one what uses none of the three frameworks, or needs the newest transformers.
 run oldest --ignore test_identity.py --ignore test_memcache.py --ignore test_mounts_llama_cpp.py \
-    --ignore test_transformers.py
+    --ignore test_transformers.py || status=1
+run newest-lmcache:oldest test_lmcache_serve.py || status=1
+wait "$newest" || status=1
 exit "$status"

@@ -20,18 +20,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=ADAPTERS + ENGINES, required=True)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="15 for vllm-first-token, and otherwise 5")
     options = parser.parse_args()
     os.environ.update(OFFLINE, LMCACHE_LOG_LEVEL="ERROR", VLLM_LOGGING_LEVEL="ERROR")
     for part in options.parts:
+        # Its turns are short, and differ by little.
+        rounds = options.rounds or (15 if part == "vllm-first-token" else 5)
         with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:
             if part in ENGINES:
                 module = importlib.import_module("." + part.replace("-", "_"), __package__)
-                module.run(Path(name), options.rounds)
+                module.run(Path(name), rounds)
             else:
-                importlib.import_module(".adapters", __package__).run(
-                    part, Path(name), options.rounds
-                )
+                importlib.import_module(".adapters", __package__).run(part, Path(name), rounds)
 
 
 # The servers' parent process imports this module again.

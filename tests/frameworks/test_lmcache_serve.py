@@ -1,6 +1,8 @@
 """`vllm serve` with KV in LMCache, as a server and in the engine, and tierio behind that."""
 
+import base64
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -9,7 +11,8 @@ import subprocess
 
 import pytest
 import tierio
-from engines import CACHED_TOKENS, LMCACHE, fine_tune, prompt, save_lora
+import torch
+from engines import CACHED_TOKENS, LMCACHE, PROMPT_TOKENS, WIDTH, fine_tune, prompt, save_lora
 from serving import eventually
 
 from benches.frameworks.drivers import documented, documented_command, documented_json
@@ -62,6 +65,12 @@ def serve_with_lmcache(request, serve, tmp_path):
     return both
 
 
+def embeddings(seed):
+    saved, generator = io.BytesIO(), torch.Generator().manual_seed(seed)
+    torch.save(torch.randn(PROMPT_TOKENS, WIDTH, generator=generator).bfloat16(), saved)
+    return base64.b64encode(saved.getvalue()).decode()
+
+
 def keys(node):
     return set(tierio.connect(node.cache_dir, start=False).kv("lmcache").keys())
 
@@ -80,12 +89,14 @@ def test_kv_outlasts_all_and_is_only_its_own_models(
     serve_with_lmcache, mounts, tiny_llama, tmp_path
 ):
     node, lora = mounts.server, save_lora(tmp_path / "lora", seed=1)
-    flags = ["--enable-lora", f"--lora-modules=tuned={lora}"]
+    flags = ["--enable-prompt-embeds", "--enable-lora", f"--lora-modules=tuned={lora}"]
     tuned = fine_tune(shutil.copytree(tiny_llama, tmp_path / "tuned"))
     with serve_with_lmcache(node, tiny_llama, *flags) as vllm:
         base, adapted = warm_up(vllm, node), warm_up(vllm, node, model="tuned")
         assert base != adapted
         warm_up(vllm, node, cache_salt="another tenant")
+        for seed in range(3):
+            assert vllm.complete(None, prompt_embeds=embeddings(seed)).cached_tokens == 0
         # This request is admitted with the earlier weights, and computed with the later ones.
         vllm.call("/pause?mode=keep&clear_cache=false", {})
         straddling, before = vllm.begin(prompt(1)), keys(node)
@@ -93,8 +104,8 @@ def test_kv_outlasts_all_and_is_only_its_own_models(
         vllm.call("/collective_rpc", update)
         vllm.call("/resume", {})
         assert b"[DONE]" in straddling.read()
-        eventually(lambda: len(keys(node) - before) == CHUNKS)
         assert warm_up(vllm, node) != base
+        assert len(keys(node) - before) == CHUNKS
 
     mounts.restart_node()
     with serve_with_lmcache(node, mounts.add(tiny_llama), *flags) as vllm:

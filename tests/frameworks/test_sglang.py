@@ -30,7 +30,7 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.server_args import ServerArgs
 from tierio._engine_connection import Connection
-from tierio._sglang_updates import updates
+from tierio._sglang.updates import updates
 
 from benches.frameworks.drivers import documented_command
 from benches.frameworks.drivers.sglang_storage import (

@@ -45,14 +45,14 @@ def dynamic(config):
 
 def test_it_leaves_other_users_and_releases_alone(tmp_path):
     model, ours = write_model(tmp_path / "model"), '{"module_path": "tierio.sglang"}'
-    waiting = ({"sglang.srt.runtime_context.publish"}, {"tierio._sglang_plugin"})
+    waiting = ({"sglang.srt.runtime_context.publish"}, {"tierio._sglang", "tierio._sglang.plugin"})
     for arguments in [{}, dynamic('{"module_path": "other"}')]:
         assert in_new_process(start_scheduler, model, None, arguments) == waiting
     assert in_new_process(start_scheduler, model, "1.1.0", dynamic(ours)) == (set(), waiting[1])
 
     (tmp_path / "backend.json").write_text(ours)
     _, modules = in_new_process(start_scheduler, model, None, dynamic(f"@{tmp_path}/backend.json"))
-    assert "tierio._sglang_hooks" in modules
+    assert "tierio._sglang.hooks" in modules
 
 
 def import_backend(version):
@@ -73,14 +73,14 @@ def judge_loads(folder, cache_dir):
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.model_loader.loader import get_model_loader
-    from tierio import _sglang_weights
+    from tierio._sglang import weights as module
 
     start_scheduler(folder, None, dynamic('{"module_path": "tierio.sglang"}'))
     # There is one rank, and so nobody to confer with.
-    _sglang_weights._confer = lambda verdict: verdict
+    module._confer = lambda verdict: verdict
 
     def judge(load_format="auto", meanwhile=lambda: None):
-        weights = _sglang_weights.weights
+        weights = module.weights
         weights.__init__()
         config = LoadConfig(load_format=load_format)
         loader = get_model_loader(config)

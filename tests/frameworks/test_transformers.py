@@ -168,6 +168,27 @@ def test_a_live_update_is_seen_even_if_it_leaves_no_trace(server, update):
     assert torch.equal(restored.layers[-1].keys, earlier.layers[-1].keys[:, :, :BLOCK])
 
 
+def test_a_change_that_is_undone_before_the_store_is_seen(server):
+    model, input_ids = tiny_model(), prompt(BLOCK + 1)
+    layer, weight = model.model.layers[0].self_attn.k_proj, model.model.embed_tokens.weight
+    layer.disable_adapters = False
+    prefixes = PrefixCache(model)
+    untouched, negated, switched = (copy.deepcopy(prefixes.restore(input_ids)) for _ in range(3))
+    model(input_ids, cache=untouched)
+
+    weight.data.neg_()
+    model(input_ids, cache=negated)
+    weight.data.neg_()
+
+    model(input_ids[:, :5], cache=switched)
+    layer.disable_adapters = True
+    model(input_ids[:, 5:], cache=switched)
+    layer.disable_adapters = False
+
+    stored = [prefixes.store(input_ids, cache) for cache in (negated, switched, untouched)]
+    assert stored == [0, 0, BLOCK]
+
+
 def test_weights_in_buffers_and_the_choice_of_adapter_count(server):
     model, input_ids = tiny_model(), prompt(BLOCK + 1)
     layer = model.model.layers[0].self_attn.k_proj

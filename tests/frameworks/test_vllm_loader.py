@@ -28,7 +28,7 @@ def weights_of(loader, folder, **traits):
     return dict(loader.get_all_weights(config, SimpleNamespace(**traits)))
 
 
-def test_two_ranks_load_llama_from_a_mount_as_from_safetensors(mounts, tmp_path):
+def test_two_ranks_load_llama_from_a_mount_as_from_safetensors(network, mounts, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "vocab_size": 8192}
     config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=8, **sizes)
     origin = tmp_path / "llama"
@@ -47,6 +47,8 @@ def test_two_ranks_load_llama_from_a_mount_as_from_safetensors(mounts, tmp_path)
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CACHE_ROOT": str(tmp_path),
         "HF_HUB_OFFLINE": "1",
+        # The ranks name their shared memory by it.
+        "VLLM_DIST_IDENT": "loader",
     }
     program = [
         sys.executable,
@@ -54,10 +56,8 @@ def test_two_ranks_load_llama_from_a_mount_as_from_safetensors(mounts, tmp_path)
         tmp_path,
         json.dumps(cases),
     ]
-    # The ranks meet on a loopback of their own.
-    apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     environment = os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*apart, *program], env=environment, check=True, timeout=2 * HANG_SECONDS)
+    subprocess.run(program, env=environment, check=True, timeout=2 * HANG_SECONDS)
 
     for rank in (0, 1):
         theirs, *others = (load_file(tmp_path / f"{name}.{rank}") for name in cases)

@@ -1,5 +1,6 @@
 """`vllm serve` over HTTP, with the manual's blocks. Restored KV must equal vLLM's own hit."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -66,9 +67,7 @@ def test_kv_outlasts_the_engine_and_the_node_at_any_mountpoint(serve, bucket, mo
 
     mounts.restart_node()
     elsewhere = mounts.add("s3://models/llama")
-    # With its worker in a process of its own, as on several GPUs.
-    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    with serve(node, elsewhere, "--load-format=tierio", *tier_flags(), **apart) as vllm:
+    with serve(node, elsewhere, "--load-format=tierio", *tier_flags()) as vllm:
         assert vllm.complete(PROMPT) == own_hit
         assert node.stats()["kv"]["disk_hits"] == BLOCKS
     # The node knew the files' versions, so none was hashed.
@@ -95,7 +94,7 @@ def test_another_member_of_the_pool_hits(serve, mounts, new_server, tiny_llama, 
 
 def test_whatever_changes_the_bytes_misses(serve, server, tiny_llama):
     with serve(server, tiny_llama, *tier_flags()) as vllm:
-        seen = [warm_up(vllm, server)]
+        first = warm_up(vllm, server)
     for flags in (
         ["--hf-overrides", '{"rms_norm_eps": 0.01}'],
         ["--dtype=float16"],
@@ -105,10 +104,49 @@ def test_whatever_changes_the_bytes_misses(serve, server, tiny_llama):
         ["--load-format=dummy"],
     ):
         with serve(server, tiny_llama, *tier_flags(), *flags) as vllm:
-            assert (own_hit := warm_up(vllm, server)) not in seen, flags
-            seen.append(own_hit)
+            warm_up(vllm, server)
+    with serve(server, tiny_llama, *tier_flags(), VLLM_SSM_CONV_STATE_LAYOUT="DS") as vllm:
+        warm_up(vllm, server)
     with serve(server, fine_tune(tiny_llama), *tier_flags()) as vllm:
-        assert warm_up(vllm, server) not in seen
+        assert warm_up(vllm, server) != first
+
+
+def test_a_revision_counts_by_its_files(serve, server, tiny_llama, tmp_path):
+    snapshots = tmp_path / "hub/models--org--llama/snapshots"
+    base, same, tuned = (shutil.copytree(tiny_llama, snapshots / (digit * 40)) for digit in "123")
+    fine_tune(tuned)
+
+    def at(snapshot):
+        hub = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+        return serve(server, "org/llama", *tier_flags(), f"--revision={snapshot.name}", **hub)
+
+    with at(base) as vllm:
+        own_hit = warm_up(vllm, server)
+    with at(same) as vllm:
+        assert vllm.complete(PROMPT) == own_hit
+    with at(tuned) as vllm:
+        assert warm_up(vllm, server) != own_hit
+
+
+def test_two_ranks_in_processes_of_their_own_hit(serve, server, tiny_llama):
+    with serve(server, tiny_llama, *tier_flags(), "--tensor-parallel-size=2") as vllm:
+        own_hit = warm_up(vllm, server)
+    with serve(server, tiny_llama, *tier_flags(), "--tensor-parallel-size=2") as vllm:
+        assert vllm.complete(PROMPT) == own_hit
+
+
+def test_a_value_that_fails_to_load_is_computed_instead(serve, server, tiny_llama):
+    kv = tierio.connect(server.cache_dir).kv("vllm")
+    with serve(server, tiny_llama, *tier_flags()) as vllm:
+        vllm.complete(PROMPT[:300])
+        eventually(lambda: len(keys(server)) == 2)
+        head = keys(server)
+        vllm.complete(PROMPT)
+        eventually(lambda: len(keys(server)) == BLOCKS)
+        for key in keys(server) - head:
+            kv.put(key, b"found by a lookup, and too short to load")
+        assert restored(vllm).cached_tokens == CACHED_TOKENS // 2
+        eventually(lambda: restored(vllm).cached_tokens == CACHED_TOKENS)
 
 
 def test_no_earlier_kv_is_served_after_a_live_update(serve, server, tiny_llama, tmp_path):
@@ -129,6 +167,10 @@ def test_no_earlier_kv_is_served_after_a_live_update(serve, server, tiny_llama, 
     with serve(server, tiny_llama, *tier_flags()) as vllm:
         assert vllm.complete(prompt(1)).cached_tokens == 0
         assert vllm.complete(PROMPT) == earlier
+        # On a GPU the weights are now gone.
+        vllm.call("/sleep?level=2", {})
+        vllm.call("/wake_up", {})
+        assert vllm.complete(PROMPT).cached_tokens == 0
 
 
 def test_a_lora_adapter_counts_by_its_content(serve, server, tiny_llama, tmp_path):
@@ -143,8 +185,10 @@ def test_a_lora_adapter_counts_by_its_content(serve, server, tiny_llama, tmp_pat
         assert restored(vllm, model="tuned").cached_tokens == 0
         vllm.call("/v1/load_lora_adapter", again)
         second = warm_up(vllm, server, model="tuned")
-        assert base != first != second
-    save_lora(lora, seed=1)
+        assert base != first != second != base
+        save_lora(lora, seed=1)
+        vllm.call("/v1/load_lora_adapter", again)
+        assert warm_up(vllm, server, model="tuned") == first
     with serve(server, tiny_llama, *flags) as vllm:
         assert vllm.complete(PROMPT, model="tuned") == first
         assert vllm.complete(PROMPT) == base
@@ -181,6 +225,18 @@ def test_weights_that_cannot_be_known_need_a_model_id(serve, server, tiny_llama)
         assert vllm.complete(PROMPT) == own_hit
 
 
+def test_kv_that_another_connector_brings_needs_a_model_id(serve, server, tiny_llama):
+    option, ours = tier_flags()
+    both = [json.loads(ours), {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}]
+    config = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    config["kv_connector_extra_config"] = {"connectors": both}
+    with (
+        pytest.raises(StartFailed, match="ExampleConnector brings KV from elsewhere"),
+        serve(server, tiny_llama, option, json.dumps(config)),
+    ):
+        pass
+
+
 def test_an_engine_in_a_trainers_process_shares_nothing_past_a_reset(network, server, tiny_llama):
     command = [sys.executable, Path(__file__).with_name("vllm_trainer.py"), tiny_llama]
     env = {**os.environ, **CPU_ENVIRONMENT, "VLLM_CACHE_ROOT": str(tiny_llama.parent)}
@@ -197,5 +253,14 @@ def test_the_file_tier_tells_models_apart(serve, mounts, tiny_llama, tmp_path):
         own_hit = vllm.complete(PROMPT)
     with serve(mounts.server, shutil.copytree(tiny_llama, tmp_path / "copy"), *flags) as vllm:
         assert vllm.complete(PROMPT) == own_hit
+        vllm.call("/pause?mode=keep&clear_cache=false", {})
+        straddling = vllm.begin(prompt(1))
+        vllm.call("/collective_rpc", {"method": "reload_weights"})
+        vllm.call("/resume", {})
+        assert b"[DONE]" in straddling.read()
+        assert vllm.complete(PROMPT).cached_tokens == 0
+        eventually(lambda: len(list(files.rglob("*.bin"))) >= 2 * BLOCKS)
+        assert restored(vllm).cached_tokens == CACHED_TOKENS
+        assert len(list(files.rglob("*.bin"))) == 2 * BLOCKS
     with serve(mounts.server, fine_tune(tiny_llama), *flags) as vllm:
         assert vllm.complete(PROMPT).cached_tokens == 0

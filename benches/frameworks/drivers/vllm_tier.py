@@ -140,8 +140,10 @@ class VllmTier:
     def load(self, prompt: int) -> int:
         request, keys = self.request(prompt)
         self.tier.submit_load(self.job(request, dict(zip(keys, itertools.count())), is_load=True))
-        self.tier.drain_jobs()
-        (result,) = self.tier.get_finished_jobs()
+        # Draining would cancel a load that has not begun.
+        while not (results := list(self.tier.get_finished_jobs())):
+            time.sleep(STEP_SECONDS)
+        (result,) = results
         loaded = set(keys if result.success else result.successful_keys or ())
         return leading([key in loaded for key in keys])
 

@@ -1,5 +1,6 @@
 """Runs `vllm` in a fork of a process that has imported it, which spares most of a start."""
 
+import importlib
 import multiprocessing
 import os
 import sys
@@ -32,12 +33,15 @@ def run_vllm(arguments: Sequence[str], env: Mapping[str, str], log: Path, caller
     os.environ.clear()
     os.environ.update(env)
 
+    from huggingface_hub import constants
     from vllm import ModelRegistry
     from vllm.entrypoints.cli.main import main
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.platforms import current_platform
     from vllm.v1.engine import utils
 
+    # It has read the environment already.
+    importlib.reload(constants)
     # On a CPU vLLM spawns its engine, which would import everything again.
     utils.get_mp_context = lambda: multiprocessing.get_context("fork")
     # This trips over numba, which a forked engine would have inherited with LMCache.

@@ -31,6 +31,8 @@ CPU_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # The other way cannot reload weights that a CPU's kernels have packed.
+    "VLLM_RELOAD_MODE": "layerwise",
     # Or the first request waits half a minute for the sampler to be compiled.
     "TORCHDYNAMO_DISABLE": "1",
 }
@@ -61,7 +63,7 @@ class VllmServer:
         body = {"prompt": prompt, "temperature": 0, "max_tokens": 1, "stream": True}
         return self._open("/v1/completions", body)
 
-    def complete(self, prompt: Sequence[int], **fields: object) -> Completion:
+    def complete(self, prompt: Sequence[int] | None, **fields: object) -> Completion:
         usual = {"prompt": prompt, "temperature": 0, "max_tokens": 4, "logprobs": 3}
         answer: Any = json.loads(self.call("/v1/completions", {**usual, **fields}))
         cached = (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
@@ -112,7 +114,7 @@ def _has_living_member(group: int) -> bool:
 
 @contextlib.contextmanager
 def vllm_serve(
-    model: Path, flags: Sequence[str], log: Path, env: Mapping[str, str] | None = None
+    model: Path | str, flags: Sequence[str], log: Path, env: Mapping[str, str] | None = None
 ) -> Iterator[VllmServer]:
     """The server ends by `kill -9`. It joins the namespaces of this `isolated` thread."""
     os.environ.update(CPU_ENVIRONMENT)

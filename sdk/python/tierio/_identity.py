@@ -15,13 +15,40 @@ from ._native import FileVersion
 
 # Beside the weights, these give their shapes and scales, and the code that runs them.
 _DESCRIPTIONS = ("*config.json", "params.json", "*.py")
-# KV is keyed by tokens, so it does not matter how text became those, or how they were chosen.
-_HARMLESS = {"tokenizer_config.json", "generation_config.json"}
+# Some models read such files by themselves: a draft's layers, a merged adapter or a rotation.
+_SIDE_WEIGHTS = ("*.safetensors", "*.pt", "optional/*.safetensors", "audio_tokenizer/*.*")
+# How the names begin of the same weights in another format, of their trainer's state, and of what
+# only turns text into tokens or chooses them.
+_LEFT_OUT = (
+    "model.",
+    "model-",
+    "consolidated",
+    "optimizer",
+    "scheduler",
+    "tokenizer_",
+    "generation_",
+)
+# What is noted in a model's configuration about where it was loaded from, and by what.
+_PROVENANCE = {
+    "_commit_hash",
+    "_name_or_path",
+    "name_or_path",
+    "ple_offload_dir",
+    "transformers_version",
+}
 
 
 def digest_of(*parts: object) -> str:
     """Of anything that JSON can hold. Other objects count by their `str`."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def placeless(config: object, path: str | None = None) -> object:
+    """A model's configuration, from `to_dict`, as it would be had the model been anywhere else."""
+    if not isinstance(config, dict):
+        return None if path and config == path else config
+    kept = {str(name): item for name, item in config.items() if name not in _PROVENANCE}
+    return {name: placeless(item, path) for name, item in kept.items()}
 
 
 def private_id(reason: str) -> str:
@@ -42,14 +69,9 @@ class WeightFiles:
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         weights = {Path(path).absolute() for path in paths}
-        descriptions = {
-            path
-            for folder in {path.parent for path in weights}
-            for pattern in _DESCRIPTIONS
-            for path in folder.glob(pattern)
-            if path.name not in _HARMLESS and path.is_file()
-        }
-        self._versions = {path: FileVersion(path) for path in sorted(weights | descriptions)}
+        self._folders = {path.parent for path in weights}
+        self._neighbours = self._find_neighbours()
+        self._versions = {path: FileVersion(path) for path in sorted(weights | self._neighbours)}
 
     def is_current(self) -> bool:
         return all(version.is_current() for version in self._versions.values())
@@ -68,4 +90,18 @@ class WeightFiles:
             for path, digest in zip(self._versions, digests, strict=True)
             if digest is not None
         ]
-        return digest_of(sorted(named)) if len(named) == len(digests) else None
+        is_whole = len(named) == len(digests) and self._find_neighbours() == self._neighbours
+        return digest_of(sorted(named)) if is_whole else None
+
+    def _find_neighbours(self) -> set[Path]:
+        return {
+            path
+            for folder in self._folders
+            for pattern in (*_DESCRIPTIONS, *_SIDE_WEIGHTS)
+            for path in folder.glob(pattern)
+            if path.is_file() and not _is_left_out(path.relative_to(folder))
+        }
+
+
+def _is_left_out(path: Path) -> bool:
+    return str(path).startswith(_LEFT_OUT) and path.suffix != ".py"

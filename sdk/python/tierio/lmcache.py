@@ -7,7 +7,7 @@ from ._versions import require_supported
 # First, since another release may lack what the plug-ins import.
 require_supported("LMCache", lmcache.__version__)
 
-from ._lmcache_engine import TierioRemoteConnector  # noqa: E402
-from ._lmcache_server import TierioL2Connector  # noqa: E402
+from ._lmcache.engine import TierioRemoteConnector  # noqa: E402
+from ._lmcache.server import TierioL2Connector  # noqa: E402
 
 __all__ = ["TierioL2Connector", "TierioRemoteConnector"]

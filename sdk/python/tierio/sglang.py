@@ -7,7 +7,7 @@ from ._versions import require_supported
 # This comes first, since another release may lack what the backends import.
 require_supported("SGLang", sglang.__version__)
 
-from ._sglang_files import TierioFiles  # noqa: E402
-from ._sglang_storage import TierioStorage  # noqa: E402
+from ._sglang.files import TierioFiles  # noqa: E402
+from ._sglang.storage import TierioStorage  # noqa: E402
 
 __all__ = ["TierioFiles", "TierioStorage"]

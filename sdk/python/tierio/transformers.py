@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import secrets
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
@@ -11,7 +14,7 @@ from ._engine_connection import Connection
 from ._engine_settings import Settings
 from ._engine_store import EngineStore, count_leading
 from ._errors import InvalidArgument
-from ._identity import digest_of
+from ._identity import digest_of, placeless
 from ._torch_weights import LiveWeights
 
 __all__ = ["PrefixCache"]
@@ -20,7 +23,30 @@ _MEDIA_TOKEN_SETTINGS = [
     f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")
 ]
 # Where PEFT's layers say which of their weights count, and by how much.
-_ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "scaling")
+_ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+# A cache names its maker by a token, so that it can still be copied and pickled.
+_makers = weakref.WeakValueDictionary[str, "PrefixCache"]()
+
+
+class _WatchedCache(DynamicCache):
+    """Knows which model computed it, even if a change is undone before it is stored."""
+
+    identity: str | None = None
+    maker = ""
+    has_grown = False
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *more: Any, **named: Any
+    ) -> Any:
+        if layer_idx == 0 and (maker := _makers.get(self.maker)):
+            # Looking at all weights for every token would halve the speed of generation.
+            now = maker._identity if self.has_grown else maker._identify()
+            if self.identity != now or maker._has_switched_adapters():
+                self.identity = None
+            self.has_grown = True
+        return super().update(key_states, value_states, layer_idx, *more, **named)
 
 
 class PrefixCache:
@@ -45,12 +71,13 @@ class PrefixCache:
         settings = Settings(namespace, cache_dir, start, timeout)
         self._model, self._block_tokens = model, block_tokens
         self._media_tokens = {getattr(model.config, name, None) for name in _MEDIA_TOKEN_SETTINGS}
-        self._samples = _states_of_one_token(model)
         self._weights = LiveWeights(model)
         self._identity = self._identify()
         self._has_changed = False
         self._connection = Connection(settings)
-        self._store = self._open_store()
+        self._fit_model()
+        self._token = secrets.token_hex()
+        _makers[self._token] = self
 
     def restore(self, input_ids: torch.Tensor | Sequence[int]) -> DynamicCache:
         """The KV of the longest cached prefix, whose length is its `get_seq_length()`.
@@ -60,21 +87,10 @@ class PrefixCache:
         keys = self._keys(_tokens(input_ids)[:-1])
         self._follow_model()
         keys = keys[: self._store.longest_prefix(keys)]
-        cache = DynamicCache(config=self._model.config)
-        cache._tierio_identity = self._identity
-        if not keys:
-            return cache
-        staged = [
-            torch.empty(len(keys), s.shape[1], self._block_tokens, s.shape[3], dtype=s.dtype)
-            for s in self._samples
-        ]
-        if count := count_leading(self._store.load(keys, _by_block(staged))):
-            states = [
-                blocks[:count].to(sample.device).transpose(0, 1).flatten(1, 2).unsqueeze(0)
-                for blocks, sample in zip(staged, self._samples, strict=True)
-            ]
-            for layer in range(len(states) // 2):
-                cache.update(states[2 * layer], states[2 * layer + 1], layer)
+        cache = _WatchedCache(config=self._model.config)
+        if keys:
+            self._fill(cache, keys)
+        cache.identity, cache.maker = self._identity, self._token
         return cache
 
     def store(self, input_ids: torch.Tensor | Sequence[int], cache: DynamicCache) -> int:
@@ -88,8 +104,8 @@ class PrefixCache:
             return 0
         self._follow_model()
         # Of a cache that `restore` did not make, only an unchanged model tells the age.
-        unmarked = None if self._has_changed else self._identity
-        if getattr(cache, "_tierio_identity", unmarked) != self._identity:
+        unwatched = None if self._has_changed else self._identity
+        if (cache.identity if isinstance(cache, _WatchedCache) else unwatched) != self._identity:
             return 0
         states = _states(cache)
         if _geometry(states) != _geometry(self._samples):
@@ -103,18 +119,37 @@ class PrefixCache:
             held += count_leading(stored)
         return held * size
 
+    def _fill(self, cache: DynamicCache, keys: list[str]) -> None:
+        staged = [
+            torch.empty(len(keys), s.shape[1], self._block_tokens, s.shape[3], dtype=s.dtype)
+            for s in self._samples
+        ]
+        if count := count_leading(self._store.load(keys, _by_block(staged))):
+            states = [
+                blocks[:count].to(sample.device).transpose(0, 1).flatten(1, 2).unsqueeze(0)
+                for blocks, sample in zip(staged, self._samples, strict=True)
+            ]
+            for layer in range(len(states) // 2):
+                cache.update(states[2 * layer], states[2 * layer + 1], layer)
+
     def _identify(self) -> str:
-        config = self._model.config.to_dict()
-        return digest_of(_placeless(config), self._weights.digest(), _adapter_settings(self._model))
+        config = placeless(self._model.config.to_dict())
+        adapters = _adapter_settings(_adapter_layers(self._model))
+        return digest_of(config, self._weights.digest(), adapters)
+
+    def _has_switched_adapters(self) -> bool:
+        return _adapter_settings(self._adapter_layers) != self._adapters
 
     def _follow_model(self) -> None:
         if (identity := self._identify()) != self._identity:
             self._identity, self._has_changed = identity, True
-            self._samples = _states_of_one_token(self._model)
-            self._store = self._open_store()
+            self._fit_model()
 
-    def _open_store(self) -> EngineStore:
-        return EngineStore(
+    def _fit_model(self) -> None:
+        self._samples = _states_of_one_token(self._model)
+        self._adapter_layers = _adapter_layers(self._model)
+        self._adapters = _adapter_settings(self._adapter_layers)
+        self._store = EngineStore(
             self._connection,
             framework="transformers",
             model=self._identity,
@@ -170,21 +205,14 @@ def _geometry(states: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
     return [(*state.shape[:2], *state.shape[3:], state.dtype) for state in states]
 
 
-def _placeless(config: object) -> object:
-    """The weights identify the model, wherever they were loaded from and by what."""
-    if not isinstance(config, dict):
-        return config
-    left_out = ("_name_or_path", "transformers_version")
-    return {str(name): _placeless(item) for name, item in config.items() if name not in left_out}
+def _adapter_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+    layers = model.modules()
+    return [layer for layer in layers if isinstance(getattr(layer, "disable_adapters", None), bool)]
 
 
-def _adapter_settings(model: PreTrainedModel) -> list[tuple[object, ...]]:
+def _adapter_settings(layers: list[torch.nn.Module]) -> str:
     """A switch from one loaded adapter to another, or to none, changes no weight."""
-    return [
-        (name, *(getattr(module, setting, None) for setting in _ADAPTER_SETTINGS))
-        for name, module in model.named_modules()
-        if isinstance(getattr(module, "disable_adapters", None), bool)
-    ]
+    return repr([[getattr(layer, name, None) for name in _ADAPTER_SETTINGS] for layer in layers])
 
 
 def _by_block(staged: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:

@@ -29,17 +29,19 @@ pub struct FileVersion {
 
 impl FileVersion {
     pub fn of(path: &Path) -> Result<Self> {
-        let (_, stamp) = open(path)?;
+        let (_, stamp) = open(path, Stamp::settled)?;
         Ok(Self { path: path.into(), stamp })
     }
 
     pub fn is_current(&self) -> bool {
-        open(&self.path).is_ok_and(|(_, stamp)| stamp == self.stamp)
+        open(&self.path, Stamp::of).is_ok_and(|(_, stamp)| stamp == self.stamp)
     }
 
     /// It is equal only for equal bytes, on any machine. `None` if the file has changed since.
     pub fn digest(&self, options: &Options) -> Result<Option<[u8; 32]>> {
-        let Some((file, _)) = open(&self.path).ok().filter(|(_, now)| *now == self.stamp) else {
+        let Some((file, _)) =
+            open(&self.path, Stamp::of).ok().filter(|(_, now)| *now == self.stamp)
+        else {
             return Ok(None);
         };
         let record = match self.stamp.reach {
@@ -73,7 +75,7 @@ impl FileVersion {
     }
 }
 
-fn open(path: &Path) -> Result<(File, Stamp)> {
+fn open(path: &Path, stamp_of: fn(&File) -> io::Result<Stamp>) -> Result<(File, Stamp)> {
     let opening = || {
         // A pipe would wait for its other end.
         let flags = OFlags::NONBLOCK.bits().cast_signed();
@@ -82,7 +84,7 @@ fn open(path: &Path) -> Result<(File, Stamp)> {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
         }
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        let stamp = Stamp::of(&file)?;
+        let stamp = stamp_of(&file)?;
         Ok((file, stamp))
     };
     opening().map_err(|error| failure("open", path, &error))

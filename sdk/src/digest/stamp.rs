@@ -32,6 +32,18 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    /// One that any later write is sure to change.
+    pub fn settled(file: &File) -> io::Result<Self> {
+        if NodeVersion::of(file).is_some() {
+            return Self::of(file);
+        }
+        // A write to a page that is mapped and already dirty leaves the times as they are.
+        let _ = file.sync_data();
+        let stamp = Self::of(file)?;
+        await_next_tick(&file.metadata()?);
+        Ok(stamp)
+    }
+
     pub fn of(file: &File) -> io::Result<Self> {
         if let Some(NodeVersion { object, is_universal }) = NodeVersion::of(file) {
             let reach = if is_universal { Reach::Everywhere } else { Reach::ThisMachine };
@@ -39,11 +51,8 @@ impl Stamp {
             let hash = blake3::derive_key("tierio: a node's version of a file", &object).into();
             return Ok(Self { hash, reach });
         }
-        // A write to a page that is mapped and already dirty leaves the times as they are.
-        let _ = file.sync_data();
         let metadata = file.metadata()?;
         let is_coarse = metadata.ctime_nsec() == 0;
-        await_next_tick(&metadata, if is_coarse { COARSE_TICK } else { FINE_TICK });
 
         let mut hasher = blake3::Hasher::new();
         let times =
@@ -67,11 +76,11 @@ impl Stamp {
 }
 
 /// A second change within the tick of the last one would get the same time.
-fn await_next_tick(metadata: &Metadata, tick: Duration) {
+fn await_next_tick(metadata: &Metadata) {
     let seconds = u64::try_from(metadata.ctime()).unwrap_or(0);
     let changed = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
     if !changed.elapsed().is_ok_and(|age| age > 2 * COARSE_TICK) {
-        std::thread::sleep(tick);
+        std::thread::sleep(if metadata.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK });
     }
 }
 

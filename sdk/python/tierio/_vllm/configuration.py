@@ -1,6 +1,7 @@
 """The part of vLLM's configuration that decides the bytes of KV.
 
-A field counts unless it is named here, so one that a release adds can cause only a miss.
+In the sections that bear on it a field counts unless it is named here, so that one which a release
+adds there can cause only a miss.
 """
 
 import dataclasses
@@ -8,8 +9,8 @@ from typing import Any
 
 import vllm
 
-# What transformers notes in a model's own configuration about how it was loaded.
-_PROVENANCE = {"_commit_hash", "_name_or_path", "name_or_path", "transformers_version"}
+from .._identity import placeless
+
 _IGNORED = {
     # Where the model was found. The content of its files stands for these.
     "config_format",
@@ -68,7 +69,7 @@ _IGNORED = {
     "effective_attention_block_size",
     "hash_block_size",
 }
-_SECTIONS = ("model", "cache", "attention", "mamba", "diffusion", "additional")
+_SECTIONS = ("model", "cache", "attention", "kernel", "mamba", "diffusion", "additional")
 _PARALLEL_SIZES = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -92,16 +93,29 @@ def describe_adapters(config: Any) -> object:
     return _plain(config.lora_config)
 
 
+def numbers_media(config: Any) -> bool:
+    """Whether vLLM gives images and sounds numbers, where it otherwise hashes them."""
+    media = config.model_config.multimodal_config
+    has_cache = media is None or media.mm_processor_cache_gb
+    return not has_cache and not config.cache_config.enable_prefix_caching
+
+
+def foreign_connectors(config: Any) -> list[str]:
+    """Those beside ours in a `MultiConnector`, which may bring KV that other weights computed."""
+    listed = config.kv_transfer_config.get_from_extra_config("connectors", [])
+    return [str(one.get("kv_connector")) for one in listed if "tierio" not in repr(one)]
+
+
 def _plain(value: Any) -> object:
     """As JSON can hold it, and alike in every process."""
     # A model's own configuration is a dataclass too, but has more than its fields.
     if hasattr(value, "to_dict"):
-        return _plain(value.to_dict())
+        return _plain(placeless(value.to_dict()))
     if dataclasses.is_dataclass(value):
         names = {field.name for field in dataclasses.fields(value)} - _IGNORED
         return {name: _plain(getattr(value, name, None)) for name in names}
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items() if key not in _PROVENANCE}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     if isinstance(value, list | tuple):

@@ -12,14 +12,13 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from vllm.logger import init_logger
-from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from .._engine_settings import Settings
 from .._identity import digest_of, needs_model_id, private_id
 from . import worker
-from .configuration import describe_adapters, describe_model
-from .scopes import Scope, Scopes
+from .configuration import describe_model, foreign_connectors
+from .scopes import Scope, Scopes, mask_hashes
 
 # vLLM shows what its own loggers say, and of others only the warnings.
 _log = init_logger("vllm.tierio")
@@ -61,47 +60,33 @@ class Engine:
         return engine
 
     def __init__(self, core: Any, settings: Settings) -> None:
-        self._core = core
+        self.core = core
         config = core.vllm_config
         backend = config.parallel_config.distributed_executor_backend
         # Otherwise a trainer may hold the model, and write to it without a call that we see.
         self._is_sealed = isinstance(core, EngineCoreProc) and backend in ("uni", "mp", "ray")
         self.model = self._identify(settings)
-        self._scopes = Scopes(self.model, describe_adapters(config), settings.cache_dir)
+        self._scopes = Scopes(self.model, config, settings.cache_dir)
         self._requests = weakref.WeakValueDictionary[str, Scope]()
-        self._has_news: list[Callable[[], bool]] = []
         self._before("add_request", self._admit)
         self._before("collective_rpc", self._on_call_to_workers)
         self._before("reset_prefix_cache", self._on_reset)
+        self._before("sleep", self._on_sleep)
         self._watch_adapters()
 
     def scope_of(self, request_id: str) -> Scope | None:
         """None for a request that this engine does not run, such as a peer's lookup."""
         return self._requests.get(request_id)
 
-    def wake_for(self, has_news: Callable[[], bool]) -> None:
-        """Keeps the engine stepping while that is true, since only a step publishes events."""
-        core = self._core
-        if not hasattr(core, "input_queue") or not hasattr(core, "scheduler"):
-            return
-        if has_news not in self._has_news:
-            self._has_news.append(has_news)
-            has_work = core.scheduler.connector.has_pending_push_work
-            core.scheduler.connector.has_pending_push_work = lambda: (
-                has_work() or (has_news() and not core.is_scheduler_paused())
-            )
-        core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
-
     def _identify(self, settings: Settings) -> str:
-        config = self._core.vllm_config
+        config = self.core.vllm_config
         if "dummy" in worker.load_formats(config):
             return private_id("the weights are random")
         if not self._is_sealed and settings.model_id is None:
             return private_id("this process may write to the weights, and no model_id is set")
-        reports = self._core.model_executor.collective_rpc(
-            worker.report, args=(settings.cache_dir,)
-        )
+        reports = self.core.model_executor.collective_rpc(worker.report, args=(settings.cache_dir,))
         doubts = [report.doubt for report in reports if report.doubt]
+        doubts += [f"{name} brings KV from elsewhere" for name in foreign_connectors(config)]
         if doubts and settings.model_id is None:
             raise needs_model_id(doubts[0])
         if any(None in report.digests for report in reports):
@@ -113,17 +98,17 @@ class Engine:
         return digest_of(weights, setup)
 
     def _before(self, method: str, note: Callable[..., None]) -> None:
-        call = getattr(self._core, method)
+        call = getattr(self.core, method)
 
         @functools.wraps(call)
         def note_and_call(*arguments: Any, **keywords: Any) -> Any:
             note(*arguments, **keywords)
             return call(*arguments, **keywords)
 
-        setattr(self._core, method, note_and_call)
+        setattr(self.core, method, note_and_call)
 
     def _watch_adapters(self) -> None:
-        add_lora = self._core.add_lora
+        add_lora = self.core.add_lora
 
         # vLLM decodes a call's arguments by the signature that `wraps` keeps.
         @functools.wraps(add_lora)
@@ -135,48 +120,24 @@ class Engine:
             self._scopes.adapter_loaded(lora_request, adapter)
             return outcome
 
-        self._core.add_lora = examine_and_add
+        self.core.add_lora = examine_and_add
 
     def _admit(self, request: Any, *_arguments: Any, **_keywords: Any) -> None:
         # More input for a streaming session comes under the session's id.
-        if request.request_id not in self._core.scheduler.requests:
-            scope = self._scopes.for_request(request.lora_request)
+        if request.request_id not in self.core.scheduler.requests:
+            scope = self._scopes.for_request(request)
             self._requests[request.request_id] = scope
-            _mask_hashes(request, scope)
+            mask_hashes(request, scope)
 
     def _on_call_to_workers(self, method: object, *_arguments: Any, **_keywords: Any) -> None:
         if not isinstance(method, str) or method not in _HARMLESS_CALLS:
             name = getattr(method, "__name__", method)
             self._scopes.weights_changed(f"the call {name!r} may have changed the weights")
 
+    def _on_sleep(self, level: int = 1, *_arguments: Any, **_keywords: Any) -> None:
+        if level >= 2:
+            self._scopes.weights_changed("a sleep has discarded the weights")
+
     def _on_reset(self, *_arguments: Any, **_keywords: Any) -> None:
         if not self._is_sealed:
             self._scopes.weights_changed("a reset of the cache may mean that the weights changed")
-
-
-def _mask_hashes(request: Any, scope: Scope) -> None:
-    """Makes a request's block hashes those of its scope, in vLLM's own caches as in ours.
-
-    Otherwise a hit there, on KV of earlier weights, would be extended and stored as that of the
-    new ones. A mask needs no second pass over the prompt, and it can be taken off again, as it must
-    be for the hash that the next block is chained to.
-    """
-    hash_blocks, mask = request._block_hasher, bytes.fromhex(scope.name)
-
-    def masked(hashes: list[bytes]) -> list[bytes]:
-        size = len(hashes[0]) if hashes else 0
-        bits = int.from_bytes(mask[:size])
-        return [(int.from_bytes(one) ^ bits).to_bytes(size) for one in hashes]
-
-    def hash_and_mask(request: Any) -> list[bytes]:
-        last = request.block_hashes[-1:]
-        request.block_hashes[-1:] = masked(last)
-        try:
-            return masked(hash_blocks(request))
-        finally:
-            request.block_hashes[-1:] = last
-
-    request.block_hashes[:] = masked(request.block_hashes)
-    request._block_hasher = hash_and_mask
-    # The scope lasts as long as its request does.
-    request._tierio_scope = scope

@@ -4,9 +4,11 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
+
+from vllm.v1.engine import EngineCoreRequestType
 
 from .._engine_store import EngineStore
 from .releases import offloading_event
@@ -18,11 +20,12 @@ _PAUSE_WHILE_AWAY_SECONDS = 0.25
 
 
 class Events:
-    """It reports the loss only of chunks that it has announced. `wake` is called after a loss."""
+    """It reports the loss only of chunks that it has announced."""
 
-    def __init__(self, store: EngineStore, wake: Callable[[], None], **labels: object) -> None:
+    def __init__(self, store: EngineStore, core: Any, **labels: object) -> None:
         self._store = store
-        self._wake = wake
+        self._core = core
+        self._keeps_engine_stepping = False
         self._event = partial(offloading_event, **labels)
         self._lock = threading.Lock()
         # With a number that tells whether a key has been stored again since it was found missing.
@@ -46,9 +49,6 @@ class Events:
                     positions=[request.get_offload_key_position(key) for key in new],
                 )
                 self._waiting.append(event)
-
-    def are_waiting(self) -> bool:
-        return bool(self._waiting)
 
     def take(self) -> list[Any]:
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
@@ -81,5 +81,16 @@ class Events:
                 del self._announced[key]
             if gone:
                 self._waiting.append(self._event(keys=gone, removed=True))
-        if gone:
-            self._wake()
+        if gone and hasattr(self._core, "input_queue"):
+            self._wake_engine()
+
+    def _wake_engine(self) -> None:
+        """Only a step publishes events, and an idle engine makes none."""
+        core, connector = self._core, self._core.scheduler.connector
+        if not self._keeps_engine_stepping:
+            self._keeps_engine_stepping = True
+            has_work = connector.has_pending_push_work
+            connector.has_pending_push_work = lambda: (
+                has_work() or (bool(self._waiting) and not core.is_scheduler_paused())
+            )
+        core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))

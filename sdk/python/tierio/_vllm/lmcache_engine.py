@@ -6,7 +6,7 @@ from typing import Any
 from lmcache.integration.vllm import lmcache_connector_v1
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from .. import _lmcache_keys as keys
+from .._lmcache import keys
 from .lmcache_labels import Labels
 
 

@@ -3,9 +3,9 @@
 import secrets
 from typing import Any
 
-from .. import _lmcache_keys as keys
 from .._engine_settings import Settings
 from .._identity import digest_of
+from .._lmcache import keys
 from .engine import Engine
 from .scopes import Scope
 
@@ -22,7 +22,8 @@ class Labels:
 
     def of(self, request: Any) -> str:
         scope = self._engine.scope_of(request.request_id) if self._engine else None
-        if scope is None:
+        # LMCache would know a prompt of embeddings by its length alone.
+        if scope is None or request.prompt_embeds is not None:
             return self.checked("")
         start = keys.LABEL_PREFIX + scope.name[:_HALF]
         self._scopes[start] = scope
@@ -37,4 +38,4 @@ class Labels:
 
         So a store that LMCache has begun to account for goes through, and does no harm.
         """
-        return label if self.holds(label) else keys.LABEL_PREFIX + secrets.token_hex(_HALF)
+        return label if self.holds(label) else keys.VOID_PREFIX + secrets.token_hex(16)

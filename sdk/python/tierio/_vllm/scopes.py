@@ -1,7 +1,7 @@
 """Which weights each request runs on: the model's, and those of its LoRA adapter."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from vllm.lora.utils import get_adapter_absolute_path
 from .._engine_connection import log
 from .._errors import Error
 from .._identity import WeightFiles, digest_of, private_id
+from .configuration import describe_adapters, numbers_media
 
 _ADAPTER_FILES = ("adapter_model.*", "new_embeddings.*")
 
@@ -19,6 +20,9 @@ class _Adapter:
     path: str
     digest: str
     files: WeightFiles | None
+
+    def is_current(self) -> bool:
+        return self.files is not None and self.files.is_current()
 
 
 class Scope:
@@ -45,33 +49,32 @@ class Scope:
 
 
 class Scopes:
-    def __init__(
-        self, model: str, lora_config: object, cache_dir: str | os.PathLike[str] | None
-    ) -> None:
+    def __init__(self, model: str, config: Any, cache_dir: str | os.PathLike[str] | None) -> None:
         self._model = model
         # Why `_model` no longer names the weights.
         self._change: str | None = None
-        self._lora_config = lora_config
+        self._lora_config = describe_adapters(config)
+        # It then counts them from 0 in every process, and that number is all that a hash has.
+        self._numbers_media = numbers_media(config)
+        self._run: str | None = None
         self._cache_dir = cache_dir
         self._adapters: dict[int, _Adapter] = {}
         self._given: set[str] = set()
         self._spoiled: set[str] = set()
 
-    def for_request(self, lora: Any) -> Scope:
+    def for_request(self, request: Any) -> Scope:
         # Not sooner, since an update comes in many calls.
         if self._change is not None:
             self._model, self._change = private_id(self._change), None
-        if lora is None:
-            return self._scope(self._model, None)
-        known = self._adapters.get(lora.lora_int_id)
-        if known is None:
-            self.adapter_loaded(lora, self.examine(lora))
-        elif known.path != lora.lora_path:
-            # Which of the two a worker has depends on what it has evicted.
-            digest = private_id("two LoRA adapters have one id")
-            self.adapter_loaded(lora, _Adapter(lora.lora_path, digest, None))
-        adapter = self._adapters[lora.lora_int_id]
-        return self._scope(self._name_with(adapter), adapter.files)
+        name, files = self._model, None
+        if request.lora_request is not None:
+            adapter = self._adapter_for(request.lora_request)
+            name, files = self._name_with(adapter), adapter.files
+        if request.mm_features and self._numbers_media:
+            self._run = self._run or private_id("vLLM does not hash images with its caches off")
+            name = digest_of(name, self._run)
+        self._given.add(name)
+        return Scope(name, files, self._spoiled)
 
     def is_loaded_anew(self, lora: Any) -> bool:
         return bool(lora.load_inplace) or lora.lora_int_id not in self._adapters
@@ -94,6 +97,10 @@ class Scopes:
         replaced = self._adapters.get(lora.lora_int_id)
         if replaced and replaced.digest != adapter.digest:
             self._spoiled.add(self._name_with(replaced))
+        if self._name_with(adapter) in self._spoiled:
+            # vLLM's own caches may hold KV of other weights under that name.
+            reason = "a LoRA adapter has come back after a change"
+            adapter = replace(adapter, digest=private_id(reason))
         self._adapters[lora.lora_int_id] = adapter
 
     def weights_changed(self, reason: str) -> None:
@@ -104,6 +111,40 @@ class Scopes:
     def _name_with(self, adapter: _Adapter) -> str:
         return digest_of(self._model, adapter.digest, self._lora_config)
 
-    def _scope(self, name: str, files: WeightFiles | None) -> Scope:
-        self._given.add(name)
-        return Scope(name, files, self._spoiled)
+    def _adapter_for(self, lora: Any) -> _Adapter:
+        known = self._adapters.get(lora.lora_int_id)
+        if known is None:
+            self.adapter_loaded(lora, self.examine(lora))
+        elif known.path != lora.lora_path or (lora.load_inplace and not known.is_current()):
+            # When a worker goes over to the new one depends on its queue, and on what it evicts.
+            reason = "a request has replaced a LoRA adapter"
+            self.adapter_loaded(lora, replace(self.examine(lora), digest=private_id(reason)))
+        return self._adapters[lora.lora_int_id]
+
+
+def mask_hashes(request: Any, scope: Scope) -> None:
+    """Makes a request's block hashes those of its scope, in vLLM's own caches as in ours.
+
+    Otherwise a hit there, on KV of earlier weights, would be extended and stored as that of the
+    new ones. A mask needs no second pass over the prompt, and it can be taken off again, as it must
+    be for the hash that the next block is chained to.
+    """
+    hash_blocks, mask = request._block_hasher, bytes.fromhex(scope.name)
+
+    def masked(hashes: list[bytes]) -> list[bytes]:
+        size = len(hashes[0]) if hashes else 0
+        bits = int.from_bytes(mask[:size])
+        return [(int.from_bytes(one) ^ bits).to_bytes(size) for one in hashes]
+
+    def hash_and_mask(request: Any) -> list[bytes]:
+        last = request.block_hashes[-1:]
+        request.block_hashes[-1:] = masked(last)
+        try:
+            return masked(hash_blocks(request))
+        finally:
+            request.block_hashes[-1:] = last
+
+    request.block_hashes[:] = masked(request.block_hashes)
+    request._block_hasher = hash_and_mask
+    # The scope lasts as long as its request does.
+    request._tierio_scope = scope

@@ -103,9 +103,8 @@ class TierioTier(SecondaryTierManager):
         self._jobs: dict[Future[_Outcome], TransferJob] = {}
         self._events: Events | None = None
         if config.enable_kv_cache_events:
-            self._events = Events(
-                self._store, self._wake, medium=self.medium, locality=self.locality
-            )
+            core = self._engine and self._engine.core
+            self._events = Events(self._store, core, medium=self.medium, locality=self.locality)
 
     def on_new_request(self, req_context: ReqContext) -> Any:
         scope = self._engine.scope_of(req_context.req_id) if self._engine else None
@@ -184,10 +183,6 @@ class TierioTier(SecondaryTierManager):
     def _find(self, keys: list[bytes], request_id: str) -> list[bool]:
         request = self._requests.get(request_id)
         return [False] * len(keys) if request and not request.holds() else self._store.exists(keys)
-
-    def _wake(self) -> None:
-        if self._engine and self._events:
-            self._engine.wake_for(self._events.are_waiting)
 
     def _submit(
         self, threads: ThreadPoolExecutor, job: TransferJob, move: Callable[[_Run], list[bool]]

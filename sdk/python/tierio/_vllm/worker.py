@@ -2,12 +2,14 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor import model_loader
 from vllm.platforms import current_platform
@@ -28,6 +30,12 @@ _LISTING_FORMATS = {
     "sharded_state",
     "tierio",
 }
+
+# Variables that choose a layout, a quantization or a precision, but for a few that only sound so.
+_VARIABLES = re.compile(
+    r"VLLM_(?!CPU_KVCACHE_SPACE|KV_EVENTS|KV_OFFLOAD)"
+    r".*(KV|LAYOUT|QUANT|FP[48]|INT[48]|BF16|DTYPE|ROPE|MLA|SSM|MAMBA)"
+)
 
 _is_watching = False
 # For the model, its draft and any further source of weights. Text says why there are no files.
@@ -76,6 +84,9 @@ def _watch(loader: Any, files_of: Callable[[Any], Iterable[str | Path]]) -> None
         config = get_current_vllm_config_or_none()
         if config and "tierio" in repr(config.kv_transfer_config):
             _loads.append(_note(list(files_of(found))))
+            media = config.model_config.multimodal_config
+            if scales := getattr(media, "mm_encoder_fp8_scale_path", None):
+                _loads.append(_note([scales]))
         return found
 
     loader._prepare_weights = prepare_and_note
@@ -97,6 +108,11 @@ def _doubt(config: Any, loads: list[WeightFiles | str]) -> str | None:
     return next((load for load in loads if isinstance(load, str)), None)
 
 
+def _is_setting(variable: str) -> bool:
+    """Kubernetes adds variables of its own, for a service whose name begins with "vllm"."""
+    return variable in envs.environment_variables and bool(_VARIABLES.match(variable))
+
+
 def _kernels(config: Any) -> dict[str, object]:
     """Each attention kernel lays a block out in its own way, and platforms differ in their fp8."""
     layers = config.compilation_config.static_forward_context.values()
@@ -109,6 +125,7 @@ def _kernels(config: Any) -> dict[str, object]:
         "device": current_platform.device_type,
         "fp8": str(current_platform.fp8_dtype()),
         "attention": sorted(attention),
+        "variables": {name: text for name, text in os.environ.items() if _is_setting(name)},
     }
     if current_platform.is_cpu():
         # There one backend has a layout for each set of instructions.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from sglang.srt.runtime_context import get_parallel
 
-from ._identity import WeightFiles, digest_of, private_id
-from ._sglang_arguments import argument_files, published
+from .._identity import WeightFiles, digest_of, placeless, private_id
+from .arguments import argument_files, published
 
 CacheDir = str | os.PathLike[str] | None
 
@@ -24,10 +24,6 @@ FINDERS: dict[str, Callable[[Any], Sequence[str | Path]]] = {
     "ShardedStateLoader": lambda found: list(Path(found).glob("*.safetensors")),
 }
 _KNOWN_LOADERS = {*FINDERS, "LayeredModelLoader", "ModelOptModelLoader", "IncModelLoader"}
-# Some models read such files by themselves: a draft's layers, a merged adapter or a rotation.
-_SIDE_FILES = ("*.safetensors", "*.pt", "optional/*.safetensors", "audio_tokenizer/*.*")
-# These are the same weights in another format, or the state of their trainer.
-_NOT_SIDE_FILES = ("model", "consolidated", "optimizer", "scheduler")
 
 
 class Verdict(NamedTuple):
@@ -41,43 +37,10 @@ def _combine(verdicts: Sequence[Verdict]) -> Verdict:
     return Verdict(digest_of([verdict.digest for verdict in verdicts]), gaps[0] if gaps else None)
 
 
-class _Checkpoint:
-    """Files that a loader has found and is about to read."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._folders = {path.parent for path in paths}
-        self._side_files = self._find_side_files()
-        self._files = WeightFiles([*paths, *self._side_files])
-
-    def digest(self, cache_dir: CacheDir) -> str | None:
-        is_whole = self._find_side_files() == self._side_files
-        return self._files.digest(cache_dir) if is_whole else None
-
-    def _find_side_files(self) -> set[Path]:
-        return {
-            path
-            for folder in self._folders
-            for pattern in _SIDE_FILES
-            for path in folder.glob(pattern)
-            if path.is_file()
-            and not (path.parent == folder and path.name.startswith(_NOT_SIDE_FILES))
-        }
-
-
-def _without(path: str, config: object) -> object:
-    if isinstance(config, dict):
-        return {
-            str(name): _without(path, value)
-            for name, value in config.items()
-            if name not in ("_name_or_path", "_commit_hash", "ple_offload_dir")
-        }
-    return None if config == path else config
-
-
 class Weights:
     def __init__(self) -> None:
         # None stands for files that are not on this machine.
-        self._found: weakref.WeakKeyDictionary[Any, list[_Checkpoint | None]]
+        self._found: weakref.WeakKeyDictionary[Any, list[WeightFiles | None]]
         self._found = weakref.WeakKeyDictionary()
         self._runners: list[tuple[Any, str]] = []
         self._verdict: Verdict | None = None
@@ -85,12 +48,12 @@ class Weights:
     def note_found(self, loader: Any, paths: Sequence[str | Path]) -> None:
         files = [Path(path) for path in paths]
         is_local = bool(files) and all(path.is_file() for path in files)
-        self._found.setdefault(loader, []).append(_Checkpoint(files) if is_local else None)
+        self._found.setdefault(loader, []).append(WeightFiles(files) if is_local else None)
 
     def before_load(self, runner: Any) -> None:
         # SGLang read the configuration some time ago, so its file may since have been replaced.
         model = runner.model_config
-        config = _without(model.model_path, model.hf_config.to_dict())
+        config = placeless(model.hf_config.to_dict(), model.model_path)
         self._runners.append((runner, digest_of(config, argument_files())))
 
     def verdict(self, cache_dir: CacheDir) -> Verdict:

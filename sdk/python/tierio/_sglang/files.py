@@ -12,11 +12,11 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host import HostKVCache
 
-from ._engine_connection import log
-from ._engine_settings import Settings
-from ._identity import digest_of
-from ._sglang_scope import Scope
-from ._sglang_updates import updates
+from .._engine_connection import log
+from .._engine_settings import Settings
+from .._identity import digest_of
+from .scope import Scope
+from .updates import updates
 
 PREFIX_LENGTH = 16
 

@@ -13,11 +13,11 @@ from lmcache.utils import CacheEngineKey
 from lmcache.v1.exceptions import IrrecoverableException
 from lmcache.v1.memory_management import MemoryObj
 
-from . import _lmcache_keys
-from ._engine_connection import Connection
-from ._engine_settings import Settings
-from ._engine_store import EngineStore, Parts, count_leading
-from ._errors import Error, InvalidArgument
+from .._engine_connection import Connection
+from .._engine_settings import Settings
+from .._engine_store import EngineStore, Parts, count_leading
+from .._errors import Error, InvalidArgument
+from . import keys as labels
 
 # LMCache 0.5.7 has moved all that runs only inside an engine.
 if find_spec("lmcache.inprocess"):
@@ -43,10 +43,10 @@ def _settings(config: Any) -> Settings:
     given = {key.removeprefix(ours[0]): extra[key] for key in extra if key.startswith(ours[0])}
     del given["module_path"], given["class_name"]
     settings = Settings.parse(given, "lmcache")
-    if settings.model_id is None and not _lmcache_keys.has_connector:
+    if settings.model_id is None and not labels.has_connector:
         raise InvalidArgument(
             "LMCache does not tell tierio which weights the engine has:"
-            f" {_lmcache_keys.HOW_TO_LABEL}, or set model_id"
+            f" {labels.HOW_TO_LABEL}, or set model_id"
         )
     return settings
 
@@ -54,7 +54,7 @@ def _settings(config: Any) -> Settings:
 def _names(keys: Iterable[CacheEngineKey]) -> list[str]:
     """Behind our connector, the only key without a label is that of LMCache's health check."""
     texts = [(key.to_string(), key.model_name) for key in keys]
-    return [_lmcache_keys.labelled(text, model) or text for text, model in texts]
+    return [labels.labelled(text, model) or text for text, model in texts]
 
 
 def _value(chunk: MemoryObj) -> Parts:
@@ -165,6 +165,9 @@ class TierioRemoteConnector(RemoteConnector):
         self, keys: Sequence[CacheEngineKey], memory_objs: Sequence[MemoryObj]
     ) -> None:
         names, values = _names(keys), [_value(chunk) for chunk in memory_objs]
+        # They are all of one request.
+        if any(map(labels.is_void, names)):
+            return
         await self._while_holding(memory_objs, lambda: self._store.store(names, values, chain=True))
 
     async def list(self) -> builtins.list[str]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ._engine_connection import Connection, log
-from ._engine_settings import Settings
-from ._engine_store import EngineStore, Parts
-from ._lmcache_keys import HOW_TO_LABEL, labelled
+from .._engine_connection import Connection, log
+from .._engine_settings import Settings
+from .._engine_store import EngineStore, Parts
+from .keys import HOW_TO_LABEL, is_void, labelled
 
 THREADS = 4
 # The ticket, whether the call succeeded, why not, and a result for each key.
@@ -87,7 +87,11 @@ class TierioL2Connector:
             try:
                 names = self._names(keys)
                 done = dict(zip(names, work(list(names.values()), list(names)), strict=True))
-                results = [done.get(place, False) for place in range(len(keys))]
+                results = [
+                    # A void value counts as stored, or LMCache would report a fault.
+                    done.get(place, needs_all and is_void(key))
+                    for place, key in enumerate(keys)
+                ]
                 cause = "tierio did not take every value" if needs_all and not all(results) else ""
             except Exception as error:
                 # LMCache would wait for the ticket for ever.
@@ -102,6 +106,8 @@ class TierioL2Connector:
     def _names(self, keys: Sequence[str]) -> dict[int, str]:
         names = {}
         for place, key in enumerate(keys):
+            if is_void(key):
+                continue
             # A model's name has no `@`.
             name = labelled(key, key.partition("@")[0])
             if name or self._takes_any_key:

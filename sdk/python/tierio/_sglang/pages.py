@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 import torch
 from sglang.srt.mem_cache.pool_host import HostKVCache
 
-from ._engine_connection import Connection, log
-from ._engine_store import EngineStore, Parts
-from ._sglang_updates import updates
+from .._engine_connection import Connection, log
+from .._engine_store import EngineStore, Parts
+from .updates import updates
 
 PYBUF_WRITE = 0x200
 _view_of_memory = ctypes.PYFUNCTYPE(

@@ -1,7 +1,7 @@
 """What becomes of an SGLang scheduler's keys when its weights are changed while it runs."""
 
-from ._engine_connection import log
-from ._identity import private_id
+from .._engine_connection import log
+from .._identity import private_id
 
 
 class Updates:

@@ -11,11 +11,11 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_server_args
 
-from ._sglang_arguments import is_decode_server, published
-from ._sglang_lora import adapters
-from ._sglang_plugin import starts_with
-from ._sglang_updates import updates
-from ._sglang_weights import FINDERS, weights
+from .arguments import is_decode_server, published
+from .lora import adapters
+from .plugin import starts_with
+from .updates import updates
+from .weights import FINDERS, weights
 
 # Transports that write into the weights directly do so between the first two.
 _CHANGES = (

@@ -6,7 +6,7 @@ A backend is made after the weights are loaded, which is too late to learn which
 from pathlib import Path
 from typing import Any
 
-from ._versions import is_supported
+from .._versions import is_supported
 
 
 def register() -> None:
@@ -36,6 +36,6 @@ def starts_with(server_args: Any, backend_module: str) -> bool:
 
 def _on_publish(_context: object, server_args: Any, *, role: str, **_others: object) -> None:
     if role == "scheduler" and starts_with(server_args, "tierio.sglang"):
-        from ._sglang_hooks import watch_from_start
+        from .hooks import watch_from_start
 
         watch_from_start()

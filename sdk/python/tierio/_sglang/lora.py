@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ._identity import digest_of, private_id
+from .._identity import digest_of, private_id
 
 # SGLang reads an adapter's id back from the end of a key, by its length.
 ID_LENGTH = 32

@@ -15,12 +15,12 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host import HostKVCache
 
-from . import KV
-from ._engine_connection import Connection
-from ._engine_settings import Settings
-from ._sglang_pages import Pages
-from ._sglang_scope import Scope
-from ._sglang_updates import updates
+from .. import KV
+from .._engine_connection import Connection
+from .._engine_settings import Settings
+from .pages import Pages
+from .scope import Scope
+from .updates import updates
 
 T = TypeVar("T")
 

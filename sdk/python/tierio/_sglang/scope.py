@@ -6,11 +6,11 @@ from sglang.srt.mem_cache.pool_host import HostKVCache
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.runtime_context import publish_role
 
-from ._engine_settings import Settings
-from ._identity import digest_of, needs_model_id
-from ._sglang_arguments import arguments, is_decode_server
-from ._sglang_hooks import watch_late
-from ._sglang_weights import weights
+from .._engine_settings import Settings
+from .._identity import digest_of, needs_model_id
+from .arguments import arguments, is_decode_server
+from .hooks import watch_late
+from .weights import weights
 
 # Whichever of these a kind of pool has decide the bytes of its pages.
 GEOMETRY = (

@@ -1,0 +1,1 @@
+"""The parts of the SGLang adapters. Every SGLang process imports this, so it imports nothing."""
