@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import subprocess
 from collections.abc import Iterator
@@ -10,6 +11,13 @@ from pathlib import Path
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWNET = 0x40000000
 _LIBC = ctypes.CDLL(None, use_errno=True)
+# Below those that the kernel hands out, one of which an engine might take before its server binds.
+_PORTS = itertools.count(20000)
+
+
+def free_port() -> int:
+    """In an `isolated` network, where nobody else listens."""
+    return next(_PORTS)
 
 
 def join(namespace: int) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 from multiprocessing import forkserver
@@ -17,6 +16,7 @@ import sglang_on_cpu
 from serving import HANG_SECONDS, PROGRAM, eventually
 
 from benches.frameworks.drivers import documented_command
+from benches.frameworks.isolation import free_port
 
 PAGE_TOKENS = 64
 # SGLang asks its storage for no fewer than 256 tokens.
@@ -76,11 +76,6 @@ def start_process(work, *arguments):
     process = processes.Process(target=work, args=(thread, *arguments))
     process.start()
     return process
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def manual_arguments(heading, model, extra_config, settings):

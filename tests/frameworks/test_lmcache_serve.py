@@ -89,14 +89,12 @@ def test_kv_outlasts_all_and_is_only_its_own_models(
     serve_with_lmcache, mounts, tiny_llama, tmp_path
 ):
     node, lora = mounts.server, save_lora(tmp_path / "lora", seed=1)
-    flags = ["--enable-prompt-embeds", "--enable-lora", f"--lora-modules=tuned={lora}"]
+    flags = ["--enable-lora", f"--lora-modules=tuned={lora}"]
     tuned = fine_tune(shutil.copytree(tiny_llama, tmp_path / "tuned"))
     with serve_with_lmcache(node, tiny_llama, *flags) as vllm:
         base, adapted = warm_up(vllm, node), warm_up(vllm, node, model="tuned")
         assert base != adapted
         warm_up(vllm, node, cache_salt="another tenant")
-        for seed in range(3):
-            assert vllm.complete(None, prompt_embeds=embeddings(seed)).cached_tokens == 0
         # This request is admitted with the earlier weights, and computed with the later ones.
         vllm.call("/pause?mode=keep&clear_cache=false", {})
         straddling, before = vllm.begin(prompt(1)), keys(node)
@@ -117,3 +115,12 @@ def test_kv_outlasts_all_and_is_only_its_own_models(
         assert warm_up(vllm, node) != base
         node.stop()
         assert vllm.complete(prompt(2)).cached_tokens == 0
+
+
+@pytest.mark.parametrize("serve_with_lmcache", ["The server"], indirect=True)
+def test_prompts_of_embeddings_miss(serve_with_lmcache, server, tiny_llama):
+    with serve_with_lmcache(server, tiny_llama, "--enable-prompt-embeds") as vllm:
+        for seed in range(3):
+            assert vllm.complete(None, prompt_embeds=embeddings(seed)).cached_tokens == 0
+        warm_up(vllm, server)
+        assert len(keys(server)) == CHUNKS

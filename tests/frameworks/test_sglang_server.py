@@ -15,12 +15,12 @@ from sglang_server import (
     PREFIX_TOKENS,
     Refused,
     Sglang,
-    free_port,
     manual_arguments,
     start_process,
 )
 
 from benches.frameworks.drivers.sglang_storage import tierio_backend
+from benches.frameworks.isolation import free_port
 
 
 @pytest.fixture

@@ -189,6 +189,25 @@ def test_a_change_that_is_undone_before_the_store_is_seen(server):
     assert stored == [0, 0, BLOCK]
 
 
+@pytest.mark.parametrize(("kind", "changes"), [("GPT2", {}), ("Llama", {"attention_dropout": 0.1})])
+def test_kv_from_dropout_or_autocast_is_not_given_to_the_plain_model(server, kind, changes):
+    model, input_ids = tiny_model(kind, **changes), prompt(BLOCK + 1)
+    prefixes = PrefixCache(model)
+
+    def stored_tokens():
+        cache = prefixes.restore(input_ids)
+        model(input_ids[:, cache.get_seq_length() :], cache=cache)
+        return prefixes.store(input_ids, cache)
+
+    model.train()
+    assert stored_tokens() == 0
+    model.eval()
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        assert stored_tokens() == BLOCK
+    assert cached_tokens(model, input_ids) == 0
+    assert stored_tokens() == BLOCK
+
+
 def test_weights_in_buffers_and_the_choice_of_adapter_count(server):
     model, input_ids = tiny_model(), prompt(BLOCK + 1)
     layer = model.model.layers[0].self_attn.k_proj

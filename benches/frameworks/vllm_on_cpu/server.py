@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import threading
 import time
 import urllib.request
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..environment import OFFLINE
+from ..isolation import free_port
 from . import forked
 
 HANG_SECONDS = 300
@@ -86,11 +86,6 @@ class VllmServer:
         request = urllib.request.Request(self.url + path, data, headers)
         response: HTTPResponse = _DIRECT.open(request, timeout=HANG_SECONDS)
         return response
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def kill_group(leader: int) -> None:

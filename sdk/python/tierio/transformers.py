@@ -96,7 +96,7 @@ class PrefixCache:
     def store(self, input_ids: torch.Tensor | Sequence[int], cache: DynamicCache) -> int:
         """Store the whole blocks that both have, and return how many tokens are now cached.
 
-        That is 0 if the model may have changed since the cache was begun.
+        That is 0 if the model may have changed since the cache was begun, or has dropout on.
         """
         size = self._block_tokens
         keys = self._keys(_tokens(input_ids)[: cache.get_seq_length()])
@@ -107,9 +107,11 @@ class PrefixCache:
         unwatched = None if self._has_changed else self._identity
         if (cache.identity if isinstance(cache, _WatchedCache) else unwatched) != self._identity:
             return 0
+        if _drops_out(self._model):
+            return 0
         states = _states(cache)
         if _geometry(states) != _geometry(self._samples):
-            raise InvalidArgument("the cache must be this model's, for one sequence")
+            raise InvalidArgument("the cache must be this model's, in its dtype, for one sequence")
         held = self._store.longest_prefix(keys)
         if held < len(keys):
             new = [state[0, :, held * size : len(keys) * size].detach() for state in states]
@@ -135,7 +137,10 @@ class PrefixCache:
     def _identify(self) -> str:
         config = placeless(self._model.config.to_dict())
         adapters = _adapter_settings(_adapter_layers(self._model))
-        return digest_of(config, self._weights.digest(), adapters)
+        device = self._model.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        mode = autocast, _drops_out(self._model)
+        return digest_of(config, self._weights.digest(), adapters, mode)
 
     def _has_switched_adapters(self) -> bool:
         return _adapter_settings(self._adapter_layers) != self._adapters
@@ -203,6 +208,16 @@ def _states_of_one_token(model: PreTrainedModel) -> list[torch.Tensor]:
 
 def _geometry(states: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
     return [(*state.shape[:2], *state.shape[3:], state.dtype) for state in states]
+
+
+def _drops_out(model: PreTrainedModel) -> bool:
+    """Whether its KV is random. A layer keeps its rate as a number, or in a module of its own."""
+    return any(
+        isinstance(rate, float) and rate > 0 and "drop" in f"{type(layer).__name__}{name}".lower()
+        for layer in model.modules()
+        if layer.training
+        for name, rate in vars(layer).items()
+    )
 
 
 def _adapter_layers(model: PreTrainedModel) -> list[torch.nn.Module]:

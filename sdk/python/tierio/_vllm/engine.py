@@ -14,14 +14,12 @@ from typing import Any, Self
 from vllm.logger import init_logger
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
+from .._engine_connection import log
 from .._engine_settings import Settings
 from .._identity import digest_of, needs_model_id, private_id
 from . import worker
 from .configuration import describe_model, foreign_connectors
 from .scopes import Scope, Scopes, mask_hashes
-
-# vLLM shows what its own loggers say, and of others only the warnings.
-_log = init_logger("vllm.tierio")
 
 # The calls to workers that are known to leave the weights alone. Any other may change them.
 _HARMLESS_CALLS = {
@@ -60,6 +58,8 @@ class Engine:
         return engine
 
     def __init__(self, core: Any, settings: Settings) -> None:
+        # Our lines then have the form and the level of vLLM's own.
+        log.parent = init_logger("vllm")
         self.core = core
         config = core.vllm_config
         backend = config.parallel_config.distributed_executor_backend
@@ -93,8 +93,8 @@ class Engine:
             return private_id("a file of the weights changed while they were loaded")
         weights = digest_of(settings.model_id, [report.digests for report in reports])
         setup = {**describe_model(config), "kernels": [report.kernels for report in reports]}
-        _log.info("tierio's KV is for weights %.16s and setup %.16s", weights, digest_of(setup))
-        _log.debug("tierio's setup is %s", json.dumps(setup, sort_keys=True, default=str))
+        log.info("tierio's KV is for weights %.16s and setup %.16s", weights, digest_of(setup))
+        log.debug("tierio's setup is %s", json.dumps(setup, sort_keys=True, default=str))
         return digest_of(weights, setup)
 
     def _before(self, method: str, note: Callable[..., None]) -> None:
