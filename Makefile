@@ -27,10 +27,10 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 
 # The tests mostly wait, so more of them run at once than there are cores. They send signals that
 # `nohup` or a script's `&` would have their children ignore.
-test: lint package
-	cargo build --locked --release --workspace --all-targets
+test: $(if $(ONLY),tools,lint package)
+	cargo build --locked --workspace --all-targets
 	tools/with-failures-last.sh env --default-signal \
-		cargo test --locked --release --workspace --no-fail-fast $(RUNNER) -- --test-threads 4 $(ONLY)
+		cargo test --locked --workspace --no-fail-fast $(RUNNER) -- --test-threads 4 $(ONLY)
 	$(if $(ONLY),,env --default-signal $(VENV)/bin/python -m pytest --quiet)
 	$(if $(ONLY),,$(AS_ROOT) $(VENV)/bin/python -m tests.soak --seconds 40)
 
