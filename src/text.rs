@@ -19,8 +19,15 @@ impl std::error::Error for ClosedPipe {}
 
 /// Names come from origins, and must not be able to steer a terminal or start a line.
 pub fn printable(text: &str) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    let escape =
+        |c: char| if steers_terminal(c) { c.escape_default().to_string() } else { c.into() };
     text.chars().map(escape).collect()
+}
+
+/// Control characters, and those that turn the direction of the text around them.
+pub fn steers_terminal(c: char) -> bool {
+    let is_mark = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
+    c.is_control() || is_mark || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 pub fn print(text: &str) -> Result<()> {

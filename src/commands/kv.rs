@@ -102,7 +102,9 @@ fn spelling(key: &[u8]) -> String {
         for character in chunk.valid().chars() {
             match character {
                 '\\' => spelt.push_str("\\\\"),
-                _ if character.is_control() => escape(&mut spelt, character.to_string().as_bytes()),
+                _ if text::steers_terminal(character) => {
+                    escape(&mut spelt, character.to_string().as_bytes())
+                }
                 _ => spelt.push(character),
             }
         }
