@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 const PREFIXES: [&str; 6] = ["AWS_", "AZURE_", "GOOGLE_", "HF_", "HUGGING_FACE_", "CLOUDSDK_"];
-const NAMES: [&str; 4] = ["HOME", "PATH", "XDG_CACHE_HOME", "IDENTITY_ENDPOINT"];
 const WORKING_DIRECTORY: &str = "PWD";
 
 /// Not `Debug`: it holds credentials.
@@ -12,10 +11,10 @@ const WORKING_DIRECTORY: &str = "PWD";
 pub struct Environment(pub BTreeMap<String, String>);
 
 impl Environment {
+    /// All variables, since a credential command may go by any.
     pub fn of_this_process() -> Self {
         let mut variables: BTreeMap<String, String> = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| Self::configures_origins(name) || NAMES.contains(&name.as_str()))
             .collect();
         if let Ok(directory) = std::env::current_dir() {
             variables.insert(WORKING_DIRECTORY.into(), directory.to_string_lossy().into());
@@ -47,8 +46,12 @@ impl Environment {
         let value = self.get(name)?;
         match value.strip_prefix("~/") {
             Some(rest) => self.in_home(rest),
-            None => Some(Path::new(self.get(WORKING_DIRECTORY).unwrap_or("/")).join(value)),
+            None => Some(self.working_directory().join(value)),
         }
+    }
+
+    fn working_directory(&self) -> &Path {
+        Path::new(self.get(WORKING_DIRECTORY).unwrap_or("/"))
     }
 
     pub(super) fn in_home(&self, relative: &str) -> Option<PathBuf> {

@@ -127,6 +127,7 @@ impl ProfileCredentials {
         };
         let output = tokio::process::Command::new("/bin/sh")
             .args(["-c", command])
+            .env_clear()
             .envs(&self.environment.0)
             .stdin(Stdio::null())
             .kill_on_drop(true)
