@@ -12,11 +12,11 @@ use fuser::{BackingId, Config, Filesystem, KernelConfig, Request, Session};
 use crate::{mountpoint, serving, session};
 
 /// Tells whether the kernel offers passthrough.
-struct Empty(Sender<bool>);
+struct Empty(Sender<bool>, Option<rustix::fs::StatFs>);
 
 impl Filesystem for Empty {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        self.0.send(serving::tune(config)).map_err(io::Error::other)
+        self.0.send(serving::tune(config, self.1)).map_err(io::Error::other)
     }
 }
 
@@ -25,7 +25,9 @@ impl Filesystem for Empty {
 pub fn probe(empty_directory: &Path, backing: &File) -> io::Result<io::Result<()>> {
     let ((offer, offered), mut config) = (channel(), Config::default());
     config.mount_options.push(mountpoint::subtype());
-    let mounted = Session::new(Empty(offer), empty_directory, &config).map_err(session::explain)?;
+    let mounted =
+        Session::new(Empty(offer, rustix::fs::fstatfs(backing).ok()), empty_directory, &config)
+            .map_err(session::explain)?;
     Ok(match offered.try_recv() {
         Ok(true) => BackingId::create_raw(&mounted, backing).map(drop),
         _ => Err(io::ErrorKind::Unsupported.into()),

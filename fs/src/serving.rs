@@ -4,6 +4,7 @@ use std::io;
 use std::task::{Context, Waker};
 
 use fuser::{InitFlags, KernelConfig, ReplyStatfs};
+use rustix::fs::{FsWord, StatFs};
 use tierio_cache::{MAX_NAME_BYTES, Space};
 use tokio::runtime::Handle;
 
@@ -11,6 +12,7 @@ use tokio::runtime::Handle;
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// Read-ahead that waits on a stalled file counts here, and must not hold up that of others.
 const BACKGROUND_REQUESTS: u16 = 4096;
+const OVERLAY_MAGIC: FsWord = 0x794c_7630;
 const STATFS_BLOCK_BYTES: u32 = 4096;
 
 /// A request that needs no waiting is answered on the thread that read it.
@@ -28,15 +30,17 @@ pub fn require(config: &mut KernelConfig, capabilities: InitFlags) -> io::Result
 }
 
 /// All this is for speed, and older kernels do without. Returns whether there is passthrough.
-pub fn tune(config: &mut KernelConfig) -> bool {
+pub fn tune(config: &mut KernelConfig, cache_system: Option<StatFs>) -> bool {
     for capability in [InitFlags::FUSE_PARALLEL_DIROPS, InitFlags::FUSE_ASYNC_DIO] {
         let _ = config.add_capabilities(capability);
     }
     let _ = config.set_max_write(MAX_REQUEST_BYTES);
     let _ = config.set_max_background(BACKGROUND_REQUESTS);
-    // Two levels let the cache be on an overlay, as it is in a container.
+    // The kernel stacks two levels of file systems, and passthrough takes one. The other goes to an
+    // overlay: the one that the cache is on, as it may be in a container, or else one on the mount.
+    let is_on_overlay = cache_system.is_some_and(|system| system.f_type == OVERLAY_MAGIC);
     config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
-        && config.set_max_stack_depth(2).is_ok()
+        && config.set_max_stack_depth(1 + u32::from(is_on_overlay)).is_ok()
 }
 
 pub fn answer_statfs(space: &Space, reply: ReplyStatfs) {

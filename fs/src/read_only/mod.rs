@@ -69,7 +69,8 @@ impl Filesystem {
 impl fuser::Filesystem for Filesystem {
     fn init(&mut self, _request: &Request, config: &mut KernelConfig) -> io::Result<()> {
         serving::require(config, InitFlags::FUSE_DO_READDIRPLUS)?;
-        self.shared.passthrough.set(serving::tune(config));
+        let cache_system = rustix::fs::statfs(self.badges.cache_dir()).ok();
+        self.shared.passthrough.set(serving::tune(config, cache_system));
         Ok(())
     }
 

@@ -103,7 +103,8 @@ impl fuser::Filesystem for Filesystem {
         serving::require(config, locks | InitFlags::FUSE_ATOMIC_O_TRUNC)?;
         let can_map = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
         self.shared.can_map_uncached.store(can_map, Ordering::Relaxed);
-        self.shared.passthrough.set(serving::tune(config));
+        let cache_system = rustix::fs::statfs(self.badges.cache_dir()).ok();
+        self.shared.passthrough.set(serving::tune(config, cache_system));
         Ok(())
     }
 
