@@ -123,6 +123,7 @@ impl Store {
             class: class.unwrap_or(detected),
             written: (0, 0),
         };
+        medium.make_private()?;
         let device = Device::new(self.node, &enrolled, self.health.clone())?;
         // In this order a crash leaves a device that the node knows for its own, and empty.
         self.ledger.add_device(device.number)?;
@@ -159,6 +160,7 @@ impl Store {
         if medium.size_bytes < device.size_bytes {
             return Err(io::Error::other("it has shrunk"));
         }
+        medium.make_private()?;
         write_label(&medium, device.label).map(|()| medium)
     }
 

@@ -229,3 +229,27 @@ fn without_io_uring_devices_run_on_threads() {
     flush_and_crash(&world, &kv);
     assert_eq!(hits_of_all_sizes(&kv), 60);
 }
+
+#[test]
+fn a_file_becomes_private_once_it_is_taken_and_not_before() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+
+    let world = World::new();
+    let path = world.root.join("device");
+    let open_up = || {
+        chown(&path, Some(1234), None).unwrap();
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o664)).unwrap();
+    };
+    let access = || path.metadata().map(|file| (file.uid(), file.mode() & 0o777)).unwrap();
+    write(&path, &random_bytes(0, 64 * MIB));
+    open_up();
+    world.serve(&[]);
+    world.refused(&["device", "add", "device"], &["--wipe"]);
+    assert_eq!(access(), (1234, 0o664));
+    world.run(&["device", "add", "device", "--wipe"]);
+    assert_eq!(access(), (0, 0o600));
+
+    open_up();
+    world.restart(rustix::process::Signal::TERM, &[]);
+    eventually("it is private again", || access() == (0, 0o600));
+}

@@ -1,11 +1,13 @@
 //! A block device or a file that is held exclusively, and what the kernel says of it.
 #![allow(unsafe_code)]
 
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{
+    FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown,
+};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -75,6 +77,25 @@ impl Medium {
     pub fn of_own_file(file: File) -> Self {
         let read_only = reopen_read_only(&file).ok().map(Arc::new);
         Self { file: file.into(), read_only, size_bytes: 0, traits: Traits::default() }
+    }
+
+    /// Closes a file to all but this user. A block device's mode is its administrator's to choose.
+    pub fn make_private(&self) -> io::Result<()> {
+        let (metadata, user) = (self.file.metadata()?, rustix::process::geteuid().as_raw());
+        let close = || {
+            if metadata.uid() != user {
+                fchown(&self.file, Some(user), None)?;
+            }
+            // This also empties the mask of an ACL.
+            self.file.set_permissions(Permissions::from_mode(0o600))
+        };
+        if !metadata.is_file() || (metadata.uid() == user && metadata.mode() & 0o077 == 0) {
+            return Ok(());
+        }
+        close().map_err(|error| {
+            let cure = "give it to the node's user with chown";
+            io::Error::new(error.kind(), format!("it cannot be closed to others: {error}; {cure}"))
+        })
     }
 
     /// Blocks. Both numbers are whole pages.
