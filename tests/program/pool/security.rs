@@ -17,6 +17,22 @@ fn assert_refused(user: &Node, options: &[&str], words: &str) {
 }
 
 #[test]
+fn without_a_key_nodes_of_two_users_refuse_each_other() {
+    let cluster = Cluster::on_loopback(1);
+    let (server, url) = (&cluster[0], cluster[0].url());
+    server.start(&["--listen", &url]);
+    fill(&server.kv(), 0..10, KIB);
+    let mut stranger = World::another();
+    crate::mount::restricted::become_user(&mut stranger);
+    stranger.serve(&["--pool", &url]);
+    eventually("each has refused the other", || {
+        let error = stranger.json("stats")["pool"]["members"][0]["error"].to_string();
+        error.contains("it runs as user 0") && server.stat("/pool/refused_connections") > 0
+    });
+    assert_eq!(stranger.run(&["kv", "ls", server.kv().namespace()]), "");
+}
+
+#[test]
 fn only_nodes_with_the_key_and_the_same_choice_of_tls_are_served() {
     let cluster = Cluster::on_loopback(2);
     let (server, user, url) = (&cluster[0], &cluster[1], cluster[0].url());

@@ -30,6 +30,7 @@ mod routing;
 mod sending;
 mod settings;
 mod socket;
+mod socket_owner;
 #[cfg(test)]
 mod tests;
 mod throttle;

@@ -10,6 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::socket::Stream;
+use super::socket_owner::require_same_user;
 use super::tls::Tls;
 use super::{Key, malformed};
 
@@ -42,6 +43,10 @@ pub async fn admit(
             let who = if own[at] == 0 { "it has" } else { "only this node has" };
             return Err(malformed(format!("{who} {option}; give both the same")));
         }
+    }
+
+    if key.is_none() {
+        require_same_user(&socket).await?;
     }
 
     let hellos = if role == Role::Dialer { [own, theirs] } else { [theirs, own] };
