@@ -5,12 +5,11 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, FsWord, StatxFlags};
+use rustix::fs::FsWord;
+use tierio_transports::disk::mount_name;
 use tierio_transports::local::badge::{Badge, NodeVersion};
 
 const TMPFS_MAGIC: FsWord = 0x0102_1994;
-/// The kernel's `STATX_MNT_ID_UNIQUE`, from Linux 6.8 on.
-const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
 /// Twice the longest tick of a kernel, by which it dates changes.
 const FINE_TICK: Duration = Duration::from_millis(20);
 /// FAT keeps even seconds.
@@ -68,7 +67,7 @@ impl Stamp {
             rustix::fs::fstatfs(file)?.f_type != TMPFS_MAGIC && Badge::of(file).is_none();
         // Images, such as squashfs, give whole seconds, and two of them may agree in every number.
         if is_coarse {
-            is_dated &= this_mount(file).map(|mount| hasher.update(mount.as_bytes())).is_some();
+            is_dated &= mount_name(file).map(|mount| hasher.update(mount.as_bytes())).is_some();
         }
         let reach = if is_dated { Reach::ThisMachine } else { Reach::ThisMoment };
         Ok(Self { hash: hasher.finalize(), reach })
@@ -82,11 +81,4 @@ fn await_next_tick(metadata: &Metadata) {
     if !changed.elapsed().is_ok_and(|age| age > 2 * COARSE_TICK) {
         std::thread::sleep(if metadata.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK });
     }
-}
-
-/// Unlike a device's number, this is never given to another mount.
-fn this_mount(file: &File) -> Option<String> {
-    let status = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, UNIQUE_MOUNT_ID).ok()?;
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    (status.stx_mask & UNIQUE_MOUNT_ID.bits() != 0).then(|| format!("{boot}{}", status.stx_mnt_id))
 }

@@ -1,10 +1,12 @@
 //! Real mounts.
 
+mod access;
 mod bad_input;
 mod cache_disk;
 mod clouds;
 mod commands;
 mod contention;
+mod directories;
 mod hub;
 mod model;
 mod model_order;

@@ -4,6 +4,7 @@
 //! has stopped waiting. Whole pages are moved, so files may be opened with `O_DIRECT`.
 
 mod medium;
+mod mounting;
 mod operation;
 mod pages;
 mod ring;
@@ -23,6 +24,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use crate::arena::Buffer;
 pub use medium::{Lifetime, Medium, devices_of_size, peek};
+pub use mounting::mount_name;
 use operation::{Direction, Operation};
 pub use pages::Pages;
 pub(crate) use pages::Part;

@@ -13,7 +13,8 @@ use rustix::io::Errno;
 use tierio_transports::anchor::path_of;
 
 use super::changes::{furnish, name_in_parent, pin, rename_if_absent, sync};
-use super::tree::{Tree, entry_of, same_content, version_tag};
+use super::tree::{Tree, entry_of};
+use super::versions::{same_content, version_tag};
 use crate::attributes::Change;
 use crate::entry::Entry;
 use crate::error::{Error, Result};
@@ -185,7 +186,8 @@ mod tests {
     #[test]
     fn a_named_draft_is_hidden_and_leaves_nothing_behind() {
         let root = tempfile::tempdir().unwrap();
-        let tree = Tree { root: root.path().into(), follows_links_out: false, verbatim: true };
+        let tree =
+            Tree { root: root.path().into(), follows_links_out: false, verbatim: true, nonce: 0 };
         let (top, path, change) = (Path::new(""), Path::new("f"), Change::default());
         let draft = |bytes: &[u8]| {
             let unseen = Unseen::create_named(tree.enter(top).unwrap(), 3, 1).unwrap();

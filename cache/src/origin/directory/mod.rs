@@ -2,9 +2,11 @@
 
 mod changes;
 mod draft;
+mod links;
 mod sink;
 mod threads;
 mod tree;
+mod versions;
 
 use std::ops::Range;
 use std::path::Path;
@@ -41,8 +43,12 @@ impl Directory {
             Ok(Ok(Ok(canonical))) => canonical,
             _ => root.to_owned(),
         };
-        let tree =
-            Tree { root: canonical, follows_links_out: private && !writable, verbatim: writable };
+        let tree = Tree {
+            root: canonical,
+            follows_links_out: private && !writable,
+            verbatim: writable,
+            nonce: fastrand::u64(..),
+        };
         Self { as_given: root.into(), tree: Arc::new(tree), threads: Arc::new(threads) }
     }
 

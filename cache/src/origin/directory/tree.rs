@@ -9,7 +9,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
@@ -18,15 +17,13 @@ use rustix::io::Errno;
 use tierio_transports::anchor::path_of;
 use tierio_transports::to_usize;
 
+use super::{links, versions};
 use crate::entry::{Access, Details, Entry, Kind};
 use crate::error::{Error, Result};
 use crate::origin::sink::is_temporary;
 use crate::origin::{Bookmark, Page};
 
 const NAMES_PER_PAGE: usize = 256;
-/// Longer than a tick of the clock that stamps files. A change within the tick of the last one
-/// leaves the version as it was, so reading waits until that tick is over.
-const TIMESTAMP_TICK: Duration = Duration::from_millis(20);
 
 pub fn classify(error: io::Error) -> Error {
     use io::ErrorKind::{InvalidFilename, NotADirectory, NotFound, PermissionDenied};
@@ -37,23 +34,21 @@ pub fn classify(error: io::Error) -> Error {
     }
 }
 
-pub fn version_tag(file: &Metadata) -> String {
-    let (mtime, ctime) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
-    format!("{} {} {}.{} {}.{}", file.ino(), file.size(), mtime.0, mtime.1, ctime.0, ctime.1)
-}
-
-/// A new name, link, mode or owner changes only the ctime, which comes last in a tag.
-pub fn same_content(old_tag: &str, new_tag: &str) -> bool {
-    let [old, new] = [old_tag, new_tag].map(|tag| tag.rsplit_once(' ').map_or(tag, |cut| cut.0));
-    old == new
-}
-
 /// Takes the 64 bits of a `dev_t` to the 32 that the kernel uses, which are the low ones.
 fn short_device(device: u64) -> u32 {
     device.try_into().unwrap_or_default()
 }
 
 pub fn entry_of(place: &Path, metadata: &Metadata, link: Option<PathBuf>) -> Entry {
+    entry_in(None, place, metadata, link)
+}
+
+fn entry_in(
+    image: Option<&str>,
+    place: &Path,
+    metadata: &Metadata,
+    link: Option<PathBuf>,
+) -> Entry {
     let mut entry = match link {
         Some(target) => Entry {
             size: target.as_os_str().len() as u64,
@@ -63,7 +58,7 @@ pub fn entry_of(place: &Path, metadata: &Metadata, link: Option<PathBuf>) -> Ent
         None if metadata.is_dir() => Entry::directory(),
         None if metadata.is_file() => {
             let place = [b"directory", place.as_os_str().as_bytes()];
-            Entry::file(&place, version_tag(metadata), metadata.size(), None)
+            Entry::file(&place, versions::tag_in(image, metadata), metadata.size(), None)
         }
         None => {
             let format = FileType::from_raw_mode(metadata.mode()).as_raw_mode();
@@ -97,6 +92,8 @@ pub struct Tree {
     pub follows_links_out: bool,
     /// Links and special files show as they are, since a writer must find what it made.
     pub verbatim: bool,
+    /// Tells this mount from any other.
+    pub nonce: u64,
 }
 
 impl Tree {
@@ -133,27 +130,30 @@ impl Tree {
         let way = way.join(path.file_name().unwrap_or_default());
         let mut place = self.root.join(path);
         let mut metadata = way.symlink_metadata()?;
-        let mut link = None;
+        let (mut link, mut reached) = (None, way.clone());
         if metadata.is_symlink() {
             let target = way.read_link()?;
             link =
                 if self.verbatim { Some(target.clone()) } else { self.link_within(path, &target) };
             if link.is_none() {
                 match self.file_behind(&place) {
-                    Some(file) => (place, metadata) = file,
+                    Some((file, its)) => (reached, place, metadata) = (file.clone(), file, its),
                     None => link = place.parent().map(|parent| parent.join(target)),
                 }
             }
         }
-        let entry = entry_of(&place, &metadata, link);
+        let mut image = None;
+        if metadata.is_file() && versions::is_coarse(&metadata) {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            image = self.image_of(&rustix::fs::open(reached, flags, Mode::empty())?.into());
+        }
+        let entry = entry_in(image.as_deref(), &place, &metadata, link);
         Ok(Some(entry).filter(|entry| self.verbatim || !matches!(entry.kind, Kind::Special { .. })))
     }
 
     /// A model's snapshot is all links to files outside it, and those are worth caching.
     fn file_behind(&self, link: &Path) -> Option<(PathBuf, Metadata)> {
-        let target = self.follows_links_out.then(|| link.canonicalize().ok())??;
-        let metadata = target.metadata().ok().filter(Metadata::is_file)?;
-        Some((target, metadata))
+        self.follows_links_out.then(|| links::follow(link))?.filter(|(_, file)| file.is_file())
     }
 
     /// The target of the link at `path` as it resolves inside the mount, unless it leads out.
@@ -192,6 +192,11 @@ impl Tree {
         Ok(Page { entries, next, ..Page::default() })
     }
 
+    /// A writable mount compares tags with those of what it has written, which name no image.
+    fn image_of(&self, file: &File) -> Option<String> {
+        (!self.verbatim).then(|| versions::image_of(file, self.nonce))?
+    }
+
     pub fn open_version(&self, path: &Path, tag: &str) -> Result<File> {
         // Not blocking, in case a pipe has taken the file's place.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
@@ -204,25 +209,19 @@ impl Tree {
                 other => return Err(other),
             },
         };
-        let metadata = require_version(&file, tag)?;
-        let changed = time(metadata.ctime(), metadata.ctime_nsec()).unwrap_or_default();
-        if let Ok(age) = (Utc::now() - changed).to_std() {
-            std::thread::sleep(TIMESTAMP_TICK.saturating_sub(age));
+        versions::settle(&file, tag)?;
+        if self.image_of(&file).as_deref() != versions::image_in(tag) {
+            return Err(Error::Changed);
         }
         Ok(file)
     }
-}
-
-fn require_version(file: &File, tag: &str) -> Result<Metadata> {
-    let metadata = file.metadata().map_err(classify)?;
-    if version_tag(&metadata) == tag { Ok(metadata) } else { Err(Error::Changed) }
 }
 
 pub fn read_chunk(file: &File, tag: &str, range: Range<u64>) -> Result<Bytes> {
     let mut chunk = vec![0; to_usize(range.end - range.start)];
     let outcome = file.read_exact_at(&mut chunk, range.start);
     // After the read: a writer stamps a file before it changes its bytes.
-    require_version(file, tag)?;
+    versions::require_unchanged(file, tag)?;
     outcome.map_err(classify)?;
     Ok(chunk.into())
 }

@@ -1,0 +1,86 @@
+//! Directory origins whose times mislead, whose links lead back, and mounts under an overlay.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use rustix::io::Errno;
+
+use crate::support::*;
+
+#[test]
+fn a_second_write_through_a_mapping_is_seen() {
+    let world = World::new();
+    fs::create_dir(world.root.join("origin")).unwrap();
+    world.mount("origin", &["--ttl", "0"]);
+    let script = "
+import mmap
+with open('origin/table', 'w+b') as file:
+    file.truncate(2 << 20)
+    table = mmap.mmap(file.fileno(), 0)
+    for byte in (b'1', b'2', b'3'):
+        table[:] = byte * len(table)
+        assert open('mnt/table', 'rb').read() == table[:], byte
+";
+    succeed(python(script).current_dir(&world.root));
+}
+
+#[test]
+fn another_image_with_the_same_times_and_uuid_is_another_version() {
+    let world = World::new();
+    let run = |line: &str| succeed(Command::new("sh").args(["-ec", line]).current_dir(&world.root));
+    fs::create_dir(world.root.join("models")).unwrap();
+    world.serve(&[]);
+    for seed in 0..2 {
+        let bytes = random_bytes(seed, 3 * MIB);
+        write(&world.root.join("tree/model"), &bytes);
+        run("rm -f image; mkfs.ext4 -q -U 11111111-2222-3333-4444-555555555555 -d tree image 16M
+             for time in mtime ctime; do
+                 debugfs -w -R \"sif model $time 20240101000000\" image
+                 debugfs -w -R \"sif model ${time}_extra 0\" image
+             done
+             mount -o loop,ro image models");
+        // While the image stays mounted, so does what is cached of it.
+        for fetches in [true, false] {
+            world.mount("models", &[]);
+            assert_holds(&world.mnt.join("model"), &bytes);
+            world.run(&["warm", "mnt/model"]);
+            assert_eq!(world.stat("/mounts/0/origin/fetched_bytes") > 0, fetches);
+            world.unmount();
+        }
+        run("umount --lazy models");
+    }
+}
+
+#[test]
+fn a_link_that_leads_into_the_mount_is_left_to_the_kernel() {
+    let world = World::new();
+    let origin = world.root.join("origin");
+    write(&origin.join("model"), b"weights");
+    symlink("mnt", world.root.join("detour")).unwrap();
+    symlink(world.mnt.join("loop"), origin.join("loop")).unwrap();
+    symlink("../detour/long-loop", origin.join("long-loop")).unwrap();
+    symlink(world.mnt.join("model"), origin.join("latest")).unwrap();
+    world.mount("origin", &[]);
+    for name in ["loop", "long-loop"] {
+        assert_eq!(errno(fs::read(world.mnt.join(name))), Some(Errno::LOOP));
+    }
+    assert_holds(&world.mnt.join("latest"), b"weights");
+}
+
+#[test]
+fn a_mount_is_the_lower_layer_of_an_overlay_and_keeps_passthrough() {
+    let world = World::new();
+    write(&world.root.join("origin/config"), b"old");
+    world.mount("origin", &[]);
+    world.run(&["warm", "mnt"]);
+    let line = "mkdir upper work merged
+                mount -t overlay overlay -o lowerdir=mnt,upperdir=upper,workdir=work merged";
+    succeed(Command::new("sh").args(["-ec", line]).current_dir(&world.root));
+    let merged = world.root.join("merged/config");
+    fs::File::options().append(true).open(&merged).unwrap().write_all(b" new").unwrap();
+    assert_holds(&merged, b"old new");
+    assert!(world.stat("/mounts/0/passthrough_opens") > 0);
+    succeed(Command::new("umount").arg(world.root.join("merged")));
+}
