@@ -3,6 +3,7 @@
 mod devices;
 mod direct;
 pub mod directory;
+mod last_run;
 mod lifetime;
 pub mod log;
 mod metrics;
@@ -30,6 +31,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::settings::NodeSettings;
 use crate::supervisor;
+use last_run::LastRun;
 pub use lifetime::Lifetime;
 use lifetime::Users;
 use log::Log;
@@ -45,6 +47,7 @@ struct Node {
     cache: Arc<Cache>,
     /// With every default filled in.
     settings: NodeSettings,
+    run: LastRun,
     lifetime: Lifetime,
     started: Instant,
     instance: u64,
@@ -67,13 +70,21 @@ pub struct Started {
 
 /// Gives `None` if another node holds the cache directory.
 pub fn start(
-    mut settings: NodeSettings,
+    given: NodeSettings,
     lifetime: Lifetime,
     log_to_file: bool,
 ) -> Result<Option<Started>> {
     // Before any thread, since the limit on heaps is fixed when the second is wanted.
     tierio_transports::allocator::limit_idle_memory();
-    let (cache_settings, metrics) = settings.resolve(lifetime != Lifetime::OneCommand)?;
+    let run = LastRun::next(given.clone(), lifetime)?;
+    let mut settings = run.settings.clone();
+    let is_filled_in = settings.given() != given.given();
+    let explain = |error: anyhow::Error| match is_filled_in {
+        true => error.context("cannot run the node as it last ran; `tierio serve` starts afresh"),
+        false => error,
+    };
+    let resolved = settings.resolve(lifetime != Lifetime::OneCommand);
+    let (cache_settings, metrics) = resolved.map_err(explain)?;
     let Some(lock) = directory::claim(settings.cache_dir())? else { return Ok(None) };
     let log = Log::start(log_to_file.then_some(settings.cache_dir()))?;
     let descriptors = rustix::process::getrlimit(Resource::Nofile);
@@ -101,7 +112,11 @@ pub fn start(
     })?;
     let cache = Cache::open(cache_settings)
         .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
-    cache.join_pool()?;
+    cache.join_pool().map_err(|error| explain(error.into()))?;
+    // That of a mount is saved once it has worked, so that a mistake in its flags does not last.
+    if matches!(lifetime, Lifetime::UntilStopped | Lifetime::OnDemand) {
+        run.save();
+    }
     let stop_signals = StopSignals::listen()?;
     drop(entered);
 
@@ -110,6 +125,7 @@ pub fn start(
     let node = Arc::new(Node {
         cache,
         settings,
+        run,
         lifetime,
         started: Instant::now(),
         instance: fastrand::u64(..),
@@ -142,6 +158,9 @@ impl Started {
                 () = accept(&node, &listener) => {}
                 () = until_stopped(&node, &mut stop_signals, own_mount) => {}
                 () = node.ending.cancelled() => {}
+            }
+            if node.lifetime == Lifetime::WhileUsed && node.ending.is_cancelled() {
+                node.run.give_up_home();
             }
             node.ending.cancel();
             if node.lifetime != Lifetime::OneCommand {

@@ -32,6 +32,9 @@ pub async fn mount(
         mounted.map(|()| warning_at_start(&files))
     };
     let outcome = mounting.await;
+    if outcome.is_ok() && node.lifetime == super::Lifetime::WhileUsed {
+        node.run.save();
+    }
     drop(starting);
     Ok(match outcome {
         Ok(warning) => Response::Mounted { warning },

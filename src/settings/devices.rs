@@ -73,6 +73,10 @@ impl DeviceOptions {
         })
     }
 
+    pub fn or(self, last: &Self) -> Self {
+        Self { daily_write_bytes: self.daily_write_bytes.or(last.daily_write_bytes), ..self }
+    }
+
     pub fn names(&self, path: &Path) -> bool {
         self.wanted.iter().any(|one| real(&one.path) == real(path))
     }

@@ -191,6 +191,20 @@ impl NodeSettings {
         }
     }
 
+    /// With what is not given taken from `last`. The node knows its devices by itself.
+    pub fn or(self, last: Self) -> Self {
+        Self {
+            memory_bytes: self.memory_bytes.or(last.memory_bytes),
+            disk_bytes: self.disk_bytes.or(last.disk_bytes),
+            verify_always: self.verify_always.or(last.verify_always),
+            scrub_interval: self.scrub_interval.or(last.scrub_interval),
+            devices: self.devices.or(&last.devices),
+            // A pool's options make sense only together.
+            pool: if self.pool.has_pool() { self.pool } else { last.pool },
+            ..self
+        }
+    }
+
     pub fn names_device(&self, path: &Path) -> bool {
         self.devices.names(path)
     }

@@ -50,7 +50,7 @@ impl PoolOptions {
         Ok(options)
     }
 
-    fn has_pool(&self) -> bool {
+    pub fn has_pool(&self) -> bool {
         self.listen.is_some() || self.members.is_some()
     }
 

@@ -121,9 +121,16 @@ impl Found {
         segments.retain(|&(segment, _)| device_of(segment) == DIRECTORY);
         let lent_bytes = mirrors.as_ref().map_or(0, |mirrors| mirrors.lent_bytes());
         let allowed = tierio_transports::to_usize(lent_bytes / SEGMENT_COST);
+        let mut dropped = 0;
         for (segment, _) in segments.drain(..segments.len().saturating_sub(allowed)) {
-            self.state.members(segment).into_iter().for_each(|(slot, _)| self.state.remove(slot));
+            for (slot, _) in self.state.members(segment) {
+                self.state.remove(slot);
+                dropped += 1;
+            }
             self.state.erase(segment);
+        }
+        if dropped > 0 {
+            tracing::warn!("dropped {dropped} KV values, since the disk's budget is now smaller");
         }
         mirrors.iter().for_each(|mirrors| mirrors.repay(lent_bytes - self.disk_bytes()));
         store.ledger.write_soon();

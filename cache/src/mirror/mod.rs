@@ -98,6 +98,10 @@ impl Mirrors {
         if !index.shrink_to(capacity_bytes - index.lent_bytes, None, &mut evicted) {
             tracing::warn!("pinned files alone exceed --disk, so nothing else will be cached");
         }
+        if !evicted.is_empty() {
+            let count = evicted.len();
+            tracing::warn!("dropped {count} cached files, since the disk's budget is now smaller");
+        }
         let mirrors = Arc::new(Self {
             capacity_bytes,
             background: TaskTracker::new(),

@@ -76,7 +76,7 @@ impl OriginFiles {
         let (home, origin) = (view.link.origin.home(), view.stats().name);
         let mut account = view.cache.journal.account(&home, &origin);
         if mode == WriteMode::Back && view.cache.staging.budget.is_none() {
-            let cause = "--write back needs a disk; leave --disk 0 out, or use --write through";
+            let cause = "--write back needs a disk; give a size in place of --disk 0, or use --write through";
             return Err(Error::Invalid(cause.into()));
         }
         let has_work = !account.debts.lock().is_empty() || !account.traces.lock().is_empty();

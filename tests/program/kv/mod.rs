@@ -8,6 +8,7 @@ mod commands;
 mod disk_faults;
 mod eviction;
 mod interface;
+mod last_run;
 mod restarts;
 mod ubs_io;
 

@@ -1,0 +1,93 @@
+//! How and where the node last ran. One that starts by itself must not differ from that by accident:
+//! a smaller budget would evict, and another namespace would strand its mounts and its pool.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Lifetime;
+use crate::settings::NodeSettings;
+
+const FILE_NAME: &str = "last-run.json";
+
+/// The numbers of a mount namespace and a network namespace.
+type Place = [u64; 2];
+
+#[derive(Serialize, Deserialize)]
+pub struct LastRun {
+    /// As they were given, so that what was left to a default still is.
+    pub settings: NodeSettings,
+    /// Where someone is expected to start the node again.
+    home: Option<Place>,
+    #[serde(skip)]
+    is_saved: AtomicBool,
+}
+
+fn here() -> Option<Place> {
+    let number = |kind| Some(Path::new("/proc/self/ns").join(kind).metadata().ok()?.ino());
+    Some([number("mnt")?, number("net")?])
+}
+
+impl LastRun {
+    /// The run that is about to begin. Only `serve` begins afresh, and a node inside a command.
+    pub fn next(given: NodeSettings, lifetime: Lifetime) -> Result<Self> {
+        let starts_by_itself = matches!(lifetime, Lifetime::WhileUsed | Lifetime::OnDemand);
+        let last = if starts_by_itself { Self::read(given.cache_dir())? } else { None };
+        let mut home = here();
+        if lifetime == Lifetime::OnDemand {
+            last.iter().try_for_each(Self::require_same_place)?;
+            home = last.as_ref().and_then(|last| last.home);
+        }
+        let settings = last.into_iter().fold(given, |given, last| given.or(last.settings));
+        Ok(Self { settings, home, is_saved: false.into() })
+    }
+
+    /// For a node whose work is done, which any client may start again.
+    pub fn give_up_home(&self) {
+        if self.is_saved.load(Ordering::Relaxed) {
+            Self { settings: self.settings.clone(), home: None, is_saved: false.into() }.save();
+        }
+    }
+
+    fn read(cache_dir: &Path) -> Result<Option<Self>> {
+        let path = cache_dir.join(FILE_NAME);
+        let Ok(text) = std::fs::read(&path) else { return Ok(None) };
+        serde_json::from_slice(&text).map(Some).with_context(|| {
+            format!("{} is damaged; start the node with `tierio serve`", path.display())
+        })
+    }
+
+    /// A full disk is no reason not to run, and leaves the record of the run before.
+    pub fn save(&self) {
+        if self.is_saved.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let cache_dir = self.settings.cache_dir();
+        let write = || -> Result<()> {
+            let (text, path) = (serde_json::to_vec(self)?, cache_dir.join(FILE_NAME));
+            if std::fs::read(&path).is_ok_and(|saved| saved == text) {
+                return Ok(());
+            }
+            let draft = tempfile::NamedTempFile::new_in(cache_dir)?;
+            std::fs::write(&draft, text)?;
+            draft.as_file().sync_data()?;
+            Ok(draft.persist(path).map(drop)?)
+        };
+        if let Err(error) = write() {
+            tracing::info!("cannot note the node's settings in {FILE_NAME}: {error:#}");
+        }
+    }
+
+    fn require_same_place(&self) -> Result<()> {
+        ensure!(
+            self.home.is_none_or(|home| here().is_none_or(|here| here == home)),
+            "no node is running in {}, and its last one ran in another container or network \
+             namespace; start it there, or here with `tierio serve`",
+            self.settings.cache_dir().display()
+        );
+        Ok(())
+    }
+}
