@@ -41,6 +41,7 @@ FORMATS = {
     r"cache/writes/\w+\.trace": in_json("format"),
     r"cache/writes/\w+\.data": unversioned,
     r"cache/writes/\w+\.staged": unversioned,
+    r"cache/last-run\.json": unversioned,
     r"cache/node-id": unversioned,
     r"cache/members\.json": in_json("version"),
     r"cache/node\.lock": unversioned,

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from serving import eventually, forget_settings
+import tierio
+from serving import eventually, forget_settings, temporary_server
 
 from benches.common import MIB
 from tests.formats import contents
@@ -140,3 +141,19 @@ def test_every_format_that_this_build_writes_has_an_archive(scene):
     for archive in ARCHIVES:
         kept |= versions_in(unpack(archive, scene.scratch / archive.name))
     assert not written - kept, "add an archive with `python -m tests.formats`"
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda path: path.name)
+def test_a_client_starts_the_node_as_an_earlier_build_last_ran(archive, monkeypatch):
+    forget_settings(monkeypatch)
+    with temporary_server() as server:
+        saved = unpack(archive, server.cache_dir.with_name("archive")) / "cache/last-run.json"
+        last = json.loads(saved.read_text())
+        # It ran on another machine, and its port may be in use here.
+        last["home"] = last["settings"]["pool"]["listen"] = last["settings"]["pool"]["members"] = (
+            None
+        )
+        server.cache_dir.mkdir()
+        (server.cache_dir / saved.name).write_text(json.dumps(last))
+        tierio.connect(server.cache_dir)
+        assert server.stats()["memory"]["capacity_bytes"] == 128 * MIB
