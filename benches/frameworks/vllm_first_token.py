@@ -13,9 +13,9 @@ from huggingface_hub import snapshot_download
 
 from .. import common
 from ..host import back_free_memory
+from ..isolation import isolated
 from ..pool.members import await_members
 from .drivers import documented_json
-from .isolation import isolated
 from .vllm_on_cpu.server import Completion, VllmServer, vllm_serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import common
 from ..bucket import Bucket, bucket_environment, slow_bucket
-from .isolation import isolated
+from ..isolation import isolated
 from .vllm_first_token import SIZES, fetch_model, tier_flags
 from .vllm_on_cpu.server import vllm_serve
 

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from ..common import forget_settings
-from . import cold, fabric, faults, gets, network
+from ..isolation import isolate
+from . import cold, fabric, faults, gets
 
 PARTS = ("gets", "cold", "faults")
 
@@ -29,7 +30,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     if not options.fabric:
-        network.isolate()
+        isolate()
         forget_settings()
     for part in ["fabric"] if options.fabric else options.parts:
         with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:

@@ -1,6 +1,5 @@
 """Network namespaces, so that nothing measured can reach a real network or be reached from one."""
 
-import ctypes
 import os
 import subprocess
 from collections.abc import Iterator
@@ -8,21 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
 BRIDGE_ADDRESS = "10.77.0.254"
 
 
 def ip(arguments: str, prefix: tuple[str, ...] = ()) -> None:
     subprocess.run([*prefix, "ip", *arguments.split()], check=True)
-
-
-def isolate() -> None:
-    """From here on there is only loopback, and mounts end with the benchmark."""
-    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS | CLONE_NEWNET):
-        cause = os.strerror(ctypes.get_errno())
-        raise SystemExit(f"cannot make namespaces: {cause}; that takes root")
-    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-    ip("link set lo up")
 
 
 def detach(mountpoint: Path) -> None:

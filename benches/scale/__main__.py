@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..common import forget_settings
-from ..pool import network
+from ..isolation import isolate
 from . import files, handles, model
 from .meter import Meter, report
 
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
     parser.add_argument("--factor", type=float, default=1, help="multiplies both sizes")
     options = parser.parse_args()
-    network.isolate()
+    isolate()
     forget_settings()
     for case in (CASES[part] for part in options.parts):
         size = round(case.usual_size * options.factor)

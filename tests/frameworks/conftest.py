@@ -10,8 +10,8 @@ from mounting import Mounts
 from serving import forget_settings, temporary_server
 
 from benches.frameworks.environment import OFFLINE
-from benches.frameworks.isolation import enter_mount_namespace, isolated
 from benches.frameworks.vllm_on_cpu.server import vllm_serve
+from benches.isolation import enter_mount_namespace, isolated
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -5,8 +5,10 @@ import random
 import shutil
 import sys
 
+import tierio
 import torch
 from safetensors.torch import load_file, save_file
+from serving import eventually
 
 from benches.frameworks.drivers import documented_json
 
@@ -20,6 +22,9 @@ PROMPT_TOKENS, CACHED_TOKENS = 600, 512
 
 def prompt(number):
     return random.Random(number).choices(range(VOCABULARY), k=PROMPT_TOKENS)
+
+
+PROMPT = prompt(0)
 
 
 def save_model(folder):
@@ -79,3 +84,17 @@ def tier_flags(heading="KV", **settings):
     extra["cpu_bytes_to_use"] = 32 << 20
     extra["secondary_tiers"][0].update(settings)
     return ["--kv-transfer-config", json.dumps(config)]
+
+
+def keys_in(namespace, node):
+    return set(tierio.connect(node.cache_dir, start=False).kv(namespace).keys())
+
+
+def miss_and_hit(namespace, count, vllm, node, tokens=PROMPT, **fields):
+    """Requires a miss, waits for its `count` values, and gives vLLM's own prefix hit."""
+    before = keys_in(namespace, node)
+    assert vllm.complete(tokens, **fields).cached_tokens == 0
+    eventually(lambda: len(keys_in(namespace, node) - before) == count)
+    own_hit = vllm.complete(tokens, **fields)
+    assert own_hit.cached_tokens == CACHED_TOKENS
+    return own_hit

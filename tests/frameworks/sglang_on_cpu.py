@@ -14,7 +14,7 @@ import tempfile
 import torch
 from sglang_models import TUNED, tensors
 
-from benches.frameworks.isolation import join
+from benches.isolation import join
 
 
 def back_up(pool, device_pool, host_indices, device_indices, io_backend):
@@ -49,20 +49,13 @@ def stand_in_for_gpu():
     MHATokenToKVPoolHost.load_to_device_per_layer = load
 
 
-def join_test(thread):
-    """Takes the network and the mounts of the test, given its thread's folder in /proc."""
-    for kind in ("net", "mnt"):
-        with open(f"{thread}/ns/{kind}") as namespace:
-            join(namespace.fileno())
-
-
 def serve(thread, arguments, environment, log_path):
     # The test ends the server and all its processes through this group.
     os.setsid()
     with open(log_path, "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    join_test(thread)
+    join(thread)
     # A killed server leaves its sockets behind, and this folder goes with the test.
     tempfile.tempdir = "/dev/shm"
     os.environ.clear()
@@ -81,7 +74,7 @@ def broadcast(thread, port, tune):
     """Is a trainer that sends one tensor, and stays until it is ended."""
     from sglang.srt.utils import init_custom_process_group
 
-    join_test(thread)
+    join(thread)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import threading
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import NamedTuple
@@ -16,7 +15,7 @@ import sglang_on_cpu
 from serving import HANG_SECONDS, PROGRAM, eventually
 
 from benches.frameworks.drivers import documented_command
-from benches.frameworks.isolation import free_port
+from benches.isolation import free_port, this_thread
 
 PAGE_TOKENS = 64
 # SGLang asks its storage for no fewer than 256 tokens.
@@ -72,7 +71,7 @@ class Refused(Exception):
 
 
 def start_process(work, *arguments):
-    thread = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
+    thread = this_thread()
     process = processes.Process(target=work, args=(thread, *arguments))
     process.start()
     return process

@@ -8,17 +8,26 @@ import os
 import shutil
 import socket
 import subprocess
+from functools import partial
 
 import pytest
-import tierio
 import torch
-from engines import CACHED_TOKENS, LMCACHE, PROMPT_TOKENS, WIDTH, fine_tune, prompt, save_lora
+from engines import (
+    LMCACHE,
+    PROMPT,
+    PROMPT_TOKENS,
+    WIDTH,
+    fine_tune,
+    keys_in,
+    miss_and_hit,
+    prompt,
+    save_lora,
+)
 from serving import eventually
 
 from benches.frameworks.drivers import documented, documented_command, documented_json
 from benches.frameworks.drivers.lmcache_l2 import tierio_adapter
 
-PROMPT = prompt(0)
 CHUNKS = 2
 PORT = 5555
 
@@ -71,18 +80,8 @@ def embeddings(seed):
     return base64.b64encode(saved.getvalue()).decode()
 
 
-def keys(node):
-    return set(tierio.connect(node.cache_dir, start=False).kv("lmcache").keys())
-
-
-def warm_up(vllm, node, **fields):
-    """Requires a miss, waits for its KV to be stored, and gives vLLM's own prefix hit."""
-    before = keys(node)
-    assert vllm.complete(PROMPT, **fields).cached_tokens == 0
-    eventually(lambda: len(keys(node) - before) == CHUNKS)
-    own_hit = vllm.complete(PROMPT, **fields)
-    assert own_hit.cached_tokens == CACHED_TOKENS
-    return own_hit
+keys = partial(keys_in, "lmcache")
+warm_up = partial(miss_and_hit, "lmcache", CHUNKS)
 
 
 def test_kv_outlasts_all_and_is_only_its_own_models(

@@ -20,7 +20,7 @@ from sglang_server import (
 )
 
 from benches.frameworks.drivers.sglang_storage import tierio_backend
-from benches.frameworks.isolation import free_port
+from benches.isolation import free_port
 
 
 @pytest.fixture

@@ -6,13 +6,23 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tierio
 import torch
 import transformers
-from engines import CACHED_TOKENS, fine_tune, prompt, save_lora, tier_flags
+from engines import (
+    CACHED_TOKENS,
+    PROMPT,
+    fine_tune,
+    keys_in,
+    miss_and_hit,
+    prompt,
+    save_lora,
+    tier_flags,
+)
 from mounting import Mounts
 from pools import start_pool
 from serving import HANG_SECONDS, eventually
@@ -20,22 +30,11 @@ from serving import HANG_SECONDS, eventually
 from benches.bucket import bucket_environment, slow_bucket
 from benches.frameworks.vllm_on_cpu.server import CPU_ENVIRONMENT, StartFailed
 
-PROMPT = prompt(0)
 BLOCKS = 4
 
 
-def keys(node):
-    return set(tierio.connect(node.cache_dir, start=False).kv("vllm").keys())
-
-
-def warm_up(vllm, node, tokens=PROMPT, **fields):
-    """Requires a miss, waits for its KV to be stored, and gives vLLM's own prefix hit."""
-    before = keys(node)
-    assert vllm.complete(tokens, **fields).cached_tokens == 0
-    eventually(lambda: len(keys(node) - before) == BLOCKS)
-    own_hit = vllm.complete(tokens, **fields)
-    assert own_hit.cached_tokens == CACHED_TOKENS
-    return own_hit
+keys = partial(keys_in, "vllm")
+warm_up = partial(miss_and_hit, "vllm", BLOCKS)
 
 
 def restored(vllm, tokens=PROMPT, **fields):

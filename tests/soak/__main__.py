@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benches import common
-from benches.pool import network
+from benches.isolation import isolate
 
 from . import rounds
 from .cluster import KINDS, STEADY, started
@@ -84,7 +84,7 @@ def main():
     # A frozen file system must be thawed on the way out.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
-    network.isolate()
+    isolate()
     common.forget_settings()
     root = Path(tempfile.mkdtemp(prefix="tierio-soak-", dir=options.dir))
     try:

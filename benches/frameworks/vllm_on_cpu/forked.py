@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..isolation import join
+from ...isolation import join
 
 # Importing these is most of a start. None of them looks at the settings that servers differ in.
 PRELOADED = [
@@ -24,9 +24,7 @@ PRELOADED = [
 def run_vllm(arguments: Sequence[str], env: Mapping[str, str], log: Path, caller: Path) -> None:
     """`caller` is the directory in /proc of the thread whose namespaces it joins."""
     os.setsid()
-    for kind in ("net", "mnt"):
-        with (caller / "ns" / kind).open("rb") as namespace:
-            join(namespace.fileno())
+    join(caller)
     with log.open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import signal
-import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +13,8 @@ from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
 
+from ...isolation import free_port, this_thread
 from ..environment import OFFLINE
-from ..isolation import free_port
 from . import forked
 
 HANG_SECONDS = 300
@@ -124,7 +123,7 @@ def vllm_serve(
         "VLLM_SERVER_DEV_MODE": "1",
         **(env or {}),
     }
-    caller = Path(f"/proc/{os.getpid()}/task/{threading.get_native_id()}")
+    caller = this_thread()
     log.write_bytes(b"")
     process = forks.Process(
         target=forked.run_vllm, args=([*arguments, *CPU_FLAGS, *flags], environment, log, caller)

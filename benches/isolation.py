@@ -1,10 +1,11 @@
-"""Namespaces in which an engine can reach nothing and leave nothing behind. They take root."""
+"""Namespaces in which a node or an engine can reach nothing and leave nothing behind."""
 
 import contextlib
 import ctypes
 import itertools
 import os
 import subprocess
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,15 +21,29 @@ def free_port() -> int:
     return next(_PORTS)
 
 
-def join(namespace: int) -> None:
-    """Moves this thread into the namespace of that descriptor."""
-    _check(_LIBC.setns(namespace, 0), "join a namespace")
+def this_thread() -> Path:
+    """Its directory in /proc, for another process to `join`."""
+    return Path(f"/proc/{os.getpid()}/task/{threading.get_native_id()}")
+
+
+def join(thread: Path) -> None:
+    """Moves this process into the network and the mounts of that thread."""
+    for kind in ("net", "mnt"):
+        with (thread / "ns" / kind).open("rb") as namespace:
+            _check(_LIBC.setns(namespace.fileno(), 0), "join a namespace")
 
 
 def enter_mount_namespace() -> None:
     """For this thread, and the threads and processes that it starts from now on."""
-    _check(_LIBC.unshare(_CLONE_NEWNS), "make a mount namespace without root")
+    _check(_LIBC.unshare(_CLONE_NEWNS), "make a mount namespace")
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+
+
+def isolate() -> None:
+    """From here on there is only loopback, and mounts end with the process."""
+    enter_mount_namespace()
+    _check(_LIBC.unshare(_CLONE_NEWNET), "make a network namespace")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 @contextlib.contextmanager
@@ -37,18 +52,16 @@ def isolated() -> Iterator[None]:
 
     Engines listen on all addresses and on usual ports, and leave shared memory when killed.
     """
-    enter_mount_namespace()
     with Path("/proc/thread-self/ns/net").open("rb") as outer:
-        _check(_LIBC.unshare(_CLONE_NEWNET), "make a network namespace")
+        isolate()
         try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             subprocess.run(["mount", "--types=tmpfs", "tmpfs", "/dev/shm"], check=True)
             yield
         finally:
-            join(outer.fileno())
+            _check(_LIBC.setns(outer.fileno(), 0), "leave a network namespace")
             subprocess.run(["umount", "--lazy", "/dev/shm"], check=True)
 
 
 def _check(status: int, what: str) -> None:
     if status:
-        raise OSError(ctypes.get_errno(), f"cannot {what}: {os.strerror(ctypes.get_errno())}")
+        raise PermissionError(f"cannot {what}: {os.strerror(ctypes.get_errno())}; that takes root")
