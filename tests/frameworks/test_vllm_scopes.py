@@ -40,3 +40,12 @@ def test_a_request_that_replaces_an_adapter_gets_a_new_scope(tmp_path):
         assert latest.verify() and scope(engine, lora).name == latest.name
         assert all(earlier.is_spoiled and earlier.name != latest.name for earlier in seen)
         seen.append(latest)
+
+
+def test_replacing_an_adapter_spoils_its_requests_with_numbered_images(tmp_path):
+    engine = start(tmp_path, has_caches=False)
+    first, second = (str(save_lora(tmp_path / str(seed), seed)) for seed in (0, 1))
+    earlier = scope(engine, LoRARequest("tuned", 1, first), media=["image"])
+    assert earlier.verify()
+    scope(engine, LoRARequest("tuned", 1, second, load_inplace=True))
+    assert not earlier.verify()

@@ -28,14 +28,18 @@ class _Adapter:
 class Scope:
     """One set of weights. Once they may have changed it is spoiled, and names no KV any more."""
 
-    def __init__(self, name: str, files: WeightFiles | None, spoiled: set[str]) -> None:
-        self.name = name
+    def __init__(
+        self, weights: str, run: str | None, files: WeightFiles | None, spoiled: set[str]
+    ) -> None:
+        """With `run`, its KV is of use only in this run of the engine."""
+        self.name = digest_of(weights, run) if run else weights
+        self._weights = weights
         self._files = files
         self._spoiled = spoiled
 
     @property
     def is_spoiled(self) -> bool:
-        return self.name in self._spoiled
+        return self._weights in self._spoiled
 
     def verify(self) -> bool:
         """Whether it still holds. This may wait for a file system.
@@ -44,7 +48,7 @@ class Scope:
         """
         if not self.is_spoiled and self._files and not self._files.is_current():
             log.warning("tierio keeps no more KV of a LoRA adapter, since its files have changed")
-            self._spoiled.add(self.name)
+            self._spoiled.add(self._weights)
         return not self.is_spoiled
 
 
@@ -66,15 +70,15 @@ class Scopes:
         # Not sooner, since an update comes in many calls.
         if self._change is not None:
             self._model, self._change = private_id(self._change), None
-        name, files = self._model, None
+        name, run, files = self._model, None, None
         if request.lora_request is not None:
             adapter = self._adapter_for(request.lora_request)
             name, files = self._name_with(adapter), adapter.files
         if request.mm_features and self._numbers_media:
             self._run = self._run or private_id("vLLM does not hash images with its caches off")
-            name = digest_of(name, self._run)
+            run = self._run
         self._given.add(name)
-        return Scope(name, files, self._spoiled)
+        return Scope(name, run, files, self._spoiled)
 
     def is_loaded_anew(self, lora: Any) -> bool:
         return bool(lora.load_inplace) or lora.lora_int_id not in self._adapters
