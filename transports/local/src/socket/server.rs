@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use tierio_io::anchor::Anchor;
 use tokio::io::unix::AsyncFd;
@@ -12,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use super::peer::require_same_user;
 use super::version_in;
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid};
-use crate::wire::{Message, PROTOCOL_VERSION};
+use crate::wire::{Message, PROTOCOL_VERSION, Response};
 
 pub struct Listener {
     socket: tokio::net::UnixListener,
@@ -41,6 +42,8 @@ impl Drop for Listener {
     }
 }
 
+const REFUSAL_READ_WITHIN: Duration = Duration::from_secs(2);
+
 /// The node's end of a client's connection.
 pub struct Connection {
     socket: BufReader<tokio::net::UnixStream>,
@@ -56,7 +59,14 @@ impl Connection {
             PROTOCOL_VERSION => Ok(()),
             other => {
                 let age = if other > PROTOCOL_VERSION { "newer" } else { "older" };
-                Err(invalid(format!("the client speaks the {age} protocol {other}")))
+                let cause = format!("the client speaks the {age} protocol {other}");
+                // A client that takes any newer greeting would mistake a hang-up for a node that
+                // has ended. Every version has a failure in this form.
+                let cure =
+                    format!("and the node {PROTOCOL_VERSION}; install the same release of both");
+                let _ = self.send(&Response::Failed(format!("{cause} {cure}"))).await;
+                let _ = tokio::time::timeout(REFUSAL_READ_WITHIN, self.closed()).await;
+                Err(invalid(cause))
             }
         }
     }
@@ -124,7 +134,8 @@ impl ClientProcess {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use std::io::{Read, Write};
+    use std::net::Shutdown;
     use std::os::unix::net::UnixStream;
 
     use super::*;
@@ -145,9 +156,15 @@ mod tests {
         for (greeting, name) in
             [(b"TIOL\x09\0\0\0", "newer protocol 9"), (b"TIOL\0\0\0\0", "older protocol 0")]
         {
-            let (mut connection, _client) = connection_after(greeting).await;
+            let (mut connection, mut client) = connection_after(greeting).await;
+            client.shutdown(Shutdown::Write).unwrap();
             let error = connection.greet().await.unwrap_err();
             assert_eq!(error.to_string(), format!("the client speaks the {name}"));
+            drop(connection);
+            let mut told = Vec::new();
+            client.read_to_end(&mut told).unwrap();
+            // After the greeting and the message's length, 1 is a failure in protocol 1 too.
+            assert!(told[12] == 1 && String::from_utf8_lossy(&told).contains(name));
         }
     }
 
