@@ -1,5 +1,6 @@
 //! A mount, from the `mount` call to the kernel's last request.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use crate::counters::MountCounters;
 use crate::handle_tokens::HandleTokens;
 use crate::{mountpoint, read_only, writable};
 
-const MAX_THREADS: usize = 8;
+/// Each thread copies several GB/s, so this many outrun any machine's disks and NICs.
+const MAX_THREADS: usize = 64;
 /// Mapped reads are twice as fast as at the default of 128 KiB. A larger value gains nothing, and
 /// slows programs that map a file only for its header.
 const READ_AHEAD_KIB: usize = 4096;
@@ -102,8 +104,7 @@ impl Mount {
         runtime: Handle,
         node: NodeIdentity,
     ) -> io::Result<Self> {
-        let threads =
-            std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_THREADS);
+        let threads = tierio_io::cores().clamp(2, MAX_THREADS);
         let over = |store: Arc<dyn Store>| {
             MountState::Writable(writable::WritableState::new(store, threads).into())
         };
@@ -124,6 +125,8 @@ impl Mount {
         ];
         config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
         config.n_threads = Some(threads);
+        // With a descriptor each, the threads do not share the kernel's lock on requests under way.
+        config.clone_fd = File::open("/dev/fuse").is_ok();
 
         let handle_tokens = HandleTokens::new(node);
         let id = handle_tokens.mount;

@@ -45,6 +45,7 @@ impl Cache {
         let arena = Arena::new(to_usize(settings.memory_bytes)).map_err(|error| {
             io::Error::new(error.kind(), format!("its memory cannot be had: {error}"))
         })?;
+        arena.interleave();
         let nics = settings.pool.as_ref().and_then(|pool| pool.nics(&arena));
         let (memory, health) = (Arc::new(Memory::new(arena)), Arc::new(Health::default()));
         let wants_disk = settings.disk_bytes != Some(0);
@@ -117,10 +118,13 @@ fn open_disk(
         Anchor::open(&settings.directory.join("mirrors"))?,
         budget,
         kv_bytes,
-        DiskIo::on_ring_or_threads(),
+        DiskIo::for_many_disks(),
         memory.clone(),
         health,
     )?;
+    if settings.verify == Verify::Scrub {
+        disk.expect_unchecked_readers();
+    }
     tokio::spawn(disk.clone().keep_scrubbing(settings.scrub_interval));
     Ok(disk)
 }

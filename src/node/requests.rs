@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use futures::future::join_all;
 use tierio_files::{Selection, Tally};
 use tierio_fs::MountSource;
+use tierio_io::shared_lock::held_times;
 use tierio_local::report::{NodeStats, Stats};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{Action, Request, Response};
@@ -108,6 +109,9 @@ impl Node {
                 uptime_seconds: self.started.elapsed().as_secs(),
                 stopping: self.ending.is_cancelled(),
                 metrics: self.metrics.as_ref().map(|server| server.address.to_string()),
+                lock_seconds: held_times()
+                    .map(|(name, time)| (name.into(), time.as_secs_f64()))
+                    .collect(),
             },
             tiers: cache.files.usage.tier_stats(),
             files: cache.files.file_stats(),

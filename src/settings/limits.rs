@@ -35,7 +35,7 @@ pub fn claim_descriptors() -> Result<()> {
 fn address_share_bytes() -> Result<u64> {
     let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
     let Some(limit) = limits.into_iter().flatten().min() else { return Ok(u64::MAX) };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    let cores = tierio_io::cores() as u64;
     let fixed = BASE_ADDRESS_BYTES + cores * ADDRESS_BYTES_PER_CORE;
     let least = fixed + 4 * MIN_MEMORY_BYTES;
     ensure!(

@@ -19,6 +19,11 @@ def in_json(field):
     return lambda head: json.JSONDecoder().raw_decode(head.decode())[0][field]
 
 
+def mirror_or_pack(head):
+    assert head.startswith((b"TIOMAP\0", b"TIOPACK"))
+    return head[:8]
+
+
 def unversioned(head):
     """Another file's version covers it, or else the directory's."""
     return None
@@ -27,7 +32,7 @@ def unversioned(head):
 FORMATS = {
     r"device": after(b"tierio drive", 4),
     r"cache/format": lambda head: int(head.removeprefix(b"tierio cache ")),
-    r"cache/mirrors/\w\w/\w+-\w+\.map": after(b"TIOMAP\0", 1),
+    r"cache/mirrors/\w\w/\w+-\w+\.map": mirror_or_pack,
     r"cache/mirrors/\w\w/\w+-\w+\.data": unversioned,
     r"cache/names/\w+/\w+": after(b"TIONAME", 1),
     r"cache/orders/\w+": after(b"TIOORDR", 1),

@@ -28,7 +28,8 @@ class Footprint(NamedTuple):
         )
 
 
-# The first two are the manual's limits.
+# The first is the manual's limit. The second is two descriptors for each of 128 open mirrors, since
+# no client here borrows a third.
 LIMITS = Footprint(100 * MIB, 256, 256, 128)
 # How far the medians of a node that does not grow may lie apart. From one rest to the next, its
 # heap varies by 10 MiB, and idle connections and cached files come and go.

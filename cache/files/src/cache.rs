@@ -151,6 +151,11 @@ impl FileCache {
                 BlockStatus::InMemory(block) => return Ok(block),
                 BlockStatus::InFlight(waiter) => waiter,
                 BlockStatus::Claimed(claim) => {
+                    // Handing a small file to another thread would cost more than reading it.
+                    if let Some(block) = self.local.read_at_once(&source.object).map(Arc::new) {
+                        self.deliver_from_disk(&source.object, claim, block.clone());
+                        return Ok(block);
+                    }
                     let is_on_disk = self.is_on_disk(key);
                     let waiter = claim.waiter();
                     // A task of its own, since other readers may outlast this one.
@@ -231,13 +236,18 @@ impl FileCache {
         }
     }
 
-    /// Brings a block from the disk, if it is there and memory is to be had.
-    pub(crate) fn read_ahead_from_disk(self: &Arc<Self>, source: &BlockSource, index: usize) {
+    /// Brings a block from the disk, if it is there. Returns `false` if memory is not to be had.
+    pub(crate) fn read_ahead_from_disk(
+        self: &Arc<Self>,
+        source: &BlockSource,
+        index: usize,
+    ) -> bool {
         let key = (source.object.id, index);
         if self.local.has(key)
             && let BlockStatus::Claimed(claim) = self.status(key)
-            && let Some(buffer) = self.memory.try_allocate_ahead(source.object.block_len(index))
         {
+            let len = source.object.block_len(index);
+            let Some(buffer) = self.memory.try_allocate_ahead(len) else { return false };
             let (this, object) = (self.clone(), source.object.clone());
             tokio::spawn(async move {
                 if let Some(buffer) = this.local.read(key, buffer).await {
@@ -245,6 +255,7 @@ impl FileCache {
                 }
             });
         }
+        true
     }
 
     /// Claims the run of blocks at the start of `blocks` that this node lacks.

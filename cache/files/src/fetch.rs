@@ -162,10 +162,10 @@ impl Span {
         link.counters.requests.add(1);
         let asked = Instant::now();
         tracing::debug!(file = ?object.name, ?range, prefetch = slot.is_prefetch(), "reading the origin");
-        let request = link.origin.read(source.file(), range);
+        let request = link.origin.read(source.file(), range.clone());
         let answer = retry.with_timeout(noting_silence(slot, request)).await;
         let mut body = answer?;
-        slot.note_answer(asked.elapsed());
+        slot.note_answer(asked.elapsed(), range.end - range.start);
         catalog.note_granted(source.file(), asked);
         cache.usage.note_answer(Tier::Origin, asked);
         let mut block_began = Instant::now();

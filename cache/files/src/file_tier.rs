@@ -19,8 +19,6 @@ use tierio_types::usage::{Tier, Usage};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-const WRITES_AT_ONCE: usize = 16;
-
 pub struct FileTier {
     /// Writes to the devices that a clean stop waits for.
     pub background: TaskTracker,
@@ -38,7 +36,8 @@ impl FileTier {
         memory: Arc<Memory>,
         usage: Arc<Usage>,
     ) -> Arc<Self> {
-        let (background, writes) = (TaskTracker::new(), Semaphore::new(WRITES_AT_ONCE));
+        let (background, writes) =
+            (TaskTracker::new(), Semaphore::new(mirror::blocks_at_once() / 2));
         Arc::new(Self { background, mirrors, devices, memory, usage, writes })
     }
 
@@ -89,6 +88,21 @@ impl FileTier {
             None => self.devices.read_block(key, buffer).await,
         };
         block.inspect(|block| self.usage.note_read(Tier::Disk, block.len(), asked))
+    }
+
+    /// As [`Self::read`], if the object is packed and the page cache has it.
+    pub fn read_at_once(&self, object: &Object) -> Option<Buffer> {
+        let mirrors = self
+            .mirrors
+            .as_ref()
+            .filter(|all| mirror::is_small(object) && all.has((object.id, 0)))?;
+        let (asked, mut buffer) =
+            (Instant::now(), self.memory.try_allocate_ahead(object.block_len(0))?);
+        mirrors.read_packed_at_once(object.id, &mut buffer).then(|| {
+            buffer.clear_padding();
+            self.usage.note_read(Tier::Disk, buffer.len(), asked);
+            buffer
+        })
     }
 
     /// Says where the block's bytes lie on the disk, for a client to read and check by itself.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_types::error::Error;
 use tierio_types::object::{Block, BlockKey};
 use tokio::sync::{Notify, watch};
@@ -20,14 +20,19 @@ enum FetchOutcome {
 
 type ByBlock = HashMap<BlockKey, (watch::Receiver<Option<FetchOutcome>>, Arc<Notify>)>;
 
-#[derive(Default)]
-pub struct InFlightFetches(Arc<Mutex<ByBlock>>);
+pub struct InFlightFetches(Arc<SharedLock<ByBlock>>);
 
 pub enum BlockStatus {
     InMemory(Block),
     InFlight(Waiter),
     /// Nobody was bringing it, so now the caller must.
     Claimed(Claim),
+}
+
+impl Default for InFlightFetches {
+    fn default() -> Self {
+        Self(SharedLock::new(LockName::Fetches, ByBlock::new()).into())
+    }
 }
 
 impl InFlightFetches {
@@ -61,7 +66,7 @@ pub struct Claim {
     outcomes: watch::Sender<Option<FetchOutcome>>,
     awaited: Arc<Notify>,
     outcome: Option<FetchOutcome>,
-    table: Arc<Mutex<ByBlock>>,
+    table: Arc<SharedLock<ByBlock>>,
 }
 
 impl Claim {

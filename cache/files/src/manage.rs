@@ -140,7 +140,7 @@ impl Selection {
 
     /// Returns once every file is whole and sealed on the disk, or in memory if there is no disk.
     pub async fn warm(&self) -> Result<Tally> {
-        self.require_room()?;
+        self.require_room(mirror::unpinned_cost)?;
         for id in self.objects.keys() {
             self.cache.local.touch(*id, self.load.id);
         }
@@ -172,16 +172,22 @@ impl Selection {
         if !self.cache.local.exists() {
             return Err(Error::Invalid("pins are kept on disk, and the node has --disk 0".into()));
         }
+        self.require_room(mirror::cost)?;
         // Warming comes first, so that a command which fails or is stopped pins no half of a file.
         self.warm().await?;
         self.set_pinned(true).await?;
-        // Other loads may have evicted some meanwhile.
-        for source in &self.sources {
-            if self.cache.local.cached_bytes(source.object.id) < source.object.size {
-                self.warm_file(source).await?;
-                self.warming.lock().remove(&source.object.id);
-            }
-        }
+        // Other loads may have evicted some meanwhile, and small files have left their packs.
+        let is_unsettled = |source: &&Arc<BlockSource>| {
+            let object = &source.object;
+            mirror::is_small(object) || self.cache.local.cached_bytes(object.id) < object.size
+        };
+        let warm_again = |source: Arc<BlockSource>| async move {
+            self.warm_file(&source).await?;
+            self.warming.lock().remove(&source.object.id);
+            Result::Ok(())
+        };
+        let unsettled: Vec<_> = self.sources.iter().filter(is_unsettled).cloned().map(Ok).collect();
+        futures::stream::iter(unsettled).try_for_each_concurrent(FILES_AT_ONCE, warm_again).await?;
         Ok(self.total())
     }
 
@@ -218,12 +224,12 @@ impl Selection {
         })
     }
 
-    fn require_room(&self) -> Result<()> {
+    fn require_room(&self, disk_cost: fn(&Object) -> u64) -> Result<()> {
         let objects = || self.objects.values().map(|object| &**object);
         let local = &self.cache.local;
         let (needed, room, cure) = match local.exists() {
             true => (
-                objects().map(mirror::cost).sum(),
+                objects().map(disk_cost).sum(),
                 local
                     .capacity_bytes()
                     .saturating_sub(local.pinned_bytes_besides(&Vec::from_iter(objects()))),
@@ -274,8 +280,7 @@ impl Selection {
     /// Seals the file's mirror. A file on devices needs no seal, since each read of it is checked.
     async fn seal(&self, id: ObjectId) -> bool {
         match self.cache.disk.as_ref().filter(|_| self.cache.local.bytes_on_devices(id) == 0) {
-            // Opening it finds a mirror that was changed behind our back.
-            Some(mirrors) => mirrors.seal(id).await && mirrors.open_sealed(id).await.is_some(),
+            Some(mirrors) => mirrors.prove(id).await,
             None => true,
         }
     }

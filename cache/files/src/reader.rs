@@ -120,6 +120,7 @@ impl Reader {
         let (file, stamp) = match verify {
             Verify::Always => return None,
             Verify::Auto => {
+                self.member.until_checked().await;
                 let hold = disk.hold(self.object().id).await?;
                 self.hold.get_or_init(|| hold).checked_file()?
             }

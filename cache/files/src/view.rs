@@ -153,9 +153,14 @@ impl View {
         self.subjects.note_link(link, target);
     }
 
-    /// `entry` is what this view found at `path`.
+    /// Opens a file for a program. `entry` is what this view found at `path`.
     pub fn open_file(&self, path: &Path, entry: &Entry) -> Result<Reader> {
         self.directories.note_open(path, entry.size);
+        self.reader(path, entry)
+    }
+
+    /// As [`Self::open_file`], for the node's own use, which says nothing of what comes next.
+    pub fn reader(&self, path: &Path, entry: &Entry) -> Result<Reader> {
         let member = LoadMember::join(self, path, entry)?;
         Ok(Reader::new(self.cache.clone(), member))
     }

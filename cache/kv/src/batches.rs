@@ -4,7 +4,7 @@
 
 use std::convert::Infallible;
 
-use parking_lot::MutexGuard;
+use tierio_io::shared_lock::SharedGuard;
 use tierio_local::wire::kv::Batch;
 
 use crate::index::{KeyIndex, Now};
@@ -21,7 +21,7 @@ impl Kv {
         let mut index = self.index();
         for start in (0..batch.count()).step_by(KEYS_PER_STEP) {
             if start > 0 {
-                MutexGuard::bump(&mut index);
+                SharedGuard::bump(&mut index);
             }
             let (namespace, now) = (index.namespace(&batch.namespace), Now::read());
             let step = start..batch.count().min(start + KEYS_PER_STEP);

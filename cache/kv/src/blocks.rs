@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 
 use tierio_io::arena::{Buffer, MAX_SMALL_BYTES};
-use tierio_store::extents::{Commit, Extents, ReadError, Record, SEGMENT_BYTES};
+use tierio_store::extents::{Commit, Extents, ReadError, Record, SEGMENT_BYTES, Source};
 use tierio_store::lending::LentStretch;
 use tierio_store::placements::disk_bytes;
 use tierio_types::load::LoadId;
 use tierio_types::object::{Block, BlockKey, Object, ObjectId};
 
 use crate::Kv;
-use crate::disk::{Disk, ReclaimFor, WriteClass};
+use crate::disk::{Cleaner, Disk, ReclaimFor, WriteClass};
 use crate::index::{BLOCKS, BlockIndex, Flag, KeyIndex, Need, Now, key_of_block};
 use crate::policy::Slot;
 
@@ -150,7 +150,7 @@ impl DeviceBlocks {
 }
 
 async fn commit_block(
-    disk: &Disk,
+    disk: &Arc<Disk>,
     place: BlockKey,
     key: &[u8],
     data: Block,
@@ -160,14 +160,14 @@ async fn commit_block(
         index.blocks_mut().touch(place.0, Some(load));
         index.blocks().slot(place).is_some()
     };
-    let mut allocator = disk.allocator().await;
+    let (bytes, purpose) = (disk_bytes(key.len(), data.len()), ReclaimFor::Blocks(load));
+    let mut allocator = Cleaner::allocator_with_room(disk, purpose).await;
     if is_there(&mut disk.index()) {
         return Ok(true);
     }
-    let (bytes, purpose) = (disk_bytes(key.len(), data.len()), ReclaimFor::Blocks(load));
     let group = allocator.allot(bytes, WriteClass::Blocks, purpose).await?;
     let add = |commit: &mut Commit<'_>| {
-        let extents = commit.add_block(&data)?;
+        let extents = commit.add_whole(&Source::Block(data.clone()))?;
         Ok((commit.add_record(record(key, &extents))?, extents))
     };
     let underway = allocator.lay_out(&group, WriteClass::Blocks, |to| vec![add(to)]);

@@ -41,8 +41,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
 use tierio_io::on_thread;
+use tierio_io::shared_lock::{SharedGuard, SharedLock};
 use tierio_io::timeout::timeout_ignoring_pauses;
 use tierio_local::wire::kv::Refusal;
 use tierio_store::extents::{self, ExtentStore};
@@ -80,7 +80,7 @@ const SWEEPS_AT_MOST_APART: Duration = Duration::from_secs(600);
 pub struct Kv {
     pub pending_closes: PendingCloses,
     pub usage: Arc<Usage>,
-    index: Arc<Mutex<KeyIndex>>,
+    index: Arc<SharedLock<KeyIndex>>,
     memory: Arc<Memory>,
     folder: PathBuf,
     health: Arc<Health>,
@@ -101,7 +101,7 @@ pub struct Kv {
 
 impl Kv {
     /// No I/O may happen while the guard is held.
-    pub fn index(&self) -> MutexGuard<'_, KeyIndex> {
+    pub fn index(&self) -> SharedGuard<'_, KeyIndex> {
         self.index.lock()
     }
 
@@ -183,10 +183,10 @@ impl Kv {
         }
     }
 
-    /// Returns once no value that has been replaced, deleted or evicted can come back.
+    /// Returns once no value that has been replaced or deleted can come back.
     pub async fn make_changes_last(&self) -> Result<(), Refusal> {
         let outcome = match self.disk() {
-            Some(disk) => disk.store.ledger.make_clears_last().await,
+            Some(disk) => disk.store.make_changes_last().await,
             None => {
                 let discard = || self.in_folder(extents::discard);
                 self.store_discarded.get_or_try_init(discard).await.copied()
@@ -229,7 +229,7 @@ impl Kv {
     pub async fn settle(&self) {
         let Some(disk) = self.disk() else { return };
         let has_changed =
-            self.index().backlog().last_serial() > 0 || disk.store.ledger.bitmap().epoch > 0;
+            self.index().backlog().last_serial() > 0 || disk.store.ledger.bitmap().epoch > 1;
         if has_changed && let Err(Refusal::Disk(problem)) = disk.flush().await {
             tracing::warn!("{problem}");
         }

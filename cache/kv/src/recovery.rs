@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_store::extents::{
     DIRECTORY, DeviceId, DeviceList, ExtentStore, Log, SEGMENT_COST, device_of,
 };
@@ -93,7 +94,7 @@ impl RecoveredKv {
         let kv = Arc::new(Kv {
             pending_closes: Default::default(),
             usage: Arc::default(),
-            index: Arc::new(index.into()),
+            index: Arc::new(SharedLock::new(LockName::Keys, index)),
             memory,
             folder,
             health,

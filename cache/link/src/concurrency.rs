@@ -6,7 +6,9 @@
 //! as long, and a limit that has been raised is probed downwards too, since links change. An origin
 //! that fails many of its requests gets fewer at once.
 //!
-//! Time goes in *rounds*, each long enough for a new request to get its first bytes.
+//! Time goes in *rounds*, each long enough for a new request to get its first bytes. Requests that
+//! begin together also pause together, so the bytes of one round say little. Throughput is therefore
+//! worked out from what one request gets: its rate while it flows, its latency and its size.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +17,9 @@ pub const USUAL_LIMIT: usize = 24;
 const MIN_LIMIT: usize = 2;
 const SHORTEST_ROUND: Duration = Duration::from_millis(50);
 /// Twice the requests are worth having if they bring this many times the throughput.
-const WORTHWHILE_GAIN: f64 = 1.25;
+const WORTHWHILE_GAIN: f64 = 1.15;
+/// A quarter fewer will do if they keep this share of it.
+const HARMLESS_SHARE: f64 = 0.95;
 const FIRST_REST_ROUNDS: u32 = 4;
 const LONGEST_REST_ROUNDS: u32 = 256;
 /// A round with fewer failures than one in so many requests shows only a flaky origin.
@@ -24,10 +28,14 @@ const REQUESTS_PER_FAILURE: u32 = 4;
 #[derive(Default)]
 struct Round {
     bytes: u64,
+    /// How long those bytes took, summed over the requests.
+    flowing: Duration,
     answers: u32,
     failures: u32,
     /// Prefetch had to wait for the limit, so throughput says something about that.
     was_limited: bool,
+    /// Requests from before the limit was lowered were still running.
+    was_over_limit: bool,
 }
 
 /// The limit before a probe, and the bytes a second that it gave.
@@ -43,6 +51,10 @@ pub struct Concurrency {
     round_began: Option<Instant>,
     /// The time to the first byte, as a moving average.
     latency: Option<Duration>,
+    /// The least such time. It creeps up with each answer, since an origin can become slower.
+    least_latency: Option<Duration>,
+    /// The size of a request, as a moving average.
+    request_bytes: Option<u64>,
     probe: Option<Probe>,
     /// The rounds that are left before the next is judged.
     resting_rounds: u32,
@@ -58,6 +70,8 @@ impl Concurrency {
             round: Round::default(),
             round_began: None,
             latency: None,
+            least_latency: None,
+            request_bytes: None,
             probe: None,
             resting_rounds: 0,
             next_rest_rounds: FIRST_REST_ROUNDS,
@@ -69,13 +83,24 @@ impl Concurrency {
         self.limit
     }
 
-    pub fn note_limited(&mut self) {
-        self.round.was_limited = true;
+    /// The time to the first byte of a request that has a connection and meets no queue.
+    pub fn least_latency(&self) -> Duration {
+        self.least_latency.unwrap_or_default()
     }
 
-    pub fn note_answer(&mut self, latency: Duration) {
+    /// A request has had to wait, with so many `running`.
+    pub fn note_limited(&mut self, running: usize) {
+        self.round.was_limited = true;
+        self.round.was_over_limit |= running > self.limit;
+    }
+
+    pub fn note_answer(&mut self, latency: Duration, bytes: u64) {
         self.round.answers += 1;
+        let least = self.least_latency.map_or(latency, |least| least + least / 256);
+        self.least_latency = Some(least.min(latency));
         self.latency = Some(self.latency.map_or(latency, |average| (average * 7 + latency) / 8));
+        self.request_bytes =
+            Some(self.request_bytes.map_or(bytes, |average| (average * 7 + bytes) / 8));
     }
 
     /// For a request that was throttled or has stalled.
@@ -84,28 +109,33 @@ impl Concurrency {
         self.advance(now);
     }
 
-    /// Returns whether a new round has begun.
-    pub fn note_bytes(&mut self, bytes: usize, now: Instant) -> bool {
+    /// One request has got `bytes` in the time `took`. Returns whether a new round has begun.
+    pub fn note_bytes(&mut self, bytes: usize, took: Duration, now: Instant) -> bool {
         self.round.bytes += bytes as u64;
+        self.round.flowing += took;
         self.advance(now)
     }
 
     fn advance(&mut self, now: Instant) -> bool {
         let length = now.saturating_duration_since(*self.round_began.get_or_insert(now));
-        let wanted = SHORTEST_ROUND.max(self.latency.unwrap_or_default() * 3 / 2);
+        let wanted = SHORTEST_ROUND.max(self.least_latency() * 3 / 2);
         if length < wanted {
             return false;
         }
         self.round_began = Some(now);
-        let Round { bytes, answers, failures, was_limited } = std::mem::take(&mut self.round);
+        let Round { bytes, flowing, answers, failures, was_limited, was_over_limit } =
+            std::mem::take(&mut self.round);
         if failures > 1 && failures * REQUESTS_PER_FAILURE > answers + failures {
             self.limit = (self.limit * 2 / 3).max(MIN_LIMIT).min(self.limit);
             (self.probe, self.probes_down_next) = (None, false);
             (self.resting_rounds, self.next_rest_rounds) = (FIRST_REST_ROUNDS, FIRST_REST_ROUNDS);
         } else if self.resting_rounds > 0 {
             self.resting_rounds -= 1;
-        } else if was_limited {
-            self.judge(bytes as f64 / length.as_secs_f64());
+        } else if was_limited && !was_over_limit && bytes > 0 {
+            let waiting = self.latency.unwrap_or_default().as_secs_f64()
+                / self.request_bytes.unwrap_or(bytes) as f64;
+            let seconds_per_byte = flowing.as_secs_f64() / bytes as f64 + waiting;
+            self.judge(self.limit as f64 / seconds_per_byte);
         }
         true
     }
@@ -113,15 +143,18 @@ impl Concurrency {
     fn judge(&mut self, throughput: f64) {
         let is_worse = |probe: &Probe| match self.limit > probe.limit {
             true => throughput < probe.throughput * WORTHWHILE_GAIN,
-            false => throughput * WORTHWHILE_GAIN.sqrt() < probe.throughput,
+            false => throughput < probe.throughput * HARMLESS_SHARE,
         };
         if let Some(probe) = self.probe.as_ref().filter(|probe| is_worse(probe)) {
             self.limit = probe.limit;
             return self.rest();
         }
+        if self.probe.is_some() {
+            self.next_rest_rounds = FIRST_REST_ROUNDS;
+        }
         let goes_down = self.probes_down_next && self.limit > USUAL_LIMIT;
         let next = match goes_down {
-            true => (self.limit / 2).max(USUAL_LIMIT),
+            true => (self.limit * 3 / 4).max(USUAL_LIMIT),
             false => (self.limit * 2).min(self.ceiling),
         };
         if next == self.limit || (self.probes_down_next && !goes_down && self.probe.is_some()) {
@@ -165,10 +198,12 @@ mod tests {
             *now += STEP;
             let (limit, latency) = (concurrency.limit(), Duration::from_millis(origin.latency_ms));
             let flowing = limit.min(origin.admitted).min(origin.streams);
-            concurrency.note_limited();
-            (0..limit.min(origin.admitted)).for_each(|_| concurrency.note_answer(latency));
+            let admitted = limit.min(origin.admitted);
+            concurrency.note_limited(limit);
+            (0..admitted).for_each(|_| concurrency.note_answer(latency, 1 << 30));
             (origin.admitted..limit).for_each(|_| concurrency.note_failure(*now));
-            concurrency.note_bytes(flowing * random.usize(90_000..110_000), *now);
+            let took = STEP * admitted.try_into().unwrap();
+            concurrency.note_bytes(flowing * random.usize(90_000..110_000), took, *now);
             (flowed, limits) = (flowed + flowing, limits + limit);
         }
         let steps = seconds * 100;
@@ -205,6 +240,28 @@ mod tests {
         assert!(share > 0.8 && limit <= 10, "{share} by {limit}");
         run(&mut concurrency, &origin(usize::MAX), &mut now, 30);
         assert!(run(&mut concurrency, &origin(usize::MAX), &mut now, 10).0 > 0.8);
+    }
+
+    #[test]
+    fn requests_that_pause_together_do_not_unsettle_the_limit() {
+        let (mut concurrency, mut now) = (Concurrency::new(256), Instant::now());
+        let (streams, latency, mut lowest) = (60, 6 * STEP, usize::MAX);
+        for step in 0..3000 {
+            now += STEP;
+            let limit = concurrency.limit();
+            concurrency.note_limited(limit);
+            // All requests wait for 60 ms, and then flow for 300.
+            match step % 36 {
+                0..5 => {}
+                5 => (0..limit).for_each(|_| concurrency.note_answer(latency, 3_000_000)),
+                _ => {
+                    let took = STEP * limit.try_into().unwrap();
+                    concurrency.note_bytes(limit.min(streams) * 100_000, took, now);
+                }
+            }
+            lowest = if step > 200 { lowest.min(limit) } else { lowest };
+        }
+        assert!(lowest >= streams * 2 / 3, "{lowest}");
     }
 
     #[test]

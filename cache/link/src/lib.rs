@@ -48,9 +48,11 @@ pub use send::{Sent, Upload};
 pub use slots::{Slot, Slots};
 pub use upload_body::UploadBody;
 
-/// The target duration of one range request. It is long enough to dwarf the time to the first byte,
-/// and short enough that a reader whose block comes last does not wait long.
-const SPAN_TIME: Duration = Duration::from_millis(400);
+/// A range request should last this many times its latency, so that it mostly flows. Within these
+/// bounds, a reader whose block comes last does not wait long.
+const SPAN_LATENCIES: u32 = 6;
+const SHORTEST_SPAN: Duration = Duration::from_millis(400);
+const LONGEST_SPAN: Duration = Duration::from_secs(2);
 const MAX_SPAN_BLOCKS: usize = 16;
 /// The limit on concurrent metadata requests. A lookup in a bucket takes three connections, so it
 /// is lowered where descriptors are scarce.
@@ -95,7 +97,7 @@ impl Link {
             timeout,
             metadata_requests: Semaphore::new(METADATA_REQUESTS.min(descriptor_limit() / 12)),
             outstanding: OutstandingRequests::default(),
-            block_time: Mutex::new(SPAN_TIME / 4),
+            block_time: Mutex::new(SHORTEST_SPAN / 4),
         }
     }
 
@@ -140,14 +142,20 @@ impl Link {
 
     pub fn note_block_time(&self, time: Duration) {
         let mut average = self.block_time.lock();
-        *average = (*average * 15 + time.min(SPAN_TIME)) / 16;
+        *average = (*average * 15 + time.min(LONGEST_SPAN)) / 16;
     }
 
     /// How many blocks to ask for at once, given `memory_blocks` for all requests together.
     pub fn span_blocks(&self, memory_blocks: usize) -> usize {
-        let by_time = SPAN_TIME.as_micros() / self.block_time.lock().as_micros().max(1);
+        let span_time = (self.slots.latency() * SPAN_LATENCIES).clamp(SHORTEST_SPAN, LONGEST_SPAN);
+        let by_time = span_time.as_micros() / self.block_time.lock().as_micros().max(1);
         let by_memory = memory_blocks / self.slots.prefetch_limit();
         usize::try_from(by_time).unwrap_or(usize::MAX).min(by_memory).clamp(1, MAX_SPAN_BLOCKS)
+    }
+
+    /// How far ahead of a reader prefetch has to be to keep the link full, in blocks.
+    pub fn window_blocks(&self) -> usize {
+        2 * self.slots.prefetch_limit() * MAX_SPAN_BLOCKS
     }
 
     pub fn stats(&self) -> OriginStats {

@@ -49,6 +49,7 @@ pub struct Slot {
     is_prefetch: bool,
     permit: Option<OwnedSemaphorePermit>,
     silent: bool,
+    last_heard: Option<Instant>,
 }
 
 impl Slots {
@@ -73,6 +74,11 @@ impl Slots {
     /// How many prefetch requests may run at once just now.
     pub fn prefetch_limit(&self) -> usize {
         self.concurrency.lock().limit()
+    }
+
+    /// The origin's time to the first byte of a read.
+    pub fn latency(&self) -> Duration {
+        self.concurrency.lock().least_latency()
     }
 
     pub async fn for_demand(self: &Arc<Self>, load: LoadId) -> Slot {
@@ -103,7 +109,7 @@ impl Slots {
         }
         using.demands += 1;
         using.flowing_demands += 1;
-        Some(Slot { slots: self.clone(), load, is_prefetch: false, permit: None, silent: false })
+        Some(Slot::new(self.clone(), load, false))
     }
 
     fn try_for_prefetch(self: &Arc<Self>, load: LoadId) -> Option<Slot> {
@@ -121,30 +127,37 @@ impl Slots {
         let own = by_load.get(&load).map_or(0, |using| using.prefetches);
         if active >= share || own >= limit || all >= limit.max(self.connections) * OVERSUBSCRIPTION
         {
-            concurrency.note_limited();
+            concurrency.note_limited(active);
             return None;
         }
         let using = by_load.entry(load).or_default();
         using.prefetches += 1;
         using.flowing_prefetches += 1;
-        Some(Slot { slots: self.clone(), load, is_prefetch: true, permit: None, silent: false })
+        Some(Slot::new(self.clone(), load, true))
     }
 }
 
 impl Slot {
+    fn new(slots: Arc<Slots>, load: LoadId, is_prefetch: bool) -> Self {
+        Self { slots, load, is_prefetch, permit: None, silent: false, last_heard: None }
+    }
+
     pub fn is_prefetch(&self) -> bool {
         self.is_prefetch
     }
 
-    /// The origin has begun to answer, so long after the request.
-    pub fn note_answer(&self, latency: Duration) {
-        self.slots.concurrency.lock().note_answer(latency);
+    /// The origin has begun to answer a request for `bytes`, so long after it was made.
+    pub fn note_answer(&mut self, latency: Duration, bytes: u64) {
+        self.slots.concurrency.lock().note_answer(latency, bytes);
+        self.last_heard = Some(Instant::now());
     }
 
     pub fn note_bytes(&mut self, bytes: usize) {
         self.set_silent(false);
+        let now = Instant::now();
+        let took = self.last_heard.replace(now).map_or(Duration::ZERO, |last| now - last);
         // Waiters try again in each round, which is how it learns whether the limit binds.
-        if self.slots.concurrency.lock().note_bytes(bytes, Instant::now()) {
+        if self.slots.concurrency.lock().note_bytes(bytes, took, now) {
             self.slots.freed.notify_waiters();
         }
     }

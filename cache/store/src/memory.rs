@@ -16,8 +16,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tierio_io::arena::{Arena, Buffer, Heap, footprint};
+use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_local::report::MemoryStats;
 use tierio_types::object::{BLOCK_BYTES, Block, BlockKey, ObjectId};
 
@@ -113,14 +113,14 @@ impl BlockTable {
 pub struct Memory {
     pub values: Arc<Heap>,
     arena: Arc<Arena>,
-    blocks: Mutex<BlockTable>,
+    blocks: SharedLock<BlockTable>,
 }
 
 impl Memory {
     pub fn new(arena: Arc<Arena>) -> Self {
         let reserve_bytes = (arena.capacity_bytes() / 8).clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
         let values = Heap::new(arena.clone(), arena.capacity_bytes().saturating_sub(reserve_bytes));
-        Self { values, arena, blocks: Mutex::default() }
+        Self { values, arena, blocks: SharedLock::new(LockName::Blocks, BlockTable::default()) }
     }
 
     pub fn capacity_blocks(&self) -> usize {

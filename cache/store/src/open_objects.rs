@@ -18,6 +18,10 @@ impl OpenObjects {
         }
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = ObjectId> {
+        self.0.keys().copied()
+    }
+
     pub fn contains(&self, id: ObjectId) -> bool {
         self.0.contains_key(&id)
     }

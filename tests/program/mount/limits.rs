@@ -78,3 +78,12 @@ fn little_address_space_gives_a_smaller_cache_or_a_refusal() {
         world.unmount();
     }
 }
+
+#[test]
+fn memory_is_spread_over_all_numa_nodes() {
+    let world = World::new();
+    world.serve(&[]);
+    let maps = std::fs::read_to_string(format!("/proc/{}/numa_maps", world.stat("/node/pid")));
+    let maps = maps.expect("this test needs a kernel with NUMA");
+    assert!(maps.lines().any(|line| line.contains("tierio-arena") && line.contains("interleave:")));
+}

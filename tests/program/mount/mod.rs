@@ -15,4 +15,5 @@ pub mod passthrough;
 mod prefetch;
 pub mod restricted;
 mod semantics;
+mod small_files;
 mod transformers;

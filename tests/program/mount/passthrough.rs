@@ -142,7 +142,7 @@ fn no_more_is_locked_than_the_memory_budget() {
 #[test]
 fn verify_scrub_hands_over_a_complete_file_at_once() {
     let (world, bucket) = World::with_bucket();
-    let bytes = bucket.put("f", 5000);
+    let bytes = bucket.put("f", 300_000);
     world.mount("s3://b", &["--verify", "scrub"]);
     world.run(&["warm", "mnt"]);
     assert_holds(&world.mnt.join("f"), &bytes);
@@ -150,4 +150,33 @@ fn verify_scrub_hands_over_a_complete_file_at_once() {
         (world.stat("/mounts/0/passthrough_opens"), world.stat("/mounts/0/served_bytes")),
         (1, 0)
     );
+}
+
+#[test]
+fn a_loader_gets_its_later_shards_checked_and_by_passthrough_at_its_first_open() {
+    let (mut world, bucket) = World::with_bucket();
+    let disk = Disk::for_cache(&mut world, 400 * MIB);
+    let shards = bucket.put_shards(4, 32 * MIB);
+    world.mount("s3://b", &[]);
+    world.run(&["warm", "mnt"]);
+    world.unmount();
+    disk.flip(&shards[3].1[9 * MIB..][..4096]);
+
+    world.mount("s3://b", &[]);
+    let open = |name: &String| File::open(world.mnt.join(name)).unwrap();
+    for (name, bytes) in &shards {
+        assert_eq!(read_at(&open(name), 0, 8).unwrap(), bytes[..8]);
+    }
+    assert_eq!(world.stat("/disk/verified_bytes"), 0);
+    world.unmount();
+
+    world.mount("s3://b", &[]);
+    let mut kept_open = Vec::new();
+    for (name, bytes) in &shards {
+        kept_open.push(open(name));
+        assert!(read_mapped(&world.mnt.join(name)) == **bytes);
+    }
+    // The first shard and the damaged one come through the node, and the others are opened twice.
+    assert_eq!(world.stat("/mounts/0/passthrough_opens"), 4);
+    assert_eq!(world.stat("/disk/damage_found"), 1);
 }

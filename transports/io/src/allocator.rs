@@ -20,8 +20,7 @@ pub fn limit_idle_memory() {
         const THRESHOLD_BYTES: libc::c_int = 4 << 20;
         // glibc's default is eight heaps for each core, and what is free in one is of no use to the
         // others.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let heaps = cores.try_into().unwrap_or(libc::c_int::MAX);
+        let heaps = crate::cores().try_into().unwrap_or(libc::c_int::MAX);
         for (parameter, value) in [
             (libc::M_MMAP_THRESHOLD, THRESHOLD_BYTES),
             (libc::M_TRIM_THRESHOLD, THRESHOLD_BYTES),

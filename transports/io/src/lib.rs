@@ -17,17 +17,25 @@ pub mod disk;
 pub mod dynamic;
 pub mod mounts;
 pub mod nic;
+pub mod shared_lock;
 pub mod timeout;
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 /// How many descriptors this process may have open.
 pub fn descriptor_limit() -> usize {
     to_usize(
         rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX),
     )
+}
+
+/// How many cores this process may use. Counts of threads and of operations at once follow it.
+pub fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 /// The conversion is lossless, since only 64-bit targets compile.

@@ -1,5 +1,7 @@
 //! What a node tells about itself. These names are public through `--json`, and kept for good.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tierio_io::nic::Fabric;
 pub use tierio_io::nic::{DeviceStats, TrafficStats};
@@ -39,6 +41,9 @@ pub struct NodeStats {
     pub stopping: bool,
     /// The address at which the node serves metrics.
     pub metrics: Option<String>,
+    /// For each lock that all work shares, how long it has been held.
+    #[serde(default)]
+    pub lock_seconds: BTreeMap<String, f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::marks::{BlockMarks, Gap, first_gap_ahead};
-use super::plan::{Limits, earned};
+use super::plan::earned;
 use super::route::Leg;
 
 const MAX_CURSORS: usize = 16;
@@ -50,28 +50,19 @@ impl Cursors {
         self.all.front().map_or(0, |cursor| cursor.place)
     }
 
-    /// How many times the latest reader has moved forward.
-    pub fn latest_run(&self) -> usize {
-        self.all.front().map_or(0, |cursor| cursor.steps - 1)
-    }
-
-    /// What the longest recent run has earned. Scattered reads earn nothing.
-    pub fn longest_reach(&self) -> usize {
-        self.all.iter().map(|cursor| self.reach_of(cursor)).max().unwrap_or(0)
-    }
-
     /// The first gap before whichever reader is nearest to one, but for those that `is_guided`
     /// picks.
     pub fn gap_ahead(
         &self,
         files: &[BlockMarks],
-        limits: Limits,
+        window_blocks: usize,
+        keeps_to_file: bool,
         is_guided: impl Fn(usize, usize) -> bool,
     ) -> Option<Gap> {
         let busy = self.all.iter().take_while(|c| c.moved.elapsed() < IDLE_AFTER).count().max(1);
         let gap_before = |cursor: &ReadCursor| {
-            let reach = self.reach_of(cursor).min(limits.window_blocks / busy);
-            let later = cursor.place + 1..if limits.whole { 0 } else { files.len() };
+            let reach = self.reach_of(cursor).min(window_blocks / busy);
+            let later = cursor.place + 1..if keeps_to_file { 0 } else { files.len() };
             let legs = [rest_of(cursor.place, cursor.block)].into_iter();
             first_gap_ahead(files, legs.chain(later.map(|place| rest_of(place, 0))), reach + 1)
         };

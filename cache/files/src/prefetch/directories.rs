@@ -93,7 +93,10 @@ fn is_just_behind(listing: &Listing, name: &OsStr, last: &OsStr) -> bool {
 }
 
 /// One mount's prefetch through directories. It ends when this is dropped.
-pub struct DirectoryPrefetch(mpsc::Sender<PathBuf>);
+pub struct DirectoryPrefetch {
+    fetcher: Arc<DirectoryFetcher>,
+    opens: mpsc::Sender<PathBuf>,
+}
 
 impl DirectoryPrefetch {
     pub fn start(cache: Arc<FileCache>, catalog: Arc<Catalog>) -> Self {
@@ -101,14 +104,17 @@ impl DirectoryPrefetch {
         let stop = catalog.link.stop.clone();
         let walks = LruCache::new(DIRECTORIES_FOLLOWED).into();
         let fetcher = Arc::new(DirectoryFetcher { cache, catalog, load: Load::new(true), walks });
-        tokio::spawn(stop.run_until_cancelled_owned(fetcher.run(opened)));
-        Self(opens)
+        tokio::spawn(stop.run_until_cancelled_owned(fetcher.clone().run(opened)));
+        Self { fetcher, opens }
     }
 
     /// The opener never waits. If prefetch has fallen far behind, it does not hear of the open.
     pub fn note_open(&self, path: &Path, size: u64) {
-        if is_small(size) {
-            let _ = self.0.try_send(path.into());
+        let DirectoryFetcher { catalog, walks, .. } = &*self.fetcher;
+        // Waking the fetcher costs as much as the open itself.
+        let is_listed = |parent| catalog.has_listing(parent) || walks.lock().contains(parent);
+        if is_small(size) && path.parent().is_some_and(is_listed) {
+            let _ = self.opens.try_send(path.into());
         }
     }
 }

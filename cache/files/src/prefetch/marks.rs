@@ -8,7 +8,7 @@ use super::route::Leg;
 
 /// The state of each block of one file. A file that is not known yet has no blocks, and ranges may
 /// reach beyond a file's end.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct BlockMarks {
     pub touched: FixedBitSet,
     pub touches: usize,
@@ -17,7 +17,7 @@ pub struct BlockMarks {
     /// The blocks that were prefetched and have not been touched since.
     pub unread: FixedBitSet,
     /// The blocks that were touched before they were covered, so that missing them is no surprise.
-    pub unforeseen: FixedBitSet,
+    unforeseen: FixedBitSet,
 }
 
 /// Blocks that are worth fetching, of which the first is not covered.
@@ -40,6 +40,27 @@ impl BlockMarks {
     pub fn within(&self, blocks: &Range<usize>) -> Range<usize> {
         let end = blocks.end.min(self.block_count());
         blocks.start.min(end)..end
+    }
+
+    /// Returns whether the block had not been covered.
+    pub fn cover_by_touch(&mut self, block: usize) -> bool {
+        let is_unforeseen = !self.covered.put(block);
+        if is_unforeseen {
+            self.unforeseen.insert(block);
+        }
+        is_unforeseen
+    }
+
+    /// A reader has missed `block`. If that was covered, this uncovers those after it, which may have
+    /// been evicted too. Blocks that have been read stay covered, unless `is_rereading`.
+    pub fn doubt(&mut self, block: usize, window_blocks: usize, is_rereading: bool) -> Vec<usize> {
+        let count = if self.unforeseen.contains(block) { 0 } else { window_blocks };
+        self.unforeseen.remove(block);
+        let is_doubted = |&one: &usize| self.covered[one] && (is_rereading || !self.touched[one]);
+        let doubted =
+            Vec::from_iter(self.within(&(block + 1..block + 1 + count)).filter(is_doubted));
+        doubted.iter().for_each(|&one| self.covered.remove(one));
+        doubted
     }
 
     pub fn touched_in(&self, blocks: &Range<usize>) -> usize {

@@ -1,6 +1,5 @@
 //! One open file of a load, through which its reader tells prefetch what it does.
 
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +11,10 @@ use tierio_types::error::Result;
 
 use super::model::is_named_as_model;
 use super::prefetcher::{Prefetcher, PrefetcherState};
+use super::subject::look_up_early;
 use crate::fetch::BlockSource;
 use crate::view::View;
 
-const MAX_DISK_READ_AHEAD_BLOCKS: usize = 16;
 /// How long the reader of an index may be held up while the node reads it too.
 const INDEX_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -38,7 +37,10 @@ impl LoadMember {
         let reading_index = view.subjects.unread_index(&source).map(|name| {
             let (subjects, cache, source) =
                 (view.subjects.clone(), view.cache.clone(), source.clone());
-            let reading = async move { subjects.read_index(&cache, &source, name).await };
+            let reading = async move {
+                let shards = subjects.read_index(&cache, &source, name).await;
+                look_up_early(&cache, &source.catalog, shards);
+            };
             // A task of its own, since it may outlast the reader's timeout or the reader.
             async { drop(tokio::time::timeout(INDEX_TIMEOUT, tokio::spawn(reading)).await) }
                 .boxed()
@@ -76,10 +78,19 @@ impl LoadMember {
             state.study.enter(self.place, may_be_model);
         }
         prefetcher.wake(&mut state);
-        // A block that has been touched is in the kernel's page cache, most likely.
-        let untouched = |&ahead: &usize| !state.plan.is_touched(self.place, ahead);
-        for ahead in self.disk_window(&state, block).filter(untouched) {
-            prefetcher.cache.read_ahead_from_disk(&self.source, ahead);
+        prefetcher.read_disk_ahead(&mut state);
+    }
+
+    /// The file has been opened where passthrough may serve it. Returns once a check of it that is
+    /// under way has ended.
+    pub async fn until_checked(&self) {
+        let check = self.state().and_then(|mut state| {
+            let check = state.shard_checks.note_open(self.place);
+            self.prefetcher.wake(&mut state);
+            check
+        });
+        if let Some(check) = check {
+            check.await;
         }
     }
 
@@ -87,18 +98,11 @@ impl LoadMember {
     pub fn missed(&self, block: usize, is_on_disk: bool) {
         let Some(mut state) = self.state() else { return };
         if is_on_disk {
-            for ahead in self.disk_window(&state, block) {
-                self.prefetcher.cache.read_ahead_from_disk(&self.source, ahead);
-            }
+            state.plan.doubt_near(self.place, block, self.prefetcher.disk_window_blocks());
+            self.prefetcher.read_disk_ahead(&mut state);
         } else {
             state.plan.doubt(self.place, block, self.prefetcher.window_blocks());
             self.prefetcher.wake(&mut state);
         }
-    }
-
-    fn disk_window(&self, state: &PrefetcherState, block: usize) -> Range<usize> {
-        let reach = state.plan.cursors().latest_run().min(self.prefetcher.window_blocks() / 2);
-        let end = block + 1 + reach.min(MAX_DISK_READ_AHEAD_BLOCKS);
-        block + 1..end.min(self.source.object.block_count())
     }
 }

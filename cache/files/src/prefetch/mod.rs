@@ -12,6 +12,9 @@
 //! its file. A *gap* is the next run that is still missing, and the one nearest to a reader goes
 //! first.
 //!
+//! What the disk has is brought into memory along the same route, a short way ahead of the reader,
+//! and whole shards are made ready for passthrough by [`shard_checks`].
+//!
 //! Small files belong to no such load, and [`directories`] has their prefetch.
 //!
 //! Start with `PrefetchPlan::next` in `plan.rs`, which decides without any I/O. A [`Prefetcher`]
@@ -28,6 +31,7 @@ mod plan;
 mod prefetcher;
 mod replay;
 mod route;
+mod shard_checks;
 mod shards;
 mod study;
 mod subject;

@@ -39,6 +39,8 @@ pub struct Limits {
 
 pub struct PrefetchPlan {
     files: Vec<BlockMarks>,
+    /// The same blocks, which count as covered here once they have been brought into memory.
+    near: Vec<BlockMarks>,
     cursors: Cursors,
     tensors: Tensors,
     by_model: Guide,
@@ -48,6 +50,7 @@ pub struct PrefetchPlan {
     /// The first touches of each file earn nothing, however many files there are.
     free_touches: usize,
     touches: usize,
+    misses_since_new_block: usize,
     granted_blocks: usize,
     unread_blocks: usize,
     pub(super) uncovered_blocks: usize,
@@ -58,7 +61,8 @@ pub struct PrefetchPlan {
 impl PrefetchPlan {
     pub fn new(places: usize, free_touches: usize) -> Self {
         Self {
-            files: std::iter::repeat_with(BlockMarks::default).take(places).collect(),
+            files: vec![BlockMarks::default(); places],
+            near: vec![BlockMarks::default(); places],
             cursors: Cursors::new(free_touches),
             tensors: Tensors::new(free_touches),
             by_model: Guide::new(false, free_touches),
@@ -67,6 +71,7 @@ impl PrefetchPlan {
             recent: VecDeque::new(),
             free_touches,
             touches: 0,
+            misses_since_new_block: 0,
             granted_blocks: 0,
             unread_blocks: 0,
             uncovered_blocks: 0,
@@ -77,6 +82,7 @@ impl PrefetchPlan {
     /// Adds the file at `place`. Call it once for each place.
     pub fn add_file(&mut self, place: usize, blocks: usize) {
         self.files[place] = BlockMarks::new(blocks);
+        self.near[place] = BlockMarks::new(blocks);
         self.uncovered_blocks += blocks;
     }
 
@@ -126,6 +132,7 @@ impl PrefetchPlan {
         let file = &mut self.files[place];
         if !file.touched.put(block) {
             file.touches += 1;
+            self.misses_since_new_block = 0;
             self.touches += usize::from(file.touches > self.free_touches);
             let before = block.checked_sub(self.free_touches).map(|start| start..block);
             let skips = before.is_some_and(|before| file.touched_in(&before) == 0);
@@ -136,10 +143,9 @@ impl PrefetchPlan {
         }
         self.unread_blocks -= usize::from(file.unread.contains(block));
         file.unread.remove(block);
-        if !file.covered.put(block) {
-            self.uncovered_blocks -= 1;
-            file.unforeseen.insert(block);
-        }
+        self.uncovered_blocks -= usize::from(file.cover_by_touch(block));
+        self.near[place].touched.insert(block);
+        self.near[place].cover_by_touch(block);
         let has_moved = self.cursors.follow(place, block);
         if has_moved {
             self.recent.truncate(RECENT_TOUCHES - 1);
@@ -172,15 +178,38 @@ impl PrefetchPlan {
 
     /// A reader missed `block`. If that was covered, those after it may have been evicted too.
     pub fn doubt(&mut self, place: usize, block: usize, window_blocks: usize) {
-        let file = &mut self.files[place];
-        if file.unforeseen.contains(block) {
-            return file.unforeseen.remove(block);
+        let (is_rereading, file) = (self.note_miss(), &mut self.files[place]);
+        for doubted in file.doubt(block, window_blocks, is_rereading) {
+            self.uncovered_blocks += 1;
+            self.unread_blocks -= usize::from(file.unread[doubted]);
+            file.unread.remove(doubted);
         }
-        let after = file.within(&(block + 1..block + 1 + window_blocks));
-        self.uncovered_blocks += file.covered.count_ones(after.clone());
-        self.unread_blocks -= file.unread.count_ones(after.clone());
-        file.covered.remove_range(after.clone());
-        file.unread.remove_range(after);
+    }
+
+    /// As [`Self::doubt`], for a block that was on the disk but not in memory.
+    pub fn doubt_near(&mut self, place: usize, block: usize, window_blocks: usize) {
+        let is_rereading = self.note_miss();
+        self.near[place].doubt(block, window_blocks, is_rereading);
+    }
+
+    /// Returns whether the load is being read a second time. A reader on its first pass comes back
+    /// only to the few blocks that the kernel strayed into.
+    fn note_miss(&mut self) -> bool {
+        self.misses_since_new_block += 1;
+        self.misses_since_new_block > self.free_touches
+    }
+
+    /// The place and index of the next block that should be in memory, wherever it is now, since a
+    /// reader is within `window_blocks` of it.
+    pub fn next_near(&self, window_blocks: usize) -> Option<(usize, usize)> {
+        let reach = window_blocks.min(self.allowance_blocks());
+        let of_tensor = self.tensors.gap(&self.near, reach);
+        let gaps = of_tensor.into_iter().chain(self.ahead_of_readers(&self.near, reach, false));
+        gaps.min_by_key(|gap| gap.lead).map(|gap| (gap.leg.place, gap.leg.blocks.start))
+    }
+
+    pub fn cover_near(&mut self, place: usize, block: usize) {
+        self.near[place].covered.insert(block);
     }
 
     pub fn cover(&mut self, place: usize, blocks: Range<usize>, fetched: bool) {
@@ -199,7 +228,8 @@ impl PrefetchPlan {
         let credit = self.allowance_blocks().saturating_sub(self.unread_blocks);
         let reach = if limits.whole { usize::MAX } else { limits.window_blocks };
         let of_tensor = self.tensors.gap(&self.files, reach).map(|gap| (gap, usize::MAX));
-        let on_credit = if credit > 0 { self.ahead_of_readers(limits, reach) } else { None };
+        let ahead = || self.ahead_of_readers(&self.files, limits.window_blocks, limits.whole);
+        let on_credit = if credit > 0 { ahead() } else { None };
         let near = of_tensor.into_iter().chain(on_credit.map(|gap| (gap, credit)));
         let (gap, credit) = match near.min_by_key(|(gap, _)| gap.lead) {
             Some(nearest) => {
@@ -226,14 +256,12 @@ impl PrefetchPlan {
         [&self.by_history, &self.by_model].into_iter().find(|guide| guide.leads())
     }
 
-    fn ahead_of_readers(&self, limits: Limits, reach: usize) -> Option<Gap> {
-        let guide = self.guide();
-        let is_sure = limits.whole || self.by_history.leads();
-        let reach = if is_sure { reach } else { reach.min(self.cursors.longest_reach()) };
+    fn ahead_of_readers(&self, files: &[BlockMarks], window: usize, whole: bool) -> Option<Gap> {
+        let (guide, reach) = (self.guide(), if whole { usize::MAX } else { window });
         let is_guided =
             |place, block| guide.is_some_and(|it| it.route.find(place, block).is_some());
-        let on_route = guide.and_then(|guide| guide.gap_ahead(&self.files, reach));
-        let in_file = self.cursors.gap_ahead(&self.files, limits, is_guided);
+        let on_route = guide.and_then(|guide| guide.gap_ahead(files, reach));
+        let in_file = self.cursors.gap_ahead(files, window, whole, is_guided);
         on_route.into_iter().chain(in_file).min_by_key(|gap| gap.lead)
     }
 

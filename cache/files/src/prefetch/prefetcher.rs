@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::StreamExt;
 use parking_lot::Mutex;
 use tierio_link::Link;
 use tierio_link::catalog::Catalog;
-use tierio_origin::FileAt;
 use tierio_store::mirror;
 use tierio_types::entry::Entry;
 use tierio_types::error::Result;
@@ -19,16 +18,15 @@ use tokio::sync::Notify;
 
 use super::plan::{Limits, PrefetchPlan};
 use super::route::Leg;
+use super::shard_checks::ShardChecks;
 use super::study::Study;
-use super::subject::Subject;
+use super::subject::{Subject, look_up_early};
 use crate::cache::{Ahead, FileCache};
 use crate::fetch::{BlockSource, Span};
 use crate::view::View;
 
-const SHARDS_LOOKED_UP_AHEAD: usize = 8;
 /// Carries a plan from the close of one shard to the open of the next.
 const LINGER: Duration = Duration::from_secs(3);
-const MAX_WINDOW_BLOCKS: usize = 1024;
 const SHARD_LOOKUPS_AT_ONCE: usize = 16;
 
 pub struct Prefetcher {
@@ -48,6 +46,7 @@ pub struct Prefetcher {
 pub struct PrefetcherState {
     pub plan: PrefetchPlan,
     pub study: Study,
+    pub shard_checks: ShardChecks,
     pub sources: Vec<Option<Arc<BlockSource>>>,
     /// What all the sources would take of the disk.
     disk_cost: u64,
@@ -70,6 +69,7 @@ impl Prefetcher {
         let state = PrefetcherState {
             plan: PrefetchPlan::new(subject.places(), slack_blocks),
             study: Study::new(subject.places()),
+            shard_checks: ShardChecks::default(),
             sources: vec![None; subject.places()],
             disk_cost: 0,
             errands: 0,
@@ -94,23 +94,11 @@ impl Prefetcher {
         self.link.origin.name_of(&self.subject.title())
     }
 
-    /// Looks up the next shards early. A cached model would otherwise wait a round trip to the
-    /// origin for each shard's name, and another for the right to read it.
     pub(super) fn look_up_shards_after(&self, place: usize) {
         let state = self.state.lock();
-        if state.shards_sought || state.sources[place].is_some() {
-            return;
-        }
-        for next in (place + 1..self.subject.places()).take(SHARDS_LOOKED_UP_AHEAD) {
-            let (catalog, path) = (self.catalog.clone(), self.subject.path(next));
-            let cache = self.cache.clone();
-            tokio::spawn(async move {
-                let (path, entry) = catalog.resolve(&path).await.ok()??;
-                let version =
-                    entry.version().filter(|it| cache.local.cached_bytes(it.object) > 0)?;
-                let file = FileAt { path: &path, version, size: entry.size };
-                catalog.require_readable(file, Instant::now()).await.ok()
-            });
+        if !state.shards_sought && state.sources[place].is_none() {
+            let later = (place + 1..self.subject.places()).map(|next| self.subject.path(next));
+            look_up_early(&self.cache, &self.catalog, later);
         }
     }
 
@@ -137,6 +125,7 @@ impl Prefetcher {
     /// Forgets all that readers have done and earned.
     pub(super) fn start_over(&self, state: &mut PrefetcherState) {
         state.study = Study::new(state.sources.len());
+        state.shard_checks = ShardChecks::default();
         state.plan = PrefetchPlan::new(state.sources.len(), self.slack_blocks);
         for (place, source) in state.sources.iter().enumerate() {
             source.iter().for_each(|it| state.plan.add_file(place, it.object.block_count()));
@@ -157,6 +146,23 @@ impl Prefetcher {
             tokio::spawn(self.clone().find_shards());
         }
         self.progressed.notify_one();
+        state.shard_checks.begin_due(&self.cache, &state.sources, state.plan.allowance_blocks());
+    }
+
+    /// Brings what the readers need next from the disk into memory.
+    pub(super) fn read_disk_ahead(&self, state: &mut PrefetcherState) {
+        while self.cache.local.exists()
+            && let Some((place, block)) = state.plan.next_near(self.disk_window_blocks())
+            && let Some(source) = &state.sources[place]
+            && !state.shard_checks.covers(place)
+            && self.cache.read_ahead_from_disk(source, block)
+        {
+            state.plan.cover_near(place, block);
+        }
+    }
+
+    pub(super) fn disk_window_blocks(&self) -> usize {
+        (self.window_blocks() / 2).min(2 * mirror::blocks_at_once())
     }
 
     pub(super) async fn save_order(&self) {
@@ -235,7 +241,8 @@ impl Prefetcher {
 
     pub(super) fn window_blocks(&self) -> usize {
         let sharers = self.cache.loads.running.load(Ordering::Relaxed).max(1);
-        (self.cache.memory.ahead_capacity_bytes() / BLOCK_BYTES / sharers).min(MAX_WINDOW_BLOCKS)
+        (self.cache.memory.ahead_capacity_bytes() / BLOCK_BYTES / sharers)
+            .min(self.link.window_blocks())
     }
 
     fn next_step(&self) -> Step {

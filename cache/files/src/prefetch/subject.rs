@@ -3,9 +3,12 @@
 use std::num::NonZeroUsize;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use lru::LruCache;
 use parking_lot::Mutex;
+use tierio_link::catalog::Catalog;
+use tierio_origin::FileAt;
 use tierio_types::object::ObjectId;
 
 use super::model::{self, MAX_HEADER_BYTES, index};
@@ -14,6 +17,7 @@ use super::study::{Permits, read_head};
 use crate::cache::FileCache;
 use crate::fetch::BlockSource;
 
+const SHARDS_LOOKED_UP_AHEAD: usize = 8;
 const MAX_LINKS: NonZeroUsize = NonZeroUsize::new(2 * MAX_SHARDS).unwrap();
 const MAX_INDEXES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
@@ -55,6 +59,24 @@ impl Subject {
             Self::Listed(listed) => listed.index.clone(),
             _ => self.path(0),
         }
+    }
+}
+
+/// Looks up the first few of these shards. A loader would otherwise wait a round trip to the origin
+/// for each shard's name, and for a cached one another for the right to read it.
+pub fn look_up_early(
+    cache: &Arc<FileCache>,
+    catalog: &Arc<Catalog>,
+    shards: impl IntoIterator<Item = PathBuf>,
+) {
+    for path in shards.into_iter().take(SHARDS_LOOKED_UP_AHEAD) {
+        let (cache, catalog) = (cache.clone(), catalog.clone());
+        tokio::spawn(async move {
+            let (path, entry) = catalog.resolve(&path).await.ok()??;
+            let version = entry.version().filter(|it| cache.local.cached_bytes(it.object) > 0)?;
+            let file = FileAt { path: &path, version, size: entry.size };
+            catalog.require_readable(file, Instant::now()).await.ok()
+        });
     }
 }
 
@@ -123,15 +145,16 @@ impl Subjects {
         (!is_read && source.object.size <= MAX_HEADER_BYTES as u64).then_some(name)
     }
 
+    /// Gives the paths of the shards that it lists.
     pub async fn read_index(
         &self,
         cache: &Arc<FileCache>,
         source: &Arc<BlockSource>,
         name: PathBuf,
-    ) {
+    ) -> Vec<PathBuf> {
         let mut permits = Permits::default();
         let Some(text) = read_head(cache, source, MAX_HEADER_BYTES, &mut permits).await else {
-            return;
+            return Vec::new();
         };
         let shards = tokio::task::spawn_blocking(move || index::shards(&text)).await.ok().flatten();
         let is_news = |shards: &Vec<String>| {
@@ -139,9 +162,11 @@ impl Subjects {
             let first = sets.next().flatten();
             shards.len() > 1 && (first.is_none() || sets.any(|set| set != first))
         };
-        let directory = name.parent().unwrap_or(&name).into();
+        let directory: PathBuf = name.parent().unwrap_or(&name).into();
+        let paths = shards.iter().flatten().map(|shard| directory.join(shard)).collect();
         let listed = |shards| Arc::new(ListedShard { directory, index: name.clone(), shards });
         let listed = shards.filter(is_news).map(listed);
         self.indexes.lock().put(name, (source.object.id, listed));
+        paths
     }
 }

@@ -5,6 +5,8 @@
 //! between the fast and the capacity class ([`tiering`]), and discards free segments. A [`Drainer`]
 //! empties a device for good. This file has the operator's commands, and is where to start.
 
+#[cfg(test)]
+mod cleaning;
 mod draining;
 mod offline;
 mod outages;

@@ -66,7 +66,7 @@ impl Model {
         }
     }
 
-    async fn change(&mut self, kv: &Arc<Kv>) {
+    async fn change(&mut self, kv: &Arc<Kv>, cut: &CancellationToken) {
         let (name, random) = (self.random.u8(..KEYS), &mut self.random);
         let len = match random.usize(..10) {
             0 => None,
@@ -75,7 +75,7 @@ impl Model {
             _ => Some(random.usize(3000..200_000)),
         };
         let value = len.map(|len| (random.usize(..self.noise.len() - len), len));
-        let key = &mut self.keys[usize::from(name)];
+        let (key, is_evicted_first) = (&mut self.keys[usize::from(name)], random.usize(..4) == 0);
         key.allowed.extend([value, None]);
         key.current = Some(value);
         let mut draft = None;
@@ -84,6 +84,8 @@ impl Model {
         }
         {
             let (mut index, now) = (kv.index(), Now::read());
+            let evicted = index.find_named(NAMESPACE, &[name], now).filter(|_| is_evicted_first);
+            evicted.into_iter().for_each(|slot| index.evict(slot));
             let existing = index.find_to_replace(NAMESPACE, &[name], now);
             index.note_change(NAMESPACE, &[name]);
             if let Some(draft) = draft {
@@ -97,12 +99,15 @@ impl Model {
         }
         kv.wake_writer();
         kv.make_changes_last().await.unwrap();
+        if !cut.is_cancelled() {
+            key.allowed = [value, None].into();
+        }
     }
 
     async fn work(&mut self, kv: &Arc<Kv>, cut: &CancellationToken) {
         loop {
             for _ in 0..self.random.usize(1..8) {
-                self.change(kv).await;
+                self.change(kv, cut).await;
             }
             let flushed = kv.flush().await;
             if cut.is_cancelled() {
@@ -128,7 +133,7 @@ fn start(root: &Path, second: Class) -> Arc<Kv> {
 }
 
 #[test]
-fn after_each_power_cut_every_value_is_whole_or_absent_and_every_flushed_one_present() {
+fn after_each_power_cut_every_value_is_the_latest_or_absent_and_every_flushed_one_present() {
     let seed = std::env::var("TIERIO_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let root = &folder.path().canonicalize().unwrap();

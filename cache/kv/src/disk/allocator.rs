@@ -2,15 +2,18 @@
 
 use std::io;
 
+use tierio_io::shared_lock::{Held, LockName};
 use tierio_store::extents::{DIRECTORY, DeviceId, Log, MIN_STRIPED_BYTES, SEGMENT_BYTES};
 use tokio::sync::MutexGuard;
 
+use super::cleaner::has_cleaner;
 use super::{Disk, LogSpace, ReclaimFor, WriteClass, commit_bytes};
 
 /// The sole right to lay commits out in the log, and to reclaim its segments.
 pub struct Allocator<'a> {
     pub(super) disk: &'a Disk,
     pub(super) space: MutexGuard<'a, LogSpace>,
+    _held: Held,
 }
 
 pub fn devices_are_full() -> io::Error {
@@ -32,7 +35,7 @@ fn can_hold(log: &Log, group: &[DeviceId], bytes: usize) -> bool {
 
 impl<'a> Allocator<'a> {
     pub(super) fn new(disk: &'a Disk, space: MutexGuard<'a, LogSpace>) -> Self {
-        Self { disk, space }
+        Self { disk, space, _held: Held::from_now(LockName::Log) }
     }
 
     pub fn log(&mut self) -> &mut Log {
@@ -91,6 +94,7 @@ impl<'a> Allocator<'a> {
         // Each device keeps a free segment to move values into. Without one it could only evict.
         for device in group.chunks(1).filter(|_| group.len() > 1 && purpose != ReclaimFor::Tidy) {
             while self.log().free_segments(device) < 2
+                && !has_cleaner(self.log(), device[0])
                 && self.reclaim(device, ReclaimFor::Pack).await?
             {}
         }

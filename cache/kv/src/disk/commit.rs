@@ -5,7 +5,7 @@ use std::io;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tierio_store::extents::{
-    Commit, DIRECTORY, DeviceId, Extents, Full, RecordAt, SegmentId, Stream, device_of,
+    Checksums, Commit, DIRECTORY, DeviceId, Extents, Full, RecordAt, SegmentId, Stream, device_of,
 };
 
 use super::{Allocator, Disk};
@@ -40,7 +40,7 @@ impl WriteClass {
 pub struct PendingCommit {
     placed: Vec<Placed>,
     segments: Vec<SegmentId>,
-    writing: BoxFuture<'static, io::Result<()>>,
+    writing: BoxFuture<'static, io::Result<Checksums>>,
     counted_bytes: usize,
 }
 
@@ -51,8 +51,9 @@ pub struct WrittenCommit {
 }
 
 impl PendingCommit {
-    pub async fn write(self, disk: &Disk) -> WrittenCommit {
-        let outcome = self.writing.await;
+    pub async fn write(mut self, disk: &Disk) -> WrittenCommit {
+        let extents = self.placed.iter_mut().flatten().map(|(_, extents)| extents);
+        let outcome = self.writing.await.map(|checksums| checksums.fill(extents));
         disk.written_bytes.add(if outcome.is_ok() { self.counted_bytes } else { 0 });
         WrittenCommit { placed: outcome.map(|()| self.placed), segments: self.segments }
     }
@@ -91,8 +92,7 @@ impl Allocator<'_> {
         let disk = self.disk;
         let sequence = disk.store.ledger.bitmap().next_sequence();
         let mut commit = Commit::new(self.log(), group, class.stream(), sequence);
-        // `fill` checksums every byte, and other clients' requests must not wait for that.
-        let placed = tokio::task::block_in_place(|| fill(&mut commit));
+        let placed = fill(&mut commit);
         let writes = commit.finish();
         let mut index = disk.index();
         for &(segment, head) in &writes.heads {

@@ -3,11 +3,13 @@
 //! The [`Writer`] takes what the index has queued and makes commits of it. Room in the log comes
 //! from the [`Allocator`], of which there is one at a time: it chooses the devices, and when they
 //! have no free segment it reclaims one, by evicting keys and [moving](moving) the rest. A commit
-//! is laid out under the allocator but written without it, so each device has several under way.
+//! is laid out under the allocator, but checksummed and written without it, so each device has several
+//! under way. A [`Cleaner`] for each device reclaims ahead of the need, also without it.
 //!
 //! The lock order is allocator, index, validity bitmap. Start with [`writer`], then [`allocator`].
 
 mod allocator;
+mod cleaner;
 mod commit;
 mod flush;
 mod moving;
@@ -20,7 +22,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
+use tierio_io::shared_lock::{SharedGuard, SharedLock};
 use tierio_local::wire::devices::Class;
 use tierio_store::extents::{DeviceId, Extent, ExtentStore, SEGMENT_BYTES, device_of};
 use tierio_store::mirror::Mirrors;
@@ -30,6 +33,7 @@ use tokio::sync::{Notify, watch};
 use crate::index::{Flag, KeyIndex};
 use crate::policy::Slot;
 pub use allocator::{Allocator, devices_are_full, wanted_segments};
+pub use cleaner::Cleaner;
 pub use commit::WriteClass;
 pub use flush::only_in_memory;
 pub use moving::Move;
@@ -57,7 +61,7 @@ pub struct Disk {
     pub rising: Mutex<BTreeSet<Slot>>,
     /// A device that has left with values which the next flush cannot vouch for.
     pub left_unsynced: Mutex<Option<PathBuf>>,
-    index: Arc<Mutex<KeyIndex>>,
+    index: Arc<SharedLock<KeyIndex>>,
     space: tokio::sync::Mutex<LogSpace>,
     /// Has a receiver for each flush that is waiting.
     flushes: watch::Sender<()>,
@@ -66,6 +70,8 @@ pub struct Disk {
     last_refusal: Mutex<String>,
     /// How many commits have been laid out and not settled.
     underway: watch::Sender<usize>,
+    /// The devices whose cleaners are at work. It also fires for each segment that they free.
+    cleaning: watch::Sender<BTreeSet<DeviceId>>,
 }
 
 /// The devices that take new data.
@@ -91,7 +97,7 @@ impl Disk {
     pub fn new(
         store: Arc<ExtentStore>,
         mirrors: Option<Arc<Mirrors>>,
-        index: Arc<Mutex<KeyIndex>>,
+        index: Arc<SharedLock<KeyIndex>>,
         space: LogSpace,
         daily_write_bytes: Option<u64>,
     ) -> Arc<Self> {
@@ -112,15 +118,22 @@ impl Disk {
             settled: Notify::new(),
             last_refusal: Mutex::default(),
             underway: watch::Sender::default(),
+            cleaning: watch::Sender::default(),
         })
     }
 
-    pub fn index(&self) -> MutexGuard<'_, KeyIndex> {
+    pub fn index(&self) -> SharedGuard<'_, KeyIndex> {
         self.index.lock()
     }
 
     pub async fn allocator(&self) -> Allocator<'_> {
         Allocator::new(self, self.space.lock().await)
+    }
+
+    #[cfg(test)]
+    pub async fn until_cleaned(self: &Arc<Self>) {
+        drop(Cleaner::allocator_with_room(self, ReclaimFor::Values).await);
+        let _ = self.cleaning.subscribe().wait_for(BTreeSet::is_empty).await;
     }
 
     pub fn classes(&self) -> Classes {

@@ -12,7 +12,7 @@ use tierio_store::extents::{DIRECTORY, DeviceId, SEGMENT_BYTES, SegmentId, Strea
 use tierio_store::placements::{ReclaimScope, Segments};
 use tierio_types::load::LoadId;
 
-use super::{Allocator, Move, WriteClass, commit_bytes};
+use super::{Allocator, Disk, Move, WriteClass, commit_bytes};
 use crate::KEYS_PER_STEP;
 use crate::index::{Flag, KeyIndex, Need, Now};
 use crate::policy::Slot;
@@ -192,24 +192,47 @@ pub fn evict_evictable_in(index: &mut KeyIndex, segment: SegmentId) {
     }
 }
 
+/// The segments of a device that is away pass for empty once its keys are offline.
+fn require_up(disk: &Disk, devices: &[DeviceId]) -> io::Result<()> {
+    match devices.iter().all(|&one| disk.store.is_up(one)) {
+        true => Ok(()),
+        false => Err(io::Error::other("a device has been set aside")),
+    }
+}
+
+/// Forgets a segment whose survivors have moved. Returns `false` if something is still in it.
+pub(super) fn erase_if_empty(
+    disk: &Disk,
+    index: &mut KeyIndex,
+    segment: SegmentId,
+) -> io::Result<bool> {
+    require_up(disk, &[device_of(segment)])?;
+    index.placements_mut().release_formers_in(segment);
+    let is_empty = index.placements().segments().is_empty(segment);
+    if is_empty {
+        index.placements_mut().erase(segment);
+    }
+    Ok(is_empty)
+}
+
 impl Allocator<'_> {
-    /// Returns whether the log has gained room on these devices.
-    pub async fn reclaim(&mut self, group: &[DeviceId], purpose: ReclaimFor) -> io::Result<bool> {
+    /// Chooses a segment on one of the devices `among`, evicts what need not stay, and plans to move
+    /// the rest within `group`.
+    pub(super) async fn choose_segment(
+        &mut self,
+        among: &[DeviceId],
+        group: &[DeviceId],
+        purpose: ReclaimFor,
+    ) -> io::Result<Option<(SegmentId, Move)>> {
         let disk = self.disk;
         disk.store.health.require_not_hung()?;
         let available_bytes = self.log().available_bytes(group, Stream::Survivors);
         let is_left_behind = group == [DIRECTORY] && disk.device_segments() > 0;
-        let scope = ReclaimScope { devices: group.into(), open: self.log().open_segments(group) };
-        // The segments of a device that is away pass for empty once its keys are offline.
-        let require_up =
-            |devices: &[DeviceId]| match devices.iter().all(|&one| disk.store.is_up(one)) {
-                true => Ok(()),
-                false => Err(io::Error::other("a device has been set aside")),
-            };
-        let (segment, mut plan) = loop {
+        let scope = ReclaimScope { devices: among.into(), open: self.log().open_segments(among) };
+        loop {
             {
                 let mut index = disk.index();
-                require_up(group)?;
+                require_up(disk, group)?;
                 let mut search = SegmentSearch {
                     index: &mut index,
                     scope: &scope,
@@ -222,27 +245,31 @@ impl Allocator<'_> {
                 match search.choose() {
                     Choice::Segment(segment) => {
                         evict_evictable_in(&mut index, segment);
-                        break (segment, Move::out_of(&index, segment, |_| true));
+                        return Ok(Some((segment, Move::out_of(&index, segment, |_| true))));
                     }
                     Choice::NotYet => {}
-                    Choice::None => return Ok(false),
+                    Choice::None => return Ok(None),
                 }
             }
             tokio::task::yield_now().await;
+        }
+    }
+
+    /// Reclaims a segment while every other commit waits, which a [`Cleaner`](super::Cleaner) tries
+    /// to spare them. Returns whether the log has gained room on these devices.
+    pub async fn reclaim(&mut self, group: &[DeviceId], purpose: ReclaimFor) -> io::Result<bool> {
+        let (disk, available_bytes) =
+            (self.disk, self.log().available_bytes(group, Stream::Survivors));
+        let Some((segment, mut plan)) = self.choose_segment(group, group, purpose).await? else {
+            return Ok(false);
         };
         plan.read(disk).await?;
         if !plan.is_empty() {
             let underway = plan.lay_out(self, group, WriteClass::Survivors);
             plan.finish(disk, WriteClass::Survivors, underway).await?;
         }
-        {
-            let mut index = disk.index();
-            require_up(&[device_of(segment)])?;
-            index.placements_mut().release_formers_in(segment);
-            if !index.placements().segments().is_empty(segment) {
-                return Ok(false);
-            }
-            index.placements_mut().erase(segment);
+        if !erase_if_empty(disk, &mut disk.index(), segment)? {
+            return Ok(false);
         }
         self.log().free(segment);
         // The erasure is written before the segment is reused, or after a crash its old summary

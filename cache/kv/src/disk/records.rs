@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use tierio_io::arena::Lease;
-use tierio_store::extents::{Commit, Extents, FileFields, Record, RecordAt};
+use tierio_store::extents::{Commit, Extents, FileFields, Record, RecordAt, Source};
 use tierio_store::placements::{Placement, disk_bytes};
 use tierio_types::version::Tag;
 
@@ -77,7 +77,7 @@ impl OutgoingValue {
     }
 
     pub fn add_to(&self, commit: &mut Commit<'_>) -> Placed {
-        let extents = commit.add_value(&self.value)?;
+        let extents = commit.add_whole(&Source::Value(self.value.clone()))?;
         Ok((commit.add_record(self.label.record(&extents))?, extents))
     }
 

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::commit::{PendingCommit, Placed};
 use super::records::{OutgoingValue, Relabel, Setback};
-use super::{Disk, ReclaimFor, WriteClass};
+use super::{Cleaner, Disk, ReclaimFor, WriteClass};
 use crate::policy::Slot;
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
@@ -19,7 +19,8 @@ const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
 /// summary to pages, and a file that is renamed before its turn needs only one record.
 const LINGER: Duration = Duration::from_millis(50);
 const SMALL_COMMIT_BYTES: usize = 256 << 10;
-/// A device has work while the next commit is checksummed and the last one settled.
+/// Each commit is checksummed and written by a task of its own, so a device has work while the next
+/// is laid out and the last one settled.
 const COMMITS_PER_DEVICE: usize = 3;
 
 /// Values and new records on their way to the disk.
@@ -106,7 +107,7 @@ impl Writer {
 
     async fn begin_batch(&self, with_relabels: bool) -> Option<WriteBatch> {
         let disk = &self.disk;
-        let mut allocator = disk.allocator().await;
+        let mut allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
         let devices_up = disk.classes().all().len();
         // A small disk would have to be emptied for a large commit.
         let limit_bytes = MAX_COMMIT_BYTES.min(disk.measure() / 16);

@@ -267,6 +267,7 @@ impl KeyIndex {
     fn unlink(&mut self, slot: Slot) -> u64 {
         if self.table[slot].is_block() {
             self.blocks.remove(self.table.key(slot), slot, self.table[slot].len());
+            self.placements.give_up(slot, None);
         }
         self.end_evictable(slot);
         self.drop_value(slot);
@@ -302,6 +303,7 @@ impl KeyIndex {
         self.note_change_of(slot);
         let (namespace, key) = (self.table.namespace_name(slot), self.table.key(slot));
         tracing::debug!(?namespace, key = %key.escape_ascii(), "evicting a key to make room");
+        self.placements.give_up(slot, Some(self.table.fingerprint_of(slot)));
         let fingerprint = self.unlink(slot);
         if self.policy.has(slot) {
             self.policy.evict(slot, fingerprint);

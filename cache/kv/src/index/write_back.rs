@@ -43,16 +43,16 @@ impl KeyIndex {
         }
     }
 
-    /// Notes a change to a key, which may have an old value on a device that is away. Every change
-    /// to what a key means must call this.
+    /// Notes a change to a key, which may have an old value on a device that is away, or one whose
+    /// eviction is not synced yet. Every change to what a key means must call this.
     pub fn note_change(&self, namespace: &str, key: &[u8]) {
-        self.placements.note_change(|| fingerprint_in(namespace, key));
+        self.placements.note_change(fingerprint_in(namespace, key));
     }
 
     pub(super) fn note_change_of(&self, slot: Slot) {
         // A file's block is the same for ever.
         if !self.table[slot].is_block() {
-            self.placements.note_change(|| self.table.fingerprint_of(slot));
+            self.placements.note_change(self.table.fingerprint_of(slot));
         }
     }
 
@@ -79,7 +79,10 @@ impl KeyIndex {
 
     pub(crate) fn drop_from_disk(&mut self, slot: Slot) {
         match self.table[slot].memory {
-            Some(_) => self.place(slot, Placement::Nowhere),
+            Some(_) => {
+                self.placements.give_up(slot, Some(self.table.fingerprint_of(slot)));
+                self.place(slot, Placement::Nowhere);
+            }
             None => self.evict(slot),
         }
     }

@@ -192,6 +192,10 @@ impl Catalog {
         self.listings.get(path).await.map(|known| known.value)
     }
 
+    pub fn has_listing(&self, path: &Path) -> bool {
+        self.listings.contains_key(path)
+    }
+
     /// Resolves `path`, following symlinks. Returns `None` if it is absent or leads out of the
     /// mount.
     pub async fn resolve(self: &Arc<Self>, path: &Path) -> Result<Option<(PathBuf, Entry)>> {

@@ -31,6 +31,9 @@ pub struct ValidityBitmap {
     /// Rises with each change, so that a caller can wait for the file to catch up.
     pub epoch: u64,
     pub last_clear_epoch: u64,
+    /// What has to be synced before a change is answered. Most clears are evictions, which need not.
+    pub last_change_epoch: u64,
+    pub synced_epoch: u64,
 }
 
 impl ValidityBitmap {
@@ -105,6 +108,25 @@ impl ValidityBitmap {
     }
 
     pub fn set(&mut self, record: RecordAt, is_live: bool) {
+        let is_change = !is_live && self.is_live(record);
+        self.set_bit(record, is_live);
+        if is_change {
+            self.last_change_epoch = self.epoch;
+        }
+    }
+
+    /// Clears a record whose value is still right, so that it does no harm if it counts again.
+    pub fn give_up(&mut self, record: RecordAt) {
+        self.set_bit(record, false);
+    }
+
+    /// Has the next answer to a change wait until all clears so far are synced.
+    pub fn require_sync(&mut self) {
+        self.epoch += 1;
+        self.last_change_epoch = self.epoch;
+    }
+
+    fn set_bit(&mut self, record: RecordAt, is_live: bool) {
         let Some(account) = self.accounts.get_mut(&record.segment) else { return };
         let index = usize::from(record.index);
         let (byte, bit) = (&mut account.bits[index / 8], 1 << (index % 8));
@@ -135,7 +157,7 @@ impl ValidityBitmap {
     /// Notes a change for the devices that are away. It must be as durable as a cleared bit.
     pub fn note_changed_key(&mut self, fingerprint: u64) {
         if self.missed.note_key(fingerprint) {
-            self.epoch += 1;
+            self.require_sync();
             self.last_clear_epoch = self.epoch;
         }
     }

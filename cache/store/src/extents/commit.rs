@@ -1,13 +1,13 @@
-//! Laying values and their records out at the end of the log. No I/O happens here.
+//! Laying values and their records out at the end of the log. No I/O happens here, and no value is
+//! read: the extents have a blank for a checksum until the commit is written.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
-use tierio_io::arena::{Buffer, Lease, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
-use tierio_io::checksum::checksum_of;
+use tierio_io::arena::{MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
 use tierio_io::disk::Pages;
 
+use super::contents::{BLANK, Content, FrameRecords, NewExtent, Source};
 use super::format::{self, DeviceId, Extent, Extents, Record, RecordAt, SEGMENT_BYTES, narrow};
 use super::log::{Log, Open, Stream, Volume};
 use super::sectors::{MAX_RECORDS, SegmentHead};
@@ -25,9 +25,11 @@ pub struct Full;
 /// What a commit has for one device's open segment.
 #[derive(Default)]
 struct OpenWrite {
-    /// Copied data that ends where the segment's data does.
-    staged: Vec<u8>,
-    records: Vec<u8>,
+    /// The new extents that are to be copied, each with its offset in `staged_bytes`, which end where
+    /// the segment's data does.
+    staged: Vec<(usize, usize)>,
+    staged_bytes: usize,
+    records: FrameRecords,
     record_count: usize,
     namespace: Option<String>,
 }
@@ -53,50 +55,14 @@ impl<'a> Commit<'a> {
         commit
     }
 
-    /// A large value is written from where it lies.
-    pub fn add_value(&mut self, value: &Arc<Lease>) -> Result<Extents, Full> {
-        let len = value.bytes();
-        if len <= MAX_SMALL_BYTES {
-            return self.add_copy(value.chunks(0..len).next().unwrap_or_default(), true);
+    /// A large value is written from where it lies, unless it is a copy already. `is_small` says
+    /// that the bytes are a whole value that may share a page.
+    pub fn add_bytes(&mut self, source: &Source, is_small: bool) -> Result<Extents, Full> {
+        let len = source.bytes();
+        if is_small {
+            self.make_room(len, 0)?;
+            return Ok([self.add_extent(source, 0..len, true)].into());
         }
-        self.add_extents(len, |commit, range| {
-            commit.next_pages(range.len()).push_lease(value.clone(), range.clone());
-            checksum_of(value.chunks(range))
-        })
-    }
-
-    pub fn add_block(&mut self, block: &Arc<Buffer>) -> Result<Extents, Full> {
-        if block.len() <= MAX_SMALL_BYTES {
-            return self.add_copy(block, true);
-        }
-        self.add_extents(block.len(), |commit, range| {
-            commit.next_pages(range.len()).push_buffer(block.clone(), range.clone());
-            checksum_of([&block[range]])
-        })
-    }
-
-    /// `is_small` says that the bytes are a whole value that may share a page.
-    pub fn add_copy(&mut self, bytes: &[u8], is_small: bool) -> Result<Extents, Full> {
-        if !is_small {
-            return self.add_extents(bytes.len(), |commit, range| {
-                commit.stage(&bytes[range.clone()]);
-                checksum_of([&bytes[range]])
-            });
-        }
-        self.make_room(bytes.len(), 0)?;
-        let Open { segment, data_bytes, .. } = *self.open();
-        self.stage(bytes);
-        self.writes.note_data(self.current, bytes.len());
-        let (offset, len) = (narrow(data_bytes), narrow(bytes.len()));
-        Ok([Extent { segment, offset, len, checksum: checksum_of([bytes]) }].into())
-    }
-
-    /// `place` takes each extent's range of the value, and gives its checksum.
-    fn add_extents(
-        &mut self,
-        len: usize,
-        mut place: impl FnMut(&mut Self, Range<usize>) -> u64,
-    ) -> Result<Extents, Full> {
         let (mut extents, mut start) = (Extents::new(), 0);
         while start < len {
             if len >= MIN_STRIPED_BYTES {
@@ -104,29 +70,51 @@ impl<'a> Commit<'a> {
             }
             self.make_room(PAGE_BYTES, 0)?;
             self.pad_staged();
-            let Open { segment, data_bytes: offset, .. } = *self.open();
-            let room = self.frames_start(self.current, 0) - offset;
+            let room = self.frames_start(self.current, 0) - self.open().data_bytes;
             let range = start..len.min(start + room.min(MAX_EXTENT_BYTES));
             start = range.end;
-            self.writes.note_data(self.current, range.len());
-            let len = narrow(range.len());
-            let checksum = place(self, range);
-            extents.push(Extent { segment, offset: narrow(offset), len, checksum });
+            extents.push(self.add_extent(source, range, false));
         }
         Ok(extents)
     }
 
+    pub fn add_whole(&mut self, source: &Source) -> Result<Extents, Full> {
+        self.add_bytes(source, source.bytes() <= MAX_SMALL_BYTES)
+    }
+
+    fn add_extent(&mut self, source: &Source, range: Range<usize>, is_small: bool) -> Extent {
+        let (Open { segment, data_bytes, .. }, start, len) =
+            (*self.open(), range.start, range.len());
+        match source {
+            Source::Value(value) if !is_small => {
+                self.next_pages(len).push_lease(value.clone(), range)
+            }
+            Source::Block(block) if !is_small => {
+                self.next_pages(len).push_buffer(block.clone(), range)
+            }
+            _ => {
+                let (number, pending) = (self.writes.new_extents.len(), self.pending());
+                pending.staged.push((number, pending.staged_bytes));
+                self.stage(len);
+            }
+        }
+        self.writes.note_data(self.current, len);
+        let extent =
+            Extent { segment, offset: narrow(data_bytes), len: narrow(len), checksum: BLANK };
+        self.writes.new_extents.push(NewExtent { extent, source: source.clone(), start });
+        extent
+    }
+
     pub fn add_record(&mut self, mut record: Record<'_>) -> Result<RecordAt, Full> {
-        let size = postcard::experimental::serialized_size(&record).expect("a record has a size");
-        self.make_room(0, size)?;
+        self.make_room(0, record.bytes())?;
         let Open { segment, head, .. } = *self.open();
-        let pending = self.pending();
+        let pending = self.pending.entry(self.current).or_default();
         if record.namespace == pending.namespace.as_deref() {
             record.namespace = None;
         } else {
             pending.namespace = record.namespace.map(String::from);
         }
-        postcard::to_io(&record, &mut pending.records).expect("a vector takes any record");
+        pending.records.add(&record, &self.writes.new_extents);
         let index = (head.records + pending.record_count).try_into().expect("records are bounded");
         pending.record_count += 1;
         Ok(RecordAt { segment, index })
@@ -155,7 +143,7 @@ impl<'a> Commit<'a> {
 
     /// Where the open segment's data must end if its frame gains `record_bytes`.
     fn frames_start(&self, device: DeviceId, record_bytes: usize) -> usize {
-        let pending_bytes = self.pending.get(&device).map_or(0, |one| one.records.len());
+        let pending_bytes = self.pending.get(&device).map_or(0, |one| one.records.bytes.len());
         let open = self.log.volumes[&device].open(self.stream);
         let summary_bytes = open.map_or(0, |open| open.head.summary_bytes);
         SEGMENT_BYTES
@@ -199,21 +187,22 @@ impl<'a> Commit<'a> {
         Ok(())
     }
 
-    fn stage(&mut self, bytes: &[u8]) {
-        self.pending().staged.extend_from_slice(bytes);
-        self.open().data_bytes += bytes.len();
+    fn stage(&mut self, bytes: usize) {
+        self.pending().staged_bytes += bytes;
+        self.open().data_bytes += bytes;
     }
 
     fn pad_staged(&mut self) {
-        let len = self.pending().staged.len();
-        self.stage(&[0; PAGE_BYTES][..len.next_multiple_of(PAGE_BYTES) - len]);
+        let len = self.pending().staged_bytes;
+        self.stage(len.next_multiple_of(PAGE_BYTES) - len);
     }
 
     fn end_staging(&mut self) {
         self.pad_staged();
-        let staged = std::mem::take(&mut self.pending().staged);
-        let offset = self.open().data_bytes - staged.len();
-        self.write_bytes(offset, staged);
+        let OpenWrite { staged, staged_bytes, .. } = self.pending();
+        let (extents, len) = (std::mem::take(staged), std::mem::take(staged_bytes));
+        let offset = self.open().data_bytes - len;
+        self.write_content(offset, Content::Copies { extents, len });
     }
 
     fn end_frame(&mut self) {
@@ -225,20 +214,22 @@ impl<'a> Commit<'a> {
             self.pending.remove(&self.current).unwrap_or_default();
         let Open { segment, mut head, .. } = *self.open();
         head.written = self.sequence;
-        if !records.is_empty() {
-            let frame = format::frame(records, head.records, self.sequence, head.generation);
-            head.summary_bytes += frame.len();
+        if record_count > 0 {
+            let (first_index, sequence, generation) =
+                (head.records, self.sequence, head.generation);
+            let frame = Content::Frame { records, first_index, sequence, generation };
+            head.summary_bytes += frame.bytes();
             head.records += record_count;
-            self.write_bytes(SEGMENT_BYTES - head.summary_bytes, frame);
+            self.write_content(SEGMENT_BYTES - head.summary_bytes, frame);
         }
         self.open().head = head;
         self.writes.heads.push((segment, head));
     }
 
-    fn write_bytes(&mut self, offset: usize, bytes: Vec<u8>) {
+    fn write_content(&mut self, offset: usize, content: Content) {
         let position = format::position(self.open().segment, offset);
         let volume = &self.log.volumes[&self.current];
-        self.writes.add_bytes(&volume.device, volume.stream_for(self.stream), position, bytes);
+        self.writes.add_content(&volume.device, volume.stream_for(self.stream), position, content);
     }
 
     /// The write that the next `len` bytes of the open segment belong to.

@@ -130,7 +130,25 @@ pub struct Record<'a> {
     pub tag: Option<Tag>,
 }
 
+fn encoded_bytes(value: &impl Serialize) -> usize {
+    postcard::experimental::serialized_size(value).expect("a record has a size")
+}
+
 impl Record<'_> {
+    pub(super) fn bytes(&self) -> usize {
+        encoded_bytes(self)
+    }
+
+    /// The extents, last first, each with how far its checksum starts from the record's end.
+    pub(super) fn checksums_from_end(&self) -> impl Iterator<Item = (&Extent, usize)> {
+        let mut after_bytes = encoded_bytes(&(self.file, self.tag));
+        self.extents.iter().rev().map(move |extent| {
+            let from_end = after_bytes + size_of_val(&extent.checksum);
+            after_bytes += encoded_bytes(extent);
+            (extent, from_end)
+        })
+    }
+
     pub fn value_bytes(&self) -> usize {
         self.extents.iter().map(|extent| extent.len as usize).sum()
     }

@@ -1,7 +1,8 @@
 //! Which records of the store count, kept in the cache directory in a small file for each device.
 //!
-//! A replace or a delete clears one bit there before it returns. The write goes to the page cache,
-//! which outlives the node, so it waits for no disk, and there are no tombstones to carry along.
+//! A replace or a delete clears one bit there and syncs it before it returns, so there are no
+//! tombstones to carry along. An eviction's bit only goes to the page cache, since a value that
+//! comes back after a power cut is still right until its key changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -98,6 +99,8 @@ impl Ledger {
             bitmap.read(device, &file, || health.found_damage("the KV ledger"))?;
             files.insert(device, Arc::new(file));
         }
+        // A node that was killed may have left evictions unsynced, and nobody knows which.
+        bitmap.require_sync();
         let (has_synced, unsynced, wanted, progress, note_is) = Default::default();
         let (files, bitmap) = (files.into(), bitmap.into());
         let ledger = Arc::new(Self {
@@ -154,7 +157,7 @@ impl Ledger {
     }
 
     /// Returns once no record that has been cleared can count again after `kill -9`.
-    pub async fn make_clears_last(&self) -> io::Result<()> {
+    pub(super) async fn make_clears_last(&self) -> io::Result<()> {
         let epoch = self.bitmap().last_clear_epoch;
         if self.progress.borrow().written >= epoch {
             return Ok(());
@@ -165,6 +168,13 @@ impl Ledger {
             return Ok(());
         }
         self.put_up_note()
+    }
+
+    /// Whether a sync would add nothing for the changes up to `epoch`. While the note stands the disk
+    /// is failing, and none is waited for.
+    pub(super) fn is_safe_up_to(&self, epoch: u64) -> bool {
+        let is_synced = self.bitmap().synced_epoch >= epoch;
+        is_synced || *self.note_is.lock() == Note::Up
     }
 
     pub fn write_soon(&self) {
@@ -210,6 +220,7 @@ impl Ledger {
 
     /// Blocks.
     pub fn sync(&self) -> io::Result<()> {
+        let written = self.progress.borrow().written;
         let sectors = std::mem::take(&mut *self.unsynced.lock());
         if let Err(error) = self.sync_files(&sectors) {
             let mut bitmap = self.bitmap();
@@ -223,6 +234,7 @@ impl Ledger {
             }
             return Err(error);
         }
+        self.bitmap().synced_epoch = written;
         let mut note_is = self.note_is.lock();
         if *note_is == Note::Retiring {
             self.note.take_down();

@@ -15,6 +15,7 @@
 
 mod bitmap;
 mod commit;
+mod contents;
 mod device;
 mod device_list;
 mod directory;
@@ -48,10 +49,12 @@ use parking_lot::{Mutex, RwLock};
 use tierio_io::anchor::Anchor;
 use tierio_io::arena::PAGE_BYTES;
 use tierio_io::on_thread;
+use tierio_io::timeout::timeout_ignoring_pauses;
 use tierio_types::counter::Counter;
 
-use crate::health::Health;
+use crate::health::{Health, OVERDUE_AFTER};
 pub use commit::{Commit, Full, MIN_RECORD_BYTES, MIN_STRIPED_BYTES};
+pub use contents::{Checksums, Source};
 pub use device::Device;
 pub use device_list::DeviceList;
 pub use directory::discard;
@@ -207,8 +210,35 @@ impl ExtentStore {
         join_all(devices.iter().map(|device| device.sync())).await.into_iter().collect()
     }
 
+    /// Returns once no record that a replace or a delete has cleared can count again, whether the
+    /// node is killed or the power is cut.
+    pub async fn make_changes_last(self: &Arc<Self>) -> io::Result<()> {
+        self.ledger.make_clears_last().await?;
+        let (this, epoch) = (self.clone(), self.ledger.bitmap().last_change_epoch);
+        if self.ledger.is_safe_up_to(epoch) || self.health.is_hung() {
+            return Ok(());
+        }
+        let mut syncing = tokio::spawn(async move {
+            let _turn = this.syncs.lock().await;
+            // One sync serves all who have waited for their turn meanwhile.
+            match this.ledger.is_safe_up_to(epoch) {
+                true => Ok(()),
+                false => this.sync_ledger_in_turn().await,
+            }
+        });
+        // A disk that fails or hangs is reported by `stats` and the next flush, and holds nobody up.
+        while !self.health.is_hung()
+            && timeout_ignoring_pauses(OVERDUE_AFTER, &mut syncing).await.is_err()
+        {}
+        Ok(())
+    }
+
     pub async fn sync_ledger(self: &Arc<Self>) -> io::Result<()> {
         let _turn = self.syncs.lock().await;
+        self.sync_ledger_in_turn().await
+    }
+
+    async fn sync_ledger_in_turn(self: &Arc<Self>) -> io::Result<()> {
         self.health.require_not_hung()?;
         self.ledger.prepare_sync().await?;
         self.blocking(SYNC_OVERDUE_AFTER, |this| {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use tierio_io::arena::MAX_BUFFER_BYTES;
 use tierio_io::disk::Pages;
 
 use super::ExtentStore;
+use super::contents::{Checksums, Content, NewExtent};
 use super::device::Device;
 use super::format::{DIRECTORY, DeviceId, SegmentId};
 use super::log::Stream;
@@ -18,35 +18,44 @@ use super::sectors::SegmentHead;
 
 pub const MAX_WRITE_BYTES: usize = MAX_BUFFER_BYTES;
 
-enum WriteData {
-    Pages(Pages),
-    /// Whole pages.
-    Bytes(Bytes),
-}
-
-impl WriteData {
-    fn bytes(&self) -> usize {
-        match self {
-            Self::Pages(pages) => pages.bytes(),
-            Self::Bytes(bytes) => bytes.len(),
-        }
-    }
-}
-
-struct PlannedWrite {
+/// Where a write goes.
+struct Target {
     device: Arc<Device>,
     stream: Stream,
     position: u64,
-    payload: WriteData,
+}
+
+impl Target {
+    fn queue(&self, bytes: usize) -> QueuedIo {
+        self.device.meter.charge_today(bytes);
+        QueuedIo::new(self.device.clone(), bytes)
+    }
+
+    async fn write_copy(&self, bytes: &[u8]) -> io::Result<()> {
+        let write = async |(position, chunk): (u64, &[u8])| {
+            let mut buffer = self.device.scratch_buffer(chunk.len()).await?;
+            buffer.copy_from_slice(chunk);
+            buffer.clear_padding();
+            self.device.write(position, Arc::new(buffer).into(), self.stream).await
+        };
+        let chunks = (self.position..).step_by(MAX_WRITE_BYTES).zip(bytes.chunks(MAX_WRITE_BYTES));
+        let mut writes = Vec::new();
+        for chunk in chunks {
+            writes.push(write(chunk));
+        }
+        join_all(writes).await.into_iter().collect()
+    }
 }
 
 #[derive(Default)]
 pub struct Writes {
     /// The heads that the segments have after the commit.
     pub heads: Vec<(SegmentId, SegmentHead)>,
+    pub(super) new_extents: Vec<NewExtent>,
     /// The bytes of data for each device, without padding and records.
     data_bytes: BTreeMap<DeviceId, usize>,
-    writes: Vec<PlannedWrite>,
+    in_place: Vec<(Target, Pages)>,
+    copied: Vec<(Target, Content)>,
 }
 
 impl Writes {
@@ -58,22 +67,24 @@ impl Writes {
         self.data_bytes.get(&device).copied().unwrap_or(0)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.writes.iter().map(|write| write.payload.bytes()).sum()
+    fn all(&self) -> impl Iterator<Item = (&Target, usize)> {
+        let in_place = self.in_place.iter().map(|(target, pages)| (target, pages.bytes()));
+        in_place.chain(self.copied.iter().map(|(target, content)| (target, content.bytes())))
     }
 
-    pub(super) fn add_bytes(
+    pub fn bytes(&self) -> usize {
+        self.all().map(|(_, bytes)| bytes).sum()
+    }
+
+    pub(super) fn add_content(
         &mut self,
         device: &Arc<Device>,
         stream: Stream,
-        at: u64,
-        bytes: Vec<u8>,
+        position: u64,
+        content: Content,
     ) {
-        let bytes = Bytes::from(bytes);
-        for (position, chunk) in (at..).step_by(MAX_WRITE_BYTES).zip(bytes.chunks(MAX_WRITE_BYTES))
-        {
-            let payload = WriteData::Bytes(bytes.slice_ref(chunk));
-            self.writes.push(PlannedWrite { device: device.clone(), stream, position, payload });
+        if content.bytes() > 0 {
+            self.copied.push((Target { device: device.clone(), stream, position }, content));
         }
     }
 
@@ -85,20 +96,16 @@ impl Writes {
         position: u64,
         len: usize,
     ) -> &mut Pages {
-        let is_next = self.writes.last().is_some_and(|last| {
-            let bytes = last.payload.bytes();
-            matches!(last.payload, WriteData::Pages(_))
-                && (last.device.number, last.position + bytes as u64) == (device.number, position)
+        let is_next = self.in_place.last().is_some_and(|(last, pages)| {
+            let bytes = pages.bytes();
+            (last.device.number, last.position + bytes as u64) == (device.number, position)
                 && bytes + len <= MAX_WRITE_BYTES
         });
         if !is_next {
-            let payload = WriteData::Pages(Pages::default());
-            self.writes.push(PlannedWrite { device: device.clone(), stream, position, payload });
+            let target = Target { device: device.clone(), stream, position };
+            self.in_place.push((target, Pages::default()));
         }
-        match self.writes.last_mut() {
-            Some(PlannedWrite { payload: WriteData::Pages(pages), .. }) => pages,
-            _ => unreachable!("the last payload is pages"),
-        }
+        &mut self.in_place.last_mut().expect("there is one now").1
     }
 }
 
@@ -109,24 +116,51 @@ impl ExtentStore {
         self: &Arc<Self>,
         mut writes: Writes,
         is_rewrite: bool,
-    ) -> impl Future<Output = io::Result<()>> + use<> {
-        let directory =
-            writes.writes.iter().map(|one| &one.device).find(|one| one.number == DIRECTORY);
+    ) -> impl Future<Output = io::Result<Checksums>> + use<> {
+        let directory = writes.all().map(|one| &one.0.device).find(|one| one.number == DIRECTORY);
         let directory = directory.cloned();
         if let Some(directory) = directory.as_ref().filter(|_| !self.has_label()) {
-            writes.add_bytes(directory, Stream::Values, 0, super::format::label());
+            writes.add_content(
+                directory,
+                Stream::Values,
+                0,
+                Content::Ready(super::format::label()),
+            );
         }
-        let queue = |write: PlannedWrite| {
-            write.device.meter.charge_today(write.payload.bytes());
-            (QueuedIo::new(write.device.clone(), write.payload.bytes()), write)
-        };
-        let (this, queued) = (self.clone(), Vec::from_iter(writes.writes.into_iter().map(queue)));
+        let mut queued = Vec::from_iter(writes.all().map(|(target, bytes)| target.queue(bytes)));
+        let queued_copies = queued.split_off(writes.in_place.len());
+        let (this, Writes { new_extents, data_bytes, in_place, copied, .. }) =
+            (self.clone(), writes);
         async move {
+            let mut writing = Vec::new();
+            for ((Target { device, stream, position }, pages), queued) in
+                in_place.into_iter().zip(queued)
+            {
+                writing
+                    .push(async move { (device.write(position, pages, stream).await, queued).0 });
+            }
+            let copying = async move {
+                // This reads every byte, and other clients' requests must not wait for that.
+                let (summed, made) = tokio::task::block_in_place(|| {
+                    let summed = Checksums::of(&new_extents);
+                    let make = |(target, content): (Target, Content)| {
+                        (target, content.make(&new_extents, &summed))
+                    };
+                    let made = Vec::from_iter(copied.into_iter().map(make));
+                    (summed, made)
+                });
+                drop(new_extents);
+                let mut writing = Vec::new();
+                for ((target, bytes), queued) in made.into_iter().zip(queued_copies) {
+                    writing.push(async move { (target.write_copy(&bytes).await, queued).0 });
+                }
+                (summed, join_all(writing).await)
+            };
             // A late write must not hit a segment's next use. So one that fails stops no other half
             // way, and while one hangs none is begun.
-            let outcomes = queued.into_iter().map(|(queued, write)| this.write_one(queued, write));
-            join_all(outcomes).await.into_iter().collect::<io::Result<()>>()?;
-            for (device, bytes) in writes.data_bytes {
+            let (in_place, (summed, copied)) = join(join_all(writing), copying).await;
+            in_place.into_iter().chain(copied).collect::<io::Result<()>>()?;
+            for (device, bytes) in data_bytes {
                 let Some(device) = this.device(device) else { continue };
                 let meter = &device.meter;
                 if is_rewrite { &meter.rewritten_bytes } else { &meter.stored_bytes }.add(bytes);
@@ -134,21 +168,7 @@ impl ExtentStore {
             if directory.is_some() {
                 this.note_directory_written();
             }
-            Ok(())
+            Ok(summed)
         }
-    }
-
-    async fn write_one(&self, _queued: QueuedIo, write: PlannedWrite) -> io::Result<()> {
-        let PlannedWrite { device, stream, position, payload } = write;
-        let pages = match payload {
-            WriteData::Pages(pages) => pages,
-            WriteData::Bytes(bytes) => {
-                let mut buffer = device.scratch_buffer(bytes.len()).await?;
-                buffer.copy_from_slice(&bytes);
-                buffer.clear_padding();
-                Arc::new(buffer).into()
-            }
-        };
-        device.write(position, pages, stream).await
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use rustix::io::Errno;
 use tierio_io::arena::Buffer;
 use tierio_io::disk::reopen_read_only;
@@ -26,6 +27,9 @@ impl Mirrors {
     /// The block's length if the disk has it. Another node may ask for an index out of range.
     pub fn block_len(&self, (id, index): BlockKey) -> Option<usize> {
         let records = self.health.takes_reads().then(|| self.index.lock())?;
+        if let Some((_, entry)) = records.packs().get(id) {
+            return (index == 0).then(|| entry.object.block_len(0));
+        }
         let record =
             records.get(id).filter(|one| one.sums.get(index).is_some_and(|&sum| sum != 0))?;
         Some(record.mirror.object.block_len(index))
@@ -37,9 +41,12 @@ impl Mirrors {
 
     /// Gives only bytes that match their checksum.
     pub async fn read(self: &Arc<Self>, (id, index): BlockKey, buffer: Buffer) -> Option<Buffer> {
-        let (mirror, sum) = self.find((id, index))?;
-        let resident = mirror.resident();
-        let buffer = self.read_checked(&mirror, resident, index, sum, buffer).await?;
+        let buffer = match self.find((id, index)) {
+            Some((mirror, sum)) => {
+                self.read_checked(&mirror, mirror.resident(), index, sum, buffer).await?
+            }
+            None => self.read_packed(id, buffer).await?,
+        };
         self.read_bytes.add(buffer.len());
         Some(buffer)
     }
@@ -51,7 +58,8 @@ impl Mirrors {
         Some((record.mirror.clone(), record.sums[index]))
     }
 
-    /// Says where the block is, so that a client can read and check it by itself.
+    /// Says where the block is, so that a client can read and check it by itself. A packed file
+    /// shares its pages with others, and is not lent.
     pub async fn lend_block(
         self: &Arc<Self>,
         (id, index): BlockKey,
@@ -217,26 +225,31 @@ impl Mirrors {
                 self.memory.changed().await;
             }
         }
-        match reservation {
+        let this = self.clone();
+        let writing = match reservation {
             Reservation::Granted(mirror) => {
-                let this = self.clone();
-                let writing = async move {
-                    // The room may be that of a mirror which is evicted and still on the disk.
-                    for removal in removals {
-                        removal.cancelled().await;
-                    }
-                    this.write_reserved(mirror, index, data).await
-                };
-                let outcome = self.health.unless_hung(&self.health.overdue_writes, writing).await;
-                outcome.ok_or_else(Health::hung_error)?.map(|()| true)
+                async move { this.write_reserved(mirror, index, data).await }.boxed()
             }
-            Reservation::Present => Ok(true),
+            Reservation::InPack(pack, offset) => {
+                let object = object.clone();
+                async move { this.write_packed(pack, offset, object, data).await }.boxed()
+            }
+            Reservation::Present => return Ok(true),
             Reservation::BeingWritten | Reservation::NoRoom => {
                 let cause = "the disk is failing, or full of what may not be evicted for it";
                 tracing::debug!(file = ?object.name, block = index, "not keeping a block: {cause}");
-                Ok(false)
+                return Ok(false);
             }
-        }
+        };
+        let in_free_room = async move {
+            // The room may be that of a mirror which is evicted and still on the disk.
+            for removal in removals {
+                removal.cancelled().await;
+            }
+            writing.await
+        };
+        let outcome = self.health.unless_hung(&self.health.overdue_writes, in_free_room).await;
+        outcome.ok_or_else(Health::hung_error)?.map(|()| true)
     }
 
     async fn write_reserved(
@@ -255,18 +268,28 @@ impl Mirrors {
         }
         .await;
         let is_whole = self.index.lock().settle(&mirror, index, outcome.is_ok().then_some(sum));
+        let outcome = self.note_write(&mirror, object.block_len(index), outcome);
+        if is_whole {
+            self.seal_later(mirror);
+        }
+        outcome
+    }
+
+    pub(super) fn note_write(
+        self: &Arc<Self>,
+        mirror: &Arc<Mirror>,
+        len: usize,
+        outcome: io::Result<()>,
+    ) -> io::Result<()> {
         match &outcome {
             Ok(()) => {
-                self.written_bytes.add(object.block_len(index));
+                self.written_bytes.add(len);
                 self.health.write_succeeded();
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                self.discard_damaged(&mirror, None);
+                self.discard_damaged(mirror, None)
             }
             Err(error) => self.write_failed(error),
-        }
-        if is_whole {
-            self.seal_later(mirror);
         }
         outcome
     }

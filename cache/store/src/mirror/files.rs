@@ -1,4 +1,4 @@
-//! A mirror's two files. Every call here blocks.
+//! The two files of a mirror or a pack. Every call here blocks.
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -13,10 +13,12 @@ use tierio_io::anchor::Anchor;
 use tierio_io::descriptor_limit;
 use tierio_io::disk::open_direct;
 use tierio_types::clock::now_ms;
-use tierio_types::object::Object;
+use tierio_types::object::{Object, ObjectId};
 use tokio_util::sync::CancellationToken;
 
 use super::format::{self, Map, Stamp};
+use super::pack_format::{self, PackMap};
+use super::packs::PackProgress;
 use super::resident::PageCacheState;
 
 const MAX_OPEN_MIRRORS: usize = 128;
@@ -27,6 +29,8 @@ const MAP: &str = "map";
 /// is why removing these can never race with making those.
 pub struct Mirror {
     pub object: Object,
+    /// This is set for a pack, whose object is only an id and holds no bytes.
+    pub pack: Option<Box<PackProgress>>,
     serial: u64,
     life: Mutex<Life>,
     removal: OnceLock<CancellationToken>,
@@ -43,7 +47,17 @@ enum Life {
 
 impl Mirror {
     pub fn planned(object: Object) -> Arc<Self> {
-        Self::new(object, fastrand::u64(..), Life::Planned)
+        Self::new(object, fastrand::u64(..), Life::Planned).into()
+    }
+
+    pub fn planned_pack() -> Arc<Self> {
+        let id = ObjectId(fastrand::u128(..).to_le_bytes());
+        Self::of_pack(id, fastrand::u64(..), Life::Planned, pack_format::HEADER_BYTES).into()
+    }
+
+    fn of_pack(id: ObjectId, serial: u64, life: Life, listed_bytes: u32) -> Self {
+        let object = Object { id, size: 0, name: "a pack of small files".into() };
+        Self { pack: Some(PackProgress::at(listed_bytes)), ..Self::new(object, serial, life) }
     }
 
     /// Fires once the mirror's files are gone from the disk.
@@ -51,9 +65,9 @@ impl Mirror {
         self.removal.get_or_init(CancellationToken::new)
     }
 
-    fn new(object: Object, serial: u64, life: Life) -> Arc<Self> {
-        let (removal, verifying, residence) = Default::default();
-        Arc::new(Self { object, serial, life: Mutex::new(life), removal, verifying, residence })
+    fn new(object: Object, serial: u64, life: Life) -> Self {
+        let (pack, removal, verifying, residence) = Default::default();
+        Self { object, pack, serial, life: Mutex::new(life), removal, verifying, residence }
     }
 }
 
@@ -65,10 +79,19 @@ pub struct OpenMirror {
 }
 
 /// What a start finds on the disk.
-pub struct ScannedMirror {
-    pub mirror: Arc<Mirror>,
-    pub map: Map,
-    pub data: io::Result<std::fs::Metadata>,
+pub enum Scanned {
+    Mirror {
+        mirror: Arc<Mirror>,
+        map: Box<Map>,
+        data: io::Result<std::fs::Metadata>,
+    },
+    /// `is_whole` says that no entry has been lost from the map's end.
+    Pack {
+        pack: Arc<Mirror>,
+        map: PackMap,
+        is_whole: bool,
+    },
+    Unreadable,
 }
 
 pub struct MirrorFiles {
@@ -100,7 +123,10 @@ impl MirrorFiles {
             return Ok(open);
         }
         let map = self.create_and_open_map(mirror, &mut life)?;
-        let data = open_direct(File::options().read(true).write(true), &self.path(mirror, DATA))?;
+        let (mut options, path) = (File::options(), self.path(mirror, DATA));
+        let options = options.read(true).write(true);
+        let data =
+            if mirror.pack.is_some() { options.open(path) } else { open_direct(options, &path) }?;
         let open = Arc::new(OpenMirror { data: Arc::new(data), map, read_only: OnceLock::new() });
         let _closed_outside_the_lock = self.open.lock().push(mirror.serial, open.clone());
         Ok(open)
@@ -128,14 +154,16 @@ impl MirrorFiles {
         let mut options = OpenOptions::new();
         options.write(true).create_new(true).mode(0o600);
         options.open(data)?.set_len(mirror.object.size)?;
-        options
-            .open(self.path(mirror, MAP))?
-            .write_all_at(&format::header(&mirror.object, now_ms()), 0)
+        let header = match mirror.pack {
+            Some(_) => pack_format::header(mirror.object.id, now_ms()),
+            None => format::header(&mirror.object, now_ms()),
+        };
+        options.open(self.path(mirror, MAP))?.write_all_at(&header, 0)
     }
 
     /// Moves the file at `data` here, as a new mirror with these checksums.
     pub fn adopt(&self, object: Object, data: &Path, sums: &[u64]) -> io::Result<Arc<Mirror>> {
-        let mirror = Mirror::new(object, fastrand::u64(..), Life::Created);
+        let mirror = Arc::new(Mirror::new(object, fastrand::u64(..), Life::Created));
         let place = self.path(&mirror, DATA);
         place.parent().map(std::fs::create_dir_all).transpose()?;
         std::fs::rename(data, place)?;
@@ -177,9 +205,8 @@ impl MirrorFiles {
         unlink_both(&self.path(mirror, MAP));
     }
 
-    /// Reports every mirror, as `None` if its map is unreadable, and removes files of ours that
-    /// belong to none.
-    pub fn scan(&self, mut report: impl FnMut(Option<ScannedMirror>)) -> io::Result<()> {
+    /// Reports every mirror and pack, and removes files of ours that belong to none.
+    pub fn scan(&self, mut report: impl FnMut(Scanned)) -> io::Result<()> {
         for folder in self.root.path().read_dir()? {
             let Ok(files) = folder?.path().read_dir() else { continue };
             for path in files.flatten().map(|file| file.path()) {
@@ -189,7 +216,10 @@ impl MirrorFiles {
                 match path.extension().and_then(|extension| extension.to_str()) {
                     // Left by a crash between making the map and writing its header.
                     Some(MAP) if is_empty() => unlink_both(&path),
-                    Some(MAP) => report(self.recover(&path, serial)),
+                    Some(MAP) => report(self.recover(&path, serial).unwrap_or_else(|| {
+                        unlink_both(&path);
+                        Scanned::Unreadable
+                    })),
                     Some(DATA) if is_orphan() => drop(std::fs::remove_file(&path)),
                     _ => {}
                 }
@@ -198,19 +228,22 @@ impl MirrorFiles {
         Ok(())
     }
 
-    fn recover(&self, path: &Path, serial: u64) -> Option<ScannedMirror> {
-        if let Some(map) = std::fs::read(path).ok().and_then(|bytes| format::parse(&bytes)) {
-            let mirror = Mirror::new(map.object.clone(), serial, Life::Created);
-            if self.path(&mirror, MAP) == path {
-                return Some(ScannedMirror {
-                    mirror,
-                    map,
-                    data: path.with_extension(DATA).metadata(),
-                });
-            }
+    fn recover(&self, path: &Path, serial: u64) -> Option<Scanned> {
+        let (bytes, data) = (std::fs::read(path).ok()?, path.with_extension(DATA).metadata());
+        let in_place = |one: Mirror| (self.path(&one, MAP) == path).then(|| Arc::new(one));
+        let Some(map) = pack_format::parse(&bytes) else {
+            let map = format::parse(&bytes)?;
+            let mirror = in_place(Mirror::new(map.object.clone(), serial, Life::Created))?;
+            return Some(Scanned::Mirror { mirror, map: map.into(), data });
+        };
+        let pack =
+            data.ok().and(in_place(Mirror::of_pack(map.id, serial, Life::Created, map.end)))?;
+        let is_whole = map.end as usize == bytes.len();
+        if !is_whole {
+            // Otherwise the same damage would be found at every start.
+            let _ = self.open_map(&pack).and_then(|file| file.set_len(map.end.into()));
         }
-        unlink_both(path);
-        None
+        Some(Scanned::Pack { pack, map, is_whole })
     }
 }
 
@@ -231,7 +264,7 @@ mod tests {
     use tierio_io::arena::Arena;
     use tierio_io::disk::DiskIo;
     use tierio_types::load::Load;
-    use tierio_types::object::{BLOCK_BYTES, ObjectId};
+    use tierio_types::object::BLOCK_BYTES;
 
     use super::*;
     use crate::memory::Memory;

@@ -5,7 +5,7 @@
 //! | 0 | `TIOMAP\0` and the format's version |
 //! | 8 | 1 if pinned |
 //! | 16 | when last used, in milliseconds since 1970 |
-//! | 24 | the seal, or zeros: inode, ctime, its nanoseconds, when verified, checksum |
+//! | 24 | the seal, or zeros: inode, ctime, its nanoseconds, when read back or 0, checksum |
 //! | 64 | the object: id (16 bytes), size, length of the name, checksum, name |
 //! | next multiple of 8 | each block's checksum, or zero for a block that is not there |
 //!
@@ -22,14 +22,26 @@ const MAGIC: &[u8; 8] = b"TIOMAP\0\x01";
 pub const PINNED_AT: u64 = 8;
 pub const USED_AT: u64 = 16;
 pub const SEAL_AT: u64 = 24;
+pub const NEVER_VERIFIED: u64 = 0;
 const OBJECT_AT: usize = 64;
 const NAME_AT: usize = 104;
 
-/// Says that the data file was whole, synced and verified when it had this inode and ctime.
+/// Says that the data file was whole and synced when it had this inode and ctime.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Seal {
     pub stamp: Stamp,
     pub verified_at_ms: u64,
+}
+
+impl Seal {
+    /// When the mirror was last read back, or else when it was written.
+    pub fn known_good_at_ms(self) -> u64 {
+        let Stamp([_, changed_at_seconds, _]) = self.stamp;
+        match self.verified_at_ms {
+            NEVER_VERIFIED => changed_at_seconds.saturating_mul(1000),
+            at_ms => at_ms,
+        }
+    }
 }
 
 /// A file's inode and ctime, which stay equal for as long as the file is unchanged.
@@ -63,7 +75,12 @@ fn numbers_in(bytes: &[u8]) -> impl Iterator<Item = u64> {
 
 /// Covers the block's place too, so that right bytes in a wrong place are found.
 pub fn block_sum(id: ObjectId, index: usize, data: &[u8]) -> u64 {
-    with_place(id, index, checksum(&[data])).max(1)
+    placed_sum(id, index, checksum(&[data]))
+}
+
+/// As [`block_sum`], from the checksum of the bytes alone.
+pub fn placed_sum(id: ObjectId, index: usize, sum: u64) -> u64 {
+    with_place(id, index, sum).max(1)
 }
 
 /// Puts a place into the checksum of a block's bytes, or takes it out again. So a file can change

@@ -3,9 +3,11 @@
 //!
 //! Beside each mirror is its *map*, a small file with the object's name and the checksum of each
 //! block present. Blocks arrive in any order, and each is checked when it is read. A mirror that is
-//! whole, synced and read back is *sealed*, and is never written again. Once all its pages are also
+//! whole and synced is *sealed*, and is never written again. Once all its pages are also
 //! checked and locked in the page cache it is *resident*, and the kernel can serve it without the
 //! node (FUSE passthrough). That is why mirrors are plain files and not part of the extent log.
+//!
+//! Small files share a mirror's two files, as a *pack* (see `packs.rs`).
 //!
 //! Mirrors are evicted whole, least recently used first, unless they are pinned or open. They share
 //! the disk budget with KV, to which room is *lent*, and with files being written, which are
@@ -19,44 +21,57 @@ mod files;
 mod format;
 mod index;
 mod lending;
+mod pack_format;
+mod pack_index;
+mod packs;
+mod recovery;
 mod resident;
 mod verify;
 
 use std::collections::HashMap;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tierio_io::anchor::Anchor;
+use tierio_io::cores;
 use tierio_io::disk::DiskIo;
+use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_local::report::{CachedFile, DiskStats};
 use tierio_types::clock::now_ms;
 use tierio_types::counter::Counter;
-use tierio_types::load::LoadId;
+use tierio_types::load::{Load, LoadId};
 use tierio_types::object::{Object, ObjectId};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use crate::health::{self, Health};
 use crate::memory::Memory;
-use files::{Mirror, MirrorFiles, ScannedMirror};
+use files::{Mirror, MirrorFiles};
 pub use format::Stamp;
-use index::MirrorIndex;
-pub use index::cost;
+use index::{MirrorIndex, MirrorState};
+pub use index::{cost, unpinned_cost};
 pub use lending::{Borrower, BudgetClaim};
+pub use pack_index::is_small;
+use recovery::Recovery;
 pub use resident::Hold;
 
-const WRITES_AT_ONCE: usize = 8;
 const VERIFICATIONS_AT_ONCE: usize = 4;
 /// Uses closer together than this are not worth a write each.
 const USE_RESOLUTION_MS: u64 = 1000;
+
+/// How many blocks one kind of work has under way. A larger machine has more disks to keep busy.
+pub fn blocks_at_once() -> usize {
+    (4 * cores()).clamp(32, 256)
+}
 
 pub struct Mirrors {
     pub capacity_bytes: u64,
     /// Writes and verifications that a clean stop waits for.
     pub background: TaskTracker,
-    index: Mutex<MirrorIndex>,
+    index: SharedLock<MirrorIndex>,
     files: MirrorFiles,
     io: DiskIo,
     memory: Arc<Memory>,
@@ -64,13 +79,14 @@ pub struct Mirrors {
     borrower: OnceLock<Weak<dyn Borrower>>,
     writes: Semaphore,
     verifications: Semaphore,
+    page_checks: Semaphore,
     /// Bounds the page cache that is locked, which the kernel cannot reclaim.
     lockable_blocks: Arc<Semaphore>,
     unsealed: Mutex<verify::Unsealed>,
+    has_unchecked_readers: AtomicBool,
     read_bytes: Counter,
     written_bytes: Counter,
     verified_bytes: Counter,
-    evicted_files: Counter,
 }
 
 impl Mirrors {
@@ -84,29 +100,8 @@ impl Mirrors {
         memory: Arc<Memory>,
         health: Arc<Health>,
     ) -> io::Result<Arc<Self>> {
-        let (files, mut index) = (MirrorFiles::new(root), MirrorIndex::default());
-        let mut lost_pins = Vec::new();
-        files.scan(|found| {
-            let Some(ScannedMirror { mirror, map, data }) = found else {
-                return health.found_damage("a mirror's map");
-            };
-            if index.get(map.object.id).is_some() {
-                return files.remove(&mirror);
-            }
-            let data = data.ok().filter(|data| {
-                !map.was_sealed || (data.len() == map.object.size && !map.sums.contains(&0))
-            });
-            let Some(data) = data else {
-                health.found_damage(&map.object.name);
-                lost_pins.extend(map.pinned.then_some(map.object));
-                return files.remove(&mirror);
-            };
-            let record = index.add(mirror, map.sums, map.used_at_ms);
-            record.was_sealed = map.was_sealed;
-            record.seal = map.seal.filter(|seal| seal.stamp == Stamp::of(&data));
-            index.set_pinned(map.object.id, map.pinned);
-        })?;
-
+        let files = MirrorFiles::new(root);
+        let Recovery { mut index, lost_pins, doubles } = Recovery::scan(&files, &health)?;
         let capacity_bytes = budget(index.used_bytes + kv_bytes);
         index.lent_bytes = kv_bytes.min(lending::lendable_bytes(capacity_bytes, &index));
         let mut evicted = Vec::new();
@@ -114,28 +109,30 @@ impl Mirrors {
             tracing::warn!("pinned files alone exceed --disk, so nothing else will be cached");
         }
         if !evicted.is_empty() {
-            let count = evicted.len();
+            let count = index.evicted_files;
             tracing::warn!("dropped {count} cached files, since the disk's budget is now smaller");
         }
         let mirrors = Arc::new(Self {
             capacity_bytes,
             background: TaskTracker::new(),
-            index: Mutex::new(index),
+            index: SharedLock::new(LockName::Mirrors, index),
             files,
             io,
             lockable_blocks: Semaphore::new(memory.capacity_blocks()).into(),
             memory,
             health,
             borrower: OnceLock::new(),
-            writes: Semaphore::new(WRITES_AT_ONCE),
+            writes: Semaphore::new(blocks_at_once() / 4),
+            page_checks: Semaphore::new(blocks_at_once()),
             verifications: Semaphore::new(VERIFICATIONS_AT_ONCE),
             unsealed: Mutex::default(),
+            has_unchecked_readers: AtomicBool::new(false),
             read_bytes: Counter::default(),
             written_bytes: Counter::default(),
             verified_bytes: Counter::default(),
-            evicted_files: Counter::default(),
         });
         mirrors.remove_evicted(&evicted);
+        doubles.iter().for_each(|(pack, entry)| mirrors.erase_packed(pack, Some(entry), false));
         lost_pins.iter().for_each(|object| mirrors.pin_again(object));
         Ok(mirrors)
     }
@@ -153,7 +150,7 @@ impl Mirrors {
     pub fn touch(self: &Arc<Self>, id: ObjectId, load: LoadId) {
         let mut index = self.index.lock();
         let unused_ms = index.touch(id, load);
-        if let Some(record) = index.get(id)
+        if let Some(record) = index.holder(id)
             && unused_ms >= Some(USE_RESOLUTION_MS)
             && self.health.takes_writes()
         {
@@ -169,16 +166,16 @@ impl Mirrors {
 
     /// Records a read by another node, without changing which load the mirror belongs to.
     pub fn note_use(self: &Arc<Self>, id: ObjectId) {
-        let load = self.index.lock().get(id).and_then(|record| record.load);
+        let load = self.index.lock().holder(id).and_then(|record| record.load);
         self.touch(id, load.unwrap_or(LoadId(0)));
     }
 
     pub fn size_of(&self, id: ObjectId) -> Option<u64> {
-        self.index.lock().get(id).map(|record| record.mirror.object.size)
+        self.index.lock().cached(id).map(|(object, _)| object.size)
     }
 
     pub fn cached_bytes(&self, id: ObjectId) -> u64 {
-        self.index.lock().get(id).map_or(0, |record| record.cached_bytes)
+        self.index.lock().cached(id).map_or(0, |(_, bytes)| bytes)
     }
 
     /// What pins take of the budget, leaving aside those of `objects`.
@@ -194,8 +191,12 @@ impl Mirrors {
 
     /// Pins or unpins the object. Returns whether that changed anything.
     pub async fn set_pinned(self: &Arc<Self>, object: &Object, pinned: bool) -> io::Result<bool> {
-        let object = object.clone();
-        self.blocking(move |this| this.store_pin(&object, pinned)).await
+        let owned = object.clone();
+        let has_changed = self.blocking(move |this| this.store_pin(&owned, pinned)).await?;
+        if pinned && let Some(data) = self.unpack(object.id).await {
+            self.write(object, 0, data, &Load::new(false)).await;
+        }
+        Ok(has_changed)
     }
 
     fn store_pin(&self, object: &Object, pinned: bool) -> io::Result<bool> {
@@ -220,11 +221,21 @@ impl Mirrors {
 
     /// Evicts the object's mirror, and returns the bytes that it held.
     pub async fn evict(self: &Arc<Self>, id: ObjectId) -> u64 {
-        let Some(record) = self.index.lock().remove(id) else { return 0 };
-        self.evicted_files.add(1);
-        tracing::debug!(file = ?record.mirror.object.name, "evicting a file by command, or as outdated");
-        self.blocking(move |this| this.files.remove(&record.mirror)).await;
-        record.cached_bytes
+        let record = self.index.lock().remove(id);
+        let (object, bytes) = match record {
+            Some(MirrorState { mirror, cached_bytes, .. }) => {
+                let object = mirror.object.clone();
+                self.blocking(move |this| this.files.remove(&mirror)).await;
+                (object, cached_bytes)
+            }
+            None => match self.forget_packed(id).await {
+                Some(object @ Object { size, .. }) => (object, size),
+                None => return 0,
+            },
+        };
+        self.index.lock().evicted_files += 1;
+        tracing::debug!(file = ?object.name, "evicting a file by command, or as outdated");
+        bytes
     }
 
     pub async fn evict_if_unused(self: &Arc<Self>, id: ObjectId) {
@@ -235,18 +246,26 @@ impl Mirrors {
 
     pub fn objects(&self, wanted: impl Fn(&Object) -> bool) -> Vec<Object> {
         let index = self.index.lock();
-        index.records().map(|record| &record.mirror.object).filter(|o| wanted(o)).cloned().collect()
+        let packed = index.packs().entries().map(|entry| &entry.object);
+        let all = index.records().map(|record| &record.mirror.object).chain(packed);
+        all.filter(|object| wanted(object)).cloned().collect()
     }
 
     pub fn list(&self) -> HashMap<ObjectId, CachedFile> {
-        let describe = |record: &index::MirrorState| CachedFile {
+        let describe = |record: &MirrorState| CachedFile {
             name: record.mirror.object.name.clone(),
             size_bytes: record.mirror.object.size,
             cached_bytes: record.cached_bytes,
             complete: record.seal.is_some(),
             pinned: record.pinned,
         };
-        self.index.lock().records().map(|one| (one.mirror.object.id, describe(one))).collect()
+        let describe_packed = |Object { id, size, name }| {
+            let (size_bytes, cached_bytes) = (size, size);
+            (id, CachedFile { name, size_bytes, cached_bytes, complete: true, pinned: false })
+        };
+        let index = self.index.lock();
+        let packed = index.packs().entries().map(|entry| describe_packed(entry.object.clone()));
+        packed.chain(index.records().map(|one| (one.mirror.object.id, describe(one)))).collect()
     }
 
     pub fn stats(&self) -> DiskStats {
@@ -255,11 +274,11 @@ impl Mirrors {
             capacity_bytes: self.capacity_bytes,
             used_bytes: index.used_bytes + index.lent_bytes + index.staged_bytes,
             pinned_bytes: index.pinned_bytes,
-            files: index.records().len() as u64,
+            files: index.file_count() as u64,
             read_bytes: self.read_bytes.get(),
             written_bytes: self.written_bytes.get(),
             verified_bytes: self.verified_bytes.get(),
-            evicted_files: self.evicted_files.get(),
+            evicted_files: index.evicted_files,
             damage_found: self.health.damage_found.get(),
             errors: self.health.errors.get(),
             failing: self.health.is_failing(),
@@ -268,11 +287,7 @@ impl Mirrors {
     }
 
     fn remove_evicted(&self, evicted: &[Arc<Mirror>]) {
-        self.evicted_files.add(evicted.len());
-        for mirror in evicted {
-            tracing::debug!(file = ?mirror.object.name, "evicting a file from the disk to make room");
-            self.files.remove(mirror);
-        }
+        evicted.iter().for_each(|mirror| self.files.remove(mirror));
     }
 
     fn set(&self, mirror: &Mirror, field_at: u64, value: u64) -> io::Result<()> {

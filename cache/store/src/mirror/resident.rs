@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once};
 use std::time::Duration;
 
+use futures::{StreamExt, TryStreamExt};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tierio_io::anchor::path_of;
 use tierio_io::arena::{Buffer, HUGE_PAGE_BYTES};
@@ -25,7 +26,7 @@ use tierio_types::object::{BLOCK_BYTES, ObjectId};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::files::Mirror;
-use super::{Mirrors, Stamp};
+use super::{Mirrors, Stamp, blocks_at_once, format};
 
 /// Passthrough is faster than FUSE's own page cache by its large pages, which a smaller file lacks.
 const MIN_RESIDENT_BYTES: u64 = HUGE_PAGE_BYTES as u64;
@@ -156,19 +157,36 @@ impl Mirrors {
         Some(hold)
     }
 
-    /// Checks the blocks that no reader has needed. Returns whether the kernel may now have the
-    /// file.
+    /// Checks the blocks that no reader has needed, as fast as the disk gives them. Returns whether
+    /// the kernel may now have the file.
     pub async fn check_rest(self: &Arc<Self>, Hold { resident, .. }: &Hold) -> bool {
-        let mirror = &resident.mirror;
-        for index in (0..resident.checked_blocks.len()).filter(|&one| !resident.is_checked(one)) {
-            let buffer = self.memory.allocate(mirror.object.block_len(index)).await;
-            let sum = self.index.lock().current(mirror).map(|record| record.sums[index]);
-            let Some(sum) = sum.filter(|_| self.health.takes_reads()) else { return false };
-            let checked = self.read_checked(mirror, Some(resident.clone()), index, sum, buffer);
-            let Some(block) = checked.await else { return false };
-            self.verified_bytes.add(block.len());
+        let unchecked = (0..resident.checked_blocks.len()).filter(|&one| !resident.is_checked(one));
+        let check = |index| async move { self.check_pages(resident, index).await.ok_or(()) };
+        let checks = futures::stream::iter(unchecked).map(Ok);
+        checks.try_for_each_concurrent(blocks_at_once(), check).await.is_ok()
+    }
+
+    async fn check_pages(
+        self: &Arc<Self>,
+        resident: &Arc<ResidentMirror>,
+        index: usize,
+    ) -> Option<()> {
+        let _turn = self.page_checks.acquire().await;
+        let (mirror, owned) = (&resident.mirror, resident.clone());
+        let sum =
+            self.index.lock().current(mirror).filter(|_| self.health.takes_reads())?.sums[index];
+        let (start, len) = (index * BLOCK_BYTES, mirror.object.block_len(index));
+        let summing = self.blocking(move |_| owned.pages.checksum(start..start + len));
+        match self.health.unless_hung(&self.health.overdue_reads, summing).await? {
+            Ok(found) if format::placed_sum(mirror.object.id, index, found) == sum => {
+                resident.note_checked(index);
+                self.verified_bytes.add(len);
+                return Some(());
+            }
+            Ok(_) => self.discard_damaged(mirror, Some(index)),
+            Err(error) => self.read_failed(mirror, &error),
         }
-        true
+        None
     }
 
     async fn release_when_unused(self: Arc<Self>, resident: Arc<ResidentMirror>) {

@@ -1,11 +1,15 @@
-//! Sealing and scrubbing. A mirror counts as complete once it has been synced and read back whole,
-//! and is read back again from time to time, so that damage is mended before a load meets it.
+//! Sealing and scrubbing. A mirror counts as complete once it is whole and synced. It is read back
+//! from time to time, so that damage is mended before a load meets it.
+//!
+//! A load does not pay for reading back what it has just fetched, since every later read is checked
+//! anyway. Only `warm`, and a node that lets others read unchecked, wait for that.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -13,10 +17,9 @@ use tierio_types::clock::now_ms;
 use tierio_types::object::ObjectId;
 
 use super::files::Mirror;
-use super::format::{self, Seal, Stamp};
-use super::{Mirrors, VERIFICATIONS_AT_ONCE};
+use super::format::{self, NEVER_VERIFIED, Seal, Stamp};
+use super::{Mirrors, VERIFICATIONS_AT_ONCE, blocks_at_once};
 
-const READS_AT_ONCE: usize = 4;
 /// Holds a scrub to about 100 MB/s.
 const SCRUB_PAUSE_PER_BLOCK: Duration = Duration::from_millis(10);
 /// Mirrors that fall due within this share of the interval are scrubbed in one round.
@@ -25,10 +28,18 @@ const ROUNDS_PER_INTERVAL: u32 = 16;
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
     Seal,
+    /// Seals the mirror, and reads it back unless that has been done before.
+    Prove,
     Scrub,
 }
 
-/// The mirrors that wait to be sealed. Small files are read faster than they are synced, and a task
+impl Purpose {
+    fn is_met_by(self, seal: Seal) -> bool {
+        self == Self::Seal || (self == Self::Prove && seal.verified_at_ms != NEVER_VERIFIED)
+    }
+}
+
+/// The mirrors that wait to be sealed. Files may be read faster than they are synced, and a task
 /// for each would take kilobytes.
 #[derive(Default)]
 pub(super) struct Unsealed {
@@ -37,10 +48,28 @@ pub(super) struct Unsealed {
 }
 
 impl Mirrors {
+    /// From now on a mirror counts as sealed only once it has been read back.
+    pub fn expect_unchecked_readers(&self) {
+        self.has_unchecked_readers.store(true, Ordering::Relaxed);
+    }
+
+    fn sealing(&self) -> Purpose {
+        if self.has_unchecked_readers.load(Ordering::Relaxed) {
+            Purpose::Prove
+        } else {
+            Purpose::Seal
+        }
+    }
+
     pub(super) fn sealed(&self, id: ObjectId) -> Option<(Arc<Mirror>, Stamp)> {
         let index = self.index.lock();
         let record = index.get(id).filter(|_| self.health.takes_reads())?;
-        Some((record.mirror.clone(), record.seal?.stamp))
+        let seal = record.seal.filter(|seal| self.sealing().is_met_by(*seal))?;
+        Some((record.mirror.clone(), seal.stamp))
+    }
+
+    pub fn is_sealed(&self, id: ObjectId) -> bool {
+        self.sealed(id).is_some()
     }
 
     /// The object's mirror, if it is sealed and has not been touched since.
@@ -67,7 +96,7 @@ impl Mirrors {
             let this = self.clone();
             self.background.spawn(async move {
                 while let Some(mirror) = this.next_unsealed() {
-                    this.verify(&mirror, Purpose::Seal).await;
+                    this.verify(&mirror, this.sealing()).await;
                 }
             });
         }
@@ -81,29 +110,36 @@ impl Mirrors {
         next
     }
 
-    /// Returns whether the object's mirror is sealed now.
-    pub async fn seal(self: &Arc<Self>, id: ObjectId) -> bool {
-        let mirror = match self.index.lock().get(id) {
-            Some(record) if record.seal.is_none() => record.mirror.clone(),
-            // A sealed mirror returns at once, without waiting for a scrub that may be under way.
-            other => return other.is_some(),
-        };
+    /// Returns whether the object is whole on the disk now, synced and read back.
+    pub async fn prove(self: &Arc<Self>, id: ObjectId) -> bool {
         let this = self.clone();
         // A task of its own, so that a caller who leaves cannot stop it half-way.
-        let sealing =
-            self.background.spawn(async move { this.verify(&mirror, Purpose::Seal).await });
-        matches!(sealing.await, Ok(Some(())))
+        let proving = self.background.spawn(async move {
+            let found =
+                this.index.lock().get(id).map(|record| (record.mirror.clone(), record.seal));
+            match found {
+                None => return this.sync_packed(id).await,
+                // This does not wait for a scrub that may be under way.
+                Some((_, Some(seal))) if Purpose::Prove.is_met_by(seal) => {}
+                Some((mirror, _)) => this.verify(&mirror, Purpose::Prove).await?,
+            }
+            // Opening it finds a mirror that was changed behind our back.
+            this.open_sealed(id).await.map(drop)
+        });
+        matches!(proving.await, Ok(Some(())))
     }
 
     /// Sleeps between rounds, so that an idle node does nothing.
     pub async fn keep_scrubbing(self: Arc<Self>, interval: Duration) {
-        let age = |seal: Seal| Duration::from_millis(now_ms().saturating_sub(seal.verified_at_ms));
+        let age =
+            |seal: Seal| Duration::from_millis(now_ms().saturating_sub(seal.known_good_at_ms()));
         loop {
             let mut pause = interval;
             let mut due = Vec::new();
             for record in self.index.lock().records().filter(|record| record.is_whole()) {
-                match record.seal.map(|seal| interval.saturating_sub(age(seal))) {
-                    None => due.push((record.mirror.clone(), Purpose::Seal)),
+                let seal = record.seal.filter(|seal| self.sealing().is_met_by(*seal));
+                match seal.map(|seal| interval.saturating_sub(age(seal))) {
+                    None => due.push((record.mirror.clone(), Purpose::Prove)),
                     Some(Duration::ZERO) => due.push((record.mirror.clone(), Purpose::Scrub)),
                     Some(left) => pause = pause.min(left),
                 }
@@ -121,7 +157,7 @@ impl Mirrors {
         let (sums, was_sealed) = {
             let mut index = self.index.lock();
             let record = index.current(mirror).filter(|record| record.is_whole())?;
-            if purpose == Purpose::Seal && record.seal.is_some() {
+            if record.seal.is_some_and(|seal| purpose.is_met_by(seal)) {
                 return Some(());
             }
             (record.sums.clone(), record.was_sealed)
@@ -139,7 +175,11 @@ impl Mirrors {
                 return None;
             }
         };
-        self.read_back(mirror, &sums, purpose).await?;
+        // A sealed file without a seal has been changed behind our back.
+        let reads_back = purpose != Purpose::Seal || was_sealed;
+        if reads_back {
+            self.read_back(mirror, &sums, purpose).await?;
+        }
 
         {
             let mut index = self.index.lock();
@@ -147,7 +187,8 @@ impl Mirrors {
             record.was_sealed = true;
         }
         // A change made during the reading has moved the ctime, which voids this seal.
-        let seal = Seal { stamp, verified_at_ms: now_ms() };
+        let seal =
+            Seal { stamp, verified_at_ms: if reads_back { now_ms() } else { NEVER_VERIFIED } };
         let (owned, bytes) = (mirror.clone(), format::seal(seal, &sums));
         let writing = self.blocking(move |this| {
             this.files.open(&owned)?.map.write_all_at(&bytes, format::SEAL_AT)
@@ -188,7 +229,8 @@ impl Mirrors {
             let checked = self.read_checked(mirror, None, index, sums[index], buffer).await?;
             Some(self.verified_bytes.add(checked.len()))
         };
-        let at_once = if purpose == Purpose::Scrub { 1 } else { READS_AT_ONCE };
+        let at_once =
+            if purpose == Purpose::Scrub { 1 } else { blocks_at_once() / VERIFICATIONS_AT_ONCE };
         let checks = futures::stream::iter(0..sums.len()).map(check).buffer_unordered(at_once);
         checks.fold(Some(()), |all, one| async move { one.and(all) }).await
     }

@@ -25,9 +25,10 @@ pub enum Standing {
 
 impl Placements {
     /// Every change must be told, whether or not an item has that fingerprint now.
-    pub fn note_change(&self, fingerprint: impl FnOnce() -> u64) {
+    pub fn note_change(&self, fingerprint: u64) {
+        self.note_change_after_eviction(fingerprint);
         if let Some(ledger) = self.ledger.as_ref().filter(|_| self.absences.notes_changes) {
-            ledger.bitmap().note_changed_key(fingerprint());
+            ledger.bitmap().note_changed_key(fingerprint);
         }
     }
 

@@ -12,6 +12,7 @@
 //! No I/O happens here. Start with [`Placements::replace`].
 
 mod absences;
+mod evictions;
 mod formers;
 mod placement;
 mod segments;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use crate::extents::{DIRECTORY, Ledger, RecordAt, SegmentId, device_of};
 use absences::Absences;
 pub use absences::Standing;
+use evictions::UnsyncedEvictions;
 pub use formers::FormerRecord;
 use placement::Shares;
 pub use placement::{Placement, disk_bytes};
@@ -43,6 +45,7 @@ pub struct Placements {
     superseded: HashMap<Item, RecordAt>,
     formers: HashMap<Item, Vec<FormerRecord>>,
     absences: Absences,
+    evictions: UnsyncedEvictions,
     ledger: Option<Arc<Ledger>>,
 }
 
@@ -169,7 +172,7 @@ impl Placements {
     pub fn end_move(&mut self, item: Item, old: RecordAt) {
         if self.superseded.get(&item) == Some(&old) {
             self.superseded.remove(&item);
-            self.set_live(old, false);
+            self.ledger.iter().for_each(|ledger| ledger.bitmap().give_up(old));
         }
     }
 

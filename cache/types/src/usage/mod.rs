@@ -11,6 +11,7 @@ use crate::object::{BlockKey, Object, ObjectId};
 use crate::timer::Timer;
 use lru::LruCache;
 use parking_lot::Mutex;
+use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_io::to_usize;
 use tierio_local::report::{BusyFile, FileStats, TierStats, Tiers};
 
@@ -77,14 +78,15 @@ pub struct Usage {
     /// The read rates and the timers are both indexed by [`Tier`].
     reads: [Mutex<Pace>; 4],
     timers: [Timer; 4],
-    files: Mutex<FileUsage>,
+    files: SharedLock<FileUsage>,
 }
 
 impl Default for Usage {
     fn default() -> Self {
         let (arrivals, served_bytes, passthrough_bytes, reads, timers) = Default::default();
         let watched = LruCache::new(FILES_WATCHED);
-        let files = FileUsage { arrivals, watched, served_bytes, passthrough_bytes }.into();
+        let files = FileUsage { arrivals, watched, served_bytes, passthrough_bytes };
+        let files = SharedLock::new(LockName::Usage, files);
         Self { began: Instant::now(), reads, timers, files }
     }
 }

@@ -164,7 +164,7 @@ impl Copies {
         drop(state);
         let place = tree.path_at_origin(inode).unwrap_or(place);
         state = inode.state.lock();
-        let reader = (state.kernel.handles > 0).then(|| self.view.open_file(&place, &current).ok());
+        let reader = (state.kernel.handles > 0).then(|| self.view.reader(&place, &current).ok());
         (state.bytes.copy, state.bytes.is_edited) = (None, false);
         state.bytes.reader = reader.flatten().map(Arc::new);
     }
@@ -222,7 +222,7 @@ impl Copies {
         }
         let mut state = inode.state.lock();
         if state.bytes.reader.is_some() {
-            state.bytes.reader = self.view.open_file(path, &new).ok().map(Arc::new);
+            state.bytes.reader = self.view.reader(path, &new).ok().map(Arc::new);
         }
         state.remote.follow(new);
     }

@@ -7,11 +7,11 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::buddy::{Buddy, MIN_BLOCK_BYTES};
 use super::{Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES, PAGE_BYTES, Run, Runs, slice_runs};
+use crate::shared_lock::{LockName, SharedLock};
 use crate::to_usize;
 
 /// Values up to this size share pages.
@@ -130,13 +130,14 @@ impl HeapSpace {
 pub struct Heap {
     arena: Arc<Arena>,
     max_slabs: usize,
-    space: Mutex<HeapSpace>,
+    space: SharedLock<HeapSpace>,
     returned: Notify,
 }
 
 impl Heap {
     pub fn new(arena: Arc<Arena>, limit_bytes: usize) -> Arc<Self> {
-        let (space, returned) = Default::default();
+        let (space, returned) =
+            (SharedLock::new(LockName::Heap, HeapSpace::default()), Notify::new());
         Arc::new(Self { arena, max_slabs: limit_bytes / SLAB_BYTES, space, returned })
     }
 

@@ -77,6 +77,24 @@ impl Mapping {
         }
     }
 
+    /// It does nothing where the kernel has no NUMA, or a container forbids these calls.
+    pub fn interleave(&self) {
+        const MPOL_F_MEMS_ALLOWED: libc::c_long = 4;
+        const NO_FLAGS: libc::c_long = 0;
+        let (mut mode, mut nodes) = (-1 as libc::c_int, [0u64; 16]);
+        let (bits, nowhere) = (8 * size_of_val(&nodes), std::ptr::null_mut::<u8>());
+        // SAFETY: `mode` and `nodes` have the sizes that are given, and no contents change.
+        unsafe {
+            use libc::{SYS_get_mempolicy, SYS_mbind, syscall};
+            syscall(SYS_get_mempolicy, &raw mut mode, nowhere, 0usize, nowhere, NO_FLAGS);
+            syscall(SYS_get_mempolicy, nowhere, &raw mut nodes, bits, nowhere, MPOL_F_MEMS_ALLOWED);
+            if mode == libc::MPOL_DEFAULT {
+                let policy = libc::c_long::from(libc::MPOL_INTERLEAVE);
+                syscall(SYS_mbind, self.base, self.len, policy, &raw const nodes, bits, NO_FLAGS);
+            }
+        }
+    }
+
     /// Fills this process's page tables in one call, which costs far less than a fault a page.
     pub fn populate(&self, range: Range<usize>) {
         let (start, len) = (self.pointer(range.clone()).cast(), range.len());

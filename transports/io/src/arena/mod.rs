@@ -24,10 +24,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
 use tokio::sync::Notify;
 
+use crate::shared_lock::{LockName, SharedLock};
 use buddy::Buddy;
 pub use client_memory::{ClientMemory, CpuAccess, MemoryHandle};
 pub use heap::{Heap, MAX_SMALL_BYTES, Shortage, Stored};
@@ -58,7 +58,7 @@ pub struct Arena {
     memfd: Option<OwnedFd>,
     mapping: Mapping,
     backed: Regions,
-    space: Mutex<Buddy>,
+    space: SharedLock<Buddy>,
     used_bytes: AtomicUsize,
     released: Notify,
 }
@@ -83,7 +83,7 @@ impl Arena {
             mapping: Mapping::new(&memfd, capacity_bytes)?,
             memfd: Some(memfd),
             backed: Regions::new(capacity_bytes),
-            space: Mutex::new(space),
+            space: SharedLock::new(LockName::Arena, space),
             used_bytes: AtomicUsize::new(0),
             released: Notify::new(),
         })
@@ -104,6 +104,12 @@ impl Arena {
     /// Blocks while the kernel finds memory for the range, so that its first user need not.
     pub fn back(&self, range: Range<usize>) {
         self.backed.prepare(range, |region| self.mapping.back(region));
+    }
+
+    /// Spreads the pages over the machine's NUMA nodes, so that every socket's cores and NICs are
+    /// equally near. A memory policy that the process was started with is left to stand.
+    pub fn interleave(&self) {
+        self.mapping.interleave();
     }
 
     pub fn is_backed(&self, range: Range<usize>) -> bool {

@@ -37,6 +37,7 @@ use ring::DiskRing;
 pub use sysfs::Traits;
 
 const QUEUE_DEPTH: u32 = 64;
+const CORES_PER_RING: usize = 16;
 
 /// Opens a file with `O_DIRECT`, or without it on a file system that does not support that.
 pub fn open_direct(options: &OpenOptions, path: &Path) -> io::Result<File> {
@@ -70,15 +71,22 @@ pub fn start_writeback(file: &File, range: Range<u64>) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), offset, len, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
-pub struct DiskIo {
+/// A ring with its thread, or else the blocking threads, and the operations that it may have.
+struct IoQueue {
     ring: Option<DiskRing>,
     depth: Arc<Semaphore>,
 }
 
+pub struct DiskIo(Vec<IoQueue>);
+
 impl DiskIo {
+    fn on(ring: Option<DiskRing>) -> Self {
+        Self(vec![IoQueue { ring, depth: Arc::new(Semaphore::new(QUEUE_DEPTH as usize)) }])
+    }
+
     /// Fails where io_uring is missing or forbidden, as it is in many containers.
     pub fn on_ring() -> io::Result<Self> {
-        Ok(Self { ring: Some(DiskRing::start(QUEUE_DEPTH)?), ..Self::on_threads() })
+        DiskRing::start(QUEUE_DEPTH).map(Some).map(Self::on)
     }
 
     pub fn on_ring_or_threads() -> Self {
@@ -91,12 +99,18 @@ impl DiskIo {
         })
     }
 
+    /// For a file system, which on a large machine may lie on more disks than one thread can feed.
+    pub fn for_many_disks() -> Self {
+        let count = crate::cores().div_ceil(CORES_PER_RING);
+        Self((0..count).flat_map(|_| Self::on_ring_or_threads().0).collect())
+    }
+
     pub fn on_threads() -> Self {
-        Self { ring: None, depth: Arc::new(Semaphore::new(QUEUE_DEPTH as usize)) }
+        Self::on(None)
     }
 
     pub fn engine(&self) -> &'static str {
-        if self.ring.is_some() { "io_uring" } else { "threads" }
+        if self.has_streams() { "io_uring" } else { "threads" }
     }
 
     /// Fills `buffer` from `offset`. A file that ends sooner gives `UnexpectedEof`.
@@ -128,7 +142,7 @@ impl DiskIo {
     }
 
     pub fn has_streams(&self) -> bool {
-        self.ring.is_some()
+        self.0.iter().all(|queue| queue.ring.is_some())
     }
 
     async fn run(
@@ -138,10 +152,12 @@ impl DiskIo {
         pages: Pages,
         direction: Direction,
     ) -> io::Result<()> {
-        let place = self.depth.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let idlest = self.0.iter().max_by_key(|queue| queue.depth.available_permits());
+        let IoQueue { ring, depth } = idlest.expect("there is a queue");
+        let place = depth.clone().acquire_owned().await.map_err(io::Error::other)?;
         let (done, result) = oneshot::channel();
         let operation = Operation::new(file, offset, pages, direction, done, place);
-        match &self.ring {
+        match ring {
             Some(ring) => ring.submit(operation)?,
             None => drop(tokio::task::spawn_blocking(|| operation.run_blocking())),
         }

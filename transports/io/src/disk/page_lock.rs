@@ -11,11 +11,15 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::FsWord;
 use rustix::mm::{Advice, MapFlags, MlockFlags, ProtFlags};
 
+use crate::checksum::Running;
+
 /// These are ext4, XFS, Btrfs, F2FS and tmpfs. Others may read around the page cache, or count
 /// opens elsewhere.
 const FILE_SYSTEMS: [FsWord; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
 const SYS_CACHESTAT: libc::c_long = 451;
 const F_SETSIG: libc::c_int = 10;
+/// This much stays in the processor's cache between its copy and its checksum.
+const CHECKED_AT_ONCE_BYTES: usize = 64 << 10;
 
 /// Locks each page that is read through it, until it is dropped.
 ///
@@ -60,6 +64,18 @@ impl PageLock {
     pub fn read_exact_at(&self, buffer: &mut [u8], offset: usize) -> io::Result<()> {
         self.advise(offset..offset + buffer.len(), Advice::LinuxPopulateRead)?;
         self.file.read_exact_at(buffer, offset as u64)
+    }
+
+    /// As [`Self::read_exact_at`], but gives only the checksum of the bytes.
+    pub fn checksum(&self, range: Range<usize>) -> io::Result<u64> {
+        self.advise(range.clone(), Advice::LinuxPopulateRead)?;
+        let (mut piece, mut running) = ([0; CHECKED_AT_ONCE_BYTES], Running::default());
+        for start in range.clone().step_by(piece.len()) {
+            let piece = &mut piece[..CHECKED_AT_ONCE_BYTES.min(range.end - start)];
+            self.file.read_exact_at(piece, start as u64)?;
+            running.add(piece);
+        }
+        Ok(running.sum())
     }
 
     /// Locks the whole file if it is in the page cache. Returns whether no page had to be read.

@@ -44,6 +44,33 @@ fn scattered_reads_of_a_file_too_large_for_the_disk_earn_nothing() {
     assert_eq!(drain(&mut plan, WINDOW), []);
 }
 
+#[test]
+fn a_miss_has_blocks_that_were_read_fetched_again_only_on_a_second_pass() {
+    let mut plan = model(1, 100);
+    assert!(misses(&mut plan, run(0, 0..100)) < 5);
+    let mut miss = |block| {
+        plan.touch(0, block);
+        plan.doubt(0, block, 64);
+        drain(&mut plan, WINDOW).len()
+    };
+    assert_eq!(miss(10), 0);
+    assert!((11..30).map(miss).sum::<usize>() > 30);
+}
+
+#[test]
+fn the_disk_is_read_ahead_of_a_loader_and_into_its_next_shard_but_not_for_headers() {
+    let near = |plan: &mut PrefetchPlan| {
+        let next = || plan.next_near(32).inspect(|&(place, block)| plan.cover_near(place, block));
+        Vec::from_iter(std::iter::from_fn(next))
+    };
+    let mut plan = model(2, 100);
+    run(0, 0..2).chain(run(1, 0..2)).for_each(|(place, block)| _ = plan.touch(place, block));
+    assert_eq!(near(&mut plan), []);
+    let mut plan = model(2, 100);
+    (50..80).for_each(|block| _ = plan.touch(0, block));
+    assert_eq!(near(&mut plan), Vec::from_iter(run(0, 80..100).chain(run(1, 0..12))));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

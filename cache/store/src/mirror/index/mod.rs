@@ -1,6 +1,6 @@
 //! What the mirrors hold, what that costs, and which goes first. No I/O happens here.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use tierio_io::arena::PAGE_BYTES;
@@ -11,6 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::files::Mirror;
 use super::format::{self, Seal};
+use super::pack_format::{PackEntry, PackMap};
+use super::pack_index::{EMPTY_PACK_COST, PackIndex, is_small, packed_cost};
 use crate::open_objects::OpenObjects;
 
 pub struct MirrorState {
@@ -52,9 +54,16 @@ pub fn cost(object: &Object) -> u64 {
     map_cost(object) + in_pages(object.size)
 }
 
+/// What the object takes of the budget unless it is pinned.
+pub fn unpinned_cost(object: &Object) -> u64 {
+    if is_small(object) { packed_cost(object) } else { cost(object) }
+}
+
 pub enum Reservation {
     /// The mirrors evicted for it are to be removed before the block is written.
     Granted(Arc<Mirror>),
+    /// The object goes to this offset of a pack.
+    InPack(Arc<Mirror>, u32),
     Present,
     BeingWritten,
     NoRoom,
@@ -63,13 +72,17 @@ pub enum Reservation {
 #[derive(Default)]
 pub struct MirrorIndex {
     records: HashMap<ObjectId, MirrorState>,
-    /// The mirrors by last use. Pinned ones are left out, or each eviction would have to skip them.
+    packs: PackIndex,
+    /// The small files that are being written to a pack.
+    packing: HashSet<ObjectId>,
+    /// The mirrors and packs by last use. Pinned ones are left out, or each eviction would have to skip them.
     by_age: BTreeSet<(u64, ObjectId)>,
     /// These fire as the mirrors that have left the index leave the disk too.
     removals: VecDeque<CancellationToken>,
     pub open: OpenObjects,
     pub used_bytes: u64,
     pub pinned_bytes: u64,
+    pub evicted_files: u64,
     /// The part of the budget that KV has.
     pub lent_bytes: u64,
     /// The part of the budget that files take while they are written and until they are uploaded.
@@ -83,8 +96,33 @@ impl MirrorIndex {
         self.records.get(&id)
     }
 
-    pub fn records(&self) -> impl ExactSizeIterator<Item = &MirrorState> {
-        self.records.values()
+    /// The mirrors, without the packs.
+    pub fn records(&self) -> impl Iterator<Item = &MirrorState> {
+        self.records.values().filter(|record| record.mirror.pack.is_none())
+    }
+
+    pub fn packs(&self) -> &PackIndex {
+        &self.packs
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.records.len() - self.packs.pack_count() + self.packs.entries().len()
+    }
+
+    /// The record of the object's mirror, or else of its pack.
+    pub fn holder(&self, id: ObjectId) -> Option<&MirrorState> {
+        self.get(id).or_else(|| self.get(self.packs.get(id)?.0))
+    }
+
+    /// The object, and how many of its bytes are cached.
+    pub fn cached(&self, id: ObjectId) -> Option<(&Object, u64)> {
+        let packed = self.packs.get(id).map(|(_, entry)| (&entry.object, entry.object.size));
+        packed.or_else(|| self.get(id).map(|record| (&record.mirror.object, record.cached_bytes)))
+    }
+
+    pub fn packed(&self, id: ObjectId) -> Option<(Arc<Mirror>, PackEntry)> {
+        let (pack, entry) = self.packs.get(id)?;
+        Some((self.records[pack].mirror.clone(), entry.clone()))
     }
 
     /// The record of `mirror`, unless that has been evicted or replaced.
@@ -102,7 +140,11 @@ impl MirrorIndex {
         let object = &mirror.object;
         let present = || (0..sums.len()).filter(|&index| sums[index] != 0);
         let cached_bytes = present().map(|index| object.block_len(index) as u64).sum();
-        let charged_bytes = map_cost(object) + in_pages(cached_bytes);
+        let charged_bytes = match mirror.pack {
+            Some(_) => EMPTY_PACK_COST,
+            None => map_cost(object) + in_pages(cached_bytes),
+        };
+        mirror.pack.iter().for_each(|_| self.packs.add_pack(object.id));
         self.used_bytes += charged_bytes;
         self.by_age.insert((used_at_ms, object.id));
         self.records.entry(object.id).or_insert(MirrorState {
@@ -131,6 +173,7 @@ impl MirrorIndex {
     /// The caller removes the files next, since writes wait for that.
     pub fn remove(&mut self, id: ObjectId) -> Option<MirrorState> {
         let record = self.records.remove(&id)?;
+        self.packs.remove_pack(id);
         self.by_age.remove(&(record.used_at_ms, id));
         self.used_bytes -= record.charged_bytes;
         self.pinned_bytes -= if record.pinned { cost(&record.mirror.object) } else { 0 };
@@ -160,8 +203,9 @@ impl MirrorIndex {
         }
     }
 
-    /// Marks the mirror as used by `load`. Returns how long it had been unused, in milliseconds.
+    /// Marks the object as used by `load`. Returns how long it had been unused, in milliseconds.
     pub fn touch(&mut self, id: ObjectId, load: LoadId) -> Option<u64> {
+        let id = self.holder(id)?.mirror.object.id;
         let (record, now) = (self.records.get_mut(&id)?, now_ms());
         let before = std::mem::replace(&mut record.used_at_ms, now);
         record.load = Some(load);
@@ -181,13 +225,25 @@ impl MirrorIndex {
         load: Option<LoadId>,
         evicted: &mut Vec<Arc<Mirror>>,
     ) -> bool {
+        if self.used_bytes <= limit_bytes {
+            return true;
+        }
+        let open_packs: HashSet<_> =
+            self.open.ids().filter_map(|id| Some(self.packs.get(id)?.0)).collect();
         while self.used_bytes > limit_bytes {
             let victim = self.by_age.iter().map(|(_, id)| *id).find(|id| {
                 let is_own = load.is_some() && self.records[id].load == load;
-                !is_own && !self.open.contains(*id)
+                !is_own && !self.open.contains(*id) && !open_packs.contains(id)
             });
-            let Some(record) = victim.and_then(|id| self.remove(id)) else { return false };
-            evicted.push(record.mirror);
+            let Some(victim) = victim else { return false };
+            let mirror = self.records[&victim].mirror.clone();
+            let packed = self.packs.remove_pack(victim);
+            for object in packed.iter().chain(mirror.pack.is_none().then_some(&mirror.object)) {
+                tracing::debug!(file = ?object.name, "evicting a file from the disk to make room");
+                self.evicted_files += 1;
+            }
+            self.remove(victim);
+            evicted.push(mirror);
         }
         true
     }
@@ -204,6 +260,9 @@ impl MirrorIndex {
             Some(record) if record.sums[index] != 0 => return Reservation::Present,
             Some(record) if record.writing.contains(&index) => return Reservation::BeingWritten,
             Some(_) => block_cost(object, index),
+            None if is_small(object) => {
+                return self.reserve_packed(object, load, limit_bytes, evicted);
+            }
             None => block_cost(object, index) + map_cost(object),
         };
         self.touch(object.id, load);
@@ -217,10 +276,91 @@ impl MirrorIndex {
         if let Some(record) = self.current(&mirror) {
             record.load = Some(load);
             record.writing.push(index);
-            record.charged_bytes += block_cost(object, index);
-            self.used_bytes += block_cost(object, index);
         }
+        self.charge(&mirror, block_cost(object, index));
         Reservation::Granted(mirror)
+    }
+
+    fn reserve_packed(
+        &mut self,
+        object: &Object,
+        load: LoadId,
+        limit_bytes: u64,
+        evicted: &mut Vec<Arc<Mirror>>,
+    ) -> Reservation {
+        if self.packs.get(object.id).is_some() {
+            return Reservation::Present;
+        } else if self.packing.contains(&object.id) {
+            return Reservation::BeingWritten;
+        }
+        let filling = self.packs.pack_for(object, limit_bytes);
+        filling.iter().for_each(|&pack| _ = self.touch(pack, load));
+        let needed_bytes = packed_cost(object) + filling.map_or(EMPTY_PACK_COST, |_| 0);
+        let left_bytes = limit_bytes.checked_sub(needed_bytes);
+        if !left_bytes.is_some_and(|left| self.shrink_to(left, Some(load), evicted)) {
+            return Reservation::NoRoom;
+        }
+        let pack = match filling {
+            Some(pack) => self.records[&pack].mirror.clone(),
+            None => self.add(Mirror::planned_pack(), Vec::new(), now_ms()).mirror.clone(),
+        };
+        self.touch(pack.object.id, load);
+        self.charge(&pack, packed_cost(object));
+        self.packing.insert(object.id);
+        let offset = self.packs.reserve(pack.object.id, object);
+        Reservation::InPack(pack, offset)
+    }
+
+    /// Ends a reservation in a pack, with the entry if it was written. Gives `Some` if the file has
+    /// not been entered, with whether the pack has then been removed for being empty.
+    pub fn settle_packed(
+        &mut self,
+        pack: &Arc<Mirror>,
+        id: ObjectId,
+        entry: Option<PackEntry>,
+    ) -> Option<bool> {
+        self.packing.remove(&id);
+        self.current(pack)?;
+        // A pin may have given the file a mirror meanwhile.
+        match entry.filter(|_| self.cached(id).is_none()) {
+            Some(entry) => self.packs.enter(pack.object.id, entry),
+            None => return Some(self.leave_pack(pack)),
+        }
+        None
+    }
+
+    /// Adds a pack that a start has found. Returns the entries of files that are cached elsewhere
+    /// too, and whether that has left the pack empty, and so removed.
+    pub fn add_pack(&mut self, pack: &Arc<Mirror>, map: PackMap) -> (Vec<PackEntry>, bool) {
+        self.add(pack.clone(), Vec::new(), map.used_at_ms);
+        self.packs.expect(pack.object.id);
+        let (mut doubles, mut bytes) = (Vec::new(), 0);
+        for (entry, is_cached) in map.entries {
+            bytes += packed_cost(&entry.object);
+            if is_cached && self.cached(entry.object.id).is_none() {
+                self.packs.expect(pack.object.id);
+                self.packs.enter(pack.object.id, entry);
+            } else {
+                bytes -= entry.refund_bytes();
+                doubles.extend(is_cached.then_some(entry));
+            }
+        }
+        self.charge(pack, bytes);
+        (doubles, self.leave_pack(pack))
+    }
+
+    /// Gives the file's pack and entry, and whether the pack has been removed with it. The caller
+    /// erases them next.
+    pub fn remove_packed(&mut self, id: ObjectId) -> Option<(Arc<Mirror>, PackEntry, bool)> {
+        let (pack, entry) = self.packs.take(id)?;
+        let pack = self.records[&pack].mirror.clone();
+        self.refund(&pack, entry.refund_bytes());
+        let is_last = self.leave_pack(&pack);
+        Some((pack, entry, is_last))
+    }
+
+    fn leave_pack(&mut self, pack: &Mirror) -> bool {
+        self.packs.leave(pack.object.id) && self.remove(pack.object.id).is_some()
     }
 
     /// Ends a reservation with the block's checksum, or without if it was not written. Returns
@@ -229,7 +369,7 @@ impl MirrorIndex {
         let Some(record) = self.current(mirror) else { return false };
         record.writing.retain(|&other| other != index);
         let Some(sum) = sum else {
-            self.refund(mirror, index);
+            self.refund(mirror, block_cost(&mirror.object, index));
             return false;
         };
         record.sums[index] = sum;
@@ -241,91 +381,24 @@ impl MirrorIndex {
         if let Some(record) = self.current(mirror).filter(|record| record.sums[index] != 0) {
             record.sums[index] = 0;
             record.cached_bytes -= mirror.object.block_len(index) as u64;
-            self.refund(mirror, index);
+            self.refund(mirror, block_cost(&mirror.object, index));
         }
     }
 
-    fn refund(&mut self, mirror: &Arc<Mirror>, index: usize) {
+    fn charge(&mut self, mirror: &Arc<Mirror>, bytes: u64) {
         if let Some(record) = self.current(mirror) {
-            record.charged_bytes -= block_cost(&mirror.object, index);
-            self.used_bytes -= block_cost(&mirror.object, index);
+            record.charged_bytes += bytes;
+            self.used_bytes += bytes;
+        }
+    }
+
+    fn refund(&mut self, mirror: &Arc<Mirror>, bytes: u64) {
+        if let Some(record) = self.current(mirror) {
+            record.charged_bytes -= bytes;
+            self.used_bytes -= bytes;
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    const LIMIT: u64 = 7 << 20;
-
-    fn object(number: u8) -> Object {
-        Object { id: ObjectId([number; 16]), size: (2 << 20) + 5000, name: "x".into() }
-    }
-
-    fn write(
-        index: &mut MirrorIndex,
-        number: u8,
-        block: usize,
-        load: u64,
-        sum: Option<u64>,
-    ) -> bool {
-        match index.reserve(&object(number), block, LoadId(load), LIMIT, &mut Vec::new()) {
-            Reservation::Granted(mirror) => drop(index.settle(&mirror, block, sum)),
-            Reservation::NoRoom => return false,
-            _ => {}
-        }
-        true
-    }
-
-    #[test]
-    fn a_model_too_large_keeps_its_first_shards() {
-        let mut index = MirrorIndex::default();
-        for shard in 0..6 {
-            (0..3).for_each(|block| _ = write(&mut index, shard, block, 1, Some(1)));
-        }
-        assert!((0..3).all(|shard| index.get(object(shard).id).unwrap().is_whole()));
-        assert!(write(&mut index, 9, 0, 2, Some(1)));
-    }
-
-    #[test]
-    fn a_pinned_mirror_is_out_of_the_way_of_eviction_until_it_is_unpinned() {
-        let (mut index, id) = (MirrorIndex::default(), object(0).id);
-        write(&mut index, 0, 0, 0, Some(1));
-        index.set_pinned(id, true);
-        index.touch(id, LoadId(1));
-        assert!(index.by_age.is_empty());
-        index.set_pinned(id, false);
-        assert!(index.shrink_to(0, None, &mut Vec::new()) && index.get(id).is_none());
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn the_budget_holds_and_pinned_or_open_mirrors_stay(
-            steps in prop::collection::vec((0..8u8, 0..3usize, 0..4u64, 0..8u8), 0..200),
-        ) {
-            let mut index = MirrorIndex::default();
-            for number in [0, 1] {
-                write(&mut index, number, 0, 0, Some(1));
-            }
-            index.set_pinned(object(0).id, true);
-            index.open.add_reader(object(1).id);
-            for (number, block, load, action) in steps {
-                match (action, index.get(object(number).id).map(|r| r.mirror.clone())) {
-                    (0, Some(mirror)) => index.drop_block(&mirror, block),
-                    (1, _) => drop(write(&mut index, number, block, load, None)),
-                    _ => drop(write(&mut index, number, block, load, Some(1))),
-                }
-                let held = |r: &MirrorState| map_cost(&r.mirror.object) + in_pages(r.cached_bytes);
-                prop_assert_eq!(index.used_bytes, index.records().map(held).sum::<u64>());
-                prop_assert!(index.used_bytes <= LIMIT);
-                prop_assert!(index.get(object(0).id).is_some() && index.get(object(1).id).is_some());
-            }
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,128 @@
+//! Reclaiming a device's segments ahead of the writer.
+//!
+//! Reclaiming reads, writes and syncs. Under the allocator that would hold up every device for each
+//! one's sake, so a device has a *cleaner* of its own, which takes the allocator only to choose a
+//! segment and to lay out its survivors. It runs while data is being written and the device has few
+//! free segments. A small device cannot spare those, and is reclaimed under the allocator.
+
+use std::io;
+use std::sync::Arc;
+
+use tierio_store::extents::{Device, DeviceId, Log, SEGMENT_BYTES, SegmentId, Stream};
+
+use super::reclaim::erase_if_empty;
+use super::{Allocator, Disk, Move, ReclaimFor, WriteClass, commit_bytes, wanted_segments};
+
+/// A cleaner keeps this part of its device free, besides what the allocator insists on.
+const SPARE_SHARE: usize = 64;
+const MAX_SPARE_SEGMENTS: usize = 16;
+const ALLOCATORS_SEGMENTS: usize = 3;
+
+fn spare_segments(log: &Log, device: DeviceId) -> usize {
+    MAX_SPARE_SEGMENTS.min(log.all_segments(&[device]) / SPARE_SHARE)
+}
+
+pub fn has_cleaner(log: &Log, device: DeviceId) -> bool {
+    spare_segments(log, device) > 0
+}
+
+fn is_due(log: &Log, device: DeviceId) -> bool {
+    has_cleaner(log, device)
+        && log.free_segments(&[device]) < ALLOCATORS_SEGMENTS + spare_segments(log, device)
+}
+
+/// The devices that evict for room. Fast ones move their values down instead, if there are others.
+fn evicting_group(disk: &Disk) -> Vec<DeviceId> {
+    let classes = disk.classes();
+    if classes.has_both() { classes.capacity } else { classes.all() }
+}
+
+pub struct Cleaner {
+    disk: Arc<Disk>,
+    device: Arc<Device>,
+    purpose: ReclaimFor,
+}
+
+impl Cleaner {
+    /// Gives the allocator for new data, once the devices have room or no cleaner can make any.
+    pub async fn allocator_with_room(disk: &Arc<Disk>, purpose: ReclaimFor) -> Allocator<'_> {
+        let (mut allocator, mut cleaning) = (disk.allocator().await, disk.cleaning.subscribe());
+        for number in evicting_group(disk) {
+            if let Some(device) =
+                disk.store.device(number).filter(|_| is_due(allocator.log(), number))
+                && disk.cleaning.send_if_modified(|busy| busy.insert(number))
+            {
+                tokio::spawn(Self { disk: disk.clone(), device, purpose }.run());
+            }
+        }
+        loop {
+            let (group, log) = (evicting_group(disk), allocator.log());
+            let wanted = wanted_segments(log, &group, commit_bytes(SEGMENT_BYTES));
+            if cleaning.borrow_and_update().is_empty() || log.free_segments(&group) >= wanted {
+                return allocator;
+            }
+            drop(allocator);
+            let _ = cleaning.changed().await;
+            allocator = disk.allocator().await;
+        }
+    }
+
+    async fn run(self) {
+        // What fails here has been counted, and the allocator then tries by itself.
+        while self.clean_one().await.unwrap_or(false) {
+            self.disk.cleaning.send_modify(|_| ());
+        }
+        self.disk.cleaning.send_modify(|busy| _ = busy.remove(&self.device.number));
+    }
+
+    /// Returns whether a segment has been freed.
+    async fn clean_one(&self) -> io::Result<bool> {
+        let (disk, number) = (&*self.disk, self.device.number);
+        // The device's turn keeps an outage or a drain from rebuilding its free list meanwhile.
+        let Ok(_turn) = self.device.turn.try_lock() else { return Ok(false) };
+        let (mut allocator, group) = (disk.allocator().await, evicting_group(disk));
+        if !group.contains(&number) || !is_due(allocator.log(), number) {
+            return Ok(false);
+        }
+        let chosen = allocator.choose_segment(&[number], &group, self.purpose).await?;
+        // Moving more than this would gain too little to ever catch up.
+        let Some((segment, plan)) = chosen.filter(|(_, plan)| plan.bytes < SEGMENT_BYTES / 8 * 7)
+        else {
+            return Ok(false);
+        };
+        disk.index().placements_mut().segments_mut().hold(segment);
+        drop(allocator);
+        let moved = self.move_survivors(plan).await;
+        if !self.erase(segment, moved)? {
+            return Ok(false);
+        }
+        // As in `Allocator::reclaim`, the erasure is written before the segment is reused.
+        let written = disk.store.ledger.write().await;
+        disk.allocator().await.log().free(segment);
+        written.map(|()| true)
+    }
+
+    async fn move_survivors(&self, mut plan: Move) -> io::Result<()> {
+        let disk = &*self.disk;
+        plan.read(disk).await?;
+        if plan.is_empty() {
+            return Ok(());
+        }
+        let (mut allocator, group) = (disk.allocator().await, evicting_group(disk));
+        let (log, needed_bytes) = (allocator.log(), commit_bytes(plan.bytes));
+        let has_room =
+            |devices: &&[DeviceId]| log.available_bytes(devices, Stream::Survivors) >= needed_bytes;
+        // Survivors stay on their device if they can, so that only that has to be synced.
+        let own = group.chunks(1).filter(|one| *one == [self.device.number]);
+        let Some(devices) = own.chain([&group[..]]).find(has_room) else { return Ok(()) };
+        let underway = plan.lay_out(&mut allocator, devices, WriteClass::Survivors);
+        drop(allocator);
+        plan.finish(disk, WriteClass::Survivors, underway).await.map(drop)
+    }
+
+    fn erase(&self, segment: SegmentId, moved: io::Result<()>) -> io::Result<bool> {
+        let mut index = self.disk.index();
+        index.placements_mut().segments_mut().release(segment);
+        moved.and_then(|()| erase_if_empty(&self.disk, &mut index, segment))
+    }
+}
