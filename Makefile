@@ -9,7 +9,7 @@ LIBCLANG_14 ?= /usr/lib/llvm-14/lib
 MOONCAKE_VERSION := 0.3.13.post1
 MOONCAKE := target/mooncake/.installed-$(MOONCAKE_VERSION)
 RUNAI_VERSION := 0.18.0
-RUNAI := target/runai/.installed-$(RUNAI_VERSION)
+RUNAI := target/runai/.installed-s3-$(RUNAI_VERSION)
 export PATH := $(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
 
 # The tests make mount namespaces and loop devices. Only they run as root, not the build.
@@ -23,7 +23,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
 .PHONY: test-ceph test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
-.PHONY: bench-scale bench-vllm test-rust test-python release-build
+.PHONY: bench-cores bench-links bench-scale bench-vllm test-rust test-python release-build
 
 test: test-rust $(if $(ONLY),,test-python)
 
@@ -76,6 +76,7 @@ lint: tools
 	python -m benches.chart --check
 
 bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-vllm bench-tensors bench-load
+bench: bench-links bench-cores
 
 bench-load: tools
 	cargo build --locked --release
@@ -106,11 +107,18 @@ bench-vllm: frameworks-package
 bench-tensors: package $(RUNAI)
 	PYTHONPATH=$(dir $(RUNAI)) $(VENV)/bin/python -m benches.tensors $(BENCH)
 
-# Without dependencies, since it uses the tools' PyTorch.
+bench-links: package $(RUNAI)
+	$(AS_ROOT) env PYTHONPATH=$(dir $(RUNAI)) $(VENV)/bin/python -m benches.links $(BENCH)
+
+bench-cores: package
+	$(AS_ROOT) $(VENV)/bin/python -m benches.cores $(BENCH)
+
+# Without its dependencies, since it uses the tools' PyTorch.
 $(RUNAI): | tools
 	rm -rf $(@D)
 	python -m pip install --quiet --root-user-action ignore --no-deps --target $(@D) \
-		runai-model-streamer==$(RUNAI_VERSION) humanize==4.17.0
+		runai-model-streamer==$(RUNAI_VERSION) runai-model-streamer-s3==$(RUNAI_VERSION)
+	python -m pip install --quiet --root-user-action ignore --target $(@D) humanize==4.17.0 boto3==1.45.11
 	touch $@
 
 # Measuring a real fabric needs neither the peers nor root.

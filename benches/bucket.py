@@ -1,11 +1,11 @@
-"""The distant bucket of `tools/slow_s3.py`, with its default latency and rates."""
+"""The distant bucket of `tools/slow_s3.py`, by default with its own latency and rates."""
 
 import json
 import os
 import subprocess
 import sys
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +37,10 @@ def bucket_environment(url: str, home: Path) -> dict[str, str]:
 
 
 @contextmanager
-def slow_bucket(root: Path, host: str = "127.0.0.1") -> Iterator[Bucket]:
-    command: list[str | Path] = [sys.executable, SLOW_S3, root, "--host", host]
+def slow_bucket(
+    root: Path, host: str = "127.0.0.1", options: Sequence[str] = ()
+) -> Iterator[Bucket]:
+    command: list[str | Path] = [sys.executable, SLOW_S3, root, "--host", host, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout

@@ -1,7 +1,7 @@
 """Run each case at its usual size and at ten times that, and compare the cost of a unit of work.
 
 Every byte that is read is checked. It makes its own namespaces, which takes root, and needs
-about 8 GB of disk and 13 GB of memory.
+about 8 GB of disk and 4 GB of memory.
 """
 
 import argparse

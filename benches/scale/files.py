@@ -2,43 +2,23 @@
 
 import json
 import os
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from ..common import GIB, KIB, Served
 from ..pattern import require_same
-from ..pool.network import detach
 from .meter import Meter
 
 FILES_PER_DIRECTORY, WORKERS = 1000, 16
-# A page of data and one of its map.
+# A pinned file takes a page of data and one of its map. Others take about 100 bytes of a pack.
 MIRROR_BYTES = 8 * KIB
-# With the inodes, and the node's and the kernel's names.
-MEMORY_BYTES_PER_FILE = 13 * KIB
 CONTENTS = 997
 STALL_SECONDS = 120
 # Or names would expire only in the longer run.
 TTL = "--ttl=1d"
-
-
-@contextmanager
-def own_file_system(meter: Meter) -> Iterator[None]:
-    """In memory, since a million syncs of a disk would hide what the node itself costs."""
-    needed = meter.size * MEMORY_BYTES_PER_FILE
-    available = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * KIB
-    if available < needed:
-        raise SystemExit(f"{meter.size:,} files need {needed // GIB} GiB of memory; try --factor")
-    options = f"-osize={GIB + needed},nr_inodes=0"
-    subprocess.run(["mount", "-ttmpfs", options, "tmpfs", meter.folder], check=True)
-    try:
-        yield
-    finally:
-        detach(meter.folder)
 
 
 def content_of(name: str) -> bytes:
@@ -80,43 +60,42 @@ def require_count(what: str, actual: int, expected: int) -> None:
         raise SystemExit(f"{what}: {actual:,}, and not {expected:,}")
 
 
-def await_verified(node: Served, size: int) -> None:
-    verified, deadline = -1, 0.0
-    while (now := node.stats("disk")["verified_bytes"]) < size:
-        if now > verified:
-            verified, deadline = now, time.monotonic() + STALL_SECONDS
+def await_written(node: Served, size: int) -> None:
+    written, deadline = -1, 0.0
+    while (now := node.stats("disk")["written_bytes"]) < size:
+        if now > written:
+            written, deadline = now, time.monotonic() + STALL_SECONDS
         if time.monotonic() > deadline:
-            require_count("bytes cached and verified", verified, size)
+            require_count("bytes cached", written, size)
         time.sleep(0.1)
 
 
 def go_through(meter: Meter, per_directory: int) -> None:
-    with own_file_system(meter):
-        origin, names = make_origin(meter, per_directory)
-        size = sum(len(content_of(name)) for name in names)
-        options = "--memory=128M", f"--disk={GIB + meter.size * MIRROR_BYTES}"
-        with meter.node(*options) as node:
-            with meter.mounted(node, origin, TTL) as folder, meter.step("Walk", node):
-                found = sum(len(files) for _, _, files in os.walk(folder))
-            require_count("files found", found, meter.size)
-            # On a new mount, whose names the kernel does not have from the walk.
-            with meter.mounted(node, origin, TTL) as folder:
-                with meter.step("`stat`", node):
-                    to_each(stat, folder, names)
-                with meter.step("Read and cache", node):
-                    to_each(read, folder, names)
-                    await_verified(node, size)
-            with meter.step("`tierio ls`", node):
-                listing = node.command("ls", "--json")
-            require_count("files listed", len(json.loads(listing)), meter.size)
-        with (
-            meter.node(*options, step="Restart after `kill -9`") as node,
-            meter.mounted(node, origin, TTL) as folder,
-        ):
-            with meter.step("Read from the cache", node):
+    origin, names = make_origin(meter, per_directory)
+    size = sum(len(content_of(name)) for name in names)
+    options = "--memory=128M", f"--disk={GIB + meter.size * MIRROR_BYTES}"
+    with meter.node(*options) as node:
+        with meter.mounted(node, origin, TTL) as folder, meter.step("Walk", node):
+            found = sum(len(files) for _, _, files in os.walk(folder))
+        require_count("files found", found, meter.size)
+        # On a new mount, whose names the kernel does not have from the walk.
+        with meter.mounted(node, origin, TTL) as folder:
+            with meter.step("`stat`", node):
+                to_each(stat, folder, names)
+            with meter.step("Read and cache", node):
                 to_each(read, folder, names)
-            (mount,) = node.stats("mounts")
-            require_count("bytes fetched again", mount["origin"]["fetched_bytes"], 0)
+                await_written(node, size)
+        with meter.step("`tierio ls`", node):
+            listing = node.command("ls", "--json")
+        require_count("files listed", len(json.loads(listing)), meter.size)
+    with (
+        meter.node(*options, step="Restart after `kill -9`") as node,
+        meter.mounted(node, origin, TTL) as folder,
+    ):
+        with meter.step("Read from the cache", node):
+            to_each(read, folder, names)
+        (mount,) = node.stats("mounts")
+        require_count("bytes fetched again", mount["origin"]["fetched_bytes"], 0)
 
 
 def in_tree(meter: Meter) -> None:
@@ -129,13 +108,12 @@ def in_one_directory(meter: Meter) -> None:
 
 def beside_pins(meter: Meter) -> None:
     """Half of the files are pinned, and the others evict one another from what is left."""
-    with own_file_system(meter):
-        origin, names = make_origin(meter, meter.size // 2)
-        options = "--memory=128M", f"--disk={meter.size * MIRROR_BYTES * 6 // 10}"
-        with meter.node(*options) as node, meter.mounted(node, origin, TTL) as folder:
-            with meter.step("Pin half", node):
-                node.command("pin", (folder / names[0]).parent)
-            with meter.step("Read the others", node):
-                to_each(read, folder, names[meter.size // 2 :])
-            if not node.stats("disk")["evicted_files"]:
-                raise SystemExit("nothing was evicted")
+    origin, names = make_origin(meter, meter.size // 2)
+    options = "--memory=128M", f"--disk={meter.size * (MIRROR_BYTES + 64) // 2}"
+    with meter.node(*options) as node, meter.mounted(node, origin, TTL) as folder:
+        with meter.step("Pin half", node):
+            node.command("pin", (folder / names[0]).parent)
+        with meter.step("Read the others", node):
+            to_each(read, folder, names[meter.size // 2 :])
+        if not node.stats("disk")["evicted_files"]:
+            raise SystemExit("nothing was evicted")

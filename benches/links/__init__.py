@@ -1,0 +1,1 @@
+"""Cold loads over links of several kinds."""
