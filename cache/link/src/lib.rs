@@ -153,6 +153,12 @@ impl Link {
         usize::try_from(by_time).unwrap_or(usize::MAX).min(by_memory).clamp(1, MAX_SPAN_BLOCKS)
     }
 
+    /// How many blocks one request gets in the time that it first has to wait.
+    pub fn blocks_per_latency(&self) -> usize {
+        let blocks = self.slots.latency().as_micros() / self.block_time.lock().as_micros().max(1);
+        usize::try_from(blocks).unwrap_or(usize::MAX)
+    }
+
     /// How far ahead of a reader prefetch has to be to keep the link full, in blocks.
     pub fn window_blocks(&self) -> usize {
         2 * self.slots.prefetch_limit() * MAX_SPAN_BLOCKS

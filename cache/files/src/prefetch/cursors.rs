@@ -46,6 +46,10 @@ impl Cursors {
         stepped
     }
 
+    pub fn is_any_busy(&self) -> bool {
+        self.all.front().is_some_and(|cursor| cursor.moved.elapsed() < IDLE_AFTER)
+    }
+
     pub fn latest_place(&self) -> usize {
         self.all.front().map_or(0, |cursor| cursor.place)
     }

@@ -18,6 +18,7 @@ use super::trail::{ReadOrder, Trail};
 pub const MAX_EARNED_PER_TOUCH: usize = 16;
 /// What a touched tensor, or a load that begins as it did before, earns at once.
 const MAX_GRANT_BLOCKS: usize = 256;
+const MIN_AMPLE_BLOCKS: usize = 256;
 /// This many touches are replayed when a route arrives, just after the touch that asked for it.
 const RECENT_TOUCHES: usize = 32;
 
@@ -32,9 +33,21 @@ pub struct Limits {
     /// The disk can take the whole load, so blocks may be fetched in any order.
     pub whole: bool,
     pub span_blocks: usize,
+    /// A span that is shorter would arrive hardly any sooner, for the origin's latency.
+    pub least_span_blocks: usize,
     pub connections: usize,
     /// Nothing is on its way for this load.
     pub is_idle: bool,
+    /// A reader is at work, with whom prefetch shares the machine.
+    pub has_busy_reader: bool,
+}
+
+impl Limits {
+    /// With this much ahead of it, a reader does not wait for the link. Going further would only take
+    /// CPU and fresh memory from it, so the rest waits until it pauses.
+    fn ample_blocks(self) -> usize {
+        MIN_AMPLE_BLOCKS.max(self.span_blocks * self.connections * 3 / 2)
+    }
 }
 
 pub struct PrefetchPlan {
@@ -239,13 +252,17 @@ impl PrefetchPlan {
             None if credit > 0 && limits.whole => (self.left_out(limits)?, credit),
             None => return None,
         };
+        if limits.has_busy_reader && gap.lead.min(self.unread_blocks) > limits.ample_blocks() {
+            return None;
+        }
         // Short spans come sooner: near a reader, and at the end, where they keep all connections
         // busy.
         let enough = limits.span_blocks * limits.connections;
         let guide = self.guide().filter(|_| !self.is_filling);
         let left = guide.and_then(|guide| guide.left_from(&self.files, &gap, enough));
         let left = left.unwrap_or(self.uncovered_blocks);
-        let most = limits.span_blocks.min(gap.lead / 2).min(left / limits.connections);
+        let short = (gap.lead / 2).min(left / limits.connections).max(limits.least_span_blocks);
+        let most = limits.span_blocks.min(short);
         let Leg { place, blocks } = gap.leg;
         let end = blocks.end.min(blocks.start + most.clamp(1, credit));
         let covered = (blocks.start..end).find(|&block| self.files[place].covered.contains(block));

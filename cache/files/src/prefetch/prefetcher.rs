@@ -16,6 +16,7 @@ use tierio_types::load::Load;
 use tierio_types::object::BLOCK_BYTES;
 use tokio::sync::Notify;
 
+use super::cursors::IDLE_AFTER;
 use super::plan::{Limits, PrefetchPlan};
 use super::route::Leg;
 use super::shard_checks::ShardChecks;
@@ -25,8 +26,9 @@ use crate::cache::{Ahead, FileCache};
 use crate::fetch::{BlockSource, Span};
 use crate::view::View;
 
-/// Carries a plan from the close of one shard to the open of the next.
-const LINGER: Duration = Duration::from_secs(3);
+/// Carries a plan from the close of one shard to the open of the next. It follows the half second
+/// after which a reader counts as idle.
+const LINGER: Duration = Duration::from_millis(2500);
 const SHARD_LOOKUPS_AT_ONCE: usize = 16;
 
 pub struct Prefetcher {
@@ -59,6 +61,7 @@ pub struct PrefetcherState {
 enum Step {
     Fetch(Span),
     WaitForMemory,
+    WaitForPause,
     WaitForReaders,
 }
 
@@ -228,6 +231,10 @@ impl Prefetcher {
                     drop(slot);
                     self.cache.memory.changed().await;
                 }
+                Step::WaitForPause => {
+                    drop(slot);
+                    let _ = tokio::time::timeout(IDLE_AFTER, self.progressed.notified()).await;
+                }
                 Step::WaitForReaders => {
                     drop(slot);
                     if tokio::time::timeout(LINGER, self.progressed.notified()).await.is_err() {
@@ -254,8 +261,10 @@ impl Prefetcher {
             window_blocks,
             whole: fits && !self.load.has_disk_refused(),
             span_blocks: self.link.span_blocks(window_blocks),
+            least_span_blocks: self.link.blocks_per_latency(),
             connections: self.link.slots.prefetch_limit(),
             is_idle: state.errands == 0 && !state.study.is_running,
+            has_busy_reader: state.plan.cursors().is_any_busy(),
         };
         while let Some(Leg { place, blocks }) = state.plan.next(limits)
             && let Some(source) = &state.sources[place]
@@ -271,7 +280,7 @@ impl Prefetcher {
                 Ahead::NoMemory => return Step::WaitForMemory,
             }
         }
-        Step::WaitForReaders
+        if limits.has_busy_reader { Step::WaitForPause } else { Step::WaitForReaders }
     }
 }
 

@@ -26,6 +26,8 @@ use crate::sink::is_temporary;
 use crate::{Bookmark, ListingPage};
 
 const NAMES_PER_PAGE: usize = 256;
+/// A lookup tries to open a file of up to this size, to learn whether it may be read.
+const MAX_TRIED_BYTES: u64 = 256 << 10;
 
 pub fn classify(error: io::Error) -> Error {
     match error.kind() {
@@ -106,7 +108,13 @@ impl DirectoryTree {
 
     pub fn stat(&self, path: &Path) -> Result<Option<Entry>> {
         let parent = self.walk_to(path.parent().unwrap_or(path));
-        unless_absent(parent.and_then(|parent| self.describe(&parent, path)))
+        let found = unless_absent(parent.and_then(|parent| self.describe(&parent, path)))?;
+        Ok(found.map(|entry| {
+            // For a small file that is cached, asking again at its open would be most of the cost.
+            let is_small =
+                matches!(entry.kind, Kind::File(_)) && (1..=MAX_TRIED_BYTES).contains(&entry.size);
+            Entry { is_readable: is_small && self.open(path).is_ok(), ..entry }
+        }))
     }
 
     /// Opens a directory without following symlinks. The kernel has checked the caller's right to

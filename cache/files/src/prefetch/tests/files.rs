@@ -71,6 +71,17 @@ fn the_disk_is_read_ahead_of_a_loader_and_into_its_next_shard_but_not_for_header
     assert_eq!(near(&mut plan), Vec::from_iter(run(0, 80..100).chain(run(1, 0..12))));
 }
 
+#[test]
+fn prefetch_keeps_only_amply_ahead_of_a_busy_reader_and_fetches_the_rest_once_it_pauses() {
+    let (mut plan, busy) = (model(3, 400), Limits { has_busy_reader: true, ..WHOLE });
+    (0..100).for_each(|block| _ = plan.touch(0, block));
+    assert!((256..270).contains(&drain(&mut plan, busy).len()));
+    (100..200).for_each(|block| _ = plan.touch(0, block));
+    assert!((90..110).contains(&drain(&mut plan, busy).len()));
+    drain(&mut plan, WHOLE);
+    assert_eq!(plan.uncovered_blocks, 0);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

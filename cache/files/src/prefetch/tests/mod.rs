@@ -9,8 +9,15 @@ use std::ops::Range;
 use super::plan::{Limits, PrefetchPlan};
 use super::route::Leg;
 
-const WHOLE: Limits =
-    Limits { window_blocks: 64, whole: true, span_blocks: 8, connections: 4, is_idle: true };
+const WHOLE: Limits = Limits {
+    window_blocks: 64,
+    whole: true,
+    span_blocks: 8,
+    least_span_blocks: 0,
+    connections: 4,
+    is_idle: true,
+    has_busy_reader: false,
+};
 const WINDOW: Limits = Limits { whole: false, ..WHOLE };
 /// Earlier fetches are still under way.
 const BUSY: Limits = Limits { is_idle: false, ..WHOLE };
