@@ -6,6 +6,7 @@ model knows nothing of memory bandwidth, or of what a lock costs once cores cont
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -45,10 +46,15 @@ def print_cost(title: str, cost: Figures, count: float, size: int) -> None:
     common.print_row(title, *times, f"{rate * size / 1e9:.0f} GB/s", f"{rate * cpu:.0f}")
 
 
-def measure_kv(folder: Path, size: int, rounds: int) -> None:
+def measure_kv(folder: Path, size: int, rounds: int, on_devices: bool = True) -> None:
+    devices = [folder / name for name in ("a", "b") if on_devices]
+    for path in devices:
+        path.touch()
+        os.truncate(path, 3 * GIB // 2)
+    disks = ["--disk=0", *(f"--device={path}" for path in devices)] if devices else ["--disk=3G"]
     values = common.cut(common.random_bytes(GIB), size)
     buffers, parts = common.cut(memoryview(bytearray(GIB)), size), common.batches(len(values), 128)
-    with common.served(folder, "--memory=2G", "--disk=3G") as node:
+    with common.served(folder, "--memory=2G", *disks) as node:
         kv, keys = node.node.kv("bench"), common.make_keys(0, 0)
 
         def put() -> None:
@@ -67,7 +73,8 @@ def measure_kv(folder: Path, size: int, rounds: int) -> None:
         get()
         turns = {"Put": partial(cost_of, node, put), "Get": partial(cost_of, node, get)}
         for name, cost in common.take_turns(turns, rounds).items():
-            print_cost(f"{name} of {common.size_name(size)}", cost, len(values), size)
+            title = f"{name} of {common.size_name(size)}{'' if devices else ', without devices'}"
+            print_cost(title, cost, len(values), size)
 
 
 def measure_blocks(folder: Path, rounds: int) -> None:
@@ -94,6 +101,7 @@ def main() -> None:
     ceiling = f"Ceiling on {CORES} cores", "Cores in use there"
     common.print_head("Operation", "CPU", "Serial share", "Busiest lock", *ceiling)
     parts = [partial(measure_kv, size=size) for size in (4 * KIB, 64 * KIB, MIB)]
+    parts.append(partial(measure_kv, size=MIB, on_devices=False))
     for measure in (*parts, partial(measure_blocks)):
         with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:
             measure(Path(name), rounds=options.rounds)

@@ -123,5 +123,7 @@ def run(link: Link, origin: Path, work: Path, rounds: int, backed_bytes: int) ->
             **{name: partial(through_tierio, how) for name, how in through_mount.items()},
             RUNAI: partial(alone, lambda: {"seconds": runai(source)}),
         }
+        if link.has_tls:
+            del turns[RUNAI]  # It did not take this bucket's certificate.
         medians = common.take_turns({one: tensors.logged(one, turns[one]) for one in turns}, rounds)
     report(link, medians, sum(shard.stat().st_size for shard in shards_in(source)))

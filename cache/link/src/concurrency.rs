@@ -8,7 +8,8 @@
 //!
 //! Time goes in *rounds*, each long enough for a new request to get its first bytes. Requests that
 //! begin together also pause together, so the bytes of one round say little. Throughput is therefore
-//! worked out from what one request gets: its rate while it flows, its latency and its size.
+//! worked out from what one request gets: its rate while it flows, its latency and its size. A request
+//! that gets much less than one lately did shows that the link is full, and spares the probe.
 
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,12 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(50);
 const WORTHWHILE_GAIN: f64 = 1.15;
 /// A quarter fewer will do if they keep this share of it.
 const HARMLESS_SHARE: f64 = 0.95;
+/// The link counts as full while a request flows at less than this share of the best rate.
+const CROWDED_SHARE: f64 = 0.6;
+/// What is left of the best rate after a round, since links change.
+const BEST_RATE_DECAY: f64 = 0.99;
+/// Fewer bytes may have lain in a socket's buffer, and so say nothing of a rate.
+const MIN_RATED_BYTES: u64 = 3 << 20;
 const FIRST_REST_ROUNDS: u32 = 4;
 const LONGEST_REST_ROUNDS: u32 = 256;
 /// A round with fewer failures than one in so many requests shows only a flaky origin.
@@ -30,6 +37,8 @@ struct Round {
     bytes: u64,
     /// How long those bytes took, summed over the requests.
     flowing: Duration,
+    /// The longest that a request has waited for its next bytes.
+    longest_gap: Duration,
     answers: u32,
     failures: u32,
     /// Prefetch had to wait for the limit, so throughput says something about that.
@@ -42,6 +51,7 @@ struct Round {
 struct Probe {
     limit: usize,
     throughput: f64,
+    began: Instant,
 }
 
 pub struct Concurrency {
@@ -55,6 +65,8 @@ pub struct Concurrency {
     least_latency: Option<Duration>,
     /// The size of a request, as a moving average.
     request_bytes: Option<u64>,
+    /// The most bytes a second that requests have lately flowed at.
+    best_rate: f64,
     probe: Option<Probe>,
     /// The rounds that are left before the next is judged.
     resting_rounds: u32,
@@ -72,6 +84,7 @@ impl Concurrency {
             latency: None,
             least_latency: None,
             request_bytes: None,
+            best_rate: 0.0,
             probe: None,
             resting_rounds: 0,
             next_rest_rounds: FIRST_REST_ROUNDS,
@@ -113,6 +126,7 @@ impl Concurrency {
     pub fn note_bytes(&mut self, bytes: usize, took: Duration, now: Instant) -> bool {
         self.round.bytes += bytes as u64;
         self.round.flowing += took;
+        self.round.longest_gap = self.round.longest_gap.max(took);
         self.advance(now)
     }
 
@@ -123,24 +137,32 @@ impl Concurrency {
             return false;
         }
         self.round_began = Some(now);
-        let Round { bytes, flowing, answers, failures, was_limited, was_over_limit } =
+        let Round { bytes, flowing, longest_gap, answers, failures, was_limited, was_over_limit } =
             std::mem::take(&mut self.round);
+        let rate = bytes as f64 / flowing.max(Duration::from_micros(1)).as_secs_f64();
+        self.best_rate *= BEST_RATE_DECAY;
+        if bytes >= MIN_RATED_BYTES {
+            self.best_rate = self.best_rate.max(rate);
+        }
+        // Until a probe's new requests have had bytes, the others know nothing of them.
+        let settling = length + self.least_latency() + longest_gap;
+        let is_settled = self.probe.as_ref().is_none_or(|probe| probe.began + settling <= now);
         if failures > 1 && failures * REQUESTS_PER_FAILURE > answers + failures {
             self.limit = (self.limit * 2 / 3).max(MIN_LIMIT).min(self.limit);
             (self.probe, self.probes_down_next) = (None, false);
             (self.resting_rounds, self.next_rest_rounds) = (FIRST_REST_ROUNDS, FIRST_REST_ROUNDS);
         } else if self.resting_rounds > 0 {
             self.resting_rounds -= 1;
-        } else if was_limited && !was_over_limit && bytes > 0 {
+        } else if was_limited && !was_over_limit && is_settled && bytes > 0 {
             let waiting = self.latency.unwrap_or_default().as_secs_f64()
                 / self.request_bytes.unwrap_or(bytes) as f64;
-            let seconds_per_byte = flowing.as_secs_f64() / bytes as f64 + waiting;
-            self.judge(self.limit as f64 / seconds_per_byte);
+            let is_crowded = rate < self.best_rate * CROWDED_SHARE;
+            self.judge(self.limit as f64 / (1.0 / rate + waiting), is_crowded, now);
         }
         true
     }
 
-    fn judge(&mut self, throughput: f64) {
+    fn judge(&mut self, throughput: f64, is_crowded: bool, now: Instant) {
         let is_worse = |probe: &Probe| match self.limit > probe.limit {
             true => throughput < probe.throughput * WORTHWHILE_GAIN,
             false => throughput < probe.throughput * HARMLESS_SHARE,
@@ -155,15 +177,15 @@ impl Concurrency {
         let goes_down = self.probes_down_next && self.limit > USUAL_LIMIT;
         let next = match goes_down {
             true => (self.limit * 3 / 4).max(USUAL_LIMIT),
+            false if is_crowded => self.limit,
             false => (self.limit * 2).min(self.ceiling),
         };
         if next == self.limit || (self.probes_down_next && !goes_down && self.probe.is_some()) {
             return self.rest();
         }
         self.probes_down_next = goes_down;
-        self.probe = Some(Probe { limit: std::mem::replace(&mut self.limit, next), throughput });
-        // New requests bring nothing in their first round.
-        self.resting_rounds = 1;
+        let limit = std::mem::replace(&mut self.limit, next);
+        self.probe = Some(Probe { limit, throughput, began: now });
     }
 
     fn rest(&mut self) {
@@ -175,6 +197,8 @@ impl Concurrency {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
 
     const STEP: Duration = Duration::from_millis(10);
@@ -202,8 +226,8 @@ mod tests {
             concurrency.note_limited(limit);
             (0..admitted).for_each(|_| concurrency.note_answer(latency, 1 << 30));
             (origin.admitted..limit).for_each(|_| concurrency.note_failure(*now));
-            let took = STEP * admitted.try_into().unwrap();
-            concurrency.note_bytes(flowing * random.usize(90_000..110_000), took, *now);
+            let bytes = flowing * random.usize(90_000..110_000) / admitted;
+            (0..admitted).for_each(|_| _ = concurrency.note_bytes(bytes, STEP, *now));
             (flowed, limits) = (flowed + flowing, limits + limit);
         }
         let steps = seconds * 100;
@@ -255,13 +279,32 @@ mod tests {
                 0..5 => {}
                 5 => (0..limit).for_each(|_| concurrency.note_answer(latency, 3_000_000)),
                 _ => {
-                    let took = STEP * limit.try_into().unwrap();
-                    concurrency.note_bytes(limit.min(streams) * 100_000, took, now);
+                    let bytes = limit.min(streams) * 100_000 / limit;
+                    (0..limit).for_each(|_| _ = concurrency.note_bytes(bytes, STEP, now));
                 }
             }
             lowest = if step > 200 { lowest.min(limit) } else { lowest };
         }
         assert!(lowest >= streams * 2 / 3, "{lowest}");
+    }
+
+    #[test]
+    fn a_full_link_that_delivers_in_bursts_is_not_taken_for_one_with_room() {
+        let (mut concurrency, mut now) = (Concurrency::new(256), Instant::now());
+        let (mut waiting, mut highest) = (VecDeque::new(), 0);
+        // The link sends a block to each request in turn.
+        for _ in 0..10_000 {
+            now += STEP / 4;
+            let limit = concurrency.limit();
+            while waiting.len() < limit {
+                concurrency.note_answer(3 * STEP, 8 << 20);
+                waiting.push_back(now);
+            }
+            concurrency.note_limited(waiting.len());
+            concurrency.note_bytes(1 << 20, now - waiting.pop_front().unwrap(), now);
+            highest = highest.max(limit);
+        }
+        assert!(highest <= 2 * USUAL_LIMIT, "{highest}");
     }
 
     #[test]

@@ -89,6 +89,23 @@ fn a_damaged_one_is_fetched_again_and_its_neighbours_are_not() {
 }
 
 #[test]
+fn a_pack_that_has_lost_its_end_keeps_the_files_before_that() {
+    let (world, bucket) = World::with_bucket();
+    let files = put_files(&bucket, "set", 20, 5000);
+    world.mount("s3://b", &[]);
+    world.run(&["warm", "mnt"]);
+    let pack = std::fs::File::options().write(true).open(&world.mirror_files("data")[0]).unwrap();
+    pack.set_len(pack.metadata().unwrap().len() - 6000).unwrap();
+    let sent_bytes = bucket.server.sent_bytes();
+
+    kill_and_mount_again(&world, &[]);
+    world.run(&["warm", "mnt"]);
+    assert_eq!((world.complete().len(), world.stat("/disk/damage_found")), (20, 2));
+    read_all(&world, &files);
+    assert!(bucket.server.sent_bytes() - sent_bytes < 11_000);
+}
+
+#[test]
 fn a_flood_of_them_keeps_to_the_budget_and_spares_those_that_are_pinned_or_open() {
     let (world, bucket) = World::with_bucket();
     let (kept, flood) =

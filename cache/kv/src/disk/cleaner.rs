@@ -40,7 +40,6 @@ fn evicting_group(disk: &Disk) -> Vec<DeviceId> {
 pub struct Cleaner {
     disk: Arc<Disk>,
     device: Arc<Device>,
-    purpose: ReclaimFor,
 }
 
 impl Cleaner {
@@ -50,15 +49,18 @@ impl Cleaner {
         for number in evicting_group(disk) {
             if let Some(device) =
                 disk.store.device(number).filter(|_| is_due(allocator.log(), number))
-                && disk.cleaning.send_if_modified(|busy| busy.insert(number))
+                && disk.cleaning.send_if_modified(|busy| busy.insert(number, purpose).is_none())
             {
-                tokio::spawn(Self { disk: disk.clone(), device, purpose }.run());
+                tokio::spawn(Self { disk: disk.clone(), device }.run());
             }
         }
         loop {
-            let (group, log) = (evicting_group(disk), allocator.log());
-            let wanted = wanted_segments(log, &group, commit_bytes(SEGMENT_BYTES));
-            if cleaning.borrow_and_update().is_empty() || log.free_segments(&group) >= wanted {
+            let (log, bytes) = (allocator.log(), commit_bytes(SEGMENT_BYTES));
+            let has_room = |group: &Vec<DeviceId>| {
+                !group.is_empty() && log.free_segments(group) >= wanted_segments(log, group, bytes)
+            };
+            let groups = [disk.classes().fast, evicting_group(disk)];
+            if cleaning.borrow_and_update().is_empty() || groups.iter().any(has_room) {
                 return allocator;
             }
             drop(allocator);
@@ -84,7 +86,8 @@ impl Cleaner {
         if !group.contains(&number) || !is_due(allocator.log(), number) {
             return Ok(false);
         }
-        let chosen = allocator.choose_segment(&[number], &group, self.purpose).await?;
+        let purpose = disk.cleaning.borrow()[&number];
+        let chosen = allocator.choose_segment(&[number], &group, purpose).await?;
         // Moving more than this would gain too little to ever catch up.
         let Some((segment, plan)) = chosen.filter(|(_, plan)| plan.bytes < SEGMENT_BYTES / 8 * 7)
         else {

@@ -18,7 +18,7 @@ mod records;
 mod space;
 mod writer;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -70,8 +70,9 @@ pub struct Disk {
     last_refusal: Mutex<String>,
     /// How many commits have been laid out and not settled.
     underway: watch::Sender<usize>,
-    /// The devices whose cleaners are at work. It also fires for each segment that they free.
-    cleaning: watch::Sender<BTreeSet<DeviceId>>,
+    /// The devices whose cleaners are at work, each with what the latest commit wants room for. It
+    /// also fires for each segment that they free.
+    cleaning: watch::Sender<BTreeMap<DeviceId, ReclaimFor>>,
 }
 
 /// The devices that take new data.
@@ -133,7 +134,7 @@ impl Disk {
     #[cfg(test)]
     pub async fn until_cleaned(self: &Arc<Self>) {
         drop(Cleaner::allocator_with_room(self, ReclaimFor::Values).await);
-        let _ = self.cleaning.subscribe().wait_for(BTreeSet::is_empty).await;
+        let _ = self.cleaning.subscribe().wait_for(BTreeMap::is_empty).await;
     }
 
     pub fn classes(&self) -> Classes {

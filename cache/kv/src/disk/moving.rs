@@ -9,7 +9,7 @@ use tierio_store::extents::{
     Commit, DIRECTORY, DeviceId, Extent, Extents, ReadError, RecordAt, SEGMENT_BYTES, SegmentId,
     Source,
 };
-use tierio_store::health::Health;
+use tierio_store::health::{Health, is_full};
 use tierio_store::placements::{Placement, disk_bytes};
 
 use super::commit::{PendingCommit, Placed};
@@ -117,17 +117,28 @@ impl Move {
         }
         let bytes = self.bytes;
         let with_room = || async move {
-            let mut allocator = disk.allocator().await;
-            let takes_writes = |&number: &DeviceId| {
-                let device = disk.store.device(number);
-                device.is_some_and(|one| one.is_in_service())
-            };
-            let group: Vec<_> = group.iter().copied().filter(takes_writes).collect();
-            if group.is_empty() {
-                return Err(devices_are_full());
+            loop {
+                let (mut allocator, mut cleaning) =
+                    (disk.allocator().await, disk.cleaning.subscribe());
+                let takes_writes = |&number: &DeviceId| {
+                    let device = disk.store.device(number);
+                    device.is_some_and(|one| one.is_in_service())
+                };
+                let group: Vec<_> = group.iter().copied().filter(takes_writes).collect();
+                if group.is_empty() {
+                    return Err(devices_are_full());
+                }
+                let made = allocator.make_room_in(&group, bytes, class, purpose).await;
+                // A cleaner may hold the very segment that would make room.
+                if !made.as_ref().is_err_and(is_full)
+                    || cleaning.borrow_and_update().is_empty()
+                    || purpose != ReclaimFor::Values
+                {
+                    return made.map(|()| (allocator, group));
+                }
+                drop(allocator);
+                let _ = cleaning.changed().await;
             }
-            allocator.make_room_in(&group, bytes, class, purpose).await?;
-            Ok((allocator, group))
         };
         // Room is checked first, so nothing is read in vain. Puts go on during the read.
         drop(with_room().await?);

@@ -303,7 +303,7 @@ impl KeyIndex {
         self.note_change_of(slot);
         let (namespace, key) = (self.table.namespace_name(slot), self.table.key(slot));
         tracing::debug!(?namespace, key = %key.escape_ascii(), "evicting a key to make room");
-        self.placements.give_up(slot, Some(self.table.fingerprint_of(slot)));
+        self.give_up_record(slot);
         let fingerprint = self.unlink(slot);
         if self.policy.has(slot) {
             self.policy.evict(slot, fingerprint);

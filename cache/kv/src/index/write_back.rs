@@ -80,10 +80,18 @@ impl KeyIndex {
     pub(crate) fn drop_from_disk(&mut self, slot: Slot) {
         match self.table[slot].memory {
             Some(_) => {
-                self.placements.give_up(slot, Some(self.table.fingerprint_of(slot)));
+                self.give_up_record(slot);
                 self.place(slot, Placement::Nowhere);
             }
             None => self.evict(slot),
+        }
+    }
+
+    /// Clears the record of a value that is still right, without anyone waiting for a sync. A record
+    /// that has a former name is left to be cleared as a change.
+    pub(super) fn give_up_record(&mut self, slot: Slot) {
+        if !self.backlog.has_old_label(slot) {
+            self.placements.give_up(slot, Some(self.table.fingerprint_of(slot)));
         }
     }
 

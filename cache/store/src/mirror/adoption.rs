@@ -44,7 +44,8 @@ impl Mirrors {
 
     /// Gives the mirror of `old` to an object with the same bytes.
     pub async fn rename(self: &Arc<Self>, old: ObjectId, new: Object) {
-        if let Some(block) = self.unpack(old).await {
+        if let Some(block) = self.packed_bytes(old).await {
+            self.forget_packed(old).await;
             self.write(&new, 0, block, &Load::new(false)).await;
         }
         let Some(record) = self.index.lock().remove(old) else { return };

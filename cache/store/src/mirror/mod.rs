@@ -42,7 +42,7 @@ use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_local::report::{CachedFile, DiskStats};
 use tierio_types::clock::now_ms;
 use tierio_types::counter::Counter;
-use tierio_types::load::{Load, LoadId};
+use tierio_types::load::LoadId;
 use tierio_types::object::{Object, ObjectId};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
@@ -191,12 +191,15 @@ impl Mirrors {
 
     /// Pins or unpins the object. Returns whether that changed anything.
     pub async fn set_pinned(self: &Arc<Self>, object: &Object, pinned: bool) -> io::Result<bool> {
-        let owned = object.clone();
-        let has_changed = self.blocking(move |this| this.store_pin(&owned, pinned)).await?;
-        if pinned && let Some(data) = self.unpack(object.id).await {
-            self.write(object, 0, data, &Load::new(false)).await;
-        }
-        Ok(has_changed)
+        let (this, object) = (self.clone(), object.clone());
+        // A task of its own, so that a command which is stopped leaves no file in two places.
+        let pinning = self.background.spawn(async move {
+            if pinned {
+                this.unpack(&object).await;
+            }
+            this.blocking(move |this| this.store_pin(&object, pinned)).await
+        });
+        pinning.await?
     }
 
     fn store_pin(&self, object: &Object, pinned: bool) -> io::Result<bool> {

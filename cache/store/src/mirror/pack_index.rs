@@ -13,6 +13,8 @@ const MAX_PACKED_BYTES: u64 = 256 << 10;
 const MAX_PACK_BYTES: u64 = 8 << 20;
 /// Bounds the time that evicting a pack takes.
 const MAX_PACK_FILES: usize = 16384;
+/// Bounds this index, which takes about 250 bytes of memory for each.
+const MAX_PACKED_FILES: usize = 1 << 24;
 /// A pack is evicted whole, so it is no more than this part of the budget.
 const MIN_PACKS: u64 = 64;
 /// The last page of each of a pack's two files.
@@ -68,6 +70,10 @@ impl PackIndex {
 
     pub fn entries(&self) -> impl ExactSizeIterator<Item = &PackEntry> {
         self.files.values().map(|(_, entry)| entry)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.files.len() >= MAX_PACKED_FILES
     }
 
     pub fn pack_count(&self) -> usize {

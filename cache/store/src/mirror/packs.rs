@@ -13,9 +13,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::fs::FallocateFlags;
+use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::ReadWriteFlags;
 use tierio_io::arena::Buffer;
+use tierio_types::load::Load;
 use tierio_types::object::{Block, Object, ObjectId};
 
 use super::files::Mirror;
@@ -61,7 +62,11 @@ impl Mirrors {
         let (pack, PackEntry { offset, sum, object, .. }) = self.index.lock().packed(id)?;
         let owned = pack.clone();
         let reading = self.blocking(move |this| {
-            this.files.open(&owned)?.data.read_exact_at(&mut buffer, offset.into())?;
+            match this.files.open(&owned)?.data.read_exact_at(&mut buffer, offset.into()) {
+                // A power cut may leave the pack short of its last files, and the others whole.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+                other => other?,
+            }
             buffer.clear_padding();
             io::Result::Ok((format::block_sum(id, 0, &buffer) == sum).then_some(buffer))
         });
@@ -126,12 +131,18 @@ impl Mirrors {
         }
     }
 
-    /// Takes the file out of its pack, and gives its bytes if they were sound.
-    pub(super) async fn unpack(self: &Arc<Self>, id: ObjectId) -> Option<Block> {
+    pub(super) async fn packed_bytes(self: &Arc<Self>, id: ObjectId) -> Option<Block> {
         let len = self.index.lock().packed(id)?.1.object.block_len(0);
-        let data = self.read_packed(id, self.memory.allocate(len).await).await;
-        self.forget_packed(id).await;
-        data.map(Arc::new)
+        self.read_packed(id, self.memory.allocate(len).await).await.map(Arc::new)
+    }
+
+    /// Gives a packed file a mirror of its own. This must not be dropped half way.
+    pub(super) async fn unpack(self: &Arc<Self>, object: &Object) {
+        if let Some(data) = self.packed_bytes(object.id).await {
+            self.index.lock().get_or_add(object);
+            self.write(object, 0, data, &Load::new(false)).await;
+        }
+        self.forget_packed(object.id).await;
     }
 
     /// Syncs a packed file and checks it. One sync serves all files that were written before it.
@@ -143,14 +154,16 @@ impl Mirrors {
             let syncing = self.blocking(move |this| {
                 let listed_bytes = *progress_of(&owned).listed_bytes.lock();
                 let open = this.files.open(&owned)?;
-                open.data.sync_data().and_then(|()| open.map.sync_data()).map(|()| listed_bytes)
+                open.data.sync_data().and_then(|()| open.map.sync_data())?;
+                // The checks that follow are to read the disk.
+                let _ = rustix::fs::fadvise(&open.data, 0, None, Advice::DontNeed);
+                io::Result::Ok(listed_bytes)
             });
             *synced_bytes =
                 syncing.await.inspect_err(|error| self.read_failed(&pack, error)).ok()?;
         }
         drop(synced_bytes);
-        let buffer = self.memory.allocate(entry.object.block_len(0)).await;
-        self.verified_bytes.add(self.read_packed(id, buffer).await?.len());
+        self.verified_bytes.add(self.packed_bytes(id).await?.len());
         Some(())
     }
 }

@@ -23,7 +23,7 @@ pub struct MirrorState {
     pub pinned: bool,
     /// Once true, the data file is never written again: the kernel may have mappings of it.
     pub was_sealed: bool,
-    /// Present while the data file is as it was when last read back.
+    /// Present while the data file is as it was when sealed.
     pub seal: Option<Seal>,
     writing: Vec<usize>,
     charged_bytes: u64,
@@ -299,6 +299,11 @@ impl MirrorIndex {
         let left_bytes = limit_bytes.checked_sub(needed_bytes);
         if !left_bytes.is_some_and(|left| self.shrink_to(left, Some(load), evicted)) {
             return Reservation::NoRoom;
+        }
+        while self.packs.is_full() {
+            if !self.shrink_to(self.used_bytes - 1, Some(load), evicted) {
+                return Reservation::NoRoom;
+            }
         }
         let pack = match filling {
             Some(pack) => self.records[&pack].mirror.clone(),
