@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use tierio_io::arena::PAGE_BYTES;
@@ -17,6 +18,9 @@ use super::label::{DeviceLabel, MARGIN_BYTES, PLACES, content_of};
 
 const MIN_DEVICE_BYTES: u64 = 64 << 20;
 const MAX_DEVICES: DeviceId = 64;
+/// Less than the time after which a device counts as hung.
+const CLAIM_WITHIN: Duration = Duration::from_secs(3);
+const CLAIMS_APART: Duration = Duration::from_millis(10);
 
 /// A device that has been claimed and found fit, and not yet written to.
 pub struct Candidate {
@@ -69,7 +73,35 @@ fn clear_margins(medium: &Medium) -> io::Result<()> {
     medium.file.sync_data()
 }
 
+/// Claims a device that has this node's label. The kernel keeps a killed node's claim until that
+/// node's last requests have ended, which may be after the next has started.
+fn claim_own(path: &Path) -> io::Result<Medium> {
+    let began = Instant::now();
+    loop {
+        match Medium::claim(path) {
+            Err(error)
+                if error.kind() == io::ErrorKind::ResourceBusy
+                    && began.elapsed() < CLAIM_WITHIN =>
+            {
+                std::thread::sleep(CLAIMS_APART);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 impl ExtentStore {
+    fn claim(&self, path: &Path) -> io::Result<Medium> {
+        Medium::claim(path).or_else(|error| {
+            let front =
+                (error.kind() == io::ErrorKind::ResourceBusy).then(|| peek(path, MARGIN_BYTES));
+            let label = front.and_then(|front| DeviceLabel::in_margin(&front.ok()?).ok()?);
+            let is_due_back =
+                |device: &Arc<Device>| Some(device.label) == label && !device.is_attached();
+            if self.raw_devices().iter().any(is_due_back) { claim_own(path) } else { Err(error) }
+        })
+    }
+
     /// Claims a device and checks that it may be used. `wipe_flag` is the option to suggest if it
     /// holds other data, or `None` if the user has already asked to wipe it.
     pub fn examine(&self, wanted: &Wanted, wipe_flag: Option<&str>) -> io::Result<Candidate> {
@@ -77,7 +109,7 @@ impl ExtentStore {
         if path.to_str().is_none() {
             return Err(refusal("its path is not UTF-8".into()));
         }
-        let medium = Medium::claim(&path)?;
+        let medium = self.claim(&path)?;
         if medium.size_bytes < MIN_DEVICE_BYTES {
             let (size, least) = (ByteSize(medium.size_bytes), ByteSize(MIN_DEVICE_BYTES));
             // A loop device or a namespace that has lost its storage is there, and empty.
@@ -158,7 +190,7 @@ impl ExtentStore {
             _ => Err(io::Error::other("something else is in its place")),
         };
         require_label(peek(path, MARGIN_BYTES)?)?;
-        let medium = Medium::claim(path)?;
+        let medium = claim_own(path)?;
         require_label(medium.read(0, MARGIN_BYTES)?)?;
         if medium.size_bytes < device.size_bytes {
             return Err(io::Error::other("it has shrunk"));
