@@ -147,15 +147,7 @@ impl Selection {
         // A loader that starts meanwhile finds first what it needs first.
         let runs = remembered_runs(&self.cache, &self.sources, &self.subjects).await;
         self.fetch_missing(runs).await?;
-        let warm = |source: Arc<BlockSource>| async move {
-            self.warming.lock().entry(source.object.id).or_default();
-            self.warm_file(&source).await?;
-            self.warming.lock().remove(&source.object.id);
-            self.finished_bytes.add(tierio_io::to_usize(source.object.size));
-            Result::Ok(())
-        };
-        let files = futures::stream::iter(self.sources.clone()).map(Ok);
-        files.try_for_each_concurrent(FILES_AT_ONCE, warm).await?;
+        self.warm_each(self.sources.clone(), |bytes| _ = self.finished_bytes.add(bytes)).await?;
         if self.objects.keys().any(|&id| self.cache.local.bytes_on_devices(id) > 0) {
             let synced = self.cache.local.sync_devices().await;
             synced.map_err(|error| Error::Invalid(format!("cannot sync the devices: {error}")))?;
@@ -181,14 +173,25 @@ impl Selection {
             let object = &source.object;
             mirror::is_small(object) || self.cache.local.cached_bytes(object.id) < object.size
         };
-        let warm_again = |source: Arc<BlockSource>| async move {
+        self.warm_each(self.sources.iter().filter(is_unsettled).cloned().collect(), drop).await?;
+        Ok(self.total())
+    }
+
+    /// `on_done` is given the size of each file that has been warmed.
+    async fn warm_each(
+        &self,
+        sources: Vec<Arc<BlockSource>>,
+        on_done: impl Fn(usize),
+    ) -> Result<()> {
+        let on_done = &on_done;
+        let warm = |source: Arc<BlockSource>| async move {
+            self.warming.lock().entry(source.object.id).or_default();
             self.warm_file(&source).await?;
             self.warming.lock().remove(&source.object.id);
-            Result::Ok(())
+            on_done(tierio_io::to_usize(source.object.size));
+            Ok(())
         };
-        let unsettled: Vec<_> = self.sources.iter().filter(is_unsettled).cloned().map(Ok).collect();
-        futures::stream::iter(unsettled).try_for_each_concurrent(FILES_AT_ONCE, warm_again).await?;
-        Ok(self.total())
+        futures::stream::iter(sources).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, warm).await
     }
 
     pub async fn unpin(&self) -> Result<Tally> {

@@ -2,7 +2,32 @@
 
 use std::process::Stdio;
 
+use std::collections::BTreeMap;
+
 use super::*;
+
+#[test]
+fn a_directory_that_is_large_enough_to_be_cleaned_ahead_loses_no_value_that_fits() {
+    let tiers = ["--memory", "32M", "--disk", "560M"];
+    let (world, kv) = served(&tiers);
+    let (mut random, mut latest) = (fastrand::Rng::with_seed(1), BTreeMap::new());
+    for step in 0..1200 {
+        let (key, byte) = (format!("key-{}", random.usize(..380)), step.to_string().into_bytes());
+        kv.put(&key, [&byte[..], &vec![0; MIB - byte.len()]].concat()).unwrap();
+        latest.insert(key, byte);
+    }
+    kv.flush().unwrap();
+    assert!(world.stat("/kv/rewritten_bytes") > 20 * MIB);
+    world.restart(Signal::KILL, &tiers);
+    for (key, start) in latest {
+        assert!(
+            kv.get(&key)
+                .unwrap()
+                .is_some_and(|value| value.starts_with(&[&start[..], &[0]].concat())),
+            "{key}"
+        );
+    }
+}
 
 #[test]
 fn loading_a_model_larger_than_memory_and_disk_flushes_no_hot_value() {

@@ -94,7 +94,7 @@ impl<'a> Allocator<'a> {
         // Each device keeps a free segment to move values into. Without one it could only evict.
         for device in group.chunks(1).filter(|_| group.len() > 1 && purpose != ReclaimFor::Tidy) {
             while self.log().free_segments(device) < 2
-                && !has_cleaner(self.log(), device[0])
+                && !has_cleaner(&self.space, device[0])
                 && self.reclaim(device, ReclaimFor::Pack).await?
             {}
         }

@@ -3,38 +3,48 @@
 //! Reclaiming reads, writes and syncs. Under the allocator that would hold up every device for each
 //! one's sake, so a device has a *cleaner* of its own, which takes the allocator only to choose a
 //! segment and to lay out its survivors. It runs while data is being written and the device has few
-//! free segments. A small device cannot spare those, and is reclaimed under the allocator.
+//! free segments. The directory's file counts as a device here. A small one cannot spare those, and
+//! is reclaimed under the allocator.
 
 use std::io;
 use std::sync::Arc;
 
-use tierio_store::extents::{Device, DeviceId, Log, SEGMENT_BYTES, SegmentId, Stream};
+use tierio_store::extents::{DIRECTORY, Device, DeviceId, SEGMENT_BYTES, SegmentId, Stream};
 
 use super::reclaim::erase_if_empty;
-use super::{Allocator, Disk, Move, ReclaimFor, WriteClass, commit_bytes, wanted_segments};
+use super::space::directory_segments;
+use super::{
+    Allocator, Disk, LogSpace, Move, ReclaimFor, WriteClass, commit_bytes, wanted_segments,
+};
 
 /// A cleaner keeps this part of its device free, besides what the allocator insists on.
 const SPARE_SHARE: usize = 64;
 const MAX_SPARE_SEGMENTS: usize = 16;
 const ALLOCATORS_SEGMENTS: usize = 3;
 
-fn spare_segments(log: &Log, device: DeviceId) -> usize {
-    MAX_SPARE_SEGMENTS.min(log.all_segments(&[device]) / SPARE_SHARE)
+fn spare_segments(space: &LogSpace, device: DeviceId) -> usize {
+    let all = if device == DIRECTORY { space.held() } else { space.log.all_segments(&[device]) };
+    MAX_SPARE_SEGMENTS.min(all / SPARE_SHARE)
 }
 
-pub fn has_cleaner(log: &Log, device: DeviceId) -> bool {
-    spare_segments(log, device) > 0
+pub fn has_cleaner(space: &LogSpace, device: DeviceId) -> bool {
+    spare_segments(space, device) > 0
 }
 
-fn is_due(log: &Log, device: DeviceId) -> bool {
-    has_cleaner(log, device)
-        && log.free_segments(&[device]) < ALLOCATORS_SEGMENTS + spare_segments(log, device)
+fn is_due(Allocator { disk, space, .. }: &Allocator<'_>, device: DeviceId) -> bool {
+    has_cleaner(space, device)
+        && space.log.free_segments(&[device]) < ALLOCATORS_SEGMENTS + spare_segments(space, device)
+        // The directory's file grows instead, for as long as the budget lets it.
+        && (device != DIRECTORY || space.held() >= directory_segments(disk))
 }
 
 /// The devices that evict for room. Fast ones move their values down instead, if there are others.
 fn evicting_group(disk: &Disk) -> Vec<DeviceId> {
-    let classes = disk.classes();
-    if classes.has_both() { classes.capacity } else { classes.all() }
+    match disk.classes() {
+        _ if !disk.store.has_raw_devices() => vec![DIRECTORY],
+        classes if classes.has_both() => classes.capacity,
+        classes => classes.all(),
+    }
 }
 
 pub struct Cleaner {
@@ -47,8 +57,7 @@ impl Cleaner {
     pub async fn allocator_with_room(disk: &Arc<Disk>, purpose: ReclaimFor) -> Allocator<'_> {
         let (mut allocator, mut cleaning) = (disk.allocator().await, disk.cleaning.subscribe());
         for number in evicting_group(disk) {
-            if let Some(device) =
-                disk.store.device(number).filter(|_| is_due(allocator.log(), number))
+            if let Some(device) = disk.store.device(number).filter(|_| is_due(&allocator, number))
                 && disk.cleaning.send_if_modified(|busy| busy.insert(number, purpose).is_none())
             {
                 tokio::spawn(Self { disk: disk.clone(), device }.run());
@@ -57,7 +66,8 @@ impl Cleaner {
         loop {
             let (log, bytes) = (allocator.log(), commit_bytes(SEGMENT_BYTES));
             let has_room = |group: &Vec<DeviceId>| {
-                !group.is_empty() && log.free_segments(group) >= wanted_segments(log, group, bytes)
+                log.available_bytes(group, Stream::Values) >= bytes + SEGMENT_BYTES
+                    && log.free_segments(group) >= wanted_segments(log, group, bytes)
             };
             let groups = [disk.classes().fast, evicting_group(disk)];
             if cleaning.borrow_and_update().is_empty() || groups.iter().any(has_room) {
@@ -83,7 +93,7 @@ impl Cleaner {
         // The device's turn keeps an outage or a drain from rebuilding its free list meanwhile.
         let Ok(_turn) = self.device.turn.try_lock() else { return Ok(false) };
         let (mut allocator, group) = (disk.allocator().await, evicting_group(disk));
-        if !group.contains(&number) || !is_due(allocator.log(), number) {
+        if !group.contains(&number) || !is_due(&allocator, number) {
             return Ok(false);
         }
         let purpose = disk.cleaning.borrow()[&number];

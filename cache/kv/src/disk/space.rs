@@ -48,7 +48,7 @@ impl LogSpace {
         self.log.available_bytes(OWN_FILE, Stream::Values)
     }
 
-    fn held(&self) -> usize {
+    pub(super) fn held(&self) -> usize {
         self.end as usize - self.holes.len()
     }
 }

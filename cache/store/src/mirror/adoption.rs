@@ -23,6 +23,9 @@ impl Mirrors {
     /// Moves the file at `data` into the cache, or leaves it. `sums` are of its blocks' bytes
     /// alone. Its room is still staged, and the caller gives that back next.
     pub async fn adopt(self: &Arc<Self>, object: Object, data: PathBuf, sums: &[u64]) {
+        if object.size == 0 || !self.health.takes_writes() {
+            return;
+        }
         if is_small(&object) && !self.is_pinned(object.id) {
             let (mut buffer, sum) = (self.memory.allocate(object.block_len(0)).await, sums[0]);
             let reading = self.blocking(move |_| {
@@ -33,7 +36,7 @@ impl Mirrors {
             if let Some(block) = reading.await {
                 self.write(&object, 0, block, &Load::new(false)).await;
             }
-        } else if object.size > 0 && self.health.takes_writes() {
+        } else {
             let sums = with_places(object.id, sums);
             let adopting = self.blocking(move |this| {
                 this.files.adopt(object, &data, &sums).map(|mirror| (mirror, sums))
