@@ -23,7 +23,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
 .PHONY: test-ceph test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
-.PHONY: bench-cores bench-links bench-scale bench-vllm test-rust test-python release-build
+.PHONY: bench-simulation bench-cores bench-links bench-scale bench-vllm test-rust test-python release-build
 
 test: test-rust $(if $(ONLY),,test-python)
 
@@ -45,6 +45,8 @@ test-ceph: tools
 
 soak: package
 	TIERIO_FSX_OPERATIONS=100000 $(MAKE) test ONLY=fsx
+	TIERIO_HISTORIES=20 cargo test --locked --release -p tierio-replication nothing_that
+	TIERIO_MEMBERS=1000 cargo test --locked --release -p tierio-replication among_many
 	$(AS_ROOT) $(VENV)/bin/python -m tests.soak $(SOAK)
 
 test-packaging: dist
@@ -76,7 +78,7 @@ lint: tools
 	python -m benches.chart --check
 
 bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-vllm bench-tensors bench-load
-bench: bench-links bench-cores
+bench: bench-links bench-cores bench-simulation
 
 bench-load: tools
 	cargo build --locked --release
@@ -112,6 +114,9 @@ bench-links: package $(RUNAI)
 
 bench-cores: package
 	$(AS_ROOT) $(VENV)/bin/python -m benches.cores $(BENCH)
+
+bench-simulation:
+	cargo test --locked --release -p tierio-replication repair_at_scale -- --ignored --nocapture
 
 # Without its dependencies, since it uses the tools' PyTorch.
 $(RUNAI): | tools

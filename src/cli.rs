@@ -78,6 +78,9 @@ pub enum Command {
     /// Add, drain and list the running node's raw devices
     #[command(subcommand)]
     Device(DeviceCommand),
+    /// Manage the running node's part in its pool
+    #[command(subcommand)]
+    Pool(PoolCommand),
     /// Print the script that completes commands in a shell
     Completions {
         /// The shell to print it for
@@ -115,12 +118,17 @@ pub enum KvCommand {
     Exists(KeyArgs),
     /// Delete a key. Exits 1 if it had no value
     Rm(KeyArgs),
-    /// List the keys of a namespace, one a line
-    Ls {
+    /// Delete every key of a namespace, on every node of the pool
+    Clear {
         /// The name that the keys are under, such as a model's
         namespace: String,
+    },
+    /// List the keys of a namespace, or else the namespaces, one a line
+    Ls {
+        /// The name that the keys are under, such as a model's
+        namespace: Option<String>,
         /// Print the keys in hexadecimal
-        #[arg(long)]
+        #[arg(long, requires = "namespace")]
         hex: bool,
         #[command(flatten)]
         format: FormatArgs,
@@ -156,6 +164,12 @@ pub enum DeviceCommand {
     },
     /// List the devices
     Ls(FormatArgs),
+}
+
+#[derive(Subcommand)]
+pub enum PoolCommand {
+    /// Hand this member's values over to the others, before it is stopped for good
+    Drain,
 }
 
 #[derive(Args)]
@@ -295,6 +309,10 @@ pub struct PoolArgs {
     /// How many members hold each item, 1 to 8 [default: 1]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     pub replicas: Option<String>,
+
+    /// How long a member may be away before its values are copied again [default: 15s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub repair_after: Option<String>,
 
     /// The authority that signed the certificate of etcd+https:// [default: the system's]
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]

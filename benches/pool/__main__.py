@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ..common import forget_settings
 from ..isolation import isolate
-from . import cold, fabric, faults, gets
+from . import cold, fabric, faults, gets, local_hits, repair
 
-PARTS = ("gets", "cold", "faults")
+PARTS = ("gets", "local-hits", "repair", "cold", "faults")
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
     parser.add_argument("--rounds", type=int, default=7, help="of gets")
-    parser.add_argument("--load-rounds", type=int, default=3)
+    parser.add_argument("--load-rounds", type=int, default=3, help="and of repair")
     parser.add_argument("--layers", type=int, default=22, help="of the model, about 90 MB each")
     parser.add_argument(
         "--fabric",
@@ -39,6 +39,10 @@ def main() -> None:
                 fabric.run(folder, options.fabric, options.rounds)
             elif part == "gets":
                 gets.run(folder, options.rounds)
+            elif part == "local-hits":
+                local_hits.run(folder, options.rounds)
+            elif part == "repair":
+                repair.run(folder, options.load_rounds)
             elif part == "cold":
                 cold.run(folder, options.layers, options.load_rounds)
             else:

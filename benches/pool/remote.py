@@ -38,6 +38,11 @@ class Reader:
             for part in PARTS:
                 queue.submit_get(KEYS[part], buffers[part], direct=direct)
 
+    def quick_seconds(self) -> float:
+        """Without the clearing and the checks, during which the nodes would be idle."""
+        buffers = common.cut(self.private, VALUE_BYTES)
+        return common.timed(lambda: self.in_batches(buffers, direct=False))
+
     def seconds(self, queued: bool = False, direct: bool = False) -> float:
         target = self.shared if direct else self.private
         numpy.asarray(target).fill(0)
@@ -53,16 +58,16 @@ class Reader:
 
 
 @contextmanager
-def stored(folder: Path, pool: str, source: memoryview) -> Iterator[Reader]:
+def stored(folder: Path, pool: str, source: memoryview, *options: str) -> Iterator[Reader]:
     namespace, values = f"bench-{uuid.uuid4().hex}", common.cut(source, VALUE_BYTES)
-    with common.served(folder / "writer", "--pool", pool, *NODE_OPTIONS) as writer:
+    with common.served(folder / "writer", "--pool", pool, *NODE_OPTIONS, *options) as writer:
         await_members(writer)
         kv = writer.node.kv(namespace)
         for part in PARTS:
             if not all(kv.put_many(KEYS[part], values[part], chain=False, ttl=TTL_SECONDS)):
                 raise SystemExit("a put was refused")
         kv.flush()
-    with common.served(folder / "reader", "--pool", pool, *NODE_OPTIONS) as node:
+    with common.served(folder / "reader", "--pool", pool, *NODE_OPTIONS, *options) as node:
         await_members(node)
         reader = Reader(node, namespace, source)
         yield reader

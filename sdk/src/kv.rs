@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tierio_local::wire::kv::{Batch, KvRequest, KvResponse};
+use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, ListedNamespace};
 
 use crate::session::{NodeSession, SessionError, SessionResult, protocol_error, stopped};
 use crate::{Error, Node, Result};
@@ -12,6 +12,7 @@ use crate::{Error, Node, Result};
 pub struct Kv {
     pub(crate) node: Node,
     namespace: Arc<str>,
+    is_immutable: bool,
 }
 
 /// One key of a listing.
@@ -24,6 +25,30 @@ pub struct KeyInfo {
     pub len: usize,
 }
 
+/// One namespace of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NamespaceInfo {
+    /// The name.
+    pub name: String,
+    /// How many keys it has. In a pool, each copy counts.
+    pub keys: u64,
+    /// The bytes of their values.
+    pub value_bytes: u64,
+}
+
+impl Node {
+    /// The namespaces that have keys on the node, or on a member of its pool that is up, sorted.
+    pub fn namespaces(&self) -> Result<Vec<NamespaceInfo>> {
+        let describe =
+            |ListedNamespace { name, keys, value_bytes }| NamespaceInfo { name, keys, value_bytes };
+        self.call(|session| match session.ask(&KvRequest::Namespaces)? {
+            KvResponse::Namespaces(all) => Ok(all.into_iter().map(describe).collect()),
+            _ => Err(protocol_error()),
+        })
+    }
+}
+
 fn flags(session: &mut NodeSession, request: &KvRequest) -> SessionResult<Vec<bool>> {
     match session.ask(request)? {
         KvResponse::Flags(flags) => Ok(flags),
@@ -33,11 +58,25 @@ fn flags(session: &mut NodeSession, request: &KvRequest) -> SessionResult<Vec<bo
 
 impl Kv {
     pub(crate) fn new(node: Node, namespace: &str) -> Self {
-        Self { node, namespace: namespace.into() }
+        Self { node, namespace: namespace.into(), is_immutable: false }
+    }
+
+    /// Says that a key here always stands for the same bytes, as a hash of its content does. In a
+    /// pool, a hit on the node itself then asks no other, and a value that is read often is kept
+    /// where it is read. Deletes still hold, but wait for every node that reads in this way.
+    #[must_use]
+    pub fn immutable(self) -> Self {
+        Self { is_immutable: true, ..self }
+    }
+
+    pub(crate) fn unchecked_batch(&self, keys: &[impl AsRef<[u8]>]) -> Batch {
+        let mut batch = Batch::new(&self.namespace, keys);
+        batch.is_immutable = self.is_immutable;
+        batch
     }
 
     pub(crate) fn batch(&self, keys: &[impl AsRef<[u8]>]) -> Result<Batch> {
-        let batch = Batch::new(&self.namespace, keys);
+        let batch = self.unchecked_batch(keys);
         batch.check().map_err(Error::refused)?;
         Ok(batch)
     }
@@ -85,6 +124,21 @@ impl Kv {
     pub fn delete_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
         let request = KvRequest::Delete(self.batch(keys)?);
         self.node.call(|session| flags(session, &request))
+    }
+
+    /// Deletes every key of the namespace. In a pool that holds on every node, also on those that
+    /// are away now. The namespace keeps its quota.
+    pub fn clear(&self) -> Result<()> {
+        let request = KvRequest::Clear { namespace: self.namespace().into() };
+        self.node.call(|session| {
+            session.send(&request)?;
+            while let KvResponse::Waiting = session.receive()? {
+                if self.node.should_stop() {
+                    return Err(stopped());
+                }
+            }
+            Ok(())
+        })
     }
 
     /// Keeps keys from eviction until as many unpins, or until this client or the node ends.

@@ -49,7 +49,7 @@ pub use tierio_local::wire::kv::{
 pub use direct::{File, SharedBuffer};
 pub use error::{Error, ErrorKind, Result};
 pub use get::Value;
-pub use kv::{KeyInfo, Kv};
+pub use kv::{KeyInfo, Kv, NamespaceInfo};
 pub use node::Node;
 pub use options::Options;
 pub use parts::{Sink, Source};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tierio_io::arena::{Run, Runs, SharedArena};
 use tierio_io::copy::Copier;
-use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PutOutcome, PutRequest};
+use tierio_local::wire::kv::{KvRequest, KvResponse, PutOutcome, PutRequest};
 
 use crate::session::{NodeSession, SessionResult, protocol_error};
 use crate::{Error, Kv, Result, Source};
@@ -74,7 +74,7 @@ impl Kv {
         mut fill: impl FnMut(&SharedArena, usize, &[Option<Runs>]) -> SessionResult<()>,
     ) -> Result<Vec<Put>> {
         let PutOptions { chain, after, ttl, if_absent } = options.clone();
-        let batch = Batch::new(self.namespace(), keys);
+        let batch = self.unchecked_batch(keys);
         let request = PutRequest { batch, lengths: lengths.clone(), after, chain, ttl, if_absent };
         request.check().map_err(Error::refused)?;
         let request = KvRequest::Put(request);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tierio_local::report::{BlockDeviceStats, Stats};
 use tierio_local::wire::{Request, Response};
 
-use super::progress::ProgressMeter;
+use super::progress::await_drain;
 use super::{connect, receive, running_settings, send, stats, unexpected};
 use crate::cli::DeviceCommand;
 use crate::settings::devices;
@@ -33,21 +33,9 @@ fn add(cache_dir: &Path, text: &str, wipe: bool) -> Result<()> {
 }
 
 fn drain(cache_dir: &Path, device: &Path) -> Result<()> {
-    let (mut client, mut progress) = (connect(cache_dir)?, ProgressMeter::new());
-    let path = std::path::absolute(device)?.into();
+    let (mut client, path) = (connect(cache_dir)?, std::path::absolute(device)?.into());
     send(&mut client, &Request::DrainDevice { name: device.into(), path })?;
-    let [moved, dropped] = loop {
-        match receive(&mut client)? {
-            Response::Progress { done_bytes, total_bytes } => {
-                progress.show(done_bytes, total_bytes)
-            }
-            Response::Drained { moved_bytes, dropped_bytes } => {
-                break [moved_bytes, dropped_bytes].map(size);
-            }
-            other => return Err(unexpected(&other)),
-        }
-    };
-    drop(progress);
+    let [moved, dropped] = await_drain(&mut client)?.map(size);
     if running_settings(cache_dir).ok().flatten().is_some_and(|node| node.names_device(device)) {
         complain("warning: remove it from --device too, or the next start adds it again");
     }

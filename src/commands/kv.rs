@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use tierio_sdk::{KeyInfo, Kv, MAX_VALUE_BYTES, Node, Options, Put, PutOptions};
+use tierio_sdk::{KeyInfo, Kv, MAX_VALUE_BYTES, NamespaceInfo, Node, Options, Put, PutOptions};
 
 use crate::cli::{KeyArgs, KvCommand};
 use crate::settings::values;
@@ -19,7 +19,8 @@ pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> R
     let mut options = Options::default();
     (options.cache_dir, options.config) = (Some(cache_dir), config);
     options.program = Some(std::env::current_exe()?);
-    let open = |namespace: &str| anyhow::Ok(Node::connect(options)?.kv(namespace)?);
+    let connect = || Node::connect(options.clone());
+    let open = |namespace: &str| anyhow::Ok(connect()?.kv(namespace)?);
     let is_success = match command {
         KvCommand::Put { key, ttl, if_absent } => {
             let mut how = PutOptions::default();
@@ -43,7 +44,11 @@ pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> R
             let bytes = bytes_of(&key)?;
             open(&key.namespace)?.delete(bytes)?
         }
-        KvCommand::Ls { namespace, hex, format } => {
+        KvCommand::Clear { namespace } => open(&namespace)?.clear().map(|()| true)?,
+        KvCommand::Ls { namespace: None, format, .. } => {
+            list_namespaces(&connect()?.namespaces()?, format.json).map(|()| true)?
+        }
+        KvCommand::Ls { namespace: Some(namespace), hex, format } => {
             list(&open(&namespace)?.list("")?, hex, format.json).map(|()| true)?
         }
         KvCommand::Quota { namespace, size } => {
@@ -90,6 +95,18 @@ fn list(keys: &[KeyInfo], as_hex: bool, as_json: bool) -> Result<()> {
     }
     let spell = |key: &[u8]| if as_hex { hex::encode(key) } else { escaped(key) };
     let lines: String = keys.iter().map(|info| spell(&info.key) + "\n").collect();
+    text::print_bytes(lines.as_bytes())
+}
+
+fn list_namespaces(namespaces: &[NamespaceInfo], as_json: bool) -> Result<()> {
+    if as_json {
+        let describe = |NamespaceInfo { name, keys, value_bytes, .. }: &NamespaceInfo| json!({ "name": name, "keys": keys, "value_bytes": value_bytes });
+        return text::print(&format!(
+            "{:#}",
+            serde_json::Value::from_iter(namespaces.iter().map(describe))
+        ));
+    }
+    let lines: String = namespaces.iter().map(|info| text::printable(&info.name) + "\n").collect();
     text::print_bytes(lines.as_bytes())
 }
 

@@ -20,6 +20,7 @@ mod manage;
 mod manual;
 mod mount;
 mod paths;
+mod pool;
 mod progress;
 mod stats;
 mod temp_node;
@@ -36,7 +37,7 @@ use tierio_local::location::system_config;
 use tierio_local::socket::{Client, Waiting, is_absent};
 use tierio_local::wire::{Action, Request, Response};
 
-use crate::cli::{Cli, Command};
+use crate::cli::{Cli, Command, PoolCommand};
 use crate::node::{self, NodeLifetime};
 use crate::settings::{NodeSettings, Sources};
 use crate::text;
@@ -77,6 +78,7 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         Command::Digest { files } => digest::run(cache_dir, &files),
         Command::Kv(command) => return kv::run(cache_dir, cli.config, command),
         Command::Device(command) => devices::run(&cache_dir, command),
+        Command::Pool(PoolCommand::Drain) => pool::drain(&cache_dir),
         Command::StartNode(args) => {
             let settings = sources.node(cache_dir, &args)?;
             launch::background_node(&settings, NodeLifetime::OnDemand)

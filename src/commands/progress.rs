@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tierio_local::socket::Client;
+use tierio_local::wire::Response;
 
+use super::{receive, unexpected};
 use crate::text;
 
 const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
@@ -43,5 +47,21 @@ impl ProgressMeter {
         }
         self.bar.set_length(total_bytes);
         self.bar.set_position(done_bytes);
+    }
+}
+
+/// Shows how far a drain has got until it ends, and gives the bytes moved and dropped.
+pub fn await_drain(client: &mut Client) -> Result<[u64; 2]> {
+    let mut progress = ProgressMeter::new();
+    loop {
+        match receive(client)? {
+            Response::Progress { done_bytes, total_bytes } => {
+                progress.show(done_bytes, total_bytes)
+            }
+            Response::Drained { moved_bytes, dropped_bytes } => {
+                return Ok([moved_bytes, dropped_bytes]);
+            }
+            other => return Err(unexpected(&other)),
+        }
     }
 }

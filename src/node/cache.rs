@@ -83,22 +83,23 @@ impl Cache {
     pub fn join_pool(&self) -> io::Result<()> {
         let directory = &self.settings.directory;
         if let Some(pool) = self.pool() {
+            self.kv.start_replicating(directory, Some(pool))?;
             return pool.start(directory);
         }
         if self.settings.serves_kv && tierio_pool::has_been_joined(directory) {
+            self.kv.start_replicating(directory, None)?;
             tracing::warn!(
-                "this node has been in a pool and now has none; once it is back in it, the pool \
-                 gets what was put meanwhile, but not what was deleted or renamed"
+                "this node has been in a pool and now has none; it may have values that the pool \
+                 has replaced since, and the pool gets its changes once it is back"
             );
-            self.kv.stand_apart();
         }
         Ok(())
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.
     pub async fn settle(&self) {
+        self.kv.share_before_stopping().await;
         if let Some(pool) = self.pool() {
-            self.kv.share_before_leaving().await;
             pool.leave().await;
         }
         self.files.settle(&self.kv.local).await;

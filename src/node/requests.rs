@@ -65,6 +65,9 @@ async fn answer(
         Request::DrainDevice { name, path } => {
             devices::drain(node, &name, path.as_ref(), connection).await
         }
+        Request::DrainMember => {
+            drain_member(node, connection).await.context("cannot drain the node")
+        }
         Request::Stats => Ok(Response::Stats(serde_json::to_string(&node.stats())?)),
         Request::Settings => Ok(Response::Settings(serde_json::to_string(&node.settings)?)),
         Request::CheckOrigins => {
@@ -85,6 +88,17 @@ async fn answer(
             Ok(Response::Managed { files, bytes })
         }
     }
+}
+
+/// The drain goes on if the command is ended.
+async fn drain_member(node: &Node, connection: &mut Connection) -> Result<Response> {
+    let drain = node.cache.kv.begin_drain().await?;
+    while !while_connected(connection, drain.is_done()).await?? {
+        let (done_bytes, total_bytes) = (drain.moved_bytes(), drain.total_bytes);
+        connection.send(&Response::Progress { done_bytes, total_bytes }).await?;
+        tokio::time::sleep(PROGRESS_EVERY).await;
+    }
+    Ok(Response::Drained { moved_bytes: drain.total_bytes, dropped_bytes: 0 })
 }
 
 /// Work ends with the command that asked for it.
@@ -121,7 +135,7 @@ impl Node {
             kv: cache.kv.stats(),
             direct: super::direct::stats(self),
             owed: cache.writes.owed(),
-            pool: cache.pool().map(|pool| pool.stats(cache.kv.owed_changes())),
+            pool: cache.pool().map(|pool| pool.stats(&cache.kv.backlog())),
             mounts: self.mounts().iter().map(|mount| mount.stats()).collect(),
         }
     }

@@ -65,7 +65,7 @@ async fn answer_requests(
         direct.lender.take_back_memory();
         let response = match request {
             KvRequest::Direct(request) => direct::answer(node, direct, request, connection).await?,
-            KvRequest::Flush => {
+            KvRequest::Flush | KvRequest::Clear { .. } => {
                 connection.send(&KvResponse::Waiting).await?;
                 with_heartbeat(connection, session.answer(request)).await?
             }

@@ -13,6 +13,7 @@ use super::{Sources, Spelling, addresses, etcd, keys, ub, values};
 use crate::cli::{LaneArgs, PoolArgs};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
+const DEFAULT_REPAIR_AFTER: Duration = Duration::from_secs(15);
 const DEFAULT_REPLICAS: u8 = 1;
 const HOW_TO_MAKE_A_KEY: &str = "make one with `(umask 077; head -c 32 /dev/urandom | base64 > pool.key)`, and copy it to every node";
 
@@ -28,6 +29,7 @@ pub struct PoolOptions {
     tls: Option<bool>,
     timeout: Option<Duration>,
     replicas: Option<u8>,
+    repair_after: Option<Duration>,
     lanes: LaneOptions,
     ub: urma::Settings,
 }
@@ -47,6 +49,7 @@ impl PoolOptions {
                 &args.replicas,
                 values::between::<_, 1, 8>,
             )?,
+            repair_after: sources.unless_empty("repair-after", &args.repair_after, values::time)?,
             lanes: LaneOptions::default(),
             ub: ub::read(sources, lane_args)?,
         };
@@ -113,6 +116,7 @@ impl PoolOptions {
             members: self.members.clone(),
             etcd: self.etcd.clone(),
             replicas: self.replicas.unwrap_or(DEFAULT_REPLICAS).into(),
+            repair_after: self.repair_after.unwrap_or(DEFAULT_REPAIR_AFTER),
         }))
     }
 
@@ -139,6 +143,7 @@ impl PoolOptions {
             tls: self.tls.or(Some(false)),
             timeout: self.timeout.or(Some(DEFAULT_TIMEOUT)),
             replicas: self.replicas.or(Some(DEFAULT_REPLICAS)),
+            repair_after: self.repair_after.or(Some(DEFAULT_REPAIR_AFTER)),
             lanes: self.lanes.with_defaults(),
             ..self.clone()
         }
@@ -152,6 +157,7 @@ impl PoolOptions {
             ("pool-tls", self.tls.map(|tls| if tls { "on" } else { "off" }.into())),
             ("pool-timeout", self.timeout.map(values::exact_time)),
             ("replicas", self.replicas.map(|count| count.to_string())),
+            ("repair-after", self.repair_after.map(values::exact_time)),
         ];
         own.into_iter()
             .chain(etcd::spellings(&self.etcd))

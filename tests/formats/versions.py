@@ -48,6 +48,7 @@ FORMATS = {
     r"cache/writes/\w+\.data": unversioned,
     r"cache/writes/\w+\.staged": unversioned,
     r"cache/last-run\.json": unversioned,
+    r"cache/pool-journal": after(b"tierio journal", 2),
     r"cache/node-id": unversioned,
     r"cache/members\.json": in_json("version"),
     r"cache/node\.lock": unversioned,

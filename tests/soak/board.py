@@ -54,7 +54,7 @@ class Client(Structure):
 class Board(Structure):
     _fields_ = [
         ("rest", Spell),
-        # From a partition until all members are up and owe nothing, gets may give older values.
+        # While members cannot reach one another, gets may give older values.
         ("division", Spell),
         ("is_ending", c_bool),
         ("troubles", Troubles * NODES),

@@ -90,14 +90,19 @@ class Cluster:
             assert time.monotonic() < deadline, f"waited in vain until {what}"
             self.wait(0.25)
 
-    def await_whole_pool(self):
-        def is_whole(node):
-            pool = node.stats()["pool"]
-            return sum(member["up"] for member in pool["members"]) == NODES and (
-                pool["owed_changes"] == 0
-            )
+    def await_all_up(self):
+        def sees_all(node):
+            return sum(member["up"] for member in node.stats()["pool"]["members"]) == NODES
 
-        self.until("all members are up and owe nothing", lambda: all(map(is_whole, self.nodes)))
+        self.until("all members are up", lambda: all(map(sees_all, self.nodes)))
+
+    def await_whole_pool(self):
+        def is_settled(node):
+            pool = node.stats()["pool"]
+            return pool["owed_changes"] + pool["under_replicated_values"] == 0
+
+        self.await_all_up()
+        self.until("no member owes or repairs anything", lambda: all(map(is_settled, self.nodes)))
 
 
 def make_mountpoints(stack, homes):

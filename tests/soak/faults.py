@@ -172,8 +172,9 @@ def divide(node, cluster, seconds, part, join):
         lambda: not all(member["up"] for member in other.stats()["pool"]["members"]),
     )
     join()
-    cluster.await_whole_pool()
+    cluster.await_all_up()
     cluster.board.division.end()
+    cluster.await_whole_pool()
 
 
 def cut_off(node, cluster, rng, seconds):

@@ -57,6 +57,7 @@ class Node:
             "--pool=" + ",".join(f"tcp://{each.address}:{PORT}" for each in hosts),
             f"--pool-key-file={home.root / 'pool.key'}",
             f"--pool-timeout={POOL_TIMEOUT_SECONDS}s",
+            "--repair-after=2s",
             "--replicas=2",
         ]
         self.disk = disks.FileSystem(home.disk, FILE_SYSTEM_BYTES)

@@ -31,7 +31,10 @@ class KvClient(Client):
     def step(self):
         choice, slots = self.rng.random(), self.rng.sample(range(KEYS), self.rng.randint(1, BATCH))
         node = self.rng.randrange(NODES) if choice < 0.1 else self.node
-        was_absent = self.board.troubles[node].absence.watch()
+        was_absent, was_divided = (
+            self.board.troubles[node].absence.watch(),
+            self.board.division.watch(),
+        )
         try:
             kv = self.connection(node).kv("values")
             if choice < 0.3:
@@ -42,18 +45,20 @@ class KvClient(Client):
                 kv.unpin_many(key_of(self.node, slot) for slot in range(KEYS))
                 kv.pin_many(key_of(self.node, slot) for slot in slots[:2])
             elif choice < 0.4:
-                self.pass_through(kv)
+                self.pass_through(self.connection(node).kv("hashes", immutable=True))
             else:
                 self.read(kv, self.rng.randrange(NODES), slots)
         except tierio.Unavailable as error:
             self.excuse(error, was_absent)
         except tierio.DiskError:
             # A flush tells of any member's fault since the last one, however long ago.
-            assert 0.3 <= choice < 0.32, "only a flush may fail for a disk"
+            is_flush = 0.3 <= choice < 0.32
+            # A change fails if no disk that its node can reach has taken it.
+            assert is_flush or (choice < 0.3 and was_divided()), "a call has failed for a disk"
             self.record.excused_errors += 1
 
     def write(self, kv, slots):
-        was_divided, puts, deletes = self.board.division.watch(), {}, {}
+        puts, deletes = {}, {}
         for slot in slots:
             key, versions = key_of(self.node, slot), self.record.versions[slot]
             versions.begun += 1
@@ -63,9 +68,8 @@ class KvClient(Client):
         stored = kv.put_many(puts, values, chain=self.rng.random() < 0.5)
         taken = [one for one, is_stored in zip(puts.values(), stored, strict=True) if is_stored]
         self.record.writes += len(taken)
-        if not was_divided():
-            for versions in [*deletes.values(), *taken]:
-                versions.floor = versions.begun
+        for versions in [*deletes.values(), *taken]:
+            versions.floor = versions.begun
 
     def pass_through(self, kv):
         """Keys that are never used again, as most of an engine's are. They fill the tiers."""

@@ -119,11 +119,9 @@ class KvFileWriter(Writer):
     MOUNT = "kv"
 
     def write(self, slot):
-        was_divided = self.board.division.watch()
         with contextlib.suppress(FileNotFoundError):
             versions = self.publish(slot)
-            if not was_divided():
-                versions.floor = versions.begun
+            versions.floor = versions.begun
 
     def sync(self, file):
         """It is a flush, which tells of any member's fault since the last one."""

@@ -55,12 +55,25 @@ pub struct Getting {
     ahead_bytes: usize,
     lent: Vec<Arc<Lease>>,
     room_wait: RoomWait,
+    /// Whether the get counts, in the statistics and for eviction.
+    is_use: bool,
 }
 
 impl Getting {
     fn new(kv: Arc<Kv>, batch: Batch) -> Self {
         let (capacities, elsewhere, ahead, lent, room_wait) = Default::default();
-        Self { kv, batch, capacities, elsewhere, done: 0, ahead, ahead_bytes: 0, lent, room_wait }
+        Self {
+            kv,
+            batch,
+            capacities,
+            elsewhere,
+            done: 0,
+            ahead,
+            ahead_bytes: 0,
+            lent,
+            room_wait,
+            is_use: true,
+        }
     }
 
     /// The batch has been checked. Without `capacities`, values of any length are wanted.
@@ -134,7 +147,7 @@ impl Getting {
             self.lent.extend(value);
             self.done += 1;
         }
-        {
+        if self.is_use {
             let mut index = self.kv.index();
             let events = index.events_mut();
             events.misses += (values.len() - hits.iter().sum::<usize>()) as u64;
@@ -156,10 +169,23 @@ impl Getting {
     /// Gives one value from this node's memory or disk. If its device has gone, the key has left
     /// the index by the time this returns, so that the caller can tell a miss from a fault.
     pub async fn own_value(kv: &Arc<Kv>, namespace: &str, key: &[u8]) -> Option<Arc<Lease>> {
-        let mut getting = Self::new(kv.clone(), Batch::new(namespace, &[key]));
-        getting.step().await.ok()?;
-        let value = getting.lent.pop();
-        if let (None, Some(disk)) = (&value, kv.disk()) {
+        Self::new(kv.clone(), Batch::new(namespace, &[key])).only_value().await
+    }
+
+    /// As [`Self::own_value`], for a copy that says nothing of how much the value is wanted.
+    pub async fn own_value_unnoticed(
+        kv: &Arc<Kv>,
+        namespace: &str,
+        key: &[u8],
+    ) -> Option<Arc<Lease>> {
+        let getting = Self::new(kv.clone(), Batch::new(namespace, &[key]));
+        Self { is_use: false, ..getting }.only_value().await
+    }
+
+    async fn only_value(mut self) -> Option<Arc<Lease>> {
+        self.step().await.ok()?;
+        let value = self.lent.pop();
+        if let (None, Some(disk)) = (&value, self.kv.disk()) {
             disk.take_leaving_offline().await;
         }
         value
@@ -265,7 +291,9 @@ impl Getting {
                 index.try_allocate(len, Need { spared: [Some(slot), None], ..Need::plain(now) })?;
             Fetch::From(Tier::Disk, loader.add(index, slot, into))
         };
-        index.note_get(slot, now);
+        if self.is_use {
+            index.note_get(slot, now);
+        }
         Ok((fetch, len))
     }
 }

@@ -15,6 +15,7 @@
 
 mod batches;
 mod blocks;
+mod changes;
 mod devices;
 mod disk;
 mod get;
@@ -45,7 +46,7 @@ use tierio_io::on_thread;
 use tierio_io::shared_lock::{SharedGuard, SharedLock};
 use tierio_io::timeout::timeout_ignoring_pauses;
 use tierio_local::wire::kv::Refusal;
-use tierio_store::extents::{self, ExtentStore};
+use tierio_store::extents::ExtentStore;
 use tierio_store::health::{Health, OVERDUE_AFTER};
 use tierio_store::memory::Memory;
 use tierio_store::mirror::Mirrors;
@@ -53,13 +54,13 @@ use tierio_types::usage::Usage;
 use tokio::sync::OnceCell;
 
 pub use blocks::DeviceBlocks;
+pub use changes::{ChangeMark, may_be_undone};
 pub use devices::{DeviceSettings, Drain};
 use devices::{DeviceWatcher, Upkeep, save_devices};
 use disk::{Disk, LogSpace, Writer, only_in_memory};
 pub use get::{Elsewhere, Getting};
 pub use index::{
-    Flag, KeyIndex, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue, fingerprint_in,
-    too_many_namespaces,
+    Flag, KeyIndex, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue, too_many_namespaces,
 };
 pub use lending::{Located, wanted_range};
 pub use listing::SLOTS_PER_LISTING;
@@ -181,20 +182,6 @@ impl Kv {
         if let Some(disk) = self.disk() {
             let _ = disk.write_and_sync().await;
         }
-    }
-
-    /// Returns once no value that has been replaced or deleted can come back.
-    pub async fn make_changes_last(&self) -> Result<(), Refusal> {
-        let outcome = match self.disk() {
-            Some(disk) => disk.store.make_changes_last().await,
-            None => {
-                let discard = || self.in_folder(extents::discard);
-                self.store_discarded.get_or_try_init(discard).await.copied()
-            }
-        };
-        outcome.map_err(|error| {
-            Refusal::Disk(format!("the change is made, but a restart could undo it: {error}"))
-        })
     }
 
     async fn in_folder(

@@ -16,7 +16,7 @@ use tierio_store::placements::Standing;
 
 use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
-use crate::index::{KeyIndex, Need, Now, Restoration, fingerprint_of_record};
+use crate::index::{KeyIndex, Need, Now, Restoration, fingerprints_of_record};
 use crate::policy::RESERVED_SLOTS;
 use crate::{Kv, quotas};
 
@@ -159,8 +159,8 @@ fn rebuild(store: &Arc<ExtentStore>, memory: &Memory) -> KeyIndex {
     store.scan(
         |_| true,
         |found| {
-            let fingerprint = || fingerprint_of_record(&found.record);
-            match restoration.placements_mut().standing_of(store, &found, fingerprint) {
+            let fingerprints = || fingerprints_of_record(&found.record);
+            match restoration.placements_mut().standing_of(store, &found, fingerprints) {
                 Standing::Void => false,
                 Standing::Offline => true,
                 Standing::Counts => restoration.add(&found),

@@ -5,8 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use tierio_net::Identity;
-
-use super::placement::MemberWeight;
+use tierio_replication::placement::MemberWeight;
 
 const FILE: &str = "node-id";
 

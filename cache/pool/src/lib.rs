@@ -1,13 +1,14 @@
 //! The pool: other nodes' memory and disks as one more tier.
 //!
 //! Nodes learn of one another through `discovery`, and each keeps connections to all the others. No
-//! member is in charge: every node ranks the members for an item by the same hash (`placement`),
+//! member is in charge: every node ranks the members for an item by the same hash (`ring`),
 //! and the first few that are up are that item's replicas. A member that is down is passed over, so
 //! its loss costs a miss at worst.
 //!
 //! Two things are built on that. Blocks of files never change, so `blocks` only has to see that the
-//! origin is read once. KV values do change, so [`ReplicatedKv`] wraps the node's own KV and gives
-//! every write a version. Start with `ring`, then whichever of the two you are after.
+//! origin is read once. KV values do change, so [`ReplicatedKv`] runs the protocol of `tierio-
+//! replication` around the node's own KV. Start with `ring`, then whichever of the two you are
+//! after.
 
 mod blocks;
 mod discovery;
@@ -15,7 +16,6 @@ mod identity;
 pub mod kv;
 mod members;
 mod messages;
-mod placement;
 mod ring;
 mod service;
 mod settings;

@@ -1,22 +1,20 @@
 //! Dials the listed addresses, and learns from their answers who the members are.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tierio_net::{Address, Endpoint, Peer};
+use tierio_replication::placement::MemberWeight;
 use tokio::sync::watch;
 
 use super::discovery::AddressList;
-use super::placement::MemberWeight;
-use super::ring::{Member, Membership, Way};
+use super::ring::{Member, Membership};
 
 /// Connections for each lane and member. A large pool gets fewer, since it has enough in all.
 const CONNECTIONS: usize = 4;
 const CONNECTIONS_PER_LANE_IN_ALL: usize = 256;
-/// A member that left the address list is told what it missed if it is back within this time.
-const GONE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Members {
@@ -31,9 +29,17 @@ impl Members {
         Arc::new(Self { endpoint, peers: Mutex::default(), membership: watch::Sender::default() })
     }
 
+    pub fn latest(&self) -> Option<Arc<Membership>> {
+        self.membership.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<Membership>>> {
+        self.membership.subscribe()
+    }
+
     pub async fn membership(&self) -> Arc<Membership> {
-        if let Some(membership) = &*self.membership.borrow() {
-            return membership.clone();
+        if let Some(membership) = self.latest() {
+            return membership;
         }
         let mut membership = self.membership.subscribe();
         let known = membership.wait_for(Option::is_some).await.ok().and_then(|known| known.clone());
@@ -43,26 +49,17 @@ impl Members {
     pub async fn follow(self: Arc<Self>, mut address_list: watch::Receiver<AddressList>) {
         let mut peers_changed = self.endpoint.peers_changed.subscribe();
         let ready_by = Instant::now() + self.endpoint.settings.timeout;
-        let mut gone = HashMap::new();
         loop {
             let AddressList { addresses, is_settled, .. } =
                 address_list.borrow_and_update().clone();
-            gone.retain(|_, (_, since): &mut (MemberWeight, Instant)| {
-                since.elapsed() < GONE_REMEMBERED_FOR
-            });
-            let left = self.dial(&addresses);
-            gone.extend(
-                left.into_iter()
-                    .map(|member_weight| (member_weight.id, (member_weight, Instant::now()))),
-            );
+            self.dial(&addresses);
             let is_heard = |peer: &Arc<Peer>| peer.identity().is_some() || peer.error().is_some();
             let is_ready = self.membership.borrow().is_some()
                 || Instant::now() >= ready_by
                 || (is_settled && self.peers.lock().values().all(is_heard));
             let mut wait = ready_by.saturating_duration_since(Instant::now());
             if is_ready {
-                let membership = self.list(gone.values().map(|&(member_weight, _)| member_weight));
-                self.membership.send_replace(Some(Arc::new(membership)));
+                self.membership.send_replace(Some(Arc::new(self.list())));
                 wait = LOOK_AGAIN_AFTER;
             }
             tokio::select! {
@@ -73,8 +70,8 @@ impl Members {
         }
     }
 
-    /// Dials the new ones among the sorted `addresses`, and returns the members no longer listed.
-    fn dial(&self, addresses: &[Address]) -> Vec<MemberWeight> {
+    /// Dials the new ones among the sorted `addresses`, and leaves those no longer listed.
+    fn dial(&self, addresses: &[Address]) {
         let width = (CONNECTIONS_PER_LANE_IN_ALL / addresses.len().max(1)).clamp(1, CONNECTIONS);
         let mut peers = self.peers.lock();
         for address in addresses {
@@ -83,19 +80,11 @@ impl Members {
             }
         }
         let left = peers.extract_if(.., |address, _| addresses.binary_search(address).is_err());
-        let member_weight_of = |(_, peer): (_, Arc<Peer>)| {
-            peer.leave();
-            peer.identity()
-                .map(|known| MemberWeight { id: known.node, weight: known.capacity_bytes })
-        };
-        left.filter_map(member_weight_of).collect()
+        left.for_each(|(_, peer)| peer.leave());
     }
 
-    fn list(&self, gone: impl Iterator<Item = MemberWeight>) -> Membership {
-        let gone = gone.map(|member_weight| {
-            (member_weight.id, Member { member_weight, instance: 0, way: Way::Gone })
-        });
-        let (mut by_id, mut has_strangers) = (gone.collect::<BTreeMap<_, _>>(), false);
+    fn list(&self) -> Membership {
+        let (mut by_id, mut has_strangers) = (BTreeMap::<_, Member>::new(), false);
         for peer in self.peers.lock().values() {
             let Some(identity) = peer.identity() else {
                 has_strangers = true;
@@ -109,12 +98,11 @@ impl Members {
                 continue;
             }
             let is_this_node = identity.instance == self.endpoint.identity.instance;
-            let way =
-                if is_this_node { Way::ThisNode } else { Way::Over(peer.connection_pool.clone()) };
+            let route = (!is_this_node).then(|| peer.connection_pool.clone());
             let member_weight = MemberWeight { id: identity.node, weight: identity.capacity_bytes };
             by_id.insert(
                 member_weight.id,
-                Member { member_weight, instance: identity.instance, way },
+                Member { member_weight, instance: identity.instance, route },
             );
         }
         Membership { members: by_id.into_values().map(Arc::new).collect(), has_strangers }

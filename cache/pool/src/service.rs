@@ -20,7 +20,7 @@ pub struct PoolService {
 }
 
 impl PoolService {
-    /// Puts the pool behind `files` and `kv`. Nobody is called or answered before [`Pool::start`].
+    /// Puts the pool behind `files`. Nobody is called or answered before [`Pool::start`].
     pub fn new(
         settings: PoolSettings,
         directory: &Path,
@@ -32,12 +32,11 @@ impl PoolService {
         let service = Arc::new_cyclic(|this| Self {
             pool: Pool::new(settings, directory, capacity_bytes, nics, &files.memory, this.clone()),
             files: files.clone(),
-            replica: Replica::new(kv.local.clone()),
+            replica: Replica::new(kv.clone()),
         });
         if service.pool.has_members() {
             files.use_pool(service.pool.clone());
         }
-        kv.join(&service.pool);
         service
     }
 }

@@ -1,6 +1,7 @@
 //! How a node is told of its pool.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::Arena;
@@ -15,6 +16,8 @@ pub struct PoolSettings {
     pub members: Option<Discovery>,
     pub etcd: EtcdAccess,
     pub replicas: usize,
+    /// How long a member may be away before its values are copied again.
+    pub repair_after: Duration,
 }
 
 impl PoolSettings {

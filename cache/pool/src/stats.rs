@@ -6,9 +6,10 @@ use tierio_local::report::{LaneStats, MemberStats, PoolStats};
 use tierio_net::{Lanes, Peer};
 
 use super::Pool;
+use crate::kv::Backlog;
 
 impl Pool {
-    pub fn stats(&self, owed_changes: u64) -> PoolStats {
+    pub fn stats(&self, backlog: &Backlog) -> PoolStats {
         let describe = |peer: &Arc<Peer>| {
             let (identity, error, (fabric, fallback)) =
                 (peer.identity(), peer.error(), peer.fabric());
@@ -34,7 +35,9 @@ impl Pool {
             block_hits: self.blocks.hits.get(),
             filled_blocks: self.blocks.filled.get(),
             kv_hits: self.kv_hits.get(),
-            owed_changes,
+            owed_changes: backlog.owed_changes,
+            under_replicated_values: backlog.under_replicated_values,
+            draining: backlog.is_draining,
             lanes: self.lanes(),
             devices: self.endpoint.devices(),
             members: self.members.peers.lock().values().map(describe).collect(),

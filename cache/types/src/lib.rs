@@ -13,6 +13,7 @@ pub mod counter;
 pub mod durable;
 pub mod entry;
 pub mod error;
+pub mod fingerprint;
 pub mod load;
 pub mod notes;
 pub mod object;

@@ -11,6 +11,12 @@ pub struct KvVersion {
     pub writer: u32,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Versioned<T> {
+    pub version: KvVersion,
+    pub value: T,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     /// This node is one of the key's replicas.

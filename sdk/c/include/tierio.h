@@ -87,6 +87,9 @@ int tierio_connect(const tierio_options *options, tierio_node **node);
 void tierio_disconnect(tierio_node *node);
 
 int tierio_kv_open(const tierio_node *node, const char *name, tierio_kv **kv);
+/* For keys that always stand for the same bytes, as hashes of their content do. In a pool, a hit on
+ * the node itself then asks no other node. */
+int tierio_kv_open_immutable(const tierio_node *node, const char *name, tierio_kv **kv);
 void tierio_kv_close(tierio_kv *kv);
 
 /* Each put is atomic, and visible to all by the time this returns. */
@@ -114,6 +117,9 @@ int tierio_kv_longest_prefix(const tierio_kv *kv, const tierio_key *keys, size_t
 int tierio_kv_delete(const tierio_kv *kv, const tierio_key *keys, size_t count, int64_t *results);
 int tierio_kv_pin(const tierio_kv *kv, const tierio_key *keys, size_t count, int64_t *results);
 int tierio_kv_unpin(const tierio_kv *kv, const tierio_key *keys, size_t count, int64_t *results);
+
+/* Deletes every key of the namespace, on every node of the pool. */
+int tierio_kv_clear(const tierio_kv *kv);
 
 /* Limits the bytes of the namespace's values. The node remembers it. */
 int tierio_kv_set_quota(const tierio_kv *kv, uint64_t bytes);

@@ -41,10 +41,28 @@ extern "C" fn tierio_disconnect(_node: Owned<Node>) {}
 
 #[unsafe(no_mangle)]
 extern "C" fn tierio_kv_open(node: HandlePtr<Node>, name: CText, kv: OutPtr<Owned<Kv>>) -> c_int {
+    open_kv(node, name, kv, std::convert::identity)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_kv_open_immutable(
+    node: HandlePtr<Node>,
+    name: CText,
+    kv: OutPtr<Owned<Kv>>,
+) -> c_int {
+    open_kv(node, name, kv, Kv::immutable)
+}
+
+fn open_kv(
+    node: HandlePtr<Node>,
+    name: CText,
+    kv: OutPtr<Owned<Kv>>,
+    adapt: fn(Kv) -> Kv,
+) -> c_int {
     report(|| {
         let name = name.read().ok_or_else(|| CError::null("name"))?;
         let name = name.to_str().ok_or_else(|| CError::invalid("the name is not UTF-8"))?;
-        kv.fill("kv", || Ok(Owned::new(node.get("node")?.kv(name)?)))
+        kv.fill("kv", || Ok(Owned::new(adapt(node.get("node")?.kv(name)?))))
     })
 }
 
@@ -135,6 +153,11 @@ extern "C" fn tierio_kv_unpin(
     results: OutPtr<i64>,
 ) -> c_int {
     report(|| calls::flags(kv, keys, count, results, Kv::unpin_many)?())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tierio_kv_clear(kv: HandlePtr<Kv>) -> c_int {
+    report(|| Ok(kv.get("kv")?.clear()?))
 }
 
 #[unsafe(no_mangle)]

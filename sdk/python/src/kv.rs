@@ -125,6 +125,10 @@ impl PyKv {
         self.run(keys.py(), PyKvCall::Delete(KeyBatch::many(keys)?))
     }
 
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.clear())
+    }
+
     fn pin(&self, py: Python<'_>, key: &Any<'_>) -> PyResult<bool> {
         let key = arguments::key(key)?;
         Ok(detached(py, || self.0.pin_many(&[key]))? == [true])

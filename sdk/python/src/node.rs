@@ -22,8 +22,14 @@ impl PyNode {
         self.0.cache_dir().into()
     }
 
-    fn kv(&self, namespace: &str) -> PyResult<PyKv> {
-        self.0.kv(namespace).map(PyKv).map_err(exception)
+    #[pyo3(signature = (namespace, *, immutable=false))]
+    fn kv(&self, namespace: &str, immutable: bool) -> PyResult<PyKv> {
+        let kv = self.0.kv(namespace).map_err(exception)?;
+        Ok(PyKv(if immutable { kv.immutable() } else { kv }))
+    }
+
+    fn namespaces(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        Ok(detached(py, || self.0.namespaces())?.into_iter().map(|info| info.name).collect())
     }
 
     #[pyo3(signature = (path, buffer, offset=0))]

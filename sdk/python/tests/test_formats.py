@@ -51,6 +51,17 @@ def check_values(node):
     assert {name: size for name, size in quotas.items() if size} == contents.QUOTAS
 
 
+def check_journal(node):
+    """The first change of a run writes the file anew, with all that could be read of it."""
+    journal = node.cache_dir / "pool-journal"
+    fingerprint_bytes = 8
+    before = journal.read_bytes()
+    node.node.kv("chain").delete("never put")
+    after = journal.read_bytes()
+    pieces = {before[at : at + fingerprint_bytes] for at in range(len(before))}
+    assert sum(piece in after for piece in pieces) > len(pieces) / 2
+
+
 def check_chain(node):
     """The head is the least recently used, so only its place in the chain keeps it."""
     kv, kept = node.node.kv("chain"), 3
@@ -126,6 +137,8 @@ def test_an_earlier_cache_directory_opens_whole(scene, archive):
         eventually(lambda: [device["state"] for device in node.stats("devices")] == ["up"])
         check_values(node)
         check_chain(node)
+        if number >= 5:
+            check_journal(node)
         check_kv_file(scene, node, number)
         # It warns of whatever it cannot read, such as the saved members.
         assert "WARN" not in scene.log.read_text()

@@ -50,6 +50,15 @@ def test_every_call(kv):
     assert kv.put_many(["x", "y", "z"], [b"12"] * 3) == [True, True, False]
 
 
+def test_namespaces_are_listed_and_cleared(server):
+    server.start("--memory", "256M")
+    node = tierio.connect(server.cache_dir, start=False)
+    hashes = node.kv("hashes", immutable=True)
+    assert hashes.put("a", b"1") and node.kv("other").put("a", b"2")
+    assert node.kv("hashes").get("a") == b"1" and node.namespaces() == ["hashes", "other"]
+    assert hashes.clear() is None and node.namespaces() == ["other"]
+
+
 @pytest.mark.parametrize(
     "make",
     [

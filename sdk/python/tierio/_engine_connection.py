@@ -62,7 +62,7 @@ class Connection:
         if (kv := self._kv) is None:
             given = self._settings
             node = connect(given.cache_dir, start=given.start, timeout=given.timeout)
-            kv = self._kv = node.kv(given.namespace)
+            kv = self._kv = node.kv(given.namespace, immutable=True)
         return kv
 
     def _lose(self, cause: Unavailable) -> None:

@@ -111,8 +111,15 @@ class Node:
 
     @property
     def cache_dir(self) -> Path: ...
-    def kv(self, namespace: str) -> KV:
-        """The keys under one name. A namespace needs no making."""
+    def kv(self, namespace: str, *, immutable: bool = False) -> KV:
+        """The keys under one name. A namespace needs no making.
+
+        `immutable` says that a key always stands for the same bytes, as a hash of its content does.
+        In a pool, a hit on the node itself then asks no other node.
+        """
+
+    def namespaces(self) -> list[str]:
+        """The namespaces that have keys on the node or in its pool, sorted."""
 
     def read_into(self, path: _Path, buffer: _Buffer, offset: int = 0) -> int:
         """Open the file, and read as `File.read_into` does."""
@@ -206,6 +213,9 @@ class KV:
     def unpin_many(self, keys: Iterable[_Key]) -> list[bool]: ...
     def keys(self, prefix: _Key | None = None) -> list[bytes]:
         """The keys that start with `prefix`, sorted. It reads the node's whole index."""
+
+    def clear(self) -> None:
+        """Delete every key of the namespace, on every node of the pool."""
 
     def set_quota(self, size_bytes: int | None) -> None:
         """Limit the bytes of the namespace's values. The node remembers it. None lifts it."""

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tierio_io::arena::{Run, Runs, SharedArena, slice_runs};
 use tierio_io::copy::Copier;
-use tierio_local::wire::kv::{Batch, Refusal};
+use tierio_local::wire::kv::Refusal;
 
 use super::pipeline::Pipeline;
 use super::plan::{BufferSpan, carve, place, steps};
@@ -85,7 +85,7 @@ impl<'a, K: AsRef<[u8]>> Get<'a, K> {
         pipeline: &mut Pipeline<'_>,
         which: Range<usize>,
     ) -> Result<Vec<Option<usize>>> {
-        let batch = Batch::new(self.kv.namespace(), &self.keys[which.clone()]);
+        let batch = self.kv.unchecked_batch(&self.keys[which.clone()]);
         let whole = if self.offsets.is_some() { &[] } else { &self.capacities[which.clone()] };
         let (mut batcher, mut outcome) = (UploadBatcher { pipeline, copies: Vec::new() }, Ok(()));
         let lengths = self.kv.read_each(batch, whole.into(), |index, value| {

@@ -59,7 +59,7 @@ impl UbsStore {
         // Callers have a thread for each device, and the others wait for the first.
         let mut process = lock(&PROCESS);
         if process.store.is_none() {
-            let connect = |options| Node::connect(options)?.kv(NAMESPACE);
+            let connect = |options| Node::connect(options)?.kv(NAMESPACE).map(Kv::immutable);
             let kv = config::options().and_then(|it| connect(it).map_err(|e| e.to_string()));
             let kv = kv.inspect_err(|cause| log_error(cause)).map_err(|_| ERROR)?;
             let (known, is_failing, scan) = Default::default();

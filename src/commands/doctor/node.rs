@@ -182,11 +182,10 @@ pub fn check_peers(settings: &NodeSettings, stats: Option<&Stats>) -> Vec<Check>
     let mut checks = pool_troubles(pool);
     let (up, all) = (pool.members.iter().filter(|member| member.up).count(), pool.members.len());
     let finding = format!("{up} of {} up", count(all as u64, "member"));
-    let others = || pool.members.iter().filter(|member| !member.this_node);
-    let is_cut_off = up == 0 || (others().count() > 0 && !others().any(|member| member.up));
-    let summary = match (is_cut_off, settings.pool.has_members()) {
+    // A member that is down has a warning of its own, which this must not repeat as a failure.
+    let summary = match (up, settings.pool.has_members()) {
         (_, false) => Check::new("peers", CheckStatus::Skipped, "the node only serves others"),
-        (true, _) => Check::new("peers", CheckStatus::Failed, finding)
+        (0, _) => Check::new("peers", CheckStatus::Failed, finding)
             .costs("nothing is shared", "check --pool, and that members run with --listen"),
         _ => Check::new("peers", CheckStatus::Ok, finding),
     };

@@ -17,6 +17,7 @@ pub fn describe(pool: &PoolStats) -> Vec<Row> {
         heading.push(format!("{up} of {} up", count(members.len() as u64, "member")));
         heading.push(count(pool.replicas, "replica"));
     }
+    heading.extend(pool.draining.then(|| "DRAINING".into()));
     heading.extend(pool.tls.then(|| "TLS".into()));
     let [sent, background_sent, received, background_received] = [
         traffic.sent_bytes,
@@ -43,6 +44,9 @@ pub fn describe(pool: &PoolStats) -> Vec<Row> {
             count(traffic.damage_found, "time"),
             count(pool.owed_changes, "change"),
         ));
+    }
+    if pool.under_replicated_values > 0 {
+        lines.push(format!("UNDER-REPLICATED: {}", count(pool.under_replicated_values, "value")));
     }
     lines.extend(pool.discovery_error.iter().map(|error| format!("FAILING: {error}")));
     let mut rows = vec![("pool", heading.join(", "))];

@@ -167,6 +167,7 @@ fn pool(out: &mut Exposition, pool: &PoolStats) {
         ("pool_refused_connections_total", "Handshakes that failed", pool.traffic.refused_connections),
         ("pool_damage_found_total", "Connections closed for a bad frame", pool.traffic.damage_found),
         ("pool_owed_changes", "Values and deletes that members have yet to be told of", pool.owed_changes),
+        ("pool_under_replicated_values", "Values on this node whose replicas may lack them", pool.under_replicated_values),
         ("pool_discovery_failing", "Whether the list of members may be out of date", pool.discovery_error.is_some().into()),
     ]);
 }

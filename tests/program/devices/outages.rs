@@ -1,5 +1,9 @@
 //! A device that fails, hangs or vanishes costs its own hits until it is back, and revives nothing.
 
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+
 use super::*;
 use crate::support::disk::Disk;
 
@@ -73,6 +77,48 @@ fn changes_while_a_device_is_absent_at_start_hold_through_crashes() {
     assert_eq!(hits(&kv, 40..50, MIB), 0);
     fill(&kv, 40..50, MIB);
     assert_changed_and_otherwise_whole(&kv);
+}
+
+#[test]
+fn a_clear_reaches_a_device_that_is_away() {
+    let (world, [lost, _other], kv) = served([200, 200]);
+    let other = crate::kv::connect(&world).kv("other").unwrap();
+    [&kv, &other].iter().for_each(|kv| fill_striped(kv, 0..20, MIB));
+    kv.flush().unwrap();
+    world.signal_node(Signal::KILL);
+    lost.unplug();
+    world.serve(&ONLY_DEVICES);
+    assert!(hits(&other, 0..20, MIB) < 20);
+    kv.clear().unwrap();
+    world.signal_node(Signal::KILL);
+
+    lost.plug_in();
+    world.serve(&ONLY_DEVICES);
+    assert_eq!([&kv, &other].map(|kv| hits(kv, 0..20, MIB)), [0, 20]);
+}
+
+#[test]
+fn a_start_waits_for_a_device_that_the_last_node_has_not_let_go_of_yet() {
+    let (world, [device], kv) = served([130]);
+    fill(&kv, 0..10, MIB);
+    kv.flush().unwrap();
+    for options in [ONLY_DEVICES.to_vec(), only(&[&device.path])] {
+        world.signal_node(Signal::KILL);
+        let mut claim = None;
+        eventually("it is free", || {
+            claim =
+                rustix::fs::open(&device.path, OFlags::EXCL | OFlags::CLOEXEC, Mode::empty()).ok();
+            claim.is_some()
+        });
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(500));
+                drop(claim);
+            });
+            world.serve(&options);
+        });
+        assert_eq!(hits(&kv, 0..10, MIB), 10);
+    }
 }
 
 #[test]

@@ -64,6 +64,15 @@ static void errors(const tierio_kv *kv) {
     CHECK(tierio_connect(&options, &node) == TIERIO_UNAVAILABLE);
 }
 
+static void clearing(const tierio_node *node) {
+    tierio_kv *kv;
+    CHECK(tierio_kv_open_immutable(node, "hashes", &kv) == TIERIO_OK);
+    CHECK(tierio_kv_put(kv, keys, values, 1, NULL, results) == TIERIO_OK);
+    CHECK(tierio_kv_clear(kv) == TIERIO_OK);
+    CHECK(tierio_kv_delete(kv, keys, 1, results) == TIERIO_OK && results[0] == 0);
+    tierio_kv_close(kv);
+}
+
 static void queued_calls(const tierio_kv *kv) {
     tierio_queue *queue;
     uint64_t tickets[7];
@@ -102,6 +111,7 @@ int main(void) {
     tierio_disconnect(node);
     blocking_calls(kv);
     errors(kv);
+    clearing(node);
     queued_calls(kv);
     tierio_kv_close(kv);
     tierio_kv_close(NULL);

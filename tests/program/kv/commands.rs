@@ -35,6 +35,21 @@ fn values_go_through_standard_input_and_output_and_a_miss_exits_1() {
 }
 
 #[test]
+fn namespaces_are_listed_and_cleared() {
+    let world = World::new();
+    assert_eq!(kv(&world, &["ls"], b""), (0, vec![]));
+    for (namespace, key) in [("b", "1"), ("模型", "1"), ("b", "2"), ("a", "1")] {
+        assert_eq!(kv(&world, &["put", namespace, key], b"v").0, 0);
+    }
+    assert_eq!(world.run(&["kv", "ls"]), "a\nb\n模型\n");
+    world.run(&["kv", "flush"]);
+    assert_eq!(["b", "never used"].map(|name| kv(&world, &["clear", name], b"").0), [0, 0]);
+    world.refused(&["kv", "clear", ""], &["empty"]);
+    world.signal_node(Signal::KILL);
+    assert_eq!(kv(&world, &["ls"], b""), (0, "a\n模型\n".into()));
+}
+
+#[test]
 fn keys_are_listed_as_text_whatever_their_bytes() {
     let world = World::new();
     for key in [&["模型 50%"][..], &["a\\b\n\x1b[2J"], &["--hex", "00FF41"]] {

@@ -21,6 +21,14 @@ fn truncate(world: &World, name: &str, len: u64) {
     File::options().write(true).open(world.cache.join(name)).unwrap().set_len(len).unwrap();
 }
 
+/// The key goes, but the client is told that a power cut could bring it back.
+#[track_caller]
+fn assert_may_be_undone(kv: &Kv, key: &str) {
+    let error = kv.delete(key).unwrap_err();
+    assert!(error.kind() == ErrorKind::Disk && error.to_string().contains("could undo"), "{error}");
+    assert!(!kv.exists(key).unwrap());
+}
+
 #[test]
 fn damage_while_the_node_is_down_is_found_and_revives_nothing() {
     const FIRST_SEGMENT_ENDS: u64 = 9 << 20;
@@ -70,7 +78,10 @@ fn when_every_write_fails_service_goes_on_from_memory_and_stats_say_so() {
     fill(&kv, 100..200, MIB);
     assert_eq!(hits(&kv, 190..200, MIB), 10);
     assert_eq!((hits(&kv, 0..10, MIB), kv.longest_prefix(&keys(0..1)).unwrap()), (0, 0));
-    assert!(kv.delete("key-20").unwrap());
+    assert_may_be_undone(&kv, "key-20");
+    // Only what changes a value on the disk is refused.
+    fill(&kv, 200..210, KIB);
+    assert!(kv.delete("key-200").unwrap());
     let error = kv.flush().unwrap_err();
     assert!(
         error.kind() == ErrorKind::Disk && error.to_string().contains("only in memory"),
@@ -90,7 +101,7 @@ fn a_hung_disk_holds_up_no_client_for_good_and_catches_up() {
     fill(&kv, 0..10, MIB);
     kv.flush().unwrap();
     disk.freeze();
-    assert!(kv.delete("key-0").unwrap());
+    assert_may_be_undone(&kv, "key-0");
     fill(&kv, 100..160, MIB);
     assert_eq!((hits(&kv, 150..160, MIB), hits(&kv, 1..5, MIB)), (10, 4));
     assert_eq!(kv.flush().unwrap_err().kind(), ErrorKind::Disk);
@@ -112,7 +123,7 @@ fn a_delete_that_the_disk_missed_holds_after_a_restart() {
     kv.flush().unwrap();
     let ledger = std::fs::read(world.cache.join("kv/ledger")).unwrap();
     disk.freeze();
-    assert!(kv.delete("key-0").unwrap());
+    assert_may_be_undone(&kv, "key-0");
     // A process cannot end inside a write to a frozen file system. So the write is let through
     // and then undone, which leaves the disk as if it had never arrived.
     world.send_node(Signal::KILL);

@@ -91,7 +91,6 @@ fn brings_back_nothing_old(mishap: Mishap) {
     kv.delete_many(&keys(0..100)).unwrap();
     fill(&kv, 100..200, 2 * KIB);
     assert!(cluster[0].stat("/pool/owed_changes") > 0);
-    // So that at first only the others' floors and versions stand between it and its old values.
     cluster[0].await_members(2);
     mishap.mend(&cluster[2]);
     cluster.iter().for_each(|node| node.await_members(3));

@@ -5,13 +5,16 @@ pub mod cluster;
 mod direct;
 mod discovery;
 mod faults;
+mod immutable;
 mod kv;
 mod kv_files;
 mod lanes;
 mod rdma;
+mod repair;
 mod security;
 mod settings;
 mod soft_urma;
+mod stale;
 mod ub;
 
 pub use cluster::{Cluster, Node};

@@ -130,7 +130,9 @@ fn peers_are_checked_with_or_without_a_node() {
     doctor(&cluster[0], &[]).says("peers", "ok", "2 of 2 members up");
     cluster[1].kill();
     eventually("it is seen to be down", || cluster[0].run(&["stats"]).contains("DOWN"));
-    doctor(&cluster[0], &[]).says("peers", "warning", "is down").says("peers", "failed", "1 of 2");
+    doctor(&cluster[0], &[]).says("peers", "warning", "is down").says("peers", "ok", "1 of 2");
+    let report = cluster[0].run(&["doctor"]);
+    assert_eq!(report.matches(&cluster[1].url()).count(), 1, "{report}");
 
     let mut world = World::another();
     world.set("TMPDIR", world.root.clone());

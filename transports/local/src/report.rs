@@ -406,6 +406,11 @@ pub struct PoolStats {
     pub filled_blocks: u64,
     pub kv_hits: u64,
     pub owed_changes: u64,
+    /// This node's values whose replicas may lack them.
+    #[serde(default)]
+    pub under_replicated_values: u64,
+    #[serde(default)]
+    pub draining: bool,
     pub lanes: LaneStats,
     pub devices: Vec<DeviceStats>,
     pub members: Vec<MemberStats>,

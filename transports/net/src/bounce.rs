@@ -14,8 +14,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Lane, MAX_PAYLOAD_BYTES, Payload};
 
-/// The fewest and the most slots. Within those, the region is a thirty-second of the arena.
-const SLOTS: (usize, usize) = (2, 128);
+/// The fewest and the most slots. Within those, the region is a thirty-second of the arena. A call
+/// holds its slot for up to a few milliseconds, in which eight NICs of 400 Gb/s fill the most.
+const SLOTS: (usize, usize) = (2, 1024);
 
 pub struct BouncePool {
     pub range: Range<usize>,

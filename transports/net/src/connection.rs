@@ -21,6 +21,7 @@ use tierio_io::on_thread;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::bounce::BounceSlot;
 use super::fabric::{Delivery, ZeroCopyTarget};
@@ -108,6 +109,8 @@ pub struct PeerConnection {
     pub heartbeat: Heartbeat,
     /// The frames to send. It needs no bound, since the calls under way are limited.
     pub outbox: mpsc::UnboundedSender<(WireFrame, Payload)>,
+    /// The tasks that check payloads which the channel has delivered.
+    pub copies: TaskTracker,
     call_permits: Arc<Semaphore>,
     /// How many of our own calls are under way or waiting for a permit.
     load: AtomicUsize,
@@ -132,7 +135,7 @@ impl PeerConnection {
         channel: Option<PortChannel>,
     ) -> Arc<Self> {
         let (outbox, queue) = mpsc::unbounded_channel();
-        let (calls, serving, heartbeat, load, cause, closing) = Default::default();
+        let (calls, serving, heartbeat, copies, load, cause, closing) = Default::default();
         let (endpoint, call_permits) =
             (connection_pool.endpoint.clone(), Arc::new(Semaphore::new(MAX_CALLS)));
         let this = Arc::new(Self {
@@ -143,6 +146,7 @@ impl PeerConnection {
             serving,
             heartbeat,
             outbox,
+            copies,
             call_permits,
             load,
             cause,
@@ -183,6 +187,9 @@ impl PeerConnection {
     }
 
     async fn clean_up(self: Arc<Self>) {
+        // A payload that fails its check puts its call back into the table.
+        self.copies.close();
+        self.copies.wait().await;
         let CallTable { pending, slots, offered, .. } = std::mem::take(&mut *self.calls.lock());
         let (zero_copy, pending): (Vec<_>, Vec<_>) =
             pending.into_values().partition(|call| call.target.is_some());

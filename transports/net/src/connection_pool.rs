@@ -27,6 +27,9 @@ pub(super) struct ConnectionPoolState {
     pub down: Option<String>,
     /// Whether each lane has had traffic that is worth opening its connections for.
     pub wanted: [bool; 2],
+    session: u64,
+    /// A connection has broken since the last one was made.
+    has_lost_one: bool,
 }
 
 pub struct ConnectionPool {
@@ -98,6 +101,17 @@ impl ConnectionPool {
         self.state.borrow().down.is_none()
     }
 
+    /// Rises whenever a connection is made after one has broken, since the other node may have given
+    /// this one up meanwhile.
+    pub fn session(&self) -> u64 {
+        self.state.borrow().session
+    }
+
+    /// Whether it is the other node that has dialed.
+    pub fn is_inbound(&self) -> bool {
+        self.address.is_none()
+    }
+
     pub async fn until_down(&self) {
         drop(self.state.subscribe().wait_for(|state| state.down.is_some()).await);
     }
@@ -105,6 +119,11 @@ impl ConnectionPool {
     pub(super) fn add(&self, connection: Arc<PeerConnection>) {
         let mut was_down = false;
         self.state.send_modify(|state| {
+            state.session += u64::from(
+                std::mem::take(&mut state.has_lost_one)
+                    || state.down.is_some()
+                    || state.connections.iter().any(|one| !one.is_open()),
+            );
             state.connections.push(connection);
             was_down = state.down.take().is_some();
         });
@@ -118,7 +137,9 @@ impl ConnectionPool {
 
     pub(super) fn remove(&self, connection: &PeerConnection) {
         self.state.send_modify(|state| {
+            let count = state.connections.len();
             state.connections.retain(|other| !std::ptr::eq(&**other, connection));
+            state.has_lost_one |= state.connections.len() < count && !connection.is_open();
             if self.address.is_none() && state.connections.is_empty() {
                 state.down = Some("it has hung up".into());
             }

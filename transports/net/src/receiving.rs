@@ -114,7 +114,7 @@ impl PeerConnection {
     }
 
     async fn take_answer(
-        &self,
+        self: &Arc<Self>,
         frame: WireFrame,
         input: &mut (impl AsyncRead + Unpin),
     ) -> io::Result<()> {
@@ -136,13 +136,21 @@ impl PeerConnection {
             pending.finish(Answer { head: frame.head, is_filled: false });
             return Ok(());
         }
-        let slot = slot.filter(|_| frame.bounce_offset.is_some());
-        let sum = match &slot {
-            Some(slot) => Ok(self.fill_from_slot(&mut pending.room, slot)),
-            None if frame.bounce_offset.is_some() => Ok(self.checksum_in_place(&mut pending.room)),
-            None => self.fill_from_socket(&mut pending.room, input).await,
-        };
-        self.finish(frame, pending, slot, sum)
+        if frame.bounce_offset.is_none() {
+            let sum = self.fill_from_socket(&mut pending.room, input).await;
+            return self.finish(frame, pending, None, sum);
+        }
+        // A NIC delivers faster than one core copies, so each payload gets a task of its own.
+        let this = self.clone();
+        self.copies.spawn(async move {
+            let sum = match &slot {
+                Some(slot) => this.fill_from_slot(&mut pending.room, slot),
+                None => this.checksum_in_place(&mut pending.room),
+            };
+            let outcome = this.finish(frame, pending, slot, Ok(sum));
+            this.run(std::future::ready(outcome)).await;
+        });
+        Ok(())
     }
 
     /// Ends a call whose room has been filled, given the checksum of what arrived.

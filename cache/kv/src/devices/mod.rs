@@ -56,6 +56,11 @@ impl Kv {
         self.disk().is_some_and(|disk| disk.store.has_raw_devices())
     }
 
+    pub fn devices_up(&self) -> usize {
+        self.disk()
+            .map_or(0, |disk| disk.store.raw_devices().iter().filter(|one| one.is_up()).count())
+    }
+
     /// The capacity of the devices, those that are away included.
     pub fn device_bytes(&self) -> u64 {
         let devices = self.disk().map(|disk| disk.store.raw_devices()).unwrap_or_default();
@@ -156,7 +161,7 @@ impl Kv {
                 "{cause}; mend the cache directory, and restart"
             )));
         }
-        self.make_changes_last().await.map_err(|refusal| io::Error::other(refusal.cause()))?;
+        self.make_all_changes_last().await?;
         let (folder, health) = (self.folder.clone(), self.health.clone());
         let store = on_thread(move || {
             ExtentStore::open(&folder, DeviceList::read(&folder)?, false, health)

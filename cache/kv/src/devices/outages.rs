@@ -10,7 +10,7 @@ use tierio_store::placements::{Placement, Standing};
 use tierio_types::clock::Instant;
 
 use crate::disk::Disk;
-use crate::index::{KeyIndex, Now, fingerprint_of_record};
+use crate::index::{KeyIndex, Now, fingerprints_of_record};
 use crate::policy::Slot;
 
 /// Idle devices are probed this often, so that lookups stop promising what a dead one held.
@@ -120,8 +120,9 @@ impl DeviceWatcher {
         if existing.is_some_and(|slot| index.placements()[slot].record() == Some(*at)) {
             return true;
         }
-        let fingerprint = || fingerprint_of_record(record);
-        match (index.placements_mut().standing_of(&self.disk.store, found, fingerprint), existing) {
+        let fingerprints = || fingerprints_of_record(record);
+        match (index.placements_mut().standing_of(&self.disk.store, found, fingerprints), existing)
+        {
             (Standing::Void, _) => false,
             (Standing::Offline, _) => true,
             (Standing::Counts, Some(slot)) => keep_until_rewritten(index, slot, found),

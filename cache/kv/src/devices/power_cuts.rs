@@ -98,7 +98,7 @@ impl Model {
             }
         }
         kv.wake_writer();
-        kv.make_changes_last().await.unwrap();
+        kv.make_all_changes_last().await.unwrap();
         if !cut.is_cancelled() {
             key.allowed = [value, None].into();
         }

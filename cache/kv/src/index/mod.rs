@@ -35,6 +35,7 @@ use std::sync::Arc;
 use tierio_io::arena::{Draft, Heap};
 use tierio_local::report::KvEvents;
 use tierio_store::placements::{Placement, Placements};
+use tierio_types::version::KvVersion;
 
 use crate::mounts::MountedNamespaces;
 use crate::policy::{Group, Policy, Slot};
@@ -51,10 +52,9 @@ use orphans::Orphans;
 pub use pins::OwnPins;
 use pins::Pins;
 use residents::Residents;
-pub use restoring::{Restoration, fingerprint_of_record};
+pub use restoring::{Restoration, fingerprints_of_record};
 pub use retention::Need;
 use table::KeyTable;
-pub use table::fingerprint_in;
 use versions::Versions;
 pub use versions::{ValueInfo, VersionedValue};
 
@@ -284,6 +284,24 @@ impl KeyIndex {
     /// Removes a key that is deleted, expired or damaged.
     pub fn remove(&mut self, slot: Slot) {
         self.note_change_of(slot);
+        self.remove_until_return(slot);
+    }
+
+    /// Removes the key with this fingerprint if its value is older than `version`.
+    pub fn void_older(&mut self, fingerprint: u64, version: KvVersion) {
+        self.placements.note_change(fingerprint);
+        let is_older = |index: &Self, slot| index.versions.tag(slot).version < version;
+        while let Some(slot) =
+            self.table.find_by_fingerprint(fingerprint, |slot| is_older(self, slot))
+        {
+            self.remove(slot);
+        }
+    }
+
+    /// Removes a value that is still right, and that other nodes now keep.
+    pub fn hand_over(&mut self, slot: Slot) {
+        self.note_change_of(slot);
+        self.give_up_record(slot);
         self.remove_until_return(slot);
     }
 

@@ -6,12 +6,19 @@ use tierio_io::arena::Heap;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use tierio_store::extents::{Record, RecordAt, Scanned};
 use tierio_store::placements::{Placement, Placements};
+use tierio_types::fingerprint::{fingerprint_in, fingerprint_of_namespace};
 
-use super::{BLOCKS, Flag, KeyIndex, Need, Now, fingerprint_in};
+use super::{BLOCKS, Flag, KeyIndex, Need, Now};
 use crate::policy::Slot;
 
-pub fn fingerprint_of_record(record: &Record<'_>) -> u64 {
-    fingerprint_in(record.namespace.unwrap_or_default(), record.key)
+/// The fingerprints whose change voids the record: its key's, its namespace's and that of all keys.
+pub fn fingerprints_of_record(record: &Record<'_>) -> [u64; 3] {
+    let namespace = record.namespace.unwrap_or_default();
+    let own = fingerprint_in(namespace, record.key);
+    match namespace {
+        BLOCKS => [own; 3],
+        _ => [own, fingerprint_of_namespace(namespace), fingerprint_of_namespace("")],
+    }
 }
 
 /// An index that is being filled at a start. No key can be found until [`Self::finish`].
@@ -92,7 +99,7 @@ impl Restoration {
             self.fingerprints[at as usize] == wanted && !self.index.table[at].is_free()
         };
         let before = slot.checked_sub(1).filter(is_it);
-        let parent = before.or_else(|| self.index.table.find_by_fingerprint(wanted))?;
+        let parent = before.or_else(|| self.index.table.find_by_fingerprint(wanted, |_| true))?;
         (self.index.table[parent].namespace == self.index.table[slot].namespace).then_some(parent)
     }
 }

@@ -179,7 +179,7 @@ impl KeyIndex {
     /// Enters the key in the policy, under the key whose fingerprint is `parent` if that is there.
     pub(super) fn enter_policy(&mut self, slot: Slot, parent: Option<u64>) {
         let namespace = self.table[slot].namespace;
-        let parent = parent.and_then(|parent| self.table.find_by_fingerprint(parent));
+        let parent = parent.and_then(|parent| self.table.find_by_fingerprint(parent, |_| true));
         let parent =
             parent.filter(|&one| self.policy.has(one) && self.table[one].namespace == namespace);
         self.policy.insert(slot, namespace, self.table.fingerprint_of(slot), parent);

@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use hashbrown::HashTable;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use tierio_types::fingerprint::fingerprint;
 
 use super::entry::KeyEntry;
 use super::keys::Keys;
@@ -15,20 +15,6 @@ use crate::policy::{Group, RESERVED_SLOTS, Slot};
 const SHARDS: usize = 256;
 /// A key's part of the hash tables and of its segment's list.
 const OVERHEAD_BYTES: usize = 24;
-
-/// Hashes a namespace's name. Fingerprints are on the disk and place keys in the pool, so neither
-/// hash may ever change.
-pub fn seed_of(namespace: &str) -> u64 {
-    xxh3_64(namespace.as_bytes())
-}
-
-fn fingerprint(seed: u64, key: &[u8]) -> u64 {
-    xxh3_64_with_seed(key, seed)
-}
-
-pub fn fingerprint_in(namespace: &str, key: &[u8]) -> u64 {
-    fingerprint(seed_of(namespace), key)
-}
 
 pub struct KeyTable {
     pub namespaces: Namespaces,
@@ -114,8 +100,9 @@ impl KeyTable {
         hashed.into_iter().zip(guesses).map(confirm).collect()
     }
 
-    pub fn find_by_fingerprint(&self, hash: u64) -> Option<Slot> {
-        self.probe(hash, |slot| self.fingerprint_of(slot) == hash)
+    /// Finds one of the keys with this fingerprint that pass the test.
+    pub fn find_by_fingerprint(&self, hash: u64, is_wanted: impl Fn(Slot) -> bool) -> Option<Slot> {
+        self.probe(hash, |slot| self.fingerprint_of(slot) == hash && is_wanted(slot))
     }
 
     fn find_hashed(&self, namespace: Group, key: &[u8], hash: u64) -> Option<Slot> {

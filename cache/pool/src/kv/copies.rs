@@ -1,28 +1,41 @@
-//! The rules by which this node's copy of a value gives way to another version.
+//! Keeping a copy of another node's value.
 
-use tierio_io::arena::Draft;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use tierio_io::arena::{Draft, Lease};
 use tierio_kv::policy::Slot;
 use tierio_kv::{KeyIndex, Need, Now, Parent, VersionedValue};
-use tierio_types::version::{KvVersion, Role, Tag};
+use tierio_types::fingerprint::fingerprint_in;
+use tierio_types::version::{Role, Tag};
 
-pub fn is_outdated(
-    index: &KeyIndex,
-    namespace: &str,
-    key: &[u8],
-    version: KvVersion,
-    now: Now,
-) -> bool {
-    let own = index.find_named(namespace, key, now);
-    own.is_some_and(|slot| index.versions().tag(slot).version >= version)
-        || index.versions().tombstone(namespace, key) > version
+use super::{RemoteValue, ReplicatedKv};
+
+/// A value is kept where it is read once it has been fetched so often. Keeping it sooner would
+/// spend the pool's room on second copies of what one conversation reads.
+const READS_TO_KEEP: u32 = 3;
+const COUNTED_KEYS: usize = 1 << 16;
+
+/// How often the latest keys have been fetched from other nodes. A key takes over the count of any
+/// other that hashes to its place.
+pub struct ReadCounts(Box<[AtomicU32]>);
+
+impl Default for ReadCounts {
+    fn default() -> Self {
+        Self((0..COUNTED_KEYS).map(|_| AtomicU32::new(0)).collect())
+    }
 }
 
-pub fn void_older(index: &mut KeyIndex, namespace: &str, key: &[u8], version: KvVersion, now: Now) {
-    index.versions_mut().raise_tombstone(namespace, key, version);
-    index.note_change(namespace, key);
-    let own = index.find_to_replace(namespace, key, now);
-    if let Some(slot) = own.filter(|&slot| index.versions().tag(slot).version < version) {
-        index.remove(slot);
+impl ReadCounts {
+    /// Counts a read, and returns whether the value is now worth keeping.
+    pub fn note(&self, namespace: &str, key: &[u8]) -> bool {
+        let [a, b, _, _, c, d, e, _] = fingerprint_in(namespace, key).to_le_bytes();
+        let (place, tag) =
+            (usize::from(u16::from_le_bytes([a, b])), u32::from_le_bytes([0, c, d, e]));
+        let before = self.0[place].load(Ordering::Relaxed);
+        let count = if before & !0xff == tag { before % 256 + 1 } else { 1 };
+        self.0[place].store(tag | (count % READS_TO_KEEP), Ordering::Relaxed);
+        count == READS_TO_KEEP
     }
 }
 
@@ -34,7 +47,7 @@ pub fn set_role(index: &mut KeyIndex, slot: Slot, role: Role) {
     }
 }
 
-/// Takes in another node's value. It is given back if it is outdated or there is no room for it.
+/// Takes in another node's value. It is given back if this node's is as new, or there is no room.
 pub fn adopt(
     index: &mut KeyIndex,
     namespace: &str,
@@ -45,10 +58,10 @@ pub fn adopt(
     parent: Parent,
 ) -> Result<Slot, Draft> {
     let now = Now::read();
-    if is_outdated(index, namespace, key, found.version, now) {
+    let existing = index.find_to_replace(namespace, key, now);
+    if existing.is_some_and(|slot| index.versions().tag(slot).version >= found.version) {
         return Err(value);
     }
-    let existing = index.find_to_replace(namespace, key, now);
     let need = Need { now, spared: [existing, parent.slot()], chained_keys: 0 };
     let Some(slot) = index.admit(namespace, key, value.bytes(), parent, need) else {
         return Err(value);
@@ -63,39 +76,47 @@ pub fn adopt(
     Ok(slot)
 }
 
+impl ReplicatedKv {
+    /// Keeps a value that has been fetched as a spare copy, if it is still current and `has_room`
+    /// agrees. Gives the value, and whether it was kept.
+    pub async fn keep_spare(
+        &self,
+        namespace: &str,
+        key: &[u8],
+        remote: &RemoteValue,
+        value: Draft,
+        has_room: impl FnOnce(&KeyIndex) -> bool,
+    ) -> (Arc<Lease>, bool) {
+        let replicator = self.replicator.get().expect("only a replicated node fetches values");
+        let screen = replicator.screen(namespace).await;
+        let mut index = self.local.index();
+        let kept = match screen.allows(remote.ticket, key, remote.found.version) && has_room(&index)
+        {
+            true => {
+                adopt(&mut index, namespace, key, &remote.found, value, Role::Spare, Parent::None)
+            }
+            false => Err(value),
+        };
+        let is_kept = kept.is_ok();
+        let lease = kept.map_or_else(Draft::into_lease, |slot| {
+            index.note_get(slot, Now::read());
+            index.lend(slot).expect("it has just been put in memory")
+        });
+        drop(index);
+        self.local.wake_writer_for_file();
+        (lease.into(), is_kept)
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
-    use tierio_io::arena::Arena;
-    use tierio_kv::{Kv, RecoveredKv, ValueInfo};
-    use tierio_store::memory::Memory;
-
     use super::*;
 
-    fn version(time_us: u64) -> KvVersion {
-        KvVersion { time_us, writer: 1 }
-    }
-
-    /// Offers that version of the key, and gives the one that the node has afterwards.
-    async fn offer(kv: &Arc<Kv>, time_us: u64) -> Option<KvVersion> {
-        let value = ValueInfo { len: 1, expires_at_ms: None, file: None };
-        let found = VersionedValue { version: version(time_us), value };
-        let (draft, index) = (kv.allocate(1).await.unwrap(), &mut kv.index());
-        let _ = adopt(index, "n", b"k", &found, draft, Role::Kept, Parent::None);
-        index.find_named("n", b"k", Now::read()).map(|slot| index.versioned(slot).version)
-    }
-
-    #[tokio::test]
-    async fn a_late_write_undoes_neither_a_newer_one_nor_a_delete() {
-        let (folder, arena) = (tempfile::tempdir().unwrap(), Arena::new(32 << 20).unwrap());
-        let memory = Arc::new(Memory::new(arena));
-        let found = RecoveredKv::read(folder.path().into(), &memory, false, None, &Arc::default());
-        let kv = found.unwrap().start(memory, None);
-        assert_eq!([offer(&kv, 20).await, offer(&kv, 10).await], [Some(version(20)); 2]);
-        void_older(&mut kv.index(), "n", b"k", version(15), Now::read());
-        assert_eq!(offer(&kv, 10).await, Some(version(20)));
-        void_older(&mut kv.index(), "n", b"k", version(30), Now::read());
-        assert_eq!([offer(&kv, 25).await, offer(&kv, 35).await], [None, Some(version(35))]);
+    #[test]
+    fn every_third_read_of_a_key_earns_it_a_copy() {
+        let counts = ReadCounts::default();
+        let reads = ["a", "b", "a", "b", "a", "a", "a", "a", "b"];
+        let kept = reads.map(|key| u8::from(counts.note("n", key.as_bytes())));
+        assert_eq!(kept, [0, 0, 0, 0, 1, 0, 0, 1, 1]);
     }
 }

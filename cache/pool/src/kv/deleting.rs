@@ -1,36 +1,50 @@
-//! Deleting keys wherever they are.
+//! Deleting keys and whole namespaces, wherever they are.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use tierio_kv::{KEYS_PER_STEP, Now};
+use tierio_kv::{KEYS_PER_STEP, Now, may_be_undone};
+use tierio_local::wire::kv::{Refusal, check_namespace};
 
-use super::ReplicatedKv;
-use super::messages::{KeyChange, QueryPurpose};
+use super::sharing::to_its_end;
+use super::{QueryPurpose, ReplicatedKv};
 
 impl ReplicatedKv {
-    /// Gives whether each key had a value.
-    pub async fn delete_in_pool(self: &Arc<Self>, namespace: &str, keys: &[&[u8]]) -> Vec<bool> {
-        let mut flags = Vec::with_capacity(keys.len());
+    /// Gives whether each key had a value. The node must be replicated.
+    pub async fn delete_in_pool(
+        self: &Arc<Self>,
+        namespace: &str,
+        keys: &[&[u8]],
+    ) -> Result<Vec<bool>, Refusal> {
+        let (mut flags, mut outcome) = (Vec::with_capacity(keys.len()), Ok(()));
         for keys in keys.chunks(KEYS_PER_STEP) {
             let resolutions = self.query_versions(namespace, keys, QueryPurpose::Look).await;
-            let mut changes = Vec::with_capacity(keys.len());
+            // The batch may name a key twice.
+            let (mut deletions, mut seen) = (Vec::with_capacity(keys.len()), HashSet::new());
             {
                 let (mut index, now) = (self.local.index(), Now::read());
                 for (key, resolution) in keys.iter().zip(resolutions) {
-                    let own = index.find_named(namespace, key, now);
-                    // The tombstone is checked since the batch may name a key twice.
-                    let tombstone = index.versions().tombstone(namespace, key);
-                    flags.push(
-                        own.is_some()
-                            || resolution.remote.is_some_and(|one| one.found.version >= tombstone),
-                    );
-                    index.note_change(namespace, key);
-                    own.into_iter().for_each(|slot| index.remove(slot));
-                    changes.push(KeyChange::deletion(&mut index, namespace, key));
+                    let is_here = index.find_named(namespace, key, now).is_some();
+                    flags.push(seen.insert(key) && (is_here || resolution.remote.is_some()));
+                    deletions.push(Self::deletion(&mut index, key));
                 }
             }
-            self.share(namespace, changes, None).await;
+            outcome = outcome.and(self.share(namespace, deletions).await);
         }
-        flags
+        outcome.map(|()| flags)
+    }
+
+    pub(super) async fn clear(&self, namespace: String) -> Result<(), Refusal> {
+        check_namespace(&namespace)?;
+        let (local, replicator) = (self.local.clone(), self.replicator.get().cloned());
+        let clearing = async move {
+            match replicator {
+                Some(replicator) => {
+                    replicator.clear(&namespace).await.map(drop).map_err(may_be_undone)
+                }
+                None => local.clear(&namespace).await,
+            }
+        };
+        to_its_end(clearing).await
     }
 }

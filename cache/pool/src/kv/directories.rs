@@ -12,7 +12,7 @@ use tierio_types::version::Role;
 
 use super::ReplicatedKv;
 use super::copies::adopt;
-use super::messages::{KeyChange, QueryPurpose};
+use super::{Effect, QueryPurpose};
 
 pub const DIRECTORIES: &str = "\0directories";
 
@@ -29,7 +29,7 @@ impl ReplicatedKv {
         keys: Vec<&[u8]>,
     ) {
         let mut markers = BTreeSet::new();
-        for key in keys.into_iter().filter(|_| namespace != DIRECTORIES) {
+        for key in keys.into_iter().filter(|_| namespace != DIRECTORIES && self.pool().is_some()) {
             let path = path_of(key);
             for (end, _) in path.rmatch_indices('/') {
                 if !markers.insert(marker_of(namespace, &path[..end])) {
@@ -41,12 +41,13 @@ impl ReplicatedKv {
     }
 
     pub async fn announce(self: &Arc<Self>, markers: Vec<Marker>) {
+        let Some(replicator) = self.replicator.get().filter(|_| !markers.is_empty()) else {
+            return;
+        };
         let keys: Vec<_> = markers.iter().map(|marker| &marker[..]).collect();
         let resolutions = self.query_versions(DIRECTORIES, &keys, QueryPurpose::Put).await;
-        let mut changes = Vec::new();
-        for (key, resolution) in
-            keys.into_iter().zip(resolutions).filter(|(_, one)| one.remote.is_none())
-        {
+        let mut writes = Vec::new();
+        for (key, _) in keys.into_iter().zip(resolutions).filter(|(_, one)| one.remote.is_none()) {
             {
                 let mut index = self.local.index();
                 let own = index.find_named(DIRECTORIES, key, Now::read());
@@ -64,11 +65,10 @@ impl ReplicatedKv {
             if let Ok(slot) =
                 adopt(&mut index, DIRECTORIES, key, &found, empty, Role::Owed, Parent::None)
             {
-                changes.push(KeyChange::of_value(&mut index, slot, resolution.may_exist));
+                writes.push(self.owe(&mut index, slot, Effect::Adds));
             }
         }
-        if !changes.is_empty() {
-            self.spread(DIRECTORIES, &changes, None).await;
-        }
+        // All markers are alike, so they outdate nothing and there is no change to fail.
+        let _ = replicator.share(DIRECTORIES, &writes, None).await;
     }
 }

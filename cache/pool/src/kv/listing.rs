@@ -1,27 +1,33 @@
-//! Listing the keys of the whole pool.
+//! Listing the keys and namespaces of the whole pool.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use tierio_kv::mounts::spelling::path_of;
 use tierio_kv::policy::Slot;
 use tierio_kv::{Now, SLOTS_PER_LISTING};
-use tierio_local::wire::kv::{KvResponse, ListedKey, Refusal, check_namespace};
+use tierio_local::wire::kv::{KvResponse, ListedKey, ListedNamespace, Refusal, check_namespace};
 use tierio_net::{ConnectionPool, Lane};
 use tierio_types::version::Role;
 
 use super::messages::{
     ITEMS_BYTES, KeyBytes, KvCall, ListScope, NamePage, QueryPurpose, item_bytes,
 };
+use super::querying::remote_len;
 use super::{Replica, ReplicatedKv};
 use crate::Pool;
 use crate::messages::ask;
 
 /// Each step takes the index's lock anew.
 const STEPS_PER_PAGE: usize = 16;
+const NAMESPACES_PER_PAGE: usize = 256;
 
 impl Replica {
-    /// Lists a page of names for another node. Spare copies may be stale, so they are left out.
+    pub(super) fn namespaces_for_peer(&self, after: &str) -> Vec<ListedNamespace> {
+        self.kv.own_namespaces(after, NAMESPACES_PER_PAGE)
+    }
+
+    /// Lists a page of names for another node. Spare copies are left to their replicas.
     pub(super) fn list_for_peer(
         &self,
         namespace: &str,
@@ -30,7 +36,7 @@ impl Replica {
     ) -> NamePage {
         let (mut names, mut bytes) = (BTreeSet::<KeyBytes>::new(), 0);
         for _ in 0..STEPS_PER_PAGE {
-            let (index, now) = (self.local.index(), Now::read());
+            let (index, now) = (self.kv.local.index(), Now::read());
             let end = from.saturating_add(SLOTS_PER_LISTING).min(index.table().end());
             for slot in index.keys_among(namespace, from..end, now) {
                 let is_listed = matches!(index.versions().tag(slot).role, Role::Kept | Role::Owed);
@@ -54,6 +60,39 @@ impl Replica {
 }
 
 impl ReplicatedKv {
+    /// This node's first few namespaces that have keys, and whose names come after `after`.
+    pub(super) fn own_namespaces(&self, after: &str, most: usize) -> Vec<ListedNamespace> {
+        let all = self.local.stats().namespaces.into_iter();
+        let wanted = all.filter(|one| one.keys > 0 && *one.name > *after).take(most);
+        wanted
+            .map(|one| ListedNamespace {
+                name: one.name,
+                keys: one.keys,
+                value_bytes: one.value_bytes,
+            })
+            .collect()
+    }
+
+    /// The namespaces of this node and of the members that are up, sorted.
+    pub(super) async fn namespaces(&self) -> Vec<ListedNamespace> {
+        let mut found = self.own_namespaces("", usize::MAX);
+        if let Some(pool) = self.pool() {
+            let ring = pool.ring().await;
+            let others = ring.members.iter().filter_map(|member| member.connection_pool());
+            found.extend(
+                join_all(Vec::from_iter(others.map(|other| namespaces_of(other)))).await.concat(),
+            );
+        }
+        let mut sums = BTreeMap::<String, (u64, u64)>::new();
+        for ListedNamespace { name, keys, value_bytes } in found {
+            let sum = sums.entry(name).or_default();
+            *sum = (sum.0 + keys, sum.1 + value_bytes);
+        }
+        sums.into_iter()
+            .map(|(name, (keys, value_bytes))| ListedNamespace { name, keys, value_bytes })
+            .collect()
+    }
+
     /// Gives a page of the namespace's keys, wherever they are.
     pub(super) async fn list(
         &self,
@@ -80,7 +119,7 @@ impl ReplicatedKv {
     ) -> KvResponse {
         let ring = pool.ring().await;
         let others: Vec<_> =
-            ring.up().iter().filter_map(|member| member.connection_pool()).collect();
+            ring.members.iter().filter_map(|member| member.connection_pool()).collect();
         let (source, from) =
             (cursor >> 32, Slot::try_from(cursor & u64::from(Slot::MAX)).unwrap_or(0));
         let NamePage { names, next } = match source.checked_sub(1) {
@@ -129,7 +168,7 @@ impl ReplicatedKv {
             }
             names
         };
-        let others = ring.up().iter().filter_map(|member| Some(&**member.connection_pool()?));
+        let others = ring.members.iter().filter_map(|member| Some(&**member.connection_pool()?));
         join_all(others.map(list).collect::<Vec<_>>()).await.concat()
     }
 
@@ -138,7 +177,7 @@ impl ReplicatedKv {
         let length = |(key, resolution): (&&[u8], super::Resolution)| {
             let index = self.local.index();
             let own = index.find_named(namespace, key, Now::read());
-            own.map(|slot| index[slot].len()).or(resolution.len())
+            own.map(|slot| index[slot].len()).or(remote_len(&resolution))
         };
         keys.iter().zip(resolutions).map(length).collect()
     }
@@ -157,6 +196,21 @@ fn name_in(scope: &ListScope, key: &[u8]) -> Option<KeyBytes> {
         }
     };
     Some(name.into())
+}
+
+/// A failure counts as the end of the member's namespaces.
+async fn namespaces_of(member: &ConnectionPool) -> Vec<ListedNamespace> {
+    let mut all = Vec::<ListedNamespace>::new();
+    loop {
+        let after = all.last().map(|last| last.name.clone()).unwrap_or_default();
+        let page: Vec<_> =
+            ask(member, Lane::Demand, KvCall::Namespaces { after }).await.unwrap_or_default();
+        let is_last = page.len() < NAMESPACES_PER_PAGE;
+        all.extend(page);
+        if is_last {
+            return all;
+        }
+    }
 }
 
 /// Asks a member for a page of names. A failure counts as the end of its names.

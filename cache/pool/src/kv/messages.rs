@@ -1,13 +1,15 @@
 //! What nodes say to one another about keys.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tierio_kv::ValueInfo;
 use tierio_kv::policy::Slot;
-use tierio_kv::{KeyIndex, ValueInfo, VersionedValue, fingerprint_in};
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
-use tierio_net::MAX_HEAD_BYTES;
-use tierio_types::version::{KvVersion, Role, Tag};
+use tierio_net::{ConnectionPool, MAX_HEAD_BYTES};
+use tierio_replication::{Caller, Offer, Pull, Push, Remote, Write};
+use tierio_types::version::KvVersion;
 
 use super::DIRECTORIES;
 
@@ -16,27 +18,34 @@ const ITEM_BYTES: usize = 96;
 /// The part of a message's head that is for keys. The rest is for the namespace and a parent.
 pub const ITEMS_BYTES: usize = MAX_HEAD_BYTES - (8 << 10);
 
-pub type KeyBytes = serde_bytes::ByteBuf;
+pub type KeyBytes = tierio_replication::Key;
+pub type KeyWrite = Write<ValueInfo>;
+pub type KeyOffer = Offer<ValueInfo, Chain>;
+pub type RemoteValue = Remote<ValueInfo, Arc<ConnectionPool>>;
+pub type Resolution = tierio_replication::Resolution<ValueInfo, Arc<ConnectionPool>>;
+
+/// Says that an offer's values are a chain, and which key that follows.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Chain(pub Option<KeyBytes>);
 
 #[derive(Serialize, Deserialize)]
 pub enum KvCall {
-    /// Answered with a [`VersionReply`] for each key.
-    VersionQuery {
+    /// The protocol's own calls, which have the protocol's answers.
+    Pull(Pull),
+    Push(Push),
+    Query {
+        caller: Caller,
         namespace: String,
         keys: Vec<KeyBytes>,
         purpose: QueryPurpose,
     },
-    /// Answered with whether each part is there, and if all are, with their bytes end to end.
+    Offer(KeyOffer),
+    /// Answered with whether each part is there, and if all are, with their bytes end to end. A
+    /// `caller` is given by a replica that takes the values, and not by a reader.
     Read {
+        caller: Option<Caller>,
         namespace: String,
         parts: Vec<ValuePart>,
-    },
-    /// Answered with whether each was taken. With `chain`, the values follow `after` in order.
-    Change {
-        namespace: String,
-        changes: Vec<KeyChange>,
-        chain: bool,
-        after: Option<KeyBytes>,
     },
     /// Answered with why it failed, if it did.
     Flush {
@@ -58,6 +67,10 @@ pub enum KvCall {
         scope: ListScope,
         from: Slot,
     },
+    /// Answered with the first few namespaces whose names come after this one.
+    Namespaces {
+        after: String,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -76,28 +89,12 @@ pub enum QueryPurpose {
     },
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct VersionReply {
-    pub found: Option<VersionedValue>,
-    pub tombstone: KvVersion,
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct ValuePart {
     pub key: KeyBytes,
     pub version: KvVersion,
     pub offset: usize,
     pub len: usize,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct KeyChange {
-    pub key: KeyBytes,
-    pub version: KvVersion,
-    /// The new value's details. Without them, the receiver only drops older versions.
-    pub value: Option<ValueInfo>,
-    /// There may be an older value somewhere.
-    pub replaces: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -117,42 +114,25 @@ impl KvCall {
     pub fn is_sound(&self) -> bool {
         let is_key = |key: &KeyBytes| (1..=MAX_KEY_BYTES).contains(&key.len());
         let (namespace, is_sound) = match self {
-            Self::VersionQuery { namespace, keys, .. } | Self::Pin { namespace, keys, .. } => {
+            Self::Query { namespace, keys, .. } | Self::Pin { namespace, keys, .. } => {
                 (namespace, keys.iter().all(is_key))
             }
-            Self::Read { namespace, parts } => {
+            Self::Read { namespace, parts, .. } => {
                 let fits = |part: &ValuePart| part.offset.max(part.len) <= MAX_VALUE_BYTES;
                 (namespace, parts.iter().all(|part| is_key(&part.key) && fits(part)))
             }
-            Self::Change { namespace, changes, .. } => {
-                (namespace, changes.iter().all(|change| is_key(&change.key)))
+            Self::Offer(Offer { namespace, writes, .. }) => {
+                (namespace, writes.iter().all(|write| is_key(&write.key) && write.value.is_some()))
             }
             Self::List { namespace, .. } => (namespace, true),
-            Self::Flush { .. } | Self::EndPins { .. } => return true,
+            Self::Pull(_)
+            | Self::Push(_)
+            | Self::Flush { .. }
+            | Self::EndPins { .. }
+            | Self::Namespaces { .. } => return true,
         };
         is_sound && (namespace == DIRECTORIES || check_namespace(namespace).is_ok())
     }
-}
-
-impl KeyChange {
-    /// The value's present version, to be offered to its replicas.
-    pub fn of_value(index: &mut KeyIndex, slot: Slot, replaces: bool) -> Self {
-        let found = index.versioned(slot);
-        index.versions_mut().set(slot, Tag { version: found.version, role: Role::Owed });
-        let key = index.table().key(slot).to_vec().into();
-        Self { key, version: found.version, value: Some(found.value), replaces }
-    }
-
-    pub fn deletion(index: &mut KeyIndex, namespace: &str, key: &[u8]) -> Self {
-        let version = index.versions_mut().next_version();
-        index.versions_mut().raise_tombstone(namespace, key, version);
-        Self { key: key.to_vec().into(), version, value: None, replaces: true }
-    }
-}
-
-/// The hash by which a key is placed on members. It is part of the protocol.
-pub fn item_of(namespace: &str, key: &[u8]) -> u64 {
-    fingerprint_in(namespace, key)
 }
 
 pub fn item_bytes(key: &[u8]) -> usize {
@@ -173,7 +153,9 @@ pub fn per_call<'k, T>(items: &[T], key_of: impl Fn(&T) -> &'k [u8]) -> Vec<&[T]
 
 #[cfg(test)]
 mod tests {
+    use tierio_replication::{Effect, Report};
     use tierio_store::extents::FileFields;
+    use tierio_types::version::Versioned;
 
     use super::*;
     use crate::messages::{PeerRequest, decode};
@@ -184,25 +166,23 @@ mod tests {
         let (uid, gid, modified) = (u32::MAX, u32::MAX, (i64::MIN, u32::MAX));
         let file = Some(FileFields { mode: u16::MAX, uid, gid, modified });
         let value = ValueInfo { len: MAX_VALUE_BYTES, expires_at_ms: Some(u64::MAX), file };
-        let version_reply =
-            VersionReply { found: Some(VersionedValue { version, value }), tombstone: version };
-        assert!(postcard::to_stdvec(&version_reply).unwrap().len() <= ITEM_BYTES);
+        let found = Some(Versioned { version, value });
+        let report = Report { found, voided: version, was_changed: true };
+        assert!(postcard::to_stdvec(&report).unwrap().len() <= ITEM_BYTES);
 
-        let change = |len| KeyChange {
-            key: vec![0; len].into(),
-            version,
-            value: Some(value),
-            replaces: true,
-        };
+        let effect = Effect::Replaces;
+        let change =
+            |len| KeyWrite { key: vec![0; len].into(), version, value: Some(value), effect };
         let changes: Vec<_> = (0..5000).map(|at| change([1, MAX_KEY_BYTES][at / 3000])).collect();
         let places: Vec<_> = (0..changes.len()).collect();
         let calls = per_call(&places, |&at| &changes[at].key);
         assert_eq!(calls.concat(), places);
         for call in calls {
-            let changes = call.iter().map(|&at| changes[at].clone()).collect();
-            let (namespace, after) = ("n".repeat(255), Some(change(MAX_KEY_BYTES).key));
-            let request =
-                PeerRequest::Kv(KvCall::Change { namespace, changes, chain: true, after });
+            let writes = call.iter().map(|&at| changes[at].clone()).collect();
+            let (namespace, chain) =
+                ("n".repeat(255), Some(Chain(Some(change(MAX_KEY_BYTES).key))));
+            let offer = Offer { namespace, writes, chain, view: u64::MAX };
+            let request = PeerRequest::Kv(KvCall::Offer(offer));
             assert!(postcard::to_stdvec(&request).unwrap().len() <= MAX_HEAD_BYTES);
         }
     }
@@ -212,8 +192,11 @@ mod tests {
         let (mut random, version) = (fastrand::Rng::with_seed(1), KvVersion::default());
         let parts =
             vec![ValuePart { key: b"key".to_vec().into(), version, offset: 5, len: 1 << 20 }];
-        let whole =
-            postcard::to_stdvec(&PeerRequest::Kv(KvCall::Read { namespace: "n".into(), parts }));
+        let whole = postcard::to_stdvec(&PeerRequest::Kv(KvCall::Read {
+            caller: None,
+            namespace: "n".into(),
+            parts,
+        }));
         let (whole, mut refused) = (whole.unwrap(), 0);
         for _ in 0..100_000 {
             let mut bytes = whole.clone();

@@ -1,50 +1,50 @@
-//! KV in a pool: replication, wrapped around the node's own [`Kv`].
+//! KV in a pool: the replication protocol, wrapped around the node's own [`Kv`].
 //!
-//! A key's first `--replicas` members that are up keep its value, and the next is its *witness*.
-//! Every read and write first asks all of these for their versions, and the newest version wins. A
-//! write is made here, and the replicas are then told and call back for its bytes. If it voids an
-//! older value, all of them note a *tombstone*, so a replica that was away cannot bring that back.
-//! What a member has missed meanwhile is kept as hints, and handed off to it when it returns.
+//! The protocol is in `tierio-replication`, and does no I/O. Here it gets its `host`: the node's
+//! index, the connections and a file for its journal. The rest is what the protocol need not know
+//! of, such as how bytes are pulled into the arena, pins, listings and directories.
 //!
-//! [`ReplicatedKv`] is the side that acts for this node's clients, and without a pool it only
-//! passes their requests on. [`Replica`] is the side that answers other nodes. Start with
-//! [`KvSession`], and follow a put into `version_query`, `sharing` and `keeping`.
+//! [`ReplicatedKv`] is the side that acts for this node's clients, and on a node that has never had
+//! a pool it only passes their requests on. [`Replica`] is the side that answers other nodes. Start
+//! with [`KvSession`], and follow a put into `querying` and `sharing`.
 
 mod copies;
 mod deleting;
 mod directories;
-mod flush;
-mod handoff;
-mod hints;
-mod keeping;
+mod draining;
+mod host;
 mod listing;
 mod messages;
 mod pins;
 mod pull;
+mod querying;
 mod serving;
 mod session;
 mod sharing;
-mod version_query;
 mod zero_copy;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use tierio_kv::Kv;
 use tierio_local::report::KvStats;
+use tierio_replication::Replicator;
 use tierio_types::timer::Timer;
 use tierio_types::version::Role;
 
 use crate::Pool;
-pub use copies::adopt;
+use copies::ReadCounts;
 pub use directories::{DIRECTORIES, marker_of};
-use handoff::Handoff;
+pub use draining::Drain;
+use host::NodeHost;
 pub(crate) use messages::KvCall;
-pub use messages::{KeyChange, QueryPurpose};
+pub use messages::{KeyWrite, QueryPurpose, RemoteValue, Resolution};
 pub(crate) use serving::Replica;
 pub use session::KvSession;
-pub use version_query::Resolution;
+pub use sharing::PRIVATE_FOR;
+pub use tierio_replication::Effect;
 
 /// The timers of whole batches, including the client's copying.
 #[derive(Default)]
@@ -56,60 +56,69 @@ struct Timers {
 
 pub struct ReplicatedKv {
     pub local: Arc<Kv>,
-    /// This is set only if the node has members to use.
-    pool: OnceLock<Arc<Pool>>,
-    hints: Mutex<hints::Hints>,
-    unflushed: Mutex<flush::Unflushed>,
-    /// Held while owed values are being shared, so that a flush waits for those.
-    sharing_owed: tokio::sync::Mutex<()>,
-    /// The node has been in a pool, and has been started without it.
-    is_apart: AtomicBool,
+    /// This is set if the node has a pool, or has had one.
+    replicator: OnceLock<Arc<Replicator<NodeHost>>>,
+    remote_reads: ReadCounts,
     sessions: AtomicUsize,
     timers: Timers,
 }
 
+/// What other members have yet to get from this node.
+#[derive(Default)]
+pub struct Backlog {
+    pub owed_changes: u64,
+    pub under_replicated_values: u64,
+    pub is_draining: bool,
+}
+
 impl ReplicatedKv {
     pub fn new(local: Arc<Kv>) -> Arc<Self> {
-        let (pool, hints, unflushed, sharing_owed, is_apart, sessions, timers) = Default::default();
-        Arc::new(Self { local, pool, hints, unflushed, sharing_owed, is_apart, sessions, timers })
+        let (replicator, remote_reads, sessions, timers) = Default::default();
+        Arc::new(Self { local, replicator, remote_reads, sessions, timers })
     }
 
-    pub(crate) fn join(self: &Arc<Self>, pool: &Arc<Pool>) {
-        self.local.index().versions_mut().start_writing();
-        if pool.has_members() && self.pool.set(pool.clone()).is_ok() {
-            let (kv, pool) = (self.clone(), pool.clone());
-            tokio::spawn(async move { Handoff { kv: &kv, pool: &pool }.run().await });
-        }
+    /// Blocks while it reads the journal. A node that has been in a pool calls this even without
+    /// one, so that the pool learns of what changes meanwhile.
+    pub fn start_replicating(
+        self: &Arc<Self>,
+        directory: &Path,
+        pool: Option<&Arc<Pool>>,
+    ) -> io::Result<()> {
+        let replicator = host::start(self, directory, pool)?;
+        assert!(self.replicator.set(replicator).is_ok(), "a node starts once");
+        Ok(())
     }
 
-    /// Keeps versioning writes on a node that has been in a pool and now has none. What is put
-    /// meanwhile is owed to the pool, or the pool's older values would undo it.
-    pub fn stand_apart(&self) {
-        self.local.index().versions_mut().start_writing();
-        self.is_apart.store(true, Ordering::Relaxed);
+    /// Whether changes have to be shared, now or once the node has its pool again.
+    pub fn is_replicated(&self) -> bool {
+        self.replicator.get().is_some()
     }
 
-    /// Hands off what it can in a few seconds, for a node that is about to stop.
-    pub async fn share_before_leaving(self: &Arc<Self>) {
-        if let Some(pool) = self.pool() {
-            Handoff { kv: self, pool }.before_leaving().await;
-        }
-    }
-
+    /// The pool, if the node has members to use.
     pub fn pool(&self) -> Option<&Arc<Pool>> {
-        self.pool.get()
+        self.replicator.get()?.host().pool.as_ref()
     }
 
     /// The role of a value that has just been written here.
     pub fn first_role(&self) -> Role {
-        let is_owed = self.pool().is_some() || self.is_apart.load(Ordering::Relaxed);
-        if is_owed { Role::Owed } else { Role::Kept }
+        if self.pool().is_some() { Role::Owed } else { Role::Kept }
     }
 
-    /// How many values and hints other members have yet to get.
-    pub fn owed_changes(&self) -> u64 {
-        let values = self.local.index().versions().owed_count();
-        (values + self.hints.lock().len()) as u64
+    pub fn backlog(&self) -> Backlog {
+        let (Some(replicator), Some(pool)) = (self.replicator.get(), self.pool()) else {
+            return Backlog::default();
+        };
+        let (progress, due) = (replicator.progress(), self.local.index().versions().due_count());
+        let has_too_few = progress.staying_members < pool.settings.replicas;
+        Backlog {
+            owed_changes: progress.untold_changes + due as u64,
+            under_replicated_values: match progress.is_staying_member && has_too_few {
+                true => self.local.stats().keys,
+                // Until repair has listed them, it is only known that there may be some.
+                false => (progress.pending_values + due).max((!progress.is_repaired).into()) as u64,
+            },
+            is_draining: progress.is_leaving,
+        }
     }
 
     pub fn stats(&self) -> KvStats {

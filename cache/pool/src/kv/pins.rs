@@ -9,9 +9,8 @@ use tierio_kv::{Now, OwnPins};
 use tierio_local::wire::kv::Batch;
 use tierio_net::{ConnectionPool, Lane};
 
-use super::Replica;
 use super::messages::{KeyBytes, KvCall, per_call};
-use super::version_query::Resolution;
+use super::{Replica, Resolution};
 use crate::messages::ask;
 
 /// Other nodes' pins here, by connection pool and then by client.
@@ -107,7 +106,7 @@ impl Replica {
             }
         };
         let (own, mut index, now) =
-            (clients.entry(client).or_default(), self.local.index(), Now::read());
+            (clients.entry(client).or_default(), self.kv.local.index(), Now::read());
         let apply = |key: &KeyBytes| match index.find_named(namespace, key, now) {
             Some(slot) if is_pin => index.pin(slot, own),
             Some(slot) => index.unpin(slot, own),
@@ -118,12 +117,12 @@ impl Replica {
 
     pub(super) fn end_pins_for_peer(&self, from: &ConnectionPool, client: u64) {
         let own = self.guests.lock().0.get_mut(&from.id).and_then(|all| all.remove(&client));
-        self.local.index().unpin_all(own.unwrap_or_default());
+        self.kv.local.index().unpin_all(own.unwrap_or_default());
     }
 
     async fn end_pins_with(self: Arc<Self>, peer: Arc<ConnectionPool>) {
         peer.until_down().await;
         let clients = self.guests.lock().0.remove(&peer.id).unwrap_or_default();
-        clients.into_values().for_each(|own| self.local.index().unpin_all(own));
+        clients.into_values().for_each(|own| self.kv.local.index().unpin_all(own));
     }
 }

@@ -9,14 +9,16 @@ use futures::{FutureExt, StreamExt};
 use smallvec::SmallVec;
 use tierio_io::arena::Draft;
 use tierio_kv::{Elsewhere, Kv, Loaded, Loading};
+use tierio_local::wire::kv::Batch;
 use tierio_net::{ConnectionPool, Filling, Lane, MAX_PAYLOAD_BYTES, Room};
+use tierio_replication::Caller;
 use tierio_types::usage::Tier;
 use tierio_types::version::KvVersion;
 use tokio::sync::oneshot;
 
-use super::ReplicatedKv;
 use super::messages::{ITEMS_BYTES, KeyBytes, KvCall, QueryPurpose, ValuePart, item_bytes};
-use super::version_query::{RemoteValue, Resolution};
+use super::querying::remote_len;
+use super::{RemoteValue, ReplicatedKv, Resolution};
 use crate::messages::ask_into;
 use crate::zero_copy::ClientRoom;
 
@@ -30,7 +32,7 @@ enum PullStage {
     Filled,
 }
 
-pub struct Pulled {
+pub struct Incoming {
     key: KeyBytes,
     version: KvVersion,
     /// The part of the value that is wanted.
@@ -41,7 +43,7 @@ pub struct Pulled {
     stage: PullStage,
 }
 
-impl Pulled {
+impl Incoming {
     pub fn new(key: KeyBytes, version: KvVersion, room: Draft) -> Self {
         let (range, room) = (0..room.bytes(), Some(room));
         Self { key, version, range, room, client_room: None, stage: PullStage::Wanted }
@@ -75,12 +77,13 @@ struct ReadCall {
     payload_bytes: usize,
 }
 
-/// Reads the values, trying each holder in turn. A value always comes whole from one holder.
+/// Reads the values, trying each holder in turn. A value always comes whole from one holder. A
+/// replica gives its `caller`, and reads in the background lane.
 pub async fn pull(
     holders: &[Arc<ConnectionPool>],
-    lane: Lane,
+    caller: Option<Caller>,
     namespace: &str,
-    values: &mut [Pulled],
+    values: &mut [Incoming],
 ) {
     for holder in holders {
         for value in values.iter_mut().filter(|value| value.stage == PullStage::Lacking) {
@@ -88,7 +91,7 @@ pub async fn pull(
         }
         // One value that is missing spoils a call for the others, which are then asked for again.
         while values.iter().any(|value| value.stage == PullStage::Wanted) {
-            pull_once(holder, lane, namespace, values).await;
+            pull_once(holder, caller, namespace, values).await;
         }
     }
 }
@@ -97,10 +100,10 @@ pub async fn pull_for_reader(
     kv: &Kv,
     holders: &[Arc<ConnectionPool>],
     namespace: &str,
-    values: &mut [Pulled],
+    values: &mut [Incoming],
 ) {
     let asked = Instant::now();
-    pull(holders, Lane::Demand, namespace, values).await;
+    pull(holders, None, namespace, values).await;
     let filled = values.iter().filter(|value| value.is_filled());
     kv.usage.note_read(Tier::Pool, filled.map(|value| value.range.len()).sum(), asked);
 }
@@ -109,18 +112,28 @@ pub async fn room_for(kv: &Arc<Kv>, len: usize) -> Option<Draft> {
     if len > kv.memory_bytes() { None } else { kv.allocate(len).await }
 }
 
-impl RemoteValue {
+impl ReplicatedKv {
     /// Reads the whole value into room of this node's.
-    pub async fn pull(&self, kv: &Arc<Kv>, namespace: &str, key: &[u8]) -> Option<Draft> {
-        let room = room_for(kv, self.found.value.len).await?;
-        let mut values = [Pulled::new(key.to_vec().into(), self.found.version, room)];
-        pull_for_reader(kv, &self.holders, namespace, &mut values).await;
+    pub async fn pull_value(
+        &self,
+        namespace: &str,
+        key: &[u8],
+        remote: &RemoteValue,
+    ) -> Option<Draft> {
+        let room = room_for(&self.local, remote.found.value.len).await?;
+        let mut values = [Incoming::new(key.to_vec().into(), remote.found.version, room)];
+        pull_for_reader(&self.local, &remote.holders, namespace, &mut values).await;
         let [value] = values;
         value.into_value()
     }
 }
 
-async fn pull_once(holder: &ConnectionPool, lane: Lane, namespace: &str, values: &mut [Pulled]) {
+async fn pull_once(
+    holder: &ConnectionPool,
+    caller: Option<Caller>,
+    namespace: &str,
+    values: &mut [Incoming],
+) {
     let (mut reads, mut fillings) = (Vec::<ReadCall>::new(), Vec::new());
     for (place, value) in
         values.iter_mut().enumerate().filter(|(_, one)| one.stage == PullStage::Wanted)
@@ -158,8 +171,9 @@ async fn pull_once(holder: &ConnectionPool, lane: Lane, namespace: &str, values:
         }
         fillings.extend(filling.map(|filling| (place, filling)));
     }
+    let lane = if caller.is_some() { Lane::Background } else { Lane::Demand };
     let call = |ReadCall { places, parts, room, .. }| {
-        let read = KvCall::Read { namespace: namespace.into(), parts };
+        let read = KvCall::Read { caller, namespace: namespace.into(), parts };
         ask_into::<Vec<bool>>(holder, lane, read, room).map(|answer| (places, answer.ok()))
     };
     let calls: Vec<_> = reads.into_iter().map(call).collect();
@@ -189,8 +203,9 @@ async fn pull_once(holder: &ConnectionPool, lane: Lane, namespace: &str, values:
 #[derive(Default)]
 struct Pack {
     holders: SmallVec<[Arc<ConnectionPool>; 2]>,
-    values: Vec<Pulled>,
-    outcomes: Vec<oneshot::Sender<Loaded>>,
+    values: Vec<Incoming>,
+    /// For each value, who waits for it, and what is known of it if it is to be kept here.
+    outcomes: Vec<(oneshot::Sender<Loaded>, Option<RemoteValue>)>,
     bytes: usize,
 }
 
@@ -199,7 +214,8 @@ struct Pack {
 pub struct Puller {
     kv: Arc<ReplicatedKv>,
     namespace: String,
-    /// There is one for each key of the batch.
+    is_immutable: bool,
+    /// There is one for each key of the batch, or none if all are here.
     resolutions: Vec<Resolution>,
     packs: Vec<Pack>,
 }
@@ -207,12 +223,14 @@ pub struct Puller {
 #[async_trait]
 impl Elsewhere for Puller {
     fn len_of(&self, position: usize) -> Option<usize> {
-        self.resolutions.get(position)?.len()
+        remote_len(self.resolutions.get(position)?)
     }
 
     fn read(&mut self, position: usize, key: &[u8], into: Draft) -> Loading {
         let remote = self.resolutions[position].remote.as_ref();
-        let RemoteValue { found, holders } = remote.expect("only a value with a length is read");
+        let remote @ RemoteValue { found, holders, .. } =
+            remote.expect("only a value with a length is read");
+        let is_hot = self.is_immutable && self.kv.remote_reads.note(&self.namespace, key);
         let ids = |holders: &[Arc<ConnectionPool>]| {
             holders.iter().map(|one| one.id).collect::<SmallVec<[_; 2]>>()
         };
@@ -222,8 +240,8 @@ impl Elsewhere for Puller {
         let mut pack = place.map_or_else(new, |place| self.packs.swap_remove(place));
         let (outcome, loading) = oneshot::channel();
         pack.bytes += into.bytes();
-        pack.values.push(Pulled::new(key.to_vec().into(), found.version, into));
-        pack.outcomes.push(outcome);
+        pack.values.push(Incoming::new(key.to_vec().into(), found.version, into));
+        pack.outcomes.push((outcome, is_hot.then(|| remote.clone())));
         match pack.bytes + found.value.len > MAX_PAYLOAD_BYTES {
             true => self.start(pack),
             false => self.packs.push(pack),
@@ -246,19 +264,26 @@ impl Elsewhere for Puller {
 }
 
 impl Puller {
-    pub fn new(kv: Arc<ReplicatedKv>, namespace: String, resolutions: Vec<Resolution>) -> Self {
-        Self { kv, namespace, resolutions, packs: Vec::new() }
+    pub fn new(kv: Arc<ReplicatedKv>, batch: &Batch, resolutions: Vec<Resolution>) -> Self {
+        let (namespace, is_immutable) = (batch.namespace.clone(), batch.is_immutable);
+        Self { kv, namespace, is_immutable, resolutions, packs: Vec::new() }
     }
 
     fn start(&self, Pack { holders, mut values, outcomes, .. }: Pack) {
-        let (kv, namespace) = (self.kv.local.clone(), self.namespace.clone());
+        let (kv, namespace) = (self.kv.clone(), self.namespace.clone());
         tokio::spawn(async move {
             let runs = values.iter().flat_map(|value| &value.room).flat_map(Draft::runs);
-            kv.back(runs.collect::<Vec<_>>().into_iter()).await;
-            pull_for_reader(&kv, &holders, &namespace, &mut values).await;
-            for (value, outcome) in values.into_iter().zip(outcomes) {
-                let value = value.into_value().map(|value| Arc::new(value.into_lease()));
-                let _ = outcome.send(value.map_or(Loaded::LookAgain, Loaded::Value));
+            kv.local.back(runs.collect::<Vec<_>>().into_iter()).await;
+            pull_for_reader(&kv.local, &holders, &namespace, &mut values).await;
+            for (mut value, (outcome, kept)) in values.into_iter().zip(outcomes) {
+                let key = std::mem::take(&mut value.key);
+                let _ = outcome.send(match (value.into_value(), kept) {
+                    (None, _) => Loaded::LookAgain,
+                    (Some(value), None) => Loaded::Value(value.into_lease().into()),
+                    (Some(value), Some(remote)) => Loaded::Value(
+                        kv.keep_spare(&namespace, &key, &remote, value, |_| true).await.0,
+                    ),
+                });
             }
         });
     }

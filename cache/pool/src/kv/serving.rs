@@ -8,14 +8,15 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tierio_io::arena::Lease;
 use tierio_kv::policy::Slot;
-use tierio_kv::{Getting, KeyIndex, Kv, Now};
-use tierio_local::wire::kv::Refusal;
+use tierio_kv::{Getting, KeyIndex, Now};
 use tierio_net::{Call, Payload, Reply};
-use tierio_types::version::Role;
+use tierio_replication::{Replicator, Taken};
 
-use super::messages::{KeyBytes, KvCall, QueryPurpose, ValuePart, VersionReply};
+use super::ReplicatedKv;
+use super::host::NodeHost;
+use super::messages::{KeyBytes, KeyOffer, KvCall, QueryPurpose, ValuePart};
 use super::pins::Guests;
-use super::version_query::await_closes_for;
+use super::querying::await_closes_for;
 use crate::Pool;
 use crate::messages::{malformed, reply};
 
@@ -23,13 +24,13 @@ const MAX_CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// This node as a replica and a witness for the others.
 pub struct Replica {
-    pub(super) local: Arc<Kv>,
+    pub(super) kv: Arc<ReplicatedKv>,
     pub(super) guests: Mutex<Guests>,
 }
 
 impl Replica {
-    pub fn new(local: Arc<Kv>) -> Arc<Self> {
-        Arc::new(Self { local, guests: Mutex::default() })
+    pub fn new(kv: Arc<ReplicatedKv>) -> Arc<Self> {
+        Arc::new(Self { kv, guests: Mutex::default() })
     }
 
     pub async fn answer(
@@ -41,33 +42,43 @@ impl Replica {
         if !request.is_sound() {
             return Err(malformed());
         }
+        let (local, from) = (&self.kv.local, &call.from);
+        let replicator = self.kv.replicator.get().expect("it starts before the node listens");
         Ok(match request {
-            KvCall::VersionQuery { namespace, keys, purpose } => {
-                if let (QueryPurpose::Closing { handle, timeout }, [key]) = (purpose, &keys[..]) {
-                    self.local.pending_closes.set(
-                        handle,
-                        &namespace,
-                        key,
-                        timeout.min(MAX_CLOSE_TIMEOUT),
-                    );
-                }
-                await_closes_for(&self.local, purpose, &namespace, &keys).await;
-                reply(&self.report_versions(&namespace, &keys, purpose))
+            KvCall::Pull(pull) => reply(&replicator.answer_pull(from, pull).await),
+            KvCall::Push(push) => reply(&replicator.answer_push(from, push).await),
+            KvCall::Query { caller, .. } if !replicator.catch_up_with(from, caller).await => {
+                reply(&None::<()>)
             }
+            KvCall::Query { namespace, keys, purpose, .. } => {
+                self.prepare_query(&namespace, &keys, purpose).await;
+                let keys = Vec::from_iter(keys.iter().map(|key| &key[..]));
+                reply(&Some(replicator.answer_query(&namespace, &keys, purpose).await))
+            }
+            KvCall::Offer(offer) => reply(&self.take_offer(replicator, call, &offer).await),
             KvCall::Read { parts, .. }
                 if parts.iter().map(|part| part.len).sum::<usize>() != call.room_bytes =>
             {
                 return Err(malformed());
             }
-            KvCall::Read { namespace, parts } => self.read_parts(&namespace, &parts).await,
-            KvCall::Change { namespace, changes, chain, after } => {
-                reply(&self.take_changes(call, &namespace, &changes, chain, after).await)
+            KvCall::Read { caller: Some(caller), parts, .. }
+                if !replicator.catch_up_with(from, caller).await =>
+            {
+                reply(&vec![false; parts.len()])
+            }
+            KvCall::Read { caller, namespace, parts } => {
+                // A replica that takes a value has not used it.
+                let is_use = caller.is_none();
+                if is_use {
+                    replicator.host().note_read();
+                }
+                self.read_parts(&namespace, &parts, is_use).await
             }
             KvCall::Flush { instance } if instance != pool.instance() => {
-                reply(&Some("it has restarted"))
+                reply(&Err::<(), _>("it has restarted"))
             }
             KvCall::Flush { .. } => {
-                reply(&self.local.flush().await.err().as_ref().map(Refusal::cause))
+                reply(&local.flush().await.map_err(|refusal| refusal.cause().to_owned()))
             }
             KvCall::Pin { namespace, keys, client, is_pin } => {
                 reply(&self.pin_for_peer(&call.from, client, &namespace, &keys, is_pin))
@@ -77,57 +88,63 @@ impl Replica {
                 reply(&())
             }
             KvCall::List { namespace, scope, from } => {
-                self.local.pending_closes.wait_for(|other, _| other == namespace).await;
+                local.pending_closes.wait_for(|other, _| other == namespace).await;
                 reply(&self.list_for_peer(&namespace, &scope, from))
             }
+            KvCall::Namespaces { after } => reply(&self.namespaces_for_peer(&after)),
         })
     }
 
-    fn report_versions(
-        &self,
-        name: &str,
-        keys: &[KeyBytes],
-        purpose: QueryPurpose,
-    ) -> Vec<VersionReply> {
-        let (mut index, now) = (self.local.index(), Now::read());
-        let namespace = index.namespace(name);
-        let report_versions = |key: &KeyBytes| {
-            let slot = index.find(namespace, key, now);
-            let slot = slot.filter(|&slot| index.versions().tag(slot).role != Role::Private);
-            match (slot, purpose) {
-                (Some(slot), QueryPurpose::Lookup) => index.note_lookup(slot, now),
-                (Some(slot), QueryPurpose::Put) => index.note_put(slot),
-                _ => {}
-            }
-            VersionReply {
-                found: slot.map(|slot| index.versioned(slot)),
-                tombstone: index.versions().tombstone(name, key),
-            }
-        };
-        keys.iter().map(report_versions).collect()
+    async fn prepare_query(&self, namespace: &str, keys: &[KeyBytes], purpose: QueryPurpose) {
+        let local = &self.kv.local;
+        if let (QueryPurpose::Closing { handle, timeout }, [key]) = (purpose, keys) {
+            local.pending_closes.set(handle, namespace, key, timeout.min(MAX_CLOSE_TIMEOUT));
+        }
+        await_closes_for(local, purpose, namespace, keys).await;
     }
 
-    async fn read_parts(self: &Arc<Self>, namespace: &str, parts: &[ValuePart]) -> Reply {
+    async fn take_offer(
+        &self,
+        replicator: &Replicator<NodeHost>,
+        call: &Call,
+        offer: &KeyOffer,
+    ) -> Vec<Taken> {
+        let (local, taken) = (&self.kv.local, replicator.answer_offer(&call.from, offer).await);
+        let has_formers = {
+            let (mut index, now) = (local.index(), Now::read());
+            index.events_mut().refused_puts +=
+                taken.iter().filter(|&&one| one == Taken::NoRoom).count() as u64;
+            let files = offer
+                .writes
+                .iter()
+                .filter(|write| write.value.is_some_and(|one| one.file.is_some()));
+            let mut slots =
+                files.filter_map(|write| index.find_named(&offer.namespace, &write.key, now));
+            slots.any(|slot| index.has_formers(slot))
+        };
+        // A disk that fails here is reported by the next flush.
+        if has_formers {
+            local.write_and_sync().await;
+        }
+        taken
+    }
+
+    async fn read_parts(&self, namespace: &str, parts: &[ValuePart], is_use: bool) -> Reply {
         let (mut values, mut on_disk) = (Vec::with_capacity(parts.len()), Vec::new());
         {
-            let (mut index, now) = (self.local.index(), Now::read());
+            let (mut index, now) = (self.kv.local.index(), Now::read());
             for part in parts {
                 let slot = find_part(&index, namespace, part, now);
                 let value = slot.and_then(|slot| index.lend(slot)).map(Arc::new);
                 match slot {
                     Some(_) if value.is_none() => on_disk.push(values.len()),
-                    // A replica that takes a value from its writer has not used it.
-                    Some(slot)
-                        if part.offset == 0 && index.versions().tag(slot).role != Role::Owed =>
-                    {
-                        index.note_get(slot, now);
-                    }
+                    Some(slot) if part.offset == 0 && is_use => index.note_get(slot, now),
                     _ => {}
                 }
                 values.push(value);
             }
         }
-        let loads = on_disk.iter().map(|&place| self.load_part(namespace, &parts[place]));
+        let loads = on_disk.iter().map(|&place| self.load_part(namespace, &parts[place], is_use));
         for (&place, value) in on_disk.iter().zip(join_all(loads.collect::<Vec<_>>()).await) {
             values[place] = value;
         }
@@ -141,10 +158,18 @@ impl Replica {
         Reply { payload, ..reply(&present) }
     }
 
-    async fn load_part(self: &Arc<Self>, namespace: &str, part: &ValuePart) -> Option<Arc<Lease>> {
-        let value = Getting::own_value(&self.local, namespace, &part.key).await?;
+    async fn load_part(
+        &self,
+        namespace: &str,
+        part: &ValuePart,
+        is_use: bool,
+    ) -> Option<Arc<Lease>> {
+        let value = match is_use {
+            true => Getting::own_value(&self.kv.local, namespace, &part.key).await?,
+            false => Getting::own_value_unnoticed(&self.kv.local, namespace, &part.key).await?,
+        };
         // A key's versions only rise, so if it still has this one, that is what was read.
-        find_part(&self.local.index(), namespace, part, Now::read()).map(|_| value)
+        find_part(&self.kv.local.index(), namespace, part, Now::read()).map(|_| value)
     }
 }
 

@@ -8,10 +8,12 @@ use tierio_io::to_usize;
 use tierio_kv::{Elsewhere, Getting, LossWatch, OwnPins, Putting, StoredKey};
 use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PutRequest, Refusal};
 
+use super::messages::Chain;
 use super::pins::RemotePins;
 use super::pull::Puller;
-use super::sharing::Chain;
-use super::{KeyChange, QueryPurpose, ReplicatedKv, Resolution};
+use super::querying::remote_len;
+use super::sharing::write_of;
+use super::{QueryPurpose, ReplicatedKv, Resolution};
 
 enum Underway {
     /// In a pool there is a resolution for each key.
@@ -55,6 +57,8 @@ impl KvSession {
             KvRequest::Get { batch, capacities } => self.get(batch, capacities).await,
             KvRequest::Lookup { batch, until_miss } => self.lookup(&batch, until_miss).await,
             KvRequest::Delete(batch) => self.delete(&batch).await,
+            KvRequest::Clear { namespace } => kv.clear(namespace).await.map(|()| KvResponse::Done),
+            KvRequest::Namespaces => Ok(KvResponse::Namespaces(kv.namespaces().await)),
             KvRequest::Pin(batch) => self.pin(&batch).await.map(KvResponse::Flags),
             KvRequest::Unpin(batch) => self.unpin(&batch).await.map(KvResponse::Flags),
             KvRequest::List { namespace, prefix, cursor } => {
@@ -81,7 +85,7 @@ impl KvSession {
             | KvRequest::Put(PutRequest { batch, .. })
             | KvRequest::Delete(batch)
             | KvRequest::Pin(batch) => closes.wait_for_batch(batch).await,
-            KvRequest::List { namespace, .. } => {
+            KvRequest::List { namespace, .. } | KvRequest::Clear { namespace } => {
                 closes.wait_for(|other, _| other == namespace).await
             }
             KvRequest::Flush => closes.wait_for(|_, _| true).await,
@@ -105,25 +109,27 @@ impl KvSession {
     ) -> Result<KvResponse, Refusal> {
         let (kv, mut outcomes) = (&self.kv, Vec::new());
         loop {
-            let (after, mut changes) = (putting.preceding_key().map(<[u8]>::to_vec), Vec::new());
+            let (after, mut writes) =
+                (putting.preceding_key().map(|key| key.to_vec().into()), Vec::new());
+            let (is_immutable, mark) =
+                (putting.request().batch.is_immutable, kv.local.change_mark());
             putting.publish(&mut outcomes, |index, StoredKey { position, slot, replaces }| {
-                index.versions_mut().renew(slot, kv.first_role());
                 if let Some(resolution) = resolutions.get(position) {
-                    changes.push(KeyChange::of_value(
+                    index.versions_mut().renew(slot, kv.first_role());
+                    writes.push(write_of(
                         index,
                         slot,
-                        resolution.may_exist || replaces,
+                        resolution.effect_of_put(is_immutable, replaces),
                     ));
                 }
             });
-            // Values that other members take need not be written here, so sharing wakes the writer.
-            if changes.is_empty() && !outcomes.is_empty() {
-                kv.local.wake_writer();
-            }
             let PutRequest { batch, chain, .. } = putting.request();
-            kv.share(&batch.namespace, changes, chain.then_some(Chain(after.as_deref()))).await;
-            if !outcomes.is_empty() {
-                kv.local.make_changes_last().await?;
+            // Values that other members take need not be written here, so sharing wakes the writer.
+            if kv.is_replicated() {
+                kv.share_chain(&batch.namespace, writes, chain.then_some(Chain(after))).await?;
+            } else if !outcomes.is_empty() {
+                kv.local.wake_writer();
+                kv.local.make_changes_last(mark).await?;
             }
             if putting.is_finished() {
                 return Ok(KvResponse::Room { outcomes, room: Vec::new() });
@@ -141,7 +147,7 @@ impl KvSession {
         batch.check()?;
         let resolutions = self.kv.query_batch_versions(&batch, QueryPurpose::Look).await;
         let pool = self.kv.pool().map(|_| -> Box<dyn Elsewhere> {
-            Box::new(Puller::new(self.kv.clone(), batch.namespace.clone(), resolutions))
+            Box::new(Puller::new(self.kv.clone(), &batch, resolutions))
         });
         let getting = Getting::begin(self.kv.local.clone(), batch, capacities, pool)?;
         self.step(Underway::Get(getting)).await
@@ -150,19 +156,23 @@ impl KvSession {
     async fn lookup(&self, batch: &Batch, until_miss: bool) -> Result<KvResponse, Refusal> {
         batch.check()?;
         let resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Lookup).await;
-        let lengths = self.kv.local.lookup(batch, until_miss, |at| resolutions.get(at)?.len());
+        let lengths =
+            self.kv.local.lookup(batch, until_miss, |at| remote_len(resolutions.get(at)?));
         self.kv.timers.lookup.note(self.asked.elapsed());
         Ok(KvResponse::Lengths(lengths))
     }
 
     async fn delete(&self, batch: &Batch) -> Result<KvResponse, Refusal> {
         batch.check()?;
-        let flags = match self.kv.pool() {
-            Some(_) => self.kv.delete_in_pool(&batch.namespace, &batch.keys()).await,
-            None => self.kv.local.delete(batch),
-        };
-        self.kv.local.make_changes_last().await?;
-        Ok(KvResponse::Flags(flags))
+        if self.kv.is_replicated() {
+            return self
+                .kv
+                .delete_in_pool(&batch.namespace, &batch.keys())
+                .await
+                .map(KvResponse::Flags);
+        }
+        let (mark, flags) = (self.kv.local.change_mark(), self.kv.local.delete(batch));
+        self.kv.local.make_changes_last(mark).await.map(|()| KvResponse::Flags(flags))
     }
 
     async fn pin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {

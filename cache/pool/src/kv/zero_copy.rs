@@ -2,6 +2,7 @@
 //! memory.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures::future::join_all;
 use tierio_kv::{Located, wanted_range};
@@ -9,14 +10,15 @@ use tierio_local::wire::direct::{Place, Want};
 use tierio_local::wire::kv::{Batch, Refusal};
 use tierio_store::lending::Descriptors;
 
-use super::pull::{Pulled, pull_for_reader};
-use super::{QueryPurpose, ReplicatedKv, Resolution};
+use super::pull::{Incoming, pull_for_reader};
+use super::querying::remote_len;
+use super::{QueryPurpose, RemoteValue, ReplicatedKv, Resolution};
 use crate::ClientBuffers;
 
 impl ReplicatedKv {
     /// Says where each key's value is, and returns once nothing more can arrive in `buffers`.
     pub async fn locate(
-        &self,
+        self: &Arc<Self>,
         batch: &Batch,
         wants: &[Want],
         are_whole: bool,
@@ -30,13 +32,27 @@ impl ReplicatedKv {
         let elsewhere = |position: usize, is_here: bool| {
             let resolution = resolutions.get_mut(position)?;
             resolution.remote.take_if(|_| is_here);
-            resolution.len()
+            remote_len(resolution)
         };
         let mut places = self.local.locate(batch, wants, are_whole, descriptors, elsewhere)?;
         for position in self.pull_into_client(batch, wants, buffers, &resolutions).await {
             places[position].iter_mut().for_each(|(_, place)| *place = Place::Landed);
+            if batch.is_immutable && self.remote_reads.note(&batch.namespace, batch.key(position)) {
+                let remote = resolutions[position].remote.take().expect("it has come from there");
+                self.keep_soon(batch.namespace.clone(), batch.key(position).into(), remote);
+            }
         }
         Ok(places)
+    }
+
+    /// Fetches the value once more, since its bytes have passed this node by.
+    fn keep_soon(self: &Arc<Self>, namespace: String, key: Vec<u8>, remote: RemoteValue) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            if let Some(value) = this.pull_value(&namespace, &key, &remote).await {
+                this.keep_spare(&namespace, &key, &remote, value, |_| true).await;
+            }
+        });
     }
 
     /// Gives the keys whose values have arrived, once nothing more can.
@@ -58,7 +74,7 @@ impl ReplicatedKv {
                     by_holders.entry(ids).or_insert((&remote.holders, Vec::new(), Vec::new()));
                 let key = batch.key(position).to_vec().into();
                 positions.push(position);
-                values.push(Pulled::for_client(key, remote.found.version, range, room));
+                values.push(Incoming::for_client(key, remote.found.version, range, room));
             }
         }
         let pulls = by_holders.into_values().map(|(holders, positions, mut values)| async move {

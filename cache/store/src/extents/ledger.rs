@@ -170,11 +170,8 @@ impl Ledger {
         self.put_up_note()
     }
 
-    /// Whether a sync would add nothing for the changes up to `epoch`. While the note stands the disk
-    /// is failing, and none is waited for.
-    pub(super) fn is_safe_up_to(&self, epoch: u64) -> bool {
-        let is_synced = self.bitmap().synced_epoch >= epoch;
-        is_synced || *self.note_is.lock() == Note::Up
+    pub(super) fn is_synced_up_to(&self, epoch: u64) -> bool {
+        self.bitmap().synced_epoch >= epoch
     }
 
     pub fn write_soon(&self) {

@@ -215,22 +215,24 @@ impl ExtentStore {
     pub async fn make_changes_last(self: &Arc<Self>) -> io::Result<()> {
         self.ledger.make_clears_last().await?;
         let (this, epoch) = (self.clone(), self.ledger.bitmap().last_change_epoch);
-        if self.ledger.is_safe_up_to(epoch) || self.health.is_hung() {
+        if self.ledger.is_synced_up_to(epoch) {
             return Ok(());
         }
+        // A task of its own, so that a disk which hangs holds nobody up for long.
         let mut syncing = tokio::spawn(async move {
             let _turn = this.syncs.lock().await;
             // One sync serves all who have waited for their turn meanwhile.
-            match this.ledger.is_safe_up_to(epoch) {
+            match this.ledger.is_synced_up_to(epoch) {
                 true => Ok(()),
                 false => this.sync_ledger_in_turn().await,
             }
         });
-        // A disk that fails or hangs is reported by `stats` and the next flush, and holds nobody up.
-        while !self.health.is_hung()
-            && timeout_ignoring_pauses(OVERDUE_AFTER, &mut syncing).await.is_err()
-        {}
-        Ok(())
+        loop {
+            self.health.require_not_hung()?;
+            if let Ok(outcome) = timeout_ignoring_pauses(OVERDUE_AFTER, &mut syncing).await {
+                return outcome?;
+            }
+        }
     }
 
     pub async fn sync_ledger(self: &Arc<Self>) -> io::Result<()> {

@@ -39,17 +39,22 @@ impl ExtentStore {
 
     /// Whether the record has not been cleared, overwritten in part, or outdated while a device was
     /// away.
-    pub fn still_counts(&self, found: &Scanned<'_>, fingerprint: impl FnOnce() -> u64) -> bool {
+    pub fn still_counts(
+        &self,
+        found: &Scanned<'_>,
+        fingerprints: impl FnOnce() -> [u64; 3],
+    ) -> bool {
         let (bitmap, Scanned { at, record, sequence, .. }) = (self.ledger.bitmap(), found);
         let is_intact = |segment| {
             segment == at.segment
                 || bitmap.head(segment).is_some_and(|head| head.opened <= *sequence)
         };
         let is_on = |device| found.devices().any(|one| one == device);
+        let is_voided = |fingerprint| bitmap.missed.voids(fingerprint, *sequence, is_on);
         bitmap.head(at.segment).is_some_and(|head| head.generation == found.generation)
             && bitmap.is_live(*at)
             && record.extents.iter().all(|extent| is_intact(extent.segment))
-            && !(bitmap.missed.is_kept() && bitmap.missed.voids(fingerprint(), *sequence, is_on))
+            && !(bitmap.missed.is_kept() && fingerprints().into_iter().any(is_voided))
     }
 
     /// Blocks while it shows `keep` the records of the segments that `is_wanted` picks, oldest

@@ -32,6 +32,13 @@ impl Placements {
         }
     }
 
+    /// As [`Self::note_change`], for a fingerprint that stands for many items.
+    pub fn note_change_of_many(&self, fingerprint: u64) {
+        self.note_change(fingerprint);
+        // Any of them may have been evicted since the last sync.
+        self.ledger.iter().for_each(|ledger| ledger.bitmap().require_sync());
+    }
+
     /// Goes on noting changes if the last node was doing so.
     pub fn resume_absences(&mut self) {
         let is_kept = self.ledger.as_ref().is_some_and(|ledger| ledger.bitmap().missed.is_kept());
@@ -78,9 +85,9 @@ impl Placements {
         &mut self,
         store: &ExtentStore,
         found: &Scanned<'_>,
-        fingerprint: impl FnOnce() -> u64,
+        fingerprints: impl FnOnce() -> [u64; 3],
     ) -> Standing {
-        if !store.still_counts(found, fingerprint) {
+        if !store.still_counts(found, fingerprints) {
             Standing::Void
         } else if found.devices().all(|device| store.is_attached(device)) {
             Standing::Counts

@@ -42,7 +42,9 @@ impl Placements {
             (&self.ledger, self.evictions.epochs.get(&fingerprint))
         {
             let mut bitmap = ledger.bitmap();
-            bitmap.last_change_epoch = bitmap.last_change_epoch.max(epoch);
+            if epoch > bitmap.synced_epoch {
+                bitmap.require_sync();
+            }
         }
     }
 }

@@ -7,9 +7,9 @@ use rustix::io::Errno;
 use tierio_io::arena::{Draft, Lease};
 use tierio_kv::mounts::spelling::key_of;
 use tierio_kv::policy::Slot;
-use tierio_kv::{KeyIndex, Need, Now, OwnPins, Parent};
+use tierio_kv::{ChangeMark, KeyIndex, Need, Now, OwnPins, Parent};
 use tierio_local::wire::kv::Refusal;
-use tierio_pool::kv::{KeyChange, Resolution};
+use tierio_pool::kv::{Effect, KeyWrite, ReplicatedKv, Resolution};
 use tierio_types::attributes::{self, Attributes};
 use tierio_types::error::{Error, Result};
 use tierio_types::version::Role;
@@ -25,7 +25,7 @@ struct StoredFile {
     stat: Stat,
     pin: Pin,
     replaces_flushed: bool,
-    change: Option<KeyChange>,
+    change: Option<KeyWrite>,
 }
 
 pub fn no_room() -> Error {
@@ -53,15 +53,23 @@ impl NamespaceFiles {
         must_last: bool,
     ) -> (Arc<OpenValue>, Result<Stat>) {
         let before = self.query_versions_to_publish(path).await;
+        let mark = self.kv.change_mark();
         let (value, stored) = self.set_file(handle, path, value, attributes, &before);
         self.kv.wake_writer_for_file();
         let (outcome, pin) = match stored {
             Some(StoredFile { stat, pin, replaces_flushed, change }) => {
-                self.replicated.share(&self.name, change.into_iter().collect(), None).await;
-                if replaces_flushed && !must_last {
+                // The pool's journal must not say that the old value has gone before it has.
+                if replaces_flushed && (!must_last || change.is_some()) {
                     self.outlast_formers().await;
                 }
-                (self.make_last(must_last).await.map(|()| stat), Some(pin))
+                let lasting = async {
+                    self.share(change).await?;
+                    if must_last {
+                        self.flush().await?;
+                    }
+                    self.make_last(mark).await.map(|()| stat)
+                };
+                (lasting.await, Some(pin))
             }
             None => (Err(no_room()), None),
         };
@@ -116,12 +124,17 @@ impl NamespaceFiles {
         self.kv.write_and_sync().await;
     }
 
-    /// Makes sure that replaced values never come back, and with `must_last` that new ones survive.
-    pub(super) async fn make_last(&self, must_last: bool) -> Result<()> {
-        if must_last {
-            self.replicated.flush_everywhere().await.map_err(disk_error)?;
-        }
-        self.kv.make_changes_last().await.map_err(disk_error)
+    async fn share(&self, write: Option<KeyWrite>) -> Result<()> {
+        self.replicated.share(&self.name, write.into_iter().collect()).await.map_err(disk_error)
+    }
+
+    pub(super) async fn flush(&self) -> Result<()> {
+        self.replicated.flush_everywhere().await.map_err(disk_error)
+    }
+
+    /// Makes sure that the values replaced since `mark` never come back.
+    async fn make_last(&self, mark: ChangeMark) -> Result<()> {
+        self.kv.make_changes_last(mark).await.map_err(disk_error)
     }
 
     pub(super) async fn rename_file(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {
@@ -132,6 +145,7 @@ impl NamespaceFiles {
         if !may_replace && before.remote.is_some() {
             return Err(Errno::EXIST.into());
         }
+        let mark = self.kv.change_mark();
         let (must_last, change, deletion) = {
             let (mut index, key) = (self.kv.index(), key_of(to));
             let slot = self.find(&index, from).ok_or(Errno::NOENT)?;
@@ -152,29 +166,30 @@ impl NamespaceFiles {
             [from, to].into_iter().for_each(|path| folders.touch_parent_of(path));
             index.rename(slot, &key, must_last);
             index.keep_formers(slot, formers.into_iter().flatten().collect());
-            let is_shared = self.replicated.pool().is_some()
-                && index.versions().tag(slot).role != Role::Private;
-            let deletion =
-                is_shared.then(|| KeyChange::deletion(&mut index, &self.name, &key_of(from)));
+            let is_shared =
+                self.replicated.is_replicated() && index.versions().tag(slot).role != Role::Private;
+            let deletion = is_shared.then(|| ReplicatedKv::deletion(&mut index, &key_of(from)));
             (must_last, self.note_written(&mut index, slot, to, &before), deletion)
         };
         self.kv.wake_writer_for_labels();
-        self.replicated.share(&self.name, change.into_iter().collect(), None).await;
-        if let Some(deletion) = deletion {
-            // The old name's replicas may have the only copies that are on a disk.
-            let _ = self.replicated.flush_everywhere().await;
-            self.replicated.share(&self.name, vec![deletion], None).await;
-        }
         if must_last {
             self.outlast_formers().await;
         }
-        self.make_last(false).await
+        let shared = self.share(change).await;
+        if deletion.is_some() {
+            // The old name's replicas may have the only copies that are on a disk.
+            let _ = self.flush().await;
+        }
+        shared.and(self.share(deletion).await)?;
+        self.make_last(mark).await
     }
 
     pub(super) async fn remove_file(&self, path: &str) -> Result<()> {
-        if self.replicated.pool().is_some() && !self.is_private(path) {
+        let mark = self.kv.change_mark();
+        if self.replicated.is_replicated() && !self.is_private(path) {
             self.kv.index().mounted_mut(self.namespace).folders.touch_parent_of(path);
-            if self.replicated.delete_in_pool(&self.name, &[&key_of(path)]).await == [false] {
+            let deleted = self.replicated.delete_in_pool(&self.name, &[&key_of(path)]).await;
+            if deleted.map_err(disk_error)? == [false] {
                 return Err(Errno::NOENT.into());
             }
         } else {
@@ -183,7 +198,7 @@ impl NamespaceFiles {
             index.mounted_mut(self.namespace).folders.touch_parent_of(path);
             index.remove(slot);
         }
-        self.make_last(false).await
+        self.make_last(mark).await
     }
 
     pub(super) async fn change_attributes(
@@ -200,7 +215,7 @@ impl NamespaceFiles {
             }
         }
         let (stat, shared) = {
-            let (mut index, mut shared) = (self.kv.index(), Vec::new());
+            let (mut index, mut shared) = (self.kv.index(), None);
             if let Some(folder) = index.mounted_mut(self.namespace).folders.get_mut(path) {
                 folder.attributes.apply(change);
             } else if let Some(slot) = self.find(&index, path) {
@@ -215,13 +230,13 @@ impl NamespaceFiles {
                     if self.replicated.pool().is_some()
                         && index.versions().tag(slot).role != Role::Private
                     {
-                        shared.push(KeyChange::of_value(&mut index, slot, false));
+                        shared = Some(self.replicated.owe(&mut index, slot, Effect::Adds));
                     }
                 }
             }
             (self.stat_in(&index, path), shared)
         };
-        self.replicated.share(&self.name, shared, None).await;
+        self.share(shared).await?;
         let stat = stat.ok_or(Errno::NOENT)?;
         if stat.shape == Shape::Directory
             && (change.mode.is_some() || change.uid.or(change.gid).is_some())

@@ -10,6 +10,7 @@ use tierio_types::entry::Access;
 use tierio_types::error::{Error, Result};
 
 use super::NamespaceFiles;
+use super::changes::disk_error;
 use crate::staging::blocking;
 use crate::store::{Shape, Stat};
 
@@ -49,7 +50,8 @@ impl NamespaceFiles {
             if !self.list_pool(pool, path).await.is_empty() {
                 return Err(Errno::NOTEMPTY.into());
             }
-            if self.replicated.delete_in_pool(DIRECTORIES, &[&marker_of(&self.name, path)]).await
+            let marker = marker_of(&self.name, path);
+            if self.replicated.delete_in_pool(DIRECTORIES, &[&marker]).await.map_err(disk_error)?
                 == [true]
             {
                 self.kv.index().mounted_mut(self.namespace).folders.get_or_add(path);

@@ -278,7 +278,7 @@ impl OpenFile for KvFile {
         if self.is_writer {
             self.publish(&path, true).await?;
         }
-        if was_dirty { Ok(()) } else { self.files.values.make_last(true).await }
+        if was_dirty { Ok(()) } else { self.files.values.flush().await }
     }
 
     fn minds_a_kill(&self) -> bool {

@@ -9,9 +9,9 @@ use tierio_kv::mounts::ValueStamp;
 use tierio_kv::mounts::folders::split;
 use tierio_kv::mounts::spelling::key_of;
 use tierio_kv::policy::Slot;
-use tierio_kv::{KeyIndex, Parent, VersionedValue};
+use tierio_kv::{KeyIndex, VersionedValue};
 use tierio_local::wire::kv::MAX_KEY_BYTES;
-use tierio_pool::kv::{KeyChange, QueryPurpose, Resolution, adopt};
+use tierio_pool::kv::{KeyWrite, PRIVATE_FOR, QueryPurpose, Resolution};
 use tierio_types::clock::Instant;
 use tierio_types::error::{Error, Result};
 use tierio_types::version::Role;
@@ -20,8 +20,6 @@ use super::changes::no_room;
 use super::{NamespaceFiles, stat_of};
 use crate::store::{Shape, Stat};
 
-/// How long a new file with a temporary name has to get its final one before it is shared.
-const PRIVATE_FOR: Duration = Duration::from_secs(1);
 /// How often a read from the pool is tried. It fails if the value was replaced, or its replicas
 /// failed, after the version query.
 const MAX_PULLS: usize = 8;
@@ -48,15 +46,16 @@ impl NamespaceFiles {
         slot: Slot,
         path: &str,
         before: &Resolution,
-    ) -> Option<KeyChange> {
+    ) -> Option<KeyWrite> {
         if self.replicated.pool().is_some() && looks_temporary(path) && !before.may_exist {
             index.versions_mut().renew(slot, Role::Private);
-            index.versions_mut().share_at(slot, Instant::now() + PRIVATE_FOR);
+            index.versions_mut().offer_at(slot, Instant::now() + PRIVATE_FOR);
             return None;
         }
         index.versions_mut().clear(slot);
         index.versions_mut().renew(slot, self.replicated.first_role());
-        self.replicated.pool().map(|_| KeyChange::of_value(index, slot, before.may_exist))
+        let effect = before.effect_of_put(false, false);
+        self.replicated.is_replicated().then(|| self.replicated.owe(index, slot, effect))
     }
 
     pub(super) async fn query_versions(&self, path: &str) -> Resolution {
@@ -75,7 +74,7 @@ impl NamespaceFiles {
     }
 
     pub(super) async fn query_versions_to_publish(&self, path: &str) -> Resolution {
-        match self.replicated.pool().is_none() || self.is_new_and_temporary(path) {
+        match self.replicated.pool().is_some() && self.is_new_and_temporary(path) {
             true => Resolution::default(),
             false => {
                 self.replicated
@@ -138,20 +137,14 @@ impl NamespaceFiles {
             }
             let (key, found) = (key_of(path), &remote.found);
             self.check_value_size(found.value.len as u64)?;
-            let Some(value) = remote.pull(&self.kv, &self.name, &key).await else { continue };
-            pool.kv_hits.add(1);
-            let mut index = self.kv.index();
-            let kept = match self.has_room_for(&index, value.bytes() as u64) {
-                true => {
-                    adopt(&mut index, &self.name, &key, found, value, Role::Spare, Parent::None)
-                }
-                false => Err(value),
+            let Some(value) = self.replicated.pull_value(&self.name, &key, &remote).await else {
+                continue;
             };
-            drop(index);
-            self.kv.wake_writer_for_file();
-            return Ok(kept
-                .err()
-                .map(|value| (stat_elsewhere(found), Arc::new(value.into_lease()))));
+            pool.kv_hits.add(1);
+            let has_room = |index: &KeyIndex| self.has_room_for(index, found.value.len as u64);
+            let (value, is_kept) =
+                self.replicated.keep_spare(&self.name, &key, &remote, value, has_room).await;
+            return Ok((!is_kept).then(|| (stat_elsewhere(found), value)));
         }
         Err(Error::refused(Errno::IO, "the file cannot be had from the pool, or memory is full"))
     }

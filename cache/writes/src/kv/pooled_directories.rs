@@ -8,7 +8,6 @@ use tierio_kv::mounts::spelling::key_of;
 use tierio_pool::Pool;
 use tierio_pool::kv::{DIRECTORIES, QueryPurpose, marker_of};
 use tierio_types::entry::is_file_name;
-use tierio_types::version::KvVersion;
 
 use super::NamespaceFiles;
 use super::reading::{Listed, Page};
@@ -27,7 +26,7 @@ impl NamespaceFiles {
                 let index = self.kv.index();
                 index.find_named(DIRECTORIES, key, Now::read()).is_some()
             };
-            if !is_marked && resolution.tombstone != KvVersion::default() {
+            if !is_marked && resolution.was_changed {
                 self.drop_removed(path).await;
             }
             are_marked.push(is_marked);

@@ -422,7 +422,7 @@ impl Store for KvFiles {
     async fn sync_directory(&self, directory: InodeId) -> Result<()> {
         let path = self.table.lock().path(directory).unwrap_or_default();
         self.values.await_closings(&path, Reach::Tree).await;
-        self.values.make_last(true).await
+        self.values.flush().await
     }
 
     /// Files that have been closed are published first, since their release is on its way.

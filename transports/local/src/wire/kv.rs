@@ -59,6 +59,11 @@ pub enum KvRequest {
         namespace: String,
     },
     Direct(DirectRequest),
+    /// Answered by any number of `Waiting`, then `Done`.
+    Clear {
+        namespace: String,
+    },
+    Namespaces,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,6 +97,15 @@ pub enum KvResponse {
     /// The keys that have left this node since the session last asked, unless that is not known.
     Lost(Option<Vec<Vec<u8>>>),
     Direct(DirectResponse),
+    Namespaces(Vec<ListedNamespace>),
+}
+
+/// In a pool, each copy of a key counts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListedNamespace {
+    pub name: String,
+    pub keys: u64,
+    pub value_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -163,6 +177,8 @@ fn check_key(key: &[u8], which: impl Fn() -> String) -> Result<(), Refusal> {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Batch {
     pub namespace: String,
+    /// The client says that a key there never gets other bytes than it had.
+    pub is_immutable: bool,
     #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
     ends: Vec<usize>,
@@ -176,7 +192,7 @@ impl Batch {
             bytes.len()
         });
         let ends = ends.collect();
-        Self { namespace: namespace.into(), bytes, ends }
+        Self { namespace: namespace.into(), is_immutable: false, bytes, ends }
     }
 
     pub fn count(&self) -> usize {

@@ -63,6 +63,8 @@ pub enum Request {
     Settings,
     /// Asks each mount's origin whether it answers, with that mount's credentials.
     CheckOrigins,
+    /// Has the other members of the pool take over this node's values.
+    DrainMember,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::f64::consts::{LN_2, SQRT_2};
 
 use smallvec::SmallVec;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MemberWeight {
     /// The node's own random number, which outlasts restarts and changes of address.
     pub id: u64,
@@ -48,7 +48,7 @@ pub fn ranked(weights: &[MemberWeight], item: u64, count: usize) -> SmallVec<[us
 }
 
 /// The finalizer of SplitMix64.
-fn mix(mut bits: u64) -> u64 {
+pub(crate) fn mix(mut bits: u64) -> u64 {
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ (bits >> 31)

@@ -1,0 +1,80 @@
+//! Asking the pool what it has of a client's keys.
+
+use tierio_kv::{KEYS_PER_STEP, Kv};
+use tierio_local::wire::kv::Batch;
+
+use super::{QueryPurpose, ReplicatedKv, Resolution};
+
+/// The length of the value that other nodes have.
+pub fn remote_len(resolution: &Resolution) -> Option<usize> {
+    resolution.remote.as_ref().map(|remote| remote.found.value.len)
+}
+
+impl ReplicatedKv {
+    /// Gives a resolution for each key, or none at all on a node that has never had a pool.
+    pub async fn query_versions(
+        &self,
+        namespace: &str,
+        keys: &[&[u8]],
+        purpose: QueryPurpose,
+    ) -> Vec<Resolution> {
+        let Some(replicator) = self.replicator.get() else { return Vec::new() };
+        await_closes_for(&self.local, purpose, namespace, keys).await;
+        let mut resolutions = Vec::with_capacity(keys.len());
+        for keys in keys.chunks(KEYS_PER_STEP) {
+            resolutions.extend(replicator.query(namespace, keys, purpose).await);
+        }
+        resolutions
+    }
+
+    /// The batch must have been checked. A read may get no resolutions, if it needs none.
+    pub(super) async fn query_batch_versions(
+        &self,
+        batch: &Batch,
+        purpose: QueryPurpose,
+    ) -> Vec<Resolution> {
+        let is_put = purpose == QueryPurpose::Put;
+        let replicator = self.replicator.get().filter(|_| is_put || self.pool().is_some());
+        let Some(replicator) = replicator else { return Vec::new() };
+        if !is_put {
+            replicator.host().note_read();
+        }
+        if is_put || !batch.is_immutable {
+            return self.query_versions(&batch.namespace, &batch.keys(), purpose).await;
+        }
+        replicator.until_own_copies_are_current(&batch.namespace).await;
+        let are_here = self.local.flag_each(batch, |_, _| true);
+        let missing = (0..batch.count()).filter(|&position| !are_here[position]);
+        let missing = Vec::from_iter(missing.map(|position| batch.key(position)));
+        if missing.is_empty() {
+            return Vec::new();
+        }
+        let mut found = self.query_versions(&batch.namespace, &missing, purpose).await.into_iter();
+        let resolution = |is_here: bool| (!is_here).then(|| found.next()).flatten();
+        are_here.into_iter().map(resolution).map(Option::unwrap_or_default).collect()
+    }
+
+    pub async fn query_key_versions(
+        &self,
+        namespace: &str,
+        key: &[u8],
+        purpose: QueryPurpose,
+    ) -> Resolution {
+        self.query_versions(namespace, &[key], purpose).await.pop().unwrap_or_default()
+    }
+}
+
+pub(super) async fn await_closes_for(
+    kv: &Kv,
+    purpose: QueryPurpose,
+    name: &str,
+    keys: &[impl AsRef<[u8]>],
+) {
+    if let QueryPurpose::Look | QueryPurpose::Lookup | QueryPurpose::Put = purpose {
+        kv.pending_closes
+            .wait_for(|namespace, key| {
+                namespace == name && keys.iter().any(|own| own.as_ref() == key)
+            })
+            .await;
+    }
+}

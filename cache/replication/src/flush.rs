@@ -1,0 +1,63 @@
+//! The members that have taken values from this node, and have not been flushed since.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use crate::gossip::each_at_once;
+use crate::host::Host;
+
+#[derive(Clone)]
+struct Written<R> {
+    route: R,
+    /// The fewest copies of any value that the member took. That many members must fail before one
+    /// of those values can be lost.
+    least_copies: usize,
+    serial: u64,
+}
+
+/// The members go by their instance.
+pub struct Unflushed<R>(Mutex<BTreeMap<u64, Written<R>>>);
+
+impl<R: Clone> Unflushed<R> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn note(&self, instance: u64, route: &R, copies: usize) {
+        let mut all = self.0.lock();
+        let (least_copies, serial) = all
+            .get(&instance)
+            .map_or((copies, 0), |one| (copies.min(one.least_copies), one.serial));
+        all.insert(instance, Written { route: route.clone(), least_copies, serial: serial + 1 });
+    }
+
+    fn forget(&self, instance: u64, flushed: &Written<R>) {
+        let mut all = self.0.lock();
+        if all.get(&instance).is_some_and(|written| written.serial == flushed.serial) {
+            all.remove(&instance);
+        }
+    }
+
+    /// Flushes the members, and fails if a value may have lost all its copies. With `is_reported`,
+    /// that is said only once, as by `fsync`.
+    pub async fn flush(
+        &self,
+        host: &impl Host<Route = R>,
+        is_reported: bool,
+    ) -> Result<(), String> {
+        let all = self.0.lock().clone();
+        let flush = |(instance, written): (u64, Written<R>)| async move {
+            let outcome = host.flush(&written.route, instance).await;
+            if outcome.is_ok() || is_reported {
+                self.forget(instance, &written);
+            }
+            outcome.err().map(|cause| (written.least_copies, cause))
+        };
+        let failures = each_at_once(all.into_iter().map(flush).collect()).await;
+        let failures = Vec::from_iter(failures.into_iter().flatten());
+        let count = failures.len();
+        let loss = failures.into_iter().find(|&(least_copies, _)| least_copies <= count);
+        loss.map_or(Ok(()), |(_, cause)| Err(cause))
+    }
+}

@@ -1,0 +1,41 @@
+//! The steps of the protocol that only a fault or a race makes necessary. The simulation leaves out
+//! each in turn, to show that it is needed and that the simulation would notice.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Safeguard {
+    SaveOwnChanges,
+    SaveOthersChanges,
+    DropBeforeSaving,
+    DropWhatIsInDoubt,
+    CatchUpBeforeReading,
+    CatchUpWhenUnanswered,
+    CatchUpWithCaller,
+    CatchUpWithGreeter,
+    CatchUpWithForgetter,
+    ScreenCopies,
+    ObserveClocks,
+    TellOtherViews,
+    TellLocalReaders,
+    TellAllAfterFailure,
+    Relay,
+    RecheckStrays,
+    FlushBeforeRelease,
+    RefillAfterLoss,
+}
+
+#[cfg(test)]
+thread_local! {
+    pub static LEFT_OUT: std::cell::Cell<Option<Safeguard>> = const { std::cell::Cell::new(None) };
+}
+
+impl Safeguard {
+    #[cfg(not(test))]
+    pub const fn applies(self) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    pub fn applies(self) -> bool {
+        LEFT_OUT.get() != Some(self)
+    }
+}

@@ -1,0 +1,17 @@
+//! `pool drain`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use tierio_local::wire::Request;
+
+use super::progress::await_drain;
+use super::{connect, send};
+use crate::text::{print, size};
+
+pub fn drain(cache_dir: &Path) -> Result<()> {
+    let mut client = connect(cache_dir)?;
+    send(&mut client, &Request::DrainMember)?;
+    let [moved, _] = await_drain(&mut client)?.map(size);
+    print(&format!("drained the node: the other members have its {moved}, and it can be stopped"))
+}
