@@ -32,7 +32,7 @@ def await_repair(members: list[Served]) -> None:
 
 def gets_during_repair(reader: remote.Reader, members: list[Served]) -> list[float]:
     """Only the passes that ended before the repair did."""
-    seconds = []
+    seconds: list[float] = []
     while True:
         one = reader.quick_seconds()
         if is_repaired(members):
