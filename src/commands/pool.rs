@@ -13,5 +13,7 @@ pub fn drain(cache_dir: &Path) -> Result<()> {
     let mut client = connect(cache_dir)?;
     send(&mut client, &Request::DrainMember)?;
     let [moved, _] = await_drain(&mut client)?.map(size);
-    print(&format!("drained the node: the other members have its {moved}, and it can be stopped"))
+    print(&format!(
+        "drained the node: the other members have taken its {moved}, and it can be stopped"
+    ))
 }

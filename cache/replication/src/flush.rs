@@ -39,6 +39,16 @@ impl<R: Clone> Unflushed<R> {
         }
     }
 
+    /// A failure is left for the next flush to report.
+    pub async fn flush_one(&self, host: &impl Host<Route = R>, instance: u64) {
+        let written = self.0.lock().get(&instance).cloned();
+        if let Some(written) = written
+            && host.flush(&written.route, instance).await.is_ok()
+        {
+            self.forget(instance, &written);
+        }
+    }
+
     /// Flushes the members, and fails if a value may have lost all its copies. With `is_reported`,
     /// that is said only once, as by `fsync`.
     pub async fn flush(

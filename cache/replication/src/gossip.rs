@@ -18,6 +18,7 @@ use crate::host::Host;
 use crate::journal::{Journal, Page};
 use crate::messages::{Caller, Pull, Pulled, Status};
 use crate::peers::{Peer, Peers};
+use crate::replicator::Settings;
 use crate::ring::Ring;
 use crate::safeguards::Safeguard;
 
@@ -82,6 +83,8 @@ struct Saved {
 pub struct Gossip<H: Host> {
     pub host: Arc<H>,
     pub instance: u64,
+    /// How long a node may be silent before its peers give it up.
+    timeout: Duration,
     pub journal: AsyncMutex<Journal>,
     peers: Mutex<Peers<H::Route>>,
     /// A node that lacks much takes it from one peer at a time, or each would send it all.
@@ -91,11 +94,13 @@ pub struct Gossip<H: Host> {
 }
 
 impl<H: Host> Gossip<H> {
-    pub fn new(host: Arc<H>, instance: u64, replicas: usize, journal: Journal) -> Self {
+    pub fn new(host: Arc<H>, settings: &Settings, journal: Journal) -> Self {
+        let Settings { instance, replicas, timeout, .. } = *settings;
         host.observe(journal.newest());
         Self {
             host,
             instance,
+            timeout,
             journal: AsyncMutex::new(journal),
             peers: Mutex::new(Peers::new(instance, replicas)),
             paging: AsyncMutex::default(),
@@ -131,13 +136,22 @@ impl<H: Host> Gossip<H> {
     pub async fn catch_up(&self) -> Arc<Ring<H::Route>> {
         self.ring().await;
         let (ring, (awaited, demand)) = {
-            let peers = self.peers();
+            let mut peers = self.peers();
+            peers.note_awake(self.host.now(), self.timeout * 3 / 4);
             (peers.ring.clone(), peers.awaited())
         };
         if !awaited.is_empty() {
             each_at_once(awaited.into_iter().map(|one| self.pull_for(one, demand)).collect()).await;
         }
         ring
+    }
+
+    /// Looks at the clock so often that a gap shows a pause.
+    pub async fn stay_awake(&self) {
+        loop {
+            self.peers().note_awake(self.host.now(), self.timeout * 3 / 4);
+            self.host.sleep(self.timeout / 4).await;
+        }
     }
 
     pub async fn catch_up_with_all(&self) {

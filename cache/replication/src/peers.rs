@@ -80,6 +80,8 @@ pub struct Peers<R> {
     pub ring: Arc<Ring<R>>,
     pub shifts: Shifts,
     pub listed_since: Option<Duration>,
+    /// The last time that this node is known to have been running.
+    awake_at: Option<Duration>,
     pub has_strangers: bool,
     pub is_anyone_away: bool,
     pub read_by_peers: Groups,
@@ -101,6 +103,7 @@ impl<R: Clone> Peers<R> {
             ring: Arc::new(Ring::new(Vec::new(), replicas)),
             shifts: Shifts::default(),
             listed_since: None,
+            awake_at: None,
             has_strangers: false,
             is_anyone_away: false,
             read_by_peers: Groups::default(),
@@ -127,8 +130,12 @@ impl<R: Clone> Peers<R> {
         let (up, away): (Vec<_>, Vec<_>) = members.into_iter().partition(|member| member.is_up);
         (self.has_strangers, self.is_anyone_away) =
             (has_strangers, has_strangers || !away.is_empty());
-        // Its own connections are no better, and finding that out would take another timeout.
-        away.iter().for_each(|member| self.remove(member.instance));
+        // A member that has just gone down is no better as a guest, and finding that out would take another timeout.
+        for member in &away {
+            if self.all.get(&member.instance).is_some_and(|peer| peer.dialed.is_some()) {
+                self.remove(member.instance);
+            }
+        }
         let listed: BTreeSet<_> = up.iter().map(|member| member.instance).collect();
         for (&instance, peer) in self.all.iter_mut().filter(|(one, _)| !listed.contains(one)) {
             peer.dialed = None;
@@ -177,6 +184,15 @@ impl<R: Clone> Peers<R> {
         for (&instance, peer) in &mut self.all {
             peer.greeting_demand = self.demands;
             self.awaited.insert(instance, self.demands);
+        }
+    }
+
+    /// A node that has not run for `longest_gap` may have been given up by writers, and has to hear
+    /// from each before it reads again.
+    pub fn note_awake(&mut self, now: Duration, longest_gap: Duration) {
+        let has_paused = self.awake_at.replace(now).is_some_and(|at| now > at + longest_gap);
+        if has_paused && Safeguard::CatchUpAfterPause.applies() {
+            self.announce(|_| ());
         }
     }
 

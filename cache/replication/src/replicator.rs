@@ -29,6 +29,8 @@ pub struct Settings {
     /// A random number that is new with each start.
     pub instance: u64,
     pub replicas: usize,
+    /// How long a node may be silent before a call to it fails.
+    pub timeout: Duration,
     /// How long a member may be away before its values are copied again.
     pub repair_after: Duration,
 }
@@ -58,7 +60,7 @@ pub struct Replicator<H: Host> {
 
 impl<H: Host> Replicator<H> {
     pub fn new(host: Arc<H>, settings: &Settings, journal: Journal) -> Self {
-        let gossip = Gossip::new(host, settings.instance, settings.replicas, journal);
+        let gossip = Gossip::new(host, settings, journal);
         let (repair, told_to_all, own_changes) = Default::default();
         Self {
             copier: Copier::new(gossip, settings.repair_after),
@@ -120,7 +122,7 @@ impl<H: Host> Replicator<H> {
                 Repairer(self).repair().await;
             }
         };
-        join5(telling, gossiping, syncing, retrying, repairing).await;
+        join(join5(telling, gossiping, syncing, retrying, repairing), gossip.stay_awake()).await;
     }
 
     /// Gives the peers the changes of this node that they lack.
@@ -277,6 +279,10 @@ impl<H: Host> Replicator<H> {
     }
 
     pub async fn answer_pull(&self, from: &H::Route, pull: Pull) -> Pulled {
+        // It will be stopped soon, and no later flush should take that for a loss.
+        if pull.status.is_leaving {
+            self.copier.unflushed.flush_one(&**self.host(), pull.status.instance).await;
+        }
         self.gossip().answer_pull(from, pull).await
     }
 

@@ -8,6 +8,7 @@ pub enum Safeguard {
     DropBeforeSaving,
     DropWhatIsInDoubt,
     CatchUpBeforeReading,
+    CatchUpAfterPause,
     CatchUpWhenUnanswered,
     CatchUpWithCaller,
     CatchUpWithGreeter,

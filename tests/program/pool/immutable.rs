@@ -20,6 +20,19 @@ fn a_hit_on_the_node_itself_asks_no_other() {
 }
 
 #[test]
+fn a_node_that_was_paused_catches_up_before_it_reads_its_own_copies() {
+    let cluster = Cluster::on_loopback(2).impatient();
+    cluster.start_members(0..2, &["--replicas", "2"]);
+    let reader = cluster[1].kv().immutable();
+    fill(&reader, 0..20, KIB);
+    assert_eq!(hits(&reader, 0..20, KIB), 20);
+    cluster[1].freeze();
+    cluster[0].kv().delete_many(&keys(0..20)).unwrap();
+    cluster[1].thaw();
+    assert_eq!(hits(&reader, 0..20, KIB), 0);
+}
+
+#[test]
 fn a_value_that_is_read_often_is_kept_where_it_is_read() {
     let cluster = pool(&[]);
     fill(&cluster[0].kv().immutable(), 0..20, 64 * KIB);

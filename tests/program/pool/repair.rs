@@ -114,11 +114,13 @@ fn a_drained_member_can_be_stopped_without_a_loss_though_it_had_the_only_copies(
     fill_and_flush(&cluster[3]);
     cluster[3].refused(&["pool", "drain"], &["not a member"]);
     for (left, member) in [(2, &cluster[2]), (1, &cluster[1])] {
+        fill(&cluster[0].kv(), 0..KEYS, LEN);
         assert!(member.run(&["pool", "drain"]).contains("can be stopped"));
         assert!(member.stat("/kv/keys") == 0 && member.run(&["stats"]).contains("DRAINING"));
         fill(&member.kv(), KEYS..2 * KEYS, LEN);
         assert_eq!((member.stat("/kv/keys"), sum(&cluster[..left], "/kv/keys")), (0, 2 * KEYS));
         member.kill();
+        cluster[0].kv().flush().unwrap();
         assert_eq!(hits(&cluster[0].kv(), 0..2 * KEYS, LEN), 2 * KEYS);
     }
     cluster[0].await_members(1);

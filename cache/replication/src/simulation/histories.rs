@@ -109,6 +109,8 @@ impl Storm {
     fn pause(&mut self) {
         let (number, time) = (self.any_node(), self.pool.millis(100..6000));
         self.pool.pause(number, time);
+        // Its clients' requests wait for it.
+        self.read_all_on(number);
     }
 
     fn partition(&mut self) {
@@ -431,9 +433,11 @@ pub fn losses_with_time_to_repair(seed: u64) {
 }
 
 pub fn among_many(seed: u64, members: usize) {
-    Attrition::new(Pool::new(seed, 2), members).run(3);
+    // Each change of members has every node call every other.
+    let faults = (300 / members).max(1);
+    Attrition::new(Pool::new(seed, 2), members).run(faults);
     let storm = Storm::new(seed, |_| members);
     // At the small pools' rate, some link would be failing all the time.
     storm.pool.world.wires.lock().lost_one_in = 100 * u32::try_from(members * members).unwrap();
-    storm.run(40);
+    storm.run(15 * faults);
 }

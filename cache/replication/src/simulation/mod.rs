@@ -68,6 +68,7 @@ fn every_safeguard_is_needed() {
         DropBeforeSaving,
         DropWhatIsInDoubt,
         CatchUpBeforeReading,
+        CatchUpAfterPause,
         CatchUpWhenUnanswered,
         CatchUpWithCaller,
         CatchUpWithGreeter,

@@ -14,7 +14,7 @@ use super::executor::Executor;
 use super::node::Node;
 use super::promises::{Promises, Trouble};
 
-const TIMEOUT: Duration = Duration::from_secs(1);
+pub const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A connection's way from one node to another. It is the other's own connection if `is_back`.
 #[derive(Clone, Copy)]
@@ -204,7 +204,10 @@ impl World {
             }
         }
         let now = self.executor.now();
-        self.promises.lock().note(Trouble::Between(from, to), now);
+        // A pause is a trouble of its own, which excuses less.
+        if !self.executor.is_paused(to) {
+            self.promises.lock().note(Trouble::Between(from, to), now);
+        }
         self.hang_up(dialer, member);
         None
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tierio_types::version::{KvVersion, Role};
 
-use super::network::{Cut, World};
+use super::network::{Cut, TIMEOUT, World};
 use super::node::{Client, Node, SimulatedHost, weight_of};
 use super::promises::{Trouble, Written};
 use super::store::{Disk, Values, fingerprint_of, namespace_of, slot_of};
@@ -97,7 +97,12 @@ impl Pool {
             disk,
             link_free_at: Mutex::default(),
         };
-        let settings = Settings { instance, replicas: self.replicas, repair_after: REPAIR_AFTER };
+        let settings = Settings {
+            instance,
+            replicas: self.replicas,
+            timeout: TIMEOUT,
+            repair_after: REPAIR_AFTER,
+        };
         let journal = Journal::recover(self.limits, instance, pages);
         let node = Arc::new(Replicator::new(host.into(), &settings, journal));
         world.wires.lock().running.insert(number, node.clone());
@@ -105,7 +110,7 @@ impl Pool {
             let mut promises = world.promises.lock();
             promises.note_start(number, now);
             if is_apart {
-                promises.note(Trouble::Absent(number), Duration::MAX);
+                promises.note(Trouble::Apart(number), Duration::MAX);
             }
             promises.lists[&number].0.clone()
         };
@@ -153,9 +158,9 @@ impl Pool {
 
     pub fn pause(&self, number: usize, time: Duration) {
         self.trace(format_args!("{number} pauses for {time:?}"));
-        if !self.world.executor.is_paused(number) {
+        if self.world.node(number).is_some() && !self.world.executor.is_paused(number) {
             self.world.executor.pause(number, self.now() + time);
-            self.world.promises.lock().note(Trouble::Absent(number), self.now() + time);
+            self.world.promises.lock().note(Trouble::Down(number), self.now() + time);
         }
     }
 

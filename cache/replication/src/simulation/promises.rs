@@ -23,9 +23,9 @@ pub enum Trouble {
     /// A call has failed, or neither node has the other on its list.
     Between(usize, usize),
     Cut(Cut),
-    /// The node is paused, or runs without its pool.
-    Absent(usize),
-    /// The node is not running, which is no excuse for what it reads itself once it is.
+    /// The node runs without its pool.
+    Apart(usize),
+    /// The node is paused or down, which is no excuse for what it reads itself once it runs.
     Down(usize),
 }
 
@@ -63,7 +63,7 @@ impl Promises {
     /// Ends the node's troubles that had no end yet.
     pub fn note_start(&mut self, node: usize, now: Duration) {
         for (trouble, until) in &mut self.troubles {
-            if matches!(*trouble, Trouble::Absent(one) | Trouble::Down(one) if one == node) {
+            if matches!(*trouble, Trouble::Apart(one) | Trouble::Down(one) if one == node) {
                 *until = now.min(*until);
             }
         }
@@ -95,7 +95,7 @@ impl Promises {
         let parts = |trouble: &Trouble| match *trouble {
             Trouble::Between(a, b) => [(a, b), (b, a)].contains(&(reader, source)),
             Trouble::Cut(ref cut) => cut.parts(reader, source),
-            Trouble::Absent(node) => node == reader || node == source,
+            Trouble::Apart(node) => node == reader || node == source,
             // A node cannot dial those that are not on its list, and has to wait for them.
             Trouble::Down(node) => {
                 node == source || (node == reader && !self.lists_since(reader, source, since))

@@ -84,6 +84,8 @@ pub fn start(
     let settings = Settings {
         instance: pool.map_or_else(|| fastrand::u64(..), |pool| pool.instance()),
         replicas: pool.map_or(1, |pool| pool.settings.replicas),
+        // Without a pool, nobody waits for this node.
+        timeout: pool.map_or(Duration::from_secs(3600), |pool| pool.timeout()),
         repair_after: pool.map_or(Duration::ZERO, |pool| pool.settings.repair_after),
     };
     let journal = Journal::recover(limits, settings.instance, saved.unwrap_or_default());
