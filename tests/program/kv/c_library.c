@@ -108,10 +108,10 @@ int main(void) {
     tierio_kv *kv;
     CHECK(tierio_connect(NULL, &node) == TIERIO_OK);
     CHECK(tierio_kv_open(node, "model", &kv) == TIERIO_OK);
+    clearing(node);
     tierio_disconnect(node);
     blocking_calls(kv);
     errors(kv);
-    clearing(node);
     queued_calls(kv);
     tierio_kv_close(kv);
     tierio_kv_close(NULL);

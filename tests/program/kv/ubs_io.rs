@@ -138,6 +138,8 @@ fn what_another_node_of_the_pool_evicts_is_told_in_the_end() {
     let small = ["--memory", "32M", "--disk", "0", "--pool-timeout", "20s"];
     server.serve(&[&small[..], &["--listen", "127.0.0.1:7300"]].concat());
     world.serve(&["--memory", "256M", "--pool", "127.0.0.1:7300", "--pool-timeout", "20s"]);
+    // So that the caller's node gives up its own copies while the server still has them.
+    world.run(&["kv", "quota", "ubsio", "4M"]);
     let mut caller = Caller::start(&world, |_| {});
     keys(0..150).iter().for_each(|key| assert_eq!(caller.call("put", key), 0));
     eventually("it is told", || caller.lines("gone ").len() > 64);

@@ -98,7 +98,8 @@ fn brings_back_nothing_old(mishap: Mishap) {
         assert_eq!((hits(&node.kv(), 0..100, KIB), hits(&node.kv(), 100..200, 2 * KIB)), (0, 100));
     }
     eventually("it has been told", || cluster[0].stat("/pool/owed_changes") == 0);
-    assert_eq!(cluster[2].stat("/kv/value_bytes"), cluster[2].stat("/kv/keys") * 2 * KIB);
+    let kv = &cluster[2].json("stats")["kv"];
+    assert_eq!(kv["value_bytes"], kv["keys"].as_u64().unwrap() * 2 * KIB as u64);
 }
 
 macro_rules! for_each_mishap {

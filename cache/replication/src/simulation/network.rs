@@ -22,6 +22,8 @@ pub struct Route {
     pub from: usize,
     pub to: usize,
     pub is_back: bool,
+    /// A way back lasts only as long as the session in which the other node called.
+    pub session: u64,
 }
 
 impl Route {
@@ -115,7 +117,11 @@ impl World {
     pub fn is_up(&self, route: Route) -> bool {
         let (dialer, member) = route.dial();
         let wires = self.wires.lock();
-        wires.dials.get(&dialer).and_then(|all| all.get(&member)).is_some_and(|dial| dial.is_up)
+        wires
+            .dials
+            .get(&dialer)
+            .and_then(|all| all.get(&member))
+            .is_some_and(|dial| dial.is_up && (!route.is_back || dial.session == route.session))
     }
 
     /// Dials the node's members that are down. Returns whether any has answered.
@@ -166,14 +172,14 @@ impl World {
         route: Route,
         answer: impl FnOnce(Node, Route) -> F + Send + 'static,
     ) -> Option<T> {
-        let Route { from, to, is_back } = route;
+        let Route { from, to, is_back, .. } = route;
         if !self.is_up(route) {
             return None;
         }
         self.wires.lock().calls += 1;
         let (sender, receiver) = oneshot::channel();
         let (dialer, member) = route.dial();
-        let connected = self.wires.lock().dials[&dialer][&member].instance;
+        let Dial { instance: connected, session, .. } = self.wires.lock().dials[&dialer][&member];
         // A connection does not outlive the process that took it.
         let is_same = self.node(member).is_some_and(|node| node.host().instance == connected);
         if let Some((there, node)) = self.delay().zip(self.node(to)).filter(|_| is_same) {
@@ -183,7 +189,8 @@ impl World {
                 if world.is_cut(from, to) {
                     return;
                 }
-                let outcome = answer(node, Route { from: to, to: from, is_back: !is_back }).await;
+                let outcome =
+                    answer(node, Route { from: to, to: from, is_back: !is_back, session }).await;
                 let Some(back) = world.delay() else { return };
                 world.executor.sleep(back).await;
                 if !world.is_cut(from, to) {
@@ -207,6 +214,13 @@ impl World {
         // A pause is a trouble of its own, which excuses less.
         if !self.executor.is_paused(to) {
             self.promises.lock().note(Trouble::Between(from, to), now);
+        }
+        // A node dials again at once when it finds a connection closed, and waits for that.
+        if is_back && self.executor.is_paused(dialer) {
+            let mut wires = self.wires.lock();
+            let dial = wires.dials.get_mut(&dialer).and_then(|all| all.get_mut(&member));
+            dial.into_iter().for_each(|dial| dial.session += 1);
+            return None;
         }
         self.hang_up(dialer, member);
         None

@@ -72,7 +72,7 @@ impl Network for SimulatedHost {
         let wires = self.world.wires.lock();
         let (from, dials) = (self.number, wires.dials.get(&self.number)?);
         let list = |(&to, &Dial { is_up, session, instance }): (&usize, &Dial)| {
-            let route = (to != from).then_some(Route { from, to, is_back: false });
+            let route = (to != from).then_some(Route { from, to, is_back: false, session });
             (instance != 0).then(|| Listed {
                 weight: weight_of(to),
                 instance,

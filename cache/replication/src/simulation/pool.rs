@@ -160,7 +160,10 @@ impl Pool {
         self.trace(format_args!("{number} pauses for {time:?}"));
         if self.world.node(number).is_some() && !self.world.executor.is_paused(number) {
             self.world.executor.pause(number, self.now() + time);
-            self.world.promises.lock().note(Trouble::Down(number), self.now() + time);
+            self.world
+                .promises
+                .lock()
+                .note(Trouble::Paused { node: number, from: self.now() }, self.now() + time);
         }
     }
 

@@ -25,8 +25,12 @@ pub enum Trouble {
     Cut(Cut),
     /// The node runs without its pool.
     Apart(usize),
-    /// The node is paused or down, which is no excuse for what it reads itself once it runs.
+    /// Neither of these is an excuse for what the node reads itself, once it runs.
     Down(usize),
+    Paused {
+        node: usize,
+        from: Duration,
+    },
 }
 
 pub struct Written {
@@ -97,7 +101,7 @@ impl Promises {
             Trouble::Cut(ref cut) => cut.parts(reader, source),
             Trouble::Apart(node) => node == reader || node == source,
             // A node cannot dial those that are not on its list, and has to wait for them.
-            Trouble::Down(node) => {
+            Trouble::Down(node) | Trouble::Paused { node, .. } => {
                 node == source || (node == reader && !self.lists_since(reader, source, since))
             }
         };
@@ -119,6 +123,21 @@ impl Promises {
         list == other && *a.max(b) <= since && !list.is_empty() && list.iter().all(reach)
     }
 
+    /// The time from which the node has had long enough to get back in touch, by `now`. It mends
+    /// nothing while it is paused.
+    fn time_to_mend(&self, node: usize, now: Duration) -> Duration {
+        let mut since = now.saturating_sub(MENDS_WITHIN);
+        for (trouble, until) in self.troubles.iter().rev() {
+            if let Trouble::Paused { node: paused, from } = *trouble
+                && paused == node
+                && *until >= since
+            {
+                since = since.min(from.saturating_sub(MENDS_WITHIN));
+            }
+        }
+        since
+    }
+
     /// The newest of the key's writes that the node must know of, in a call that began at `began`.
     fn owed(&self, node: usize, slot: Slot, began: Duration, is_put: bool) -> Option<&Written> {
         let since = |time: Duration| began.saturating_sub(time);
@@ -126,7 +145,8 @@ impl Promises {
             let is_spread = |&saver: &usize| {
                 let since = since(SPREADS_WITHIN);
                 let is_running = |(one, until): &(Trouble, Duration)| {
-                    *until < since || !matches!(*one, Trouble::Down(down) if down == node)
+                    *until < since
+                        || !matches!(*one, Trouble::Down(idle) | Trouble::Paused { node: idle, .. } if idle == node)
                 };
                 saver == node
                     || (write.time.end <= since
@@ -138,7 +158,7 @@ impl Promises {
                 && write.time.end < began
                 && (write.effect > Effect::Adds || !(is_put || is_immutable(slot)))
                 && (write.writer == node
-                    || self.is_in_touch(node, write.writer, since(MENDS_WITHIN))
+                    || self.is_in_touch(node, write.writer, self.time_to_mend(node, began))
                     || write.savers.iter().any(is_spread))
         };
         self.written.iter().filter(is_owed).max_by_key(|write| write.version)
