@@ -1,10 +1,10 @@
 //! The changes that this node knows of, whoever made them.
 //!
 //! Each start of a node is a new *writer*, whose changes are numbered. A journal has each writer's
-//! from the first up to a *head*, without a hole, so two nodes can tell from their heads what either
-//! lacks. Changes are kept in two generations, and the older is forgotten when the newer is full.
-//! What remains of a writer's is a *horizon* for each group of namespaces: a node that turns out to
-//! lack forgotten changes drops its copies there that are older.
+//! from the first up to a *head*, without a hole, so two nodes can tell from their heads what
+//! either lacks. Changes are kept in two generations, and the older is forgotten when the newer is
+//! full. What remains of a writer's is a *horizon* for each group of namespaces: a node that turns
+//! out to lack forgotten changes drops its copies there that are older.
 //!
 //! Writers are bounded too. When there are too many, those that have been quiet for longest are
 //! replaced by a *floor*, below which every version is void.
@@ -71,7 +71,8 @@ pub struct Run {
     pub after: u64,
     /// The writer's newest version, so that it does not pass for quiet while its first pages come.
     newest: KvVersion,
-    /// What the sender has forgotten of the earlier changes, if the run starts later than was asked for.
+    /// What the sender has forgotten of the earlier changes, if the run starts later than was asked
+    /// for.
     horizons: BTreeMap<Group, Horizon>,
     changes: Vec<Change>,
 }

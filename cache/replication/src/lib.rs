@@ -12,9 +12,9 @@
 //!
 //! **Whether it is current** does not depend on where it is. Every write that may outdate a value
 //! is a *change* in a `journal`, of which each node keeps a copy on its disk. A node drops whatever
-//! its journal outdates, so a copy is safe wherever it lies, once its node has caught up (`gossip`).
-//! The journal is bounded. A node that has missed changes which the others have forgotten drops
-//! all that they might have outdated.
+//! its journal outdates, so a copy is safe wherever it lies, once its node has caught up
+//! (`gossip`). The journal is bounded. A node that has missed changes which the others have
+//! forgotten drops all that they might have outdated.
 //!
 //! Changes reach most nodes a moment after their write returns. To hide that, a writer first tells
 //! the replicas and one more member, the *witness*, and a reader asks these (`reading`). That works

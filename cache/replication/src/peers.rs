@@ -130,7 +130,8 @@ impl<R: Clone> Peers<R> {
         let (up, away): (Vec<_>, Vec<_>) = members.into_iter().partition(|member| member.is_up);
         (self.has_strangers, self.is_anyone_away) =
             (has_strangers, has_strangers || !away.is_empty());
-        // A member that has just gone down is no better as a guest, and finding that out would take another timeout.
+        // A member that has just gone down is no better as a guest, and finding that out would take
+        // another timeout.
         for member in &away {
             if self.all.get(&member.instance).is_some_and(|peer| peer.dialed.is_some()) {
                 self.remove(member.instance);

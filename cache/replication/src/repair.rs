@@ -45,7 +45,8 @@ impl<H: Host> Repairer<'_, H> {
         &self.0.copier
     }
 
-    /// Offers the values that earlier offers have left short, and gives how many are due afterwards.
+    /// Offers the values that earlier offers have left short, and gives how many are due
+    /// afterwards.
     pub async fn offer_due(&self, within: Option<Duration>) -> usize {
         let state = &self.0.repair;
         let _turn = state.offering_due.lock().await;

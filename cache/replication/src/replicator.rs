@@ -213,8 +213,8 @@ impl<H: Host> Replicator<H> {
         self.publish_changes(vec![change], true).await.map(|()| version)
     }
 
-    /// Offers the values that are due within this time, or else all that will be. Gives how many are
-    /// due afterwards.
+    /// Offers the values that are due within this time, or else all that will be. Gives how many
+    /// are due afterwards.
     pub async fn offer_due(&self, within: Option<Duration>) -> usize {
         Repairer(self).offer_due(within).await
     }

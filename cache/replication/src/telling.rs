@@ -56,7 +56,8 @@ impl<H: Host> Teller<'_, H> {
         }
         // Two nodes that are not members have no connection, so a member has to stand between.
         if !ring.includes_this_node() && Safeguard::Relay.applies() {
-            for &instance in &told {
+            let members = ring.members.iter().map(|member| member.instance);
+            for instance in members.filter(|instance| told.contains(instance)) {
                 let read = self.0.peers().get(instance).map(|peer| peer.read_by_its_peers);
                 if read.is_some_and(|read| read.overlaps(groups))
                     && self.push(instance, head, false, groups).await

@@ -101,8 +101,8 @@ impl ConnectionPool {
         self.state.borrow().down.is_none()
     }
 
-    /// Rises whenever a connection is made after one has broken, since the other node may have given
-    /// this one up meanwhile.
+    /// Rises whenever a connection is made after one has broken, since the other node may have
+    /// given this one up meanwhile.
     pub fn session(&self) -> u64 {
         self.state.borrow().session
     }

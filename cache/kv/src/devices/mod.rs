@@ -56,9 +56,9 @@ impl Kv {
         self.disk().is_some_and(|disk| disk.store.has_raw_devices())
     }
 
-    pub fn devices_up(&self) -> usize {
-        self.disk()
-            .map_or(0, |disk| disk.store.raw_devices().iter().filter(|one| one.is_up()).count())
+    /// How often a device has left with values that are nowhere else on this node.
+    pub fn device_losses(&self) -> u64 {
+        self.disk().map_or(0, |disk| disk.losses.get())
     }
 
     /// The capacity of the devices, those that are away included.

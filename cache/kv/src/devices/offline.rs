@@ -41,6 +41,7 @@ impl Disk {
             has_lost |= take_segment_offline(&mut self.index(), segment);
             tokio::task::coop::consume_budget().await;
         }
+        self.losses.add(has_lost.into());
         if has_lost && device.has_unsynced_writes() {
             *self.left_unsynced.lock() = Some(device.path());
         }

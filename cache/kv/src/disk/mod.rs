@@ -51,6 +51,7 @@ pub struct Disk {
     pub daily_write_bytes: Option<u64>,
     pub written_bytes: Counter,
     pub rewritten_bytes: Counter,
+    pub losses: Counter,
     /// Wakes the writer, since something has been queued.
     pub queued: Notify,
     /// Ends the writer's wait for more values to write together.
@@ -108,6 +109,7 @@ impl Disk {
             daily_write_bytes,
             written_bytes: Counter::default(),
             rewritten_bytes: Counter::default(),
+            losses: Counter::default(),
             queued: Notify::new(),
             hurry: Notify::new(),
             upkeep: Notify::new(),

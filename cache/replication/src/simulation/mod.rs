@@ -7,6 +7,7 @@
 //!
 //! A failure names its seed. `TIERIO_SEED=N` replays that history alone, and prints its steps.
 
+mod attrition;
 mod executor;
 mod histories;
 mod network;
@@ -15,6 +16,7 @@ mod pool;
 mod promises;
 mod scale;
 mod store;
+mod storm;
 
 use std::ops::Range;
 use std::panic::catch_unwind;

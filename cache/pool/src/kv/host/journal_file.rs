@@ -1,8 +1,9 @@
 //! The file that keeps the journal of changes across restarts.
 //!
 //! It begins with `tierio journal` and a format version of 2 bytes. Then come pages, each as its
-//! length in 4 bytes, its checksum in 8, and itself as postcard. Numbers are little-endian. Whatever
-//! follows a page that is cut or damaged is passed over, and learnt again from other nodes.
+//! length in 4 bytes, its checksum in 8, and itself as postcard. Numbers are little-endian.
+//! Whatever follows a page that is cut or damaged is passed over, and learnt again from other
+//! nodes.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};

@@ -30,7 +30,7 @@ const CHANGES_PER_GENERATION: (usize, usize) = (1 << 17, 1 << 21);
 /// So many changes fit the head of one message, and so do the heads of so many writers.
 const CHANGES_PER_PAGE: usize = ITEMS_BYTES / MAX_CHANGE_BYTES;
 const MAX_WRITERS: usize = ITEMS_BYTES / MAX_WRITER_BYTES;
-const DEVICES_COUNTED_EVERY: Duration = Duration::from_secs(1);
+const LOSSES_COUNTED_EVERY: Duration = Duration::from_secs(1);
 
 pub struct NodeHost {
     local: Arc<Kv>,
@@ -118,11 +118,11 @@ async fn follow_members(replicator: Arc<Replicator<NodeHost>>, pool: Arc<Pool>) 
 
 async fn follow_devices(replicator: Arc<Replicator<NodeHost>>) {
     let local = &replicator.host().local;
-    let mut before = local.devices_up();
+    let mut before = 0;
     loop {
-        tokio::time::sleep(DEVICES_COUNTED_EVERY).await;
-        let now = local.devices_up();
-        if now < std::mem::replace(&mut before, now) {
+        tokio::time::sleep(LOSSES_COUNTED_EVERY).await;
+        let now = local.device_losses();
+        if now > std::mem::replace(&mut before, now) {
             replicator.note_loss();
         }
     }
