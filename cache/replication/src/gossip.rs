@@ -137,7 +137,7 @@ impl<H: Host> Gossip<H> {
         self.ring().await;
         let (ring, (awaited, demand)) = {
             let mut peers = self.peers();
-            peers.note_awake(self.host.now(), self.timeout * 3 / 4);
+            peers.note_awake(self.host.now(), self.longest_gap());
             (peers.ring.clone(), peers.awaited())
         };
         if !awaited.is_empty() {
@@ -146,10 +146,15 @@ impl<H: Host> Gossip<H> {
         ring
     }
 
+    /// Peers count silence in eighths of the timeout, and so may give up a quarter of it early.
+    fn longest_gap(&self) -> Duration {
+        self.timeout * 5 / 8
+    }
+
     /// Looks at the clock so often that a gap shows a pause.
     pub async fn stay_awake(&self) {
         loop {
-            self.peers().note_awake(self.host.now(), self.timeout * 3 / 4);
+            self.peers().note_awake(self.host.now(), self.longest_gap());
             self.host.sleep(self.timeout / 4).await;
         }
     }

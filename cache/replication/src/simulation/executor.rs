@@ -1,6 +1,7 @@
 //! Runs the nodes' tasks one step at a time, on a clock that jumps to the next timer.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
@@ -32,7 +33,7 @@ struct State {
     timer_count: u64,
     tasks: Vec<Option<Task>>,
     free: Vec<usize>,
-    paused_until: BTreeMap<usize, Duration>,
+    pauses: BTreeMap<usize, Range<Duration>>,
 }
 
 impl State {
@@ -84,18 +85,21 @@ impl Executor {
     }
 
     pub fn pause(&self, node: usize, until: Duration) {
-        self.state.lock().paused_until.insert(node, until);
+        let now = self.now();
+        self.state.lock().pauses.insert(node, now..until);
     }
 
-    pub fn is_paused(&self, node: usize) -> bool {
+    /// How long the node has been paused, if it is.
+    pub fn paused_for(&self, node: usize) -> Option<Duration> {
         let state = self.state.lock();
-        state.paused_until.get(&node).is_some_and(|&until| until > state.now)
+        let pause = state.pauses.get(&node).filter(|pause| pause.contains(&state.now))?;
+        Some(state.now - pause.start)
     }
 
     /// Ends tasks wherever they are, as a crash does.
     pub fn end_tasks(&self, is_ended: impl Fn(usize) -> bool) {
         let mut state = self.state.lock();
-        state.paused_until.retain(|&node, _| !is_ended(node));
+        state.pauses.retain(|&node, _| !is_ended(node));
         let tasks =
             state.tasks.iter_mut().filter_map(|task| task.take_if(|one| is_ended(one.node)));
         let ended = Vec::from_iter(tasks);
@@ -127,7 +131,9 @@ impl Executor {
     fn step(&self, number: usize) {
         let mut state = self.state.lock();
         let Some(mut task) = state.tasks[number].take() else { return };
-        if let Some(&until) = state.paused_until.get(&task.node).filter(|&&at| at > state.now) {
+        if let Some(until) =
+            state.pauses.get(&task.node).map(|pause| pause.end).filter(|&at| at > state.now)
+        {
             state.set_timer(until, task.waker.clone());
             state.tasks[number] = Some(task);
             return;

@@ -29,7 +29,10 @@ pub fn among_many(seed: u64, members: usize) {
     // Each change of members has every node call every other.
     let faults = (300 / members).max(1);
     Attrition::new(Pool::new(seed, 2), members).run(faults);
-    let storm = Storm::new(seed, |_| members);
+    let mut storm = Storm::new(seed, |_| members);
+    if members > 100 {
+        storm.strike_one_node_at_a_time();
+    }
     // At the small pools' rate, some link would be failing all the time.
     storm.pool.world.wires.lock().lost_one_in = 100 * u32::try_from(members * members).unwrap();
     storm.run(15 * faults);

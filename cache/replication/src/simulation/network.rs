@@ -108,9 +108,13 @@ impl World {
         self.wires.lock().cuts.iter().any(|cut| cut.until > now && cut.parts(a, b))
     }
 
-    /// The node at the other end, if it would answer a ping.
+    fn is_silent(&self, node: usize) -> bool {
+        self.executor.paused_for(node).is_some_and(|time| time >= TIMEOUT * 3 / 4)
+    }
+
+    /// The node at the other end, if it would answer a ping in time.
     fn reach(&self, from: usize, to: usize) -> Option<Node> {
-        let answers = !self.is_cut(from, to) && !self.executor.is_paused(to);
+        let answers = !self.is_cut(from, to) && !self.is_silent(to);
         self.node(to).filter(|node| answers && !node.host().is_apart)
     }
 
@@ -212,11 +216,11 @@ impl World {
         }
         let now = self.executor.now();
         // A pause is a trouble of its own, which excuses less.
-        if !self.executor.is_paused(to) {
+        if !self.is_silent(to) {
             self.promises.lock().note(Trouble::Between(from, to), now);
         }
         // A node dials again at once when it finds a connection closed, and waits for that.
-        if is_back && self.executor.is_paused(dialer) {
+        if is_back && self.is_silent(dialer) {
             let mut wires = self.wires.lock();
             let dial = wires.dials.get_mut(&dialer).and_then(|all| all.get_mut(&member));
             dial.into_iter().for_each(|dial| dial.session += 1);

@@ -158,7 +158,7 @@ impl Pool {
 
     pub fn pause(&self, number: usize, time: Duration) {
         self.trace(format_args!("{number} pauses for {time:?}"));
-        if self.world.node(number).is_some() && !self.world.executor.is_paused(number) {
+        if self.world.node(number).is_some() && self.world.executor.paused_for(number).is_none() {
             self.world.executor.pause(number, self.now() + time);
             self.world
                 .promises

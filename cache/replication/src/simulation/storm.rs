@@ -71,6 +71,12 @@ impl Storm {
         Self { pool, nodes, members, keys, restarts, relistings, kinds, cuts_into_writes }
     }
 
+    /// Leaves out the faults that strike many nodes, which among a thousand take minutes each.
+    pub fn strike_one_node_at_a_time(&mut self) {
+        self.kinds = vec![Self::crash, Self::pause, Self::lose_room_or_values, Self::start_apart];
+        self.cuts_into_writes = false;
+    }
+
     fn any_node(&mut self) -> usize {
         self.pool.random.usize(..self.nodes)
     }
