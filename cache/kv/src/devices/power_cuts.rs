@@ -98,8 +98,9 @@ impl Model {
             }
         }
         kv.wake_writer();
-        kv.make_all_changes_last().await.unwrap();
+        let outcome = kv.make_all_changes_last().await;
         if !cut.is_cancelled() {
+            outcome.unwrap();
             key.allowed = [value, None].into();
         }
     }
