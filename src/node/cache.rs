@@ -1,6 +1,7 @@
 //! Wires the crates into one node's cache: its memory and disk, and the files, KV and pool on them.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +11,17 @@ use tierio_io::anchor::Anchor;
 use tierio_io::arena::Arena;
 use tierio_io::disk::DiskIo;
 use tierio_io::to_usize;
+#[expect(unused_imports, reason = "no command upgrades a node yet")]
+pub use tierio_kv::handover::HANDOVER_VERSION;
+use tierio_kv::handover::{self, Inheritance};
 use tierio_kv::{DeviceSettings, RecoveredKv};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
 use tierio_store::memory::Memory;
 use tierio_store::mirror::Mirrors;
 use tierio_writes::WriteArea;
+
+use super::loans::Loans;
 
 pub struct CacheSettings {
     /// The cache directory, with the folders `mirrors`, `names`, `orders`, `kv` and `writes`.
@@ -35,19 +41,35 @@ pub struct Cache {
     pub files: Arc<FileCache>,
     pub kv: Arc<ReplicatedKv>,
     pub writes: Arc<WriteArea>,
+    pub loans: Loans,
+    inheritance: Inheritance,
     pool_service: Option<Arc<PoolService>>,
     settings: CacheSettings,
 }
 
 impl Cache {
     /// Blocks while it recovers what is on the disk. Needs a tokio runtime.
-    pub fn open(settings: CacheSettings) -> io::Result<Self> {
-        let arena = Arena::new(to_usize(settings.memory_bytes)).map_err(|error| {
-            io::Error::new(error.kind(), format!("its memory cannot be had: {error}"))
-        })?;
-        arena.interleave();
-        let nics = settings.pool.as_ref().and_then(|pool| pool.nics(&arena));
-        let (memory, health) = (Arc::new(Memory::new(arena)), Arc::new(Health::default()));
+    ///
+    /// `inherited` is empty, or what [`Self::hand_over`] gave a process that has since exited.
+    /// Copies of those descriptors serve for another try until [`Self::join_pool`] is called.
+    pub fn open(settings: CacheSettings, inherited: Vec<OwnedFd>) -> io::Result<Self> {
+        let set_up = |arena: Arc<Arena>| {
+            arena.interleave();
+            let nics = settings.pool.as_ref().and_then(|pool| pool.nics(&arena));
+            (Arc::new(Memory::new(arena)), nics)
+        };
+        let memory_bytes = to_usize(settings.memory_bytes);
+        let (inheritance, adopted) = Inheritance::adopt(inherited, memory_bytes, set_up);
+        let (memory, nics, keys) = match adopted {
+            Some((memory, nics, keys)) => (memory, nics, Some(keys)),
+            None => {
+                let (memory, nics) = set_up(Arena::new(memory_bytes).map_err(|error| {
+                    io::Error::new(error.kind(), format!("its memory cannot be had: {error}"))
+                })?);
+                (memory, nics, None)
+            }
+        };
+        let health = Arc::new(Health::default());
         let wants_disk = settings.disk_bytes != Some(0);
         let devices = settings.serves_kv.then_some(&settings.devices);
         let found = RecoveredKv::read(
@@ -56,7 +78,8 @@ impl Cache {
             wants_disk,
             devices,
             &health,
-        )?;
+        )?
+        .inherit(keys);
         let disk = wants_disk.then(|| open_disk(&settings, found.disk_bytes(), &memory, health));
         let disk = disk.and_then(|opened| {
             opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
@@ -71,7 +94,7 @@ impl Cache {
                 .saturating_add(kv.local.device_bytes());
             PoolService::new(pool, directory, capacity_bytes, nics, &files, &kv)
         });
-        Ok(Self { files, kv, writes, pool_service, settings })
+        Ok(Self { files, kv, writes, loans: Loans::default(), inheritance, pool_service, settings })
     }
 
     /// A node that has a pool may still have no members to use, and only serve others.
@@ -81,6 +104,7 @@ impl Cache {
 
     /// This is called once, before the cache is used. Blocks while it begins to listen.
     pub fn join_pool(&self) -> io::Result<()> {
+        self.inheritance.take_over(&self.kv.local)?;
         let directory = &self.settings.directory;
         if let Some(pool) = self.pool() {
             self.kv.start_replicating(directory, Some(pool))?;
@@ -94,6 +118,13 @@ impl Cache {
             );
         }
         Ok(())
+    }
+
+    /// Stops the cache for good, and gives what the next process needs to carry on with its memory.
+    /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
+    #[expect(dead_code, reason = "no command upgrades a node yet")]
+    pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
+        handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.

@@ -6,6 +6,7 @@ mod direct;
 pub mod directory;
 mod last_run;
 mod lifetime;
+mod loans;
 pub mod log;
 mod metrics;
 mod mounting;
@@ -108,7 +109,7 @@ pub fn start(
             settings.cache_dir().display()
         )
     })?;
-    let cache = Cache::open(cache_settings)
+    let cache = Cache::open(cache_settings, Vec::new())
         .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
     cache.join_pool().map_err(|error| explain(error.into()))?;
     // That of a mount is saved once it has worked, so that a mistake in its flags does not last.

@@ -10,6 +10,7 @@ use tierio_local::wire::kv::{KvRequest, KvResponse, Refusal};
 use tierio_pool::KvSession;
 
 use super::direct::DirectSession;
+use super::loans::Lent;
 use super::{Node, NodeLifetime, direct};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -33,8 +34,10 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     // hung up or exited, however the requests end.
     let mut session = KvSession::new(node.cache.kv.clone());
     let mut direct = DirectSession::new(&node);
+    let (borrower, mut lent) = (node.cache.loans.borrower(), Lent::default());
     let requests = async {
-        if let Err(error) = answer_requests(&node, &mut session, &mut direct, &mut connection).await
+        if let Err(error) =
+            answer_requests(&node, &mut session, &mut direct, &mut lent, &mut connection).await
             && error.kind() == ErrorKind::InvalidData
         {
             let refusal = KvResponse::Failed(Refusal::Invalid(error.to_string()));
@@ -44,9 +47,13 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     };
     tokio::select! {
         biased;
-        () = requests => {}
-        () = peer.exited() => {}
+        () = borrower.until_handover() => {}
+        () = requests => return,
+        () = peer.exited() => return,
     }
+    borrower.hand_over(&lent, &connection, &peer);
+    // What the session has borrowed must stay as it is until the process exits.
+    std::future::pending().await
 }
 
 /// A node that is ending takes no more, and its clients go on with the next.
@@ -54,10 +61,12 @@ async fn answer_requests(
     node: &Node,
     session: &mut KvSession,
     direct: &mut DirectSession,
+    lent: &mut Lent,
     connection: &mut Connection,
 ) -> io::Result<()> {
     loop {
         let request = connection.receive().await?;
+        lent.clear();
         if node.ending.is_cancelled() {
             return Ok(());
         }
@@ -72,6 +81,7 @@ async fn answer_requests(
             request => session.answer(request).await,
         };
         if let Some(response) = response {
+            lent.note(&response);
             connection.send(&response).await?;
         }
     }

@@ -35,6 +35,7 @@ impl Kv {
     }
 
     pub async fn make_all_changes_last(&self) -> io::Result<()> {
+        self.stall_if_handed_over().await;
         match self.disk() {
             Some(disk) => disk.store.make_changes_last().await,
             None => {

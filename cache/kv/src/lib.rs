@@ -19,6 +19,7 @@ mod changes;
 mod devices;
 mod disk;
 mod get;
+pub mod handover;
 mod index;
 mod lending;
 mod listing;
@@ -38,7 +39,7 @@ mod watches;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -98,6 +99,7 @@ pub struct Kv {
     puts_in_line: tokio::sync::Mutex<()>,
     quota_changes: tokio::sync::Mutex<()>,
     is_backing: AtomicBool,
+    is_handed_over: AtomicBool,
 }
 
 impl Kv {
@@ -171,16 +173,27 @@ impl Kv {
 
     /// Returns once the disk has all that was put, or says what it lacks.
     pub async fn flush(&self) -> Result<(), Refusal> {
-        match self.disk() {
+        let outcome = match self.disk() {
             Some(disk) => disk.flush().await,
             None => self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(only_in_memory(cause))),
-        }
+        };
+        self.stall_if_handed_over().await;
+        outcome
     }
 
     /// As [`Self::flush`], but leaves it to the next flush to report what has gone wrong.
     pub async fn write_and_sync(&self) {
         if let Some(disk) = self.disk() {
             let _ = disk.write_and_sync().await;
+        }
+        self.stall_if_handed_over().await;
+    }
+
+    /// The next process knows of no change after the handover, so none may be confirmed. Whoever
+    /// waits sees the node go, as in a crash.
+    async fn stall_if_handed_over(&self) {
+        if self.is_handed_over.load(Ordering::SeqCst) {
+            std::future::pending().await
         }
     }
 

@@ -16,6 +16,7 @@ use tierio_store::placements::Standing;
 
 use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
+use crate::handover::InheritedKeys;
 use crate::index::{KeyIndex, Need, Now, Restoration, fingerprints_of_record};
 use crate::policy::RESERVED_SLOTS;
 use crate::{Kv, quotas};
@@ -29,6 +30,7 @@ pub struct RecoveredKv {
     store: Option<io::Result<Arc<ExtentStore>>>,
     new_devices: Vec<DeviceId>,
     daily_write_bytes: Option<u64>,
+    inherited: Option<InheritedKeys>,
 }
 
 impl RecoveredKv {
@@ -71,7 +73,13 @@ impl RecoveredKv {
         index.fit_index(Need::plain(Now::read()));
         quotas.iter().for_each(|(name, &bytes)| _ = index.apply_quota(name, Some(bytes)));
         let daily_write_bytes = devices.and_then(|settings| settings.daily_write_bytes);
-        Ok(Self { folder, index, health: health.clone(), store, new_devices, daily_write_bytes })
+        let (health, inherited) = (health.clone(), None);
+        Ok(Self { folder, index, health, store, new_devices, daily_write_bytes, inherited })
+    }
+
+    /// Adds the keys that the last process has handed over, which outrank what the disk says.
+    pub fn inherit(self, inherited: Option<InheritedKeys>) -> Self {
+        Self { inherited, ..self }
     }
 
     pub fn disk_bytes(&self) -> u64 {
@@ -90,7 +98,12 @@ impl RecoveredKv {
             Some(Err(error)) => (None, Some(format!("the store could not be opened: {error}"))),
             None => (None, None),
         };
-        let Self { folder, index, health, daily_write_bytes, .. } = self;
+        let Self { folder, mut index, health, daily_write_bytes, inherited, .. } = self;
+        if let Some(InheritedKeys { keys, values }) = inherited {
+            let store = disk.as_ref().map(|(_, store)| store);
+            keys.restore(values, &mut index, |device| store.is_some_and(|it| it.is_up(device)));
+            store.inspect(|store| store.ledger.write_soon());
+        }
         let kv = Arc::new(Kv {
             pending_closes: Default::default(),
             usage: Arc::default(),
@@ -106,6 +119,7 @@ impl RecoveredKv {
             puts_in_line: Default::default(),
             quota_changes: Default::default(),
             is_backing: Default::default(),
+            is_handed_over: Default::default(),
         });
         if let Some((space, store)) = disk {
             kv.start_disk(store, mirrors, space);

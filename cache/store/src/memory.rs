@@ -176,6 +176,15 @@ impl Memory {
         }
     }
 
+    /// All blocks in the arena, in the order of their last use.
+    pub fn blocks(&self) -> Vec<(BlockKey, Block, OnDisk)> {
+        let table = self.blocks.lock();
+        let mut all = Vec::from_iter(&table.resident);
+        all.retain(|(_, block)| block.data.is_in(&self.arena));
+        all.sort_by_key(|(_, block)| block.stamp);
+        all.into_iter().map(|(&key, block)| (key, block.data.clone(), block.on_disk)).collect()
+    }
+
     /// Allocates a block that someone is waiting on, evicting any cached block if it must.
     pub async fn allocate(&self, len: usize) -> Buffer {
         let mut waiting_since = Instant::now();

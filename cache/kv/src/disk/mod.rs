@@ -133,6 +133,12 @@ impl Disk {
         Allocator::new(self, self.space.lock().await)
     }
 
+    /// Stops all change to the log for good, and returns once no commit is under way.
+    pub async fn stop(&self) {
+        std::mem::forget(self.space.lock().await);
+        let _ = self.underway.subscribe().wait_for(|&count| count == 0).await;
+    }
+
     #[cfg(test)]
     pub async fn until_cleaned(self: &Arc<Self>) {
         drop(Cleaner::allocator_with_room(self, ReclaimFor::Values).await);

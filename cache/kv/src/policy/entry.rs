@@ -62,6 +62,10 @@ impl PolicyEntry {
         self.born_and_group < other.born_and_group
     }
 
+    pub fn born(&self) -> Tick {
+        self.born_and_group >> GROUP_BITS
+    }
+
     pub fn group(&self) -> Group {
         (self.born_and_group & !(u64::MAX << GROUP_BITS) & 0xffff) as Group
     }

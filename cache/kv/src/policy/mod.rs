@@ -25,6 +25,8 @@ mod queues;
 mod tests;
 mod victim;
 
+use serde::{Deserialize, Serialize};
+
 use entry::{CLASSES, PolicyEntry, ReuseClass, promoted};
 use forecast::Forecast;
 use history::{Evicted, GhostHistory};
@@ -40,6 +42,15 @@ pub type Group = u16;
 pub const RESERVED_SLOTS: usize = 1 << 20;
 /// Time, counted in inserts: only they use up room.
 type Tick = u64;
+
+/// What another process needs to give a key about the same turn for eviction.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Seniority {
+    /// A parent is born before its children.
+    pub born: Tick,
+    pub last_used: Tick,
+    class: ReuseClass,
+}
 
 #[derive(Default)]
 pub struct Policy {
@@ -90,6 +101,17 @@ impl Policy {
     /// Records a use that is no evidence of reuse, such as the get that follows a lookup.
     pub fn refresh(&mut self, slot: Slot) {
         self.touch(slot, self.entries[slot as usize].class());
+    }
+
+    pub fn seniority(&self, slot: Slot) -> Option<Seniority> {
+        let entry = self.entries.get(slot as usize).filter(|entry| entry.is_live())?;
+        Some(Seniority { born: entry.born(), last_used: entry.last_used(), class: entry.class() })
+    }
+
+    /// Gives an entry the class that it had in another process. Call it in the order of last use.
+    pub fn resume(&mut self, slot: Slot, Seniority { class, .. }: Seniority) {
+        self.tick();
+        self.touch(slot, if usize::from(class) < CLASSES { class } else { 0 });
     }
 
     /// Keeps an entry, and so its ancestors, from being a victim until [`Self::restore`].

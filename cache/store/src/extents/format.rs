@@ -106,7 +106,7 @@ impl Extent {
 
 pub type Extents = SmallVec<[Extent; 1]>;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RecordAt {
     pub segment: SegmentId,
     pub index: u16,

@@ -37,6 +37,10 @@ impl Placements {
         }
     }
 
+    pub fn former_records(&self, item: Item) -> impl Iterator<Item = RecordAt> {
+        self.formers.get(&item).into_iter().flatten().map(|former| former.record)
+    }
+
     pub fn has_formers(&self, item: Item) -> bool {
         self.formers.contains_key(&item)
     }
@@ -55,7 +59,8 @@ impl Placements {
         evicted.iter().for_each(|former| self.release(former));
     }
 
-    fn release(&mut self, former: &FormerRecord) {
+    /// Makes a record that has been [taken](Self::take_formers) stop counting.
+    pub fn release(&mut self, former: &FormerRecord) {
         self.set_live(former.record, false);
         self.segments.refund(&former.shares);
     }

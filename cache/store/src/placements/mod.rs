@@ -156,6 +156,17 @@ impl Placements {
         self.ledger.as_ref().is_some_and(|ledger| ledger.bitmap().is_live(record))
     }
 
+    /// Tells this use of the segment from all others. A segment that is not in use has none.
+    pub fn generation(&self, segment: SegmentId) -> Option<u64> {
+        Some(self.ledger.as_ref()?.bitmap().head(segment)?.generation)
+    }
+
+    /// Whether the ledger has a bit for the record, set or not.
+    pub fn has_record(&self, record: RecordAt) -> bool {
+        let head = self.ledger.as_ref().and_then(|ledger| ledger.bitmap().head(record.segment));
+        head.is_some_and(|head| usize::from(record.index) < head.records)
+    }
+
     /// Notes that the item has moved from `old`. Both records count until [`Self::end_move`].
     pub fn begin_move(&mut self, item: Item, old: RecordAt) {
         let new = self[item].record().expect("the item has its new place");

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::MAX_BUFFER_BYTES;
+use super::{MAX_BUFFER_BYTES, RangeSet};
 
 pub const MIN_BLOCK_BYTES: usize = 16;
 const ORDERS: usize = (MAX_BUFFER_BYTES / MIN_BLOCK_BYTES).ilog2() as usize + 1;
@@ -13,6 +14,10 @@ const ORDERS: usize = (MAX_BUFFER_BYTES / MIN_BLOCK_BYTES).ilog2() as usize + 1;
 #[derive(Default)]
 pub struct Buddy {
     free: [BTreeSet<usize>; ORDERS],
+    in_quarantine: Arc<RangeSet>,
+    /// The blocks that have been given back and must not be taken yet.
+    withheld: Vec<Range<usize>>,
+    withheld_bytes: usize,
 }
 
 fn order_of(block_bytes: usize) -> usize {
@@ -36,7 +41,13 @@ impl Buddy {
         while !range.is_empty() {
             let alignment = (range.start | MAX_BUFFER_BYTES).trailing_zeros();
             let block_bytes = 1 << alignment.min(range.len().ilog2());
-            self.give_block(range.start, order_of(block_bytes));
+            let block = range.start..range.start + block_bytes;
+            if self.in_quarantine.overlaps(&block) {
+                self.withheld_bytes += block_bytes;
+                self.withheld.push(block);
+            } else {
+                self.give_block(block.start, order_of(block_bytes));
+            }
             range.start += block_bytes;
         }
     }
@@ -48,6 +59,25 @@ impl Buddy {
             order += 1;
         }
         self.free[order].insert(offset);
+    }
+
+    /// From now on, what is given back within these ranges cannot be taken. They must not overlap
+    /// any that are free.
+    pub fn withhold(&mut self, in_quarantine: Arc<RangeSet>) {
+        (self.in_quarantine, self.withheld_bytes) = (in_quarantine, 0);
+        std::mem::take(&mut self.withheld).into_iter().for_each(|block| self.give(block));
+    }
+
+    pub fn withheld_bytes(&self) -> usize {
+        self.withheld_bytes
+    }
+
+    /// The ranges that have no owner, whether free or withheld.
+    pub fn unused(&self) -> impl Iterator<Item = Range<usize>> {
+        let free = self.free.iter().enumerate().flat_map(|(order, offsets)| {
+            offsets.iter().map(move |&offset| offset..offset + (MIN_BLOCK_BYTES << order))
+        });
+        free.chain(self.withheld.iter().cloned())
     }
 
     /// Counts only blocks of at least `block_bytes`.

@@ -7,10 +7,13 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::buddy::{Buddy, MIN_BLOCK_BYTES};
-use super::{Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES, PAGE_BYTES, Run, Runs, slice_runs};
+use super::{
+    Arena, Buffer, Draft, Lease, MAX_BUFFER_BYTES, PAGE_BYTES, Quarantine, Run, Runs, slice_runs,
+};
 use crate::shared_lock::{LockName, SharedLock};
 use crate::to_usize;
 
@@ -59,9 +62,9 @@ struct LeaseCount {
 }
 
 #[derive(Default)]
-struct HeapSpace {
-    free: Buddy,
-    slabs: HashMap<usize, Buffer>,
+pub(super) struct HeapSpace {
+    pub free: Buddy,
+    pub slabs: HashMap<usize, Buffer>,
     /// This map and the next are keyed by a value's first offset. Only values of several runs are
     /// here.
     scattered: HashMap<usize, Runs>,
@@ -103,6 +106,13 @@ impl HeapSpace {
         room
     }
 
+    /// Keeps a value whose room is within the slabs, and not free.
+    pub fn restore(&mut self, room: &Runs) -> Stored {
+        self.used_bytes += total_bytes(room);
+        self.note_runs(room);
+        Stored::new(room[0].offset, total_bytes(room))
+    }
+
     fn note_runs(&mut self, room: &Runs) {
         match room.len() {
             1 => self.scattered.remove(&room[0].offset),
@@ -121,6 +131,10 @@ impl HeapSpace {
         }
         self.used_bytes -= total_bytes(room);
         room.iter().for_each(|run| self.free.give(run.range()));
+        self.return_slabs();
+    }
+
+    pub fn return_slabs(&mut self) {
         while let Some(offset) = self.free.take(SLAB_BYTES) {
             self.slabs.remove(&offset);
         }
@@ -130,15 +144,23 @@ impl HeapSpace {
 pub struct Heap {
     arena: Arc<Arena>,
     max_slabs: usize,
-    space: SharedLock<HeapSpace>,
+    pub(super) reserved_bytes: usize,
+    /// This is locked before `space`.
+    pub(super) quarantines: Mutex<Vec<Arc<Quarantine>>>,
+    pub(super) space: SharedLock<HeapSpace>,
     returned: Notify,
 }
 
 impl Heap {
     pub fn new(arena: Arc<Arena>, limit_bytes: usize) -> Arc<Self> {
-        let (space, returned) =
-            (SharedLock::new(LockName::Heap, HeapSpace::default()), Notify::new());
-        Arc::new(Self { arena, max_slabs: limit_bytes / SLAB_BYTES, space, returned })
+        Arc::new(Self {
+            max_slabs: limit_bytes / SLAB_BYTES,
+            reserved_bytes: arena.used_bytes(),
+            quarantines: Mutex::default(),
+            space: SharedLock::new(LockName::Heap, HeapSpace::default()),
+            returned: Notify::new(),
+            arena,
+        })
     }
 
     /// What a value of `len` takes from the heap.
@@ -152,6 +174,9 @@ impl Heap {
     pub fn try_allocate(self: &Arc<Self>, len: usize) -> Result<Draft, Shortage> {
         let room_bytes = Self::room_for(len);
         let mut space = self.space.lock();
+        if self.arena.is_frozen() {
+            return Err(Shortage::ArenaFull);
+        }
         let free_bytes = space.free.free_bytes(room_bytes.min(PAGE_BYTES));
         let missing_slabs = room_bytes.saturating_sub(free_bytes).div_ceil(SLAB_BYTES);
         if space.slabs.len() + missing_slabs > self.max_slabs {
@@ -168,7 +193,7 @@ impl Heap {
 
     /// Takes a buffer of the largest size as a slab, unless the heap is at its limit.
     pub fn adopt(&self, slab: Buffer) {
-        assert!(slab.len == SLAB_BYTES && Arc::ptr_eq(&slab.arena, &self.arena));
+        assert!(slab.len == SLAB_BYTES && slab.is_in(&self.arena));
         let mut space = self.space.lock();
         if space.slabs.len() < self.max_slabs {
             space.add_slab(slab);
@@ -184,6 +209,11 @@ impl Heap {
         });
         count.leases += 1;
         Lease { heap: self.clone(), room: space.room_of(stored), len }
+    }
+
+    /// Where a stored value lies, with the padding after its last byte.
+    pub fn room_of(&self, stored: &Stored) -> Runs {
+        self.space.lock().room_of(stored)
     }
 
     /// The room is reused once the value's last lease has ended.
@@ -255,9 +285,10 @@ impl Heap {
         self.space.lock().used_bytes
     }
 
-    /// The room of drafts and of values under lease, which freeing cannot win back.
+    /// The room of drafts, of values under lease and in quarantine, which freeing cannot win back.
     pub fn lent_bytes(&self) -> usize {
-        self.space.lock().lent_bytes
+        let space = self.space.lock();
+        space.lent_bytes + space.free.withheld_bytes()
     }
 
     /// This wakes all its waiters whenever a value's last lease ends.

@@ -11,9 +11,11 @@
 
 mod buddy;
 mod client_memory;
+mod handover;
 mod heap;
 mod lease;
 mod mapping;
+mod range_set;
 mod regions;
 mod run;
 mod shared;
@@ -22,7 +24,7 @@ use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use tokio::sync::Notify;
@@ -30,9 +32,11 @@ use tokio::sync::Notify;
 use crate::shared_lock::{LockName, SharedLock};
 use buddy::Buddy;
 pub use client_memory::{ClientMemory, CpuAccess, MemoryHandle};
+pub use handover::Quarantine;
 pub use heap::{Heap, MAX_SMALL_BYTES, Shortage, Stored};
 pub use lease::{Draft, Lease};
 use mapping::Mapping;
+pub use range_set::RangeSet;
 use regions::Regions;
 pub use run::{Run, Runs, slice_runs};
 pub use shared::SharedArena;
@@ -61,22 +65,42 @@ pub struct Arena {
     space: SharedLock<Buddy>,
     used_bytes: AtomicUsize,
     released: Notify,
+    /// Nothing is allocated while the arena passes between processes.
+    is_frozen: AtomicBool,
 }
 
 impl Arena {
     /// Rounds `capacity_bytes` down to whole buffers of the largest size.
     pub fn new(capacity_bytes: usize) -> io::Result<Arc<Self>> {
-        Self::map("tierio-arena", capacity_bytes).map(Arc::new)
+        Self::create("tierio-arena", capacity_bytes).map(Arc::new)
+    }
+
+    /// Maps another process's arena, which must be of the size that [`Self::new`] would make. All
+    /// of it counts as free until [`Heap::restore`].
+    pub fn inherit(memfd: OwnedFd, capacity_bytes: usize) -> io::Result<Arc<Self>> {
+        let capacity_bytes = capacity_bytes - capacity_bytes % MAX_BUFFER_BYTES;
+        let is_sealed = rustix::fs::fcntl_get_seals(&memfd)?.contains(SealFlags::SHRINK);
+        match rustix::fs::fstat(&memfd)?.st_size.cast_unsigned() {
+            size if is_sealed && size == capacity_bytes as u64 => {
+                Self::map(memfd, capacity_bytes).map(Arc::new)
+            }
+            size => Err(io::Error::other(format!(
+                "it has {size} bytes, and --memory is now {capacity_bytes}"
+            ))),
+        }
     }
 
     /// As [`Self::new`], but for this process alone, so the arena holds no descriptor.
     pub(crate) fn private(capacity_bytes: usize) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { memfd: None, ..Self::map("tierio-scratch", capacity_bytes)? }))
+        Ok(Arc::new(Self { memfd: None, ..Self::create("tierio-scratch", capacity_bytes)? }))
     }
 
-    fn map(name: &str, capacity_bytes: usize) -> io::Result<Self> {
+    fn create(name: &str, capacity_bytes: usize) -> io::Result<Self> {
         let capacity_bytes = capacity_bytes - capacity_bytes % MAX_BUFFER_BYTES;
-        let memfd = sealed_memfd(name, capacity_bytes)?;
+        Self::map(sealed_memfd(name, capacity_bytes)?, capacity_bytes)
+    }
+
+    fn map(memfd: OwnedFd, capacity_bytes: usize) -> io::Result<Self> {
         let mut space = Buddy::default();
         space.give(0..capacity_bytes);
         Ok(Self {
@@ -86,14 +110,20 @@ impl Arena {
             space: SharedLock::new(LockName::Arena, space),
             used_bytes: AtomicUsize::new(0),
             released: Notify::new(),
+            is_frozen: AtomicBool::new(false),
         })
     }
 
     /// A buffer of `len` bytes, at most [`MAX_BUFFER_BYTES`], holding whatever was there before.
     pub fn try_allocate(self: &Arc<Self>, len: usize) -> Option<Buffer> {
-        let offset = self.space.lock().take(footprint(len))?;
+        let offset = Some(self.space.lock()).filter(|_| !self.is_frozen())?.take(footprint(len))?;
         self.used_bytes.fetch_add(footprint(len), Ordering::Relaxed);
         Some(Buffer { arena: self.clone(), offset, len })
+    }
+
+    /// Ask this under the allocator's lock, so that [`Heap::freeze`] misses no allocation.
+    fn is_frozen(&self) -> bool {
+        self.is_frozen.load(Ordering::SeqCst)
     }
 
     /// The descriptor that a client maps as a [`SharedArena`].
@@ -150,6 +180,10 @@ pub struct Buffer {
 impl Buffer {
     pub fn offset(&self) -> usize {
         self.offset
+    }
+
+    pub fn is_in(&self, arena: &Arc<Arena>) -> bool {
+        Arc::ptr_eq(&self.arena, arena)
     }
 
     /// The part of its arena that has yet to be [backed](Arena::back), if any.

@@ -34,6 +34,7 @@ pub use page_lock::PageLock;
 pub use pages::{IoVec, Pages};
 pub use read_buffers::{ReadBuffers, ReadTarget};
 use ring::DiskRing;
+pub use ring::end_of_operations;
 pub use sysfs::Traits;
 
 const QUEUE_DEPTH: u32 = 64;

@@ -5,10 +5,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::io;
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::sync::{Arc, LazyLock};
 
 use io_uring::{IoUring, Probe, opcode, types};
 use rustix::event::{EventfdFlags, PollFlags};
@@ -17,6 +17,15 @@ use rustix::io::Errno;
 use super::operation::Operation;
 
 const DOORBELL_TAG: u64 = 0;
+
+/// A pipe that nothing is written to. This process and each of its rings keep the writing end open.
+static LIFELINE: LazyLock<Option<(PipeReader, PipeWriter)>> = LazyLock::new(|| io::pipe().ok());
+
+/// A descriptor that becomes readable once this process has exited and the kernel has finished all
+/// its disk operations. Those on a ring can outlast the process, and the ring lasts until they end.
+pub fn end_of_operations() -> Option<OwnedFd> {
+    Some(LIFELINE.as_ref()?.0.try_clone().ok()?.into())
+}
 
 pub struct DiskRing {
     // The queue is dropped first, so that the thread finds it closed when the doorbell's drop wakes
@@ -68,6 +77,9 @@ impl DiskRing {
     /// The caller keeps at most `depth` operations in flight.
     pub fn start(depth: u32) -> io::Result<Self> {
         let ring = open(depth + 1)?;
+        if let Some((_, lifeline)) = &*LIFELINE {
+            ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
+        }
         let doorbell =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (queue, arrivals) = channel();

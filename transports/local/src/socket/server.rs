@@ -1,7 +1,7 @@
 //! The node's end of the socket.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
@@ -111,6 +111,12 @@ impl Connection {
     }
 }
 
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.get_ref().as_fd()
+    }
+}
+
 /// A client's process.
 pub struct ClientProcess(Option<AsyncFd<OwnedFd>>);
 
@@ -121,6 +127,10 @@ impl ClientProcess {
         let register =
             |pidfd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) };
         Self(pidfd.and_then(|pidfd| register(pidfd).ok()))
+    }
+
+    pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.as_ref().map(|pidfd| pidfd.get_ref().as_fd())
     }
 
     /// Waits for the process to exit. It never returns for a client that could not send its pidfd.

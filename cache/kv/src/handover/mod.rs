@@ -1,0 +1,200 @@
+//! Handing the memory tier, with its values and blocks, to the process that takes the node's place.
+//!
+//! No value is copied or written. The old process stops the log, freezes the arena and saves a
+//! *snapshot* of what lies where in it. To the disk and to the pool this is a crash, which both
+//! are made to survive, and whatever changes after the snapshot is never confirmed to anyone. The
+//! new process maps the same arena, and lays the snapshot over what it finds on the disk. It changes
+//! neither arena nor snapshot before [`Inheritance::take_over`], so until then a third process can
+//! have both instead.
+//!
+//! The descriptors are the snapshot, the arena, and then those of each [`Quarantine`] in turn. The
+//! snapshot is [`HANDOVER_VERSION`] in four little-endian bytes, and a `Snapshot` in postcard.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::join;
+use rustix::fs::MemfdFlags;
+use serde::{Deserialize, Serialize};
+use tierio_io::arena::{Arena, Quarantine, RangeSet, Run, Stored, footprint};
+use tierio_io::disk::end_of_operations;
+use tierio_io::to_usize;
+use tierio_store::memory::{Memory, OnDisk};
+use tierio_types::object::BlockKey;
+use tokio::time::timeout;
+
+use crate::Kv;
+use crate::devices::save_devices;
+use crate::index::SavedKeys;
+
+/// This changes with the encoding or the meaning of anything that is handed over.
+pub const HANDOVER_VERSION: u32 = 1;
+/// The disk gets this long to end its commits, and as long again to write its ledger. One that is
+/// slower is left as a crash would leave it.
+const DISK_STOPS_WITHIN: Duration = Duration::from_millis(200);
+
+#[derive(Serialize, Deserialize)]
+struct SavedBlock {
+    key: BlockKey,
+    run: Run,
+    is_on_disk: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Snapshot {
+    reserved_bytes: usize,
+    /// The room of each quarantine, and how many descriptors it has.
+    quarantines: Vec<(RangeSet, usize)>,
+    /// All room that had an owner, of which some may still be the target of a read.
+    in_use: RangeSet,
+    blocks: Vec<SavedBlock>,
+    keys: SavedKeys,
+}
+
+/// Stops KV and the memory tier for good. `loans` is the room that clients may still be copying.
+pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedFd>> {
+    let heap = &kv.memory.values;
+    let mut file = File::from(rustix::fs::memfd_create("tierio-handover", MemfdFlags::CLOEXEC)?);
+    let mut descriptors = vec![file.try_clone()?.into(), kv.memfd().try_clone_to_owned()?];
+    if let Some(disk) = kv.disk().cloned() {
+        // A task of its own, since the log has to stop even if that takes too long to wait for.
+        let _ = timeout(DISK_STOPS_WITHIN, tokio::spawn(async move { disk.stop().await })).await;
+    }
+
+    // The blocks are held until the arena is frozen, so that their room cannot be reused.
+    let mut blocks = kv.memory.blocks();
+    let (keys, (in_use, earlier)) = {
+        let mut index = kv.index();
+        kv.is_handed_over.store(true, Ordering::SeqCst);
+        (SavedKeys::of(&mut index), heap.freeze())
+    };
+    let mut offsets = HashSet::new();
+    blocks.retain(|(_, block, _)| offsets.insert(block.offset()));
+    let blocks = Vec::from_iter(blocks.into_iter().map(|(key, block, on_disk)| SavedBlock {
+        key,
+        run: heap.arena().run_of(&block),
+        is_on_disk: on_disk == OnDisk::Yes,
+    }));
+
+    let reads =
+        Quarantine { room: RangeSet::default(), until: Vec::from_iter(end_of_operations()) };
+    let mut quarantines = Vec::new();
+    for Quarantine { room, until } in
+        [&reads].into_iter().chain(&loans).chain(earlier.iter().map(Arc::as_ref))
+    {
+        quarantines.push((room.clone(), until.len()));
+        for descriptor in until {
+            descriptors.push(descriptor.try_clone()?);
+        }
+    }
+    let snapshot =
+        Snapshot { reserved_bytes: heap.reserved_bytes(), quarantines, in_use, blocks, keys };
+    let version = HANDOVER_VERSION.to_le_bytes().to_vec();
+    file.write_all(&postcard::to_extend(&snapshot, version).map_err(io::Error::other)?)?;
+
+    if let Some(disk) = kv.disk() {
+        let _ =
+            timeout(DISK_STOPS_WITHIN, join(disk.store.ledger.write(), save_devices(disk))).await;
+    }
+    Ok(descriptors)
+}
+
+/// The keys of a snapshot, with the values that they have in memory.
+pub struct InheritedKeys {
+    pub(crate) keys: SavedKeys,
+    pub(crate) values: Vec<Stored>,
+}
+
+/// The snapshot that a process was started with, if any.
+pub struct Inheritance(Option<File>);
+
+impl Inheritance {
+    /// Adopts the arena among the descriptors, which `set_up` makes into a memory tier. If anything
+    /// does not fit, it says why in the log and gives no memory. Needs a tokio runtime.
+    pub fn adopt<T>(
+        descriptors: Vec<OwnedFd>,
+        memory_bytes: usize,
+        set_up: impl FnOnce(Arc<Arena>) -> (Arc<Memory>, T),
+    ) -> (Self, Option<(Arc<Memory>, T, InheritedKeys)>) {
+        let mut descriptors = descriptors.into_iter();
+        let Some(file) = descriptors.next().map(File::from) else { return (Self(None), None) };
+        let adopted = Snapshot::read(&file).and_then(|snapshot| {
+            let memfd = descriptors.next().ok_or_else(missing_descriptor)?;
+            let (memory, rest) = set_up(Arena::inherit(memfd, memory_bytes)?);
+            let keys = snapshot.restore(&memory, descriptors)?;
+            Ok((memory, rest, keys))
+        });
+        if let Err(error) = &adopted {
+            tracing::warn!("starting without the memory of the last process: {error}");
+        }
+        (Self(Some(file)), adopted.ok())
+    }
+
+    /// Lets the node change what it has adopted. The snapshot is emptied first, even if it was of
+    /// no use, since it will be out of date.
+    pub fn take_over(&self, kv: &Kv) -> io::Result<()> {
+        self.0.iter().try_for_each(|file| file.set_len(0))?;
+        kv.memory.values.thaw();
+        Ok(())
+    }
+}
+
+fn missing_descriptor() -> io::Error {
+    io::Error::other("some of its descriptors are missing")
+}
+
+impl Snapshot {
+    fn read(file: &File) -> io::Result<Self> {
+        let mut bytes = vec![0; to_usize(file.metadata()?.len())];
+        file.read_exact_at(&mut bytes, 0)?;
+        match bytes.split_first_chunk().map(|(version, rest)| (u32::from_le_bytes(*version), rest))
+        {
+            Some((HANDOVER_VERSION, rest)) => postcard::from_bytes(rest)
+                .map_err(|error| io::Error::other(format!("its snapshot is unreadable: {error}"))),
+            Some((other, _)) => Err(io::Error::other(format!(
+                "its snapshot has version {other}, and this program needs {HANDOVER_VERSION}"
+            ))),
+            None => Err(io::Error::other("another process has used it since")),
+        }
+    }
+
+    fn restore(
+        self,
+        memory: &Memory,
+        mut descriptors: impl ExactSizeIterator<Item = OwnedFd>,
+    ) -> io::Result<InheritedKeys> {
+        let Self { reserved_bytes, quarantines, in_use, blocks, keys } = self;
+        if memory.values.reserved_bytes() > reserved_bytes {
+            return Err(io::Error::other("the pool's NICs now need a part of it"));
+        }
+        if quarantines.iter().map(|(_, count)| count).sum::<usize>() != descriptors.len() {
+            return Err(missing_descriptor());
+        }
+        let mut quarantines = Vec::from_iter(quarantines.into_iter().map(|(room, count)| {
+            Quarantine { room, until: descriptors.by_ref().take(count).collect() }
+        }));
+        let (values, runs) = (keys.values(), Vec::from_iter(blocks.iter().map(|block| block.run)));
+        // The first quarantine waits for the last process's reads, which go to no finished value.
+        let of_values = values.iter().flat_map(|(_, room)| room.iter().map(|run| run.range()));
+        let of_blocks = runs.iter().map(|run| run.offset..run.offset + footprint(run.len));
+        let reads = quarantines.first_mut().ok_or_else(missing_descriptor)?;
+        reads.room = in_use.without(&of_values.chain(of_blocks).collect());
+
+        let (values, buffers) = memory.values.restore(&values, &runs, quarantines)?;
+        tracing::info!("took over {} KV values and {} blocks in memory", values.len(), runs.len());
+        for (SavedBlock { key, is_on_disk, .. }, buffer) in blocks.into_iter().zip(buffers) {
+            let on_disk = if is_on_disk { OnDisk::Yes } else { OnDisk::No };
+            memory.insert(key, Arc::new(buffer), on_disk, false);
+        }
+        Ok(InheritedKeys { keys, values })
+    }
+}
