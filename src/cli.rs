@@ -38,6 +38,8 @@ pub enum Command {
     },
     /// Run a node without a mount, in the foreground
     Serve(NodeArgs),
+    /// Make the running node this program, keeping its mounts, open files and memory
+    Upgrade,
     /// Show what the node holds and has done
     Stats(FormatArgs),
     /// Watch the node's tiers and busiest files live
@@ -97,6 +99,9 @@ pub enum Command {
     /// What `mount` and `start-node` start. It reads its settings from standard input.
     #[command(hide = true)]
     BackgroundNode,
+    /// What a node's supervisor starts. Its standard input leads to the supervisor.
+    #[command(hide = true)]
+    ServingProcess,
 }
 
 #[derive(Subcommand)]

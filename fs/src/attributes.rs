@@ -1,19 +1,11 @@
 //! Converts the cache's file attributes to the form that the kernel's `stat` takes.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-
 use fuser::{FileAttr, FileType, INodeNo};
 use tierio_types::attributes::Attributes;
 use tierio_writes::{Shape, Stat};
 
 /// The `st_blksize` of every file. Programs size their reads and writes by it.
 const PREFERRED_IO_BYTES: u32 = 128 << 10;
-
-/// Derives an inode number by hashing, so that a file keeps its number when the kernel forgets it
-/// and across mounts.
-pub fn number_for(identity: impl Hash) -> INodeNo {
-    INodeNo((BuildHasherDefault::<DefaultHasher>::default().hash_one(identity) >> 2) + 2)
-}
 
 pub fn file_type(shape: &Shape) -> FileType {
     match shape {

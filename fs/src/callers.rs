@@ -41,6 +41,12 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// The request's id, which is the same when the kernel sends the request again.
+    pub fn request_id(self) -> u64 {
+        const IS_RESENT: u64 = 1 << 63;
+        self.request.0 & !IS_RESENT
+    }
+
     pub fn of(request: &Request) -> Self {
         Self { request: request.request_id(), thread: request.pid() }
     }

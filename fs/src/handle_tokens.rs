@@ -8,15 +8,11 @@ use tierio_local::wire::direct::OpenFile;
 
 #[derive(Clone)]
 pub struct HandleTokens {
-    node: NodeIdentity,
+    pub node: NodeIdentity,
     pub mount: u64,
 }
 
 impl HandleTokens {
-    pub fn new(node: NodeIdentity) -> Self {
-        Self { node, mount: fastrand::u64(..) }
-    }
-
     pub fn answer(&self, handle: FileHandle, command: u32, reply: ReplyIoctl) {
         if command != SHOW_HANDLE_TOKEN {
             return reply.error(Errno::ENOTTY);

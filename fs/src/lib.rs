@@ -10,10 +10,15 @@
 //! on that thread and moves to the async runtime only if it must wait, so a cache hit costs no
 //! thread switch (`serving`). A request that waits ends early if its process is killed (`callers`).
 //!
+//! The kernel's side outlives this process, since a supervisor holds the mount's device. So all of it
+//! is also kept in the [stash](tierio_io::stash), and a successor takes the device over
+//! (`connection`). The kernel then sends the unanswered requests again.
+//!
 //! Start with [`Mount::start`] in `session`, and then follow `read` from `read_only/mod.rs`.
 
 mod attributes;
 mod callers;
+mod connection;
 mod counters;
 mod errno;
 mod handle_tokens;
@@ -22,10 +27,12 @@ pub mod mountpoint;
 mod passthrough;
 mod probe;
 mod read_only;
+mod served_names;
 mod serving;
 mod session;
 pub mod signal_masks;
 mod writable;
 
-pub use probe::probe;
-pub use session::{Mount, MountSource};
+pub use connection::{Attachment, KernelTerms};
+pub use probe::{Probed, probe};
+pub use session::{FileSystem, Mount, MountSource};

@@ -1,23 +1,43 @@
 //! FUSE passthrough: the kernel reads a fully cached file from its mirror, without asking the node.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use fuser::{BackingId, FileHandle, FopenFlags, InitFlags, KernelConfig, ReplyOpen};
+use fuser::{BackingId, FileHandle, FopenFlags, INodeNo, InitFlags, KernelConfig, ReplyOpen};
+use serde::{Deserialize, Serialize};
 use tierio_files::Backing;
+use tierio_io::stash::{Stash, StashEntry, Stashed};
 use tierio_store::mirror::Stamp;
 
 use crate::counters::MountCounters;
 
 /// Whether this mount can use passthrough.
 #[derive(Default)]
-pub struct Passthrough(AtomicBool);
+pub struct Passthrough {
+    is_on: AtomicBool,
+    pub device: OnceLock<Arc<OwnedFd>>,
+}
+
+/// A mirror that is registered with the kernel. All of an inode's handles must have the same `id`.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RegisteredBacking {
+    pub inode: u64,
+    id: u32,
+    stamp: Stamp,
+}
+
+impl Stashed for RegisteredBacking {
+    const KIND: [u8; 8] = *b"ro-backs";
+}
 
 /// The open handles of one inode. The kernel fails an open whose passthrough mode differs from that
 /// of the inode's other handles, so the first opener decides for all.
 #[derive(Default)]
 pub struct Openers {
     count: usize,
-    passthrough: Option<(BackingId, Stamp)>,
+    passthrough: Option<(StashEntry, RegisteredBacking)>,
 }
 
 impl Passthrough {
@@ -27,18 +47,27 @@ impl Passthrough {
         // overlay.
         let is_on = config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
             && config.set_max_stack_depth(1).is_ok();
-        self.0.store(is_on, Ordering::Relaxed);
+        self.is_on.store(is_on, Ordering::Relaxed);
     }
 
     pub fn is_on(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.is_on.load(Ordering::Relaxed)
     }
 
-    fn failed(&self, error: &std::io::Error) {
-        let is_transient = error.kind() == std::io::ErrorKind::OutOfMemory;
-        if !is_transient && self.0.swap(false, Ordering::Relaxed) {
-            tracing::info!("going on without passthrough, which needs CAP_SYS_ADMIN: {error}");
-        }
+    fn register(&self, backing: &Backing) -> Option<u32> {
+        let failed = |error: &io::Error| {
+            let is_transient = error.kind() == io::ErrorKind::OutOfMemory;
+            if !is_transient && self.is_on.swap(false, Ordering::Relaxed) {
+                tracing::info!("going on without passthrough, which needs CAP_SYS_ADMIN: {error}");
+            }
+        };
+        BackingId::create_raw(self.device.get()?, &backing.file).inspect_err(failed).ok()
+    }
+
+    /// The entry goes first, since the kernel may give the id to another file at once.
+    pub fn unregister(&self, (entry, backing): (StashEntry, RegisteredBacking)) {
+        drop(entry);
+        let _ = self.device.get().map(|device| tierio_io::fuse::close_backing(device, backing.id));
     }
 }
 
@@ -47,22 +76,38 @@ impl Openers {
     /// one that has since been evicted or found damaged.
     pub fn admit(&self, backing: Option<&Backing>) -> bool {
         let stamp = backing.map(|backing| backing.stamp);
-        self.passthrough.as_ref().is_none_or(|(_, in_use)| stamp == Some(*in_use))
+        self.passthrough.as_ref().is_none_or(|(_, in_use)| stamp == Some(in_use.stamp))
     }
 
-    pub fn add(&mut self, backing: Option<Backing>, mount: &Passthrough, reply: &ReplyOpen) {
+    pub fn add(
+        &mut self,
+        inode: INodeNo,
+        backing: Option<Backing>,
+        mount: &Passthrough,
+        stash: &Stash,
+    ) {
         if let Some(backing) = backing.as_ref().filter(|_| self.count == 0) {
-            match reply.open_backing(&backing.file) {
-                Ok(id) => self.passthrough = Some((id, backing.stamp)),
-                Err(error) => mount.failed(&error),
-            }
+            self.passthrough = mount.register(backing).map(|id| {
+                let registered = RegisteredBacking { inode: inode.0, id, stamp: backing.stamp };
+                (stash.add(&registered), registered)
+            });
         }
         backing.iter().filter(|_| self.passthrough.is_some()).for_each(Backing::note_use);
         self.count += 1;
     }
 
+    /// Counts a handle of an earlier process. The inode's first brings its backing, if it has one.
+    pub fn inherit(&mut self, passthrough: Option<(StashEntry, RegisteredBacking)>) {
+        self.passthrough = self.passthrough.take().or(passthrough);
+        self.count += 1;
+    }
+
     pub fn is_empty(&self) -> bool {
         self.count == 0
+    }
+
+    pub fn have_passthrough(&self) -> bool {
+        self.passthrough.is_some()
     }
 
     /// Replies to an open. With `reads_through_node`, only mappings use passthrough, and `read`
@@ -77,19 +122,24 @@ impl Openers {
         counters.opens.add(1);
         let mut flags = FopenFlags::FOPEN_NOFLUSH;
         match &self.passthrough {
-            Some((id, _)) => {
+            Some((_, backing)) => {
                 counters.passthrough_opens.add(1);
                 flags.set(FopenFlags::FOPEN_DIRECT_IO, reads_through_node);
-                reply.opened_passthrough(handle, flags, id);
+                #[allow(unsafe_code)]
+                // SAFETY: the id is registered on this mount, and is given back before its drop.
+                let id = unsafe { reply.wrap_backing(backing.id) };
+                reply.opened_passthrough(handle, flags, &id);
+                id.into_raw();
             }
             None => reply.opened(handle, flags | FopenFlags::FOPEN_KEEP_CACHE),
         }
     }
 
-    pub fn remove(&mut self) {
+    pub fn remove(&mut self, mount: &Passthrough) {
         self.count -= 1;
-        if self.count == 0 {
-            self.passthrough = None;
-        }
+        self.passthrough
+            .take_if(|_| self.count == 0)
+            .into_iter()
+            .for_each(|it| mount.unregister(it));
     }
 }

@@ -7,30 +7,38 @@ use std::io;
 use std::path::Path;
 use std::sync::mpsc::{Sender, channel};
 
-use fuser::{BackingId, Config, Filesystem, KernelConfig, Request, Session};
+use fuser::{BackingId, Config, Filesystem, KernelConfig, Request};
 
+use crate::connection::{self, KernelTerms};
+use crate::mountpoint;
 use crate::passthrough::Passthrough;
-use crate::{mountpoint, session};
 
-/// An empty file system that reports whether the kernel offers passthrough.
-struct Empty(Sender<bool>);
+/// An empty file system that reports whether the kernel offers passthrough, and on what terms.
+struct Empty(Sender<(bool, KernelTerms)>);
 
 impl Filesystem for Empty {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         let passthrough = Passthrough::default();
         passthrough.negotiate(config);
-        self.0.send(passthrough.is_on()).map_err(io::Error::other)
+        self.0.send((passthrough.is_on(), KernelTerms::of(config))).map_err(io::Error::other)
     }
 }
 
-/// The outer result fails if nothing can be mounted. The inner one says whether the kernel accepts
-/// `backing` for passthrough, and is `Unsupported` if the kernel has no passthrough.
-pub fn probe(empty_directory: &Path, backing: &File) -> io::Result<io::Result<()>> {
+pub struct Probed {
+    /// Whether the kernel accepts the file for passthrough. It is `Unsupported` if it has none.
+    pub passthrough: io::Result<()>,
+    pub terms: KernelTerms,
+}
+
+/// Fails if nothing can be mounted.
+pub fn probe(empty_directory: &Path, backing: &File) -> io::Result<Probed> {
     let ((offer, offered), mut config) = (channel(), Config::default());
     config.mount_options.push(mountpoint::subtype());
-    let mounted = Session::new(Empty(offer), empty_directory, &config).map_err(session::explain)?;
-    Ok(match offered.try_recv() {
-        Ok(true) => BackingId::create_raw(&mounted, backing).map(drop),
-        _ => Err(io::ErrorKind::Unsupported.into()),
-    })
+    let (_mounted, device) = connection::mount(Empty(offer), empty_directory, &config)?;
+    let (has_passthrough, terms) = offered.try_recv().map_err(io::Error::other)?;
+    let passthrough = match has_passthrough {
+        true => BackingId::create_raw(device, backing).map(drop),
+        false => Err(io::ErrorKind::Unsupported.into()),
+    };
+    Ok(Probed { passthrough, terms })
 }

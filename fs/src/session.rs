@@ -1,23 +1,25 @@
 //! A mount, from the `mount` call to the kernel's last request.
 
-use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fuser::{Config, FileHandle, Filesystem, MountOption, Notifier, Session, SessionACL};
+use fuser::{Config, FileHandle, Filesystem, MountOption, SessionACL};
 use tierio_files::{Lendable, View};
 use tierio_io::mounts::{DeviceNumber, OwnMount};
+use tierio_io::stash::Stash;
 use tierio_local::report::{MountStats, OriginStats};
 use tierio_local::socket::handle_token::NodeIdentity;
 use tierio_types::error::Error;
-use tierio_types::object::ObjectId;
-use tierio_writes::{KvFiles, OriginFiles, Store};
+use tierio_writes::{InheritedBytes, KvFiles, OriginFiles, Store};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use crate::connection::{self, Attachment};
 use crate::counters::MountCounters;
 use crate::handle_tokens::HandleTokens;
+use crate::serving::Server;
 use crate::{mountpoint, read_only, writable};
 
 /// Each thread copies several GB/s, so this many outrun any machine's disks and NICs.
@@ -66,92 +68,147 @@ enum MountState {
     Writable(Arc<writable::WritableState>),
 }
 
+/// A mount's inodes, handles and locks, before it takes requests.
+pub struct FileSystem {
+    files: Arc<MountSource>,
+    state: MountState,
+    server: Arc<Server>,
+}
+
 pub struct Mount {
     pub mountpoint: PathBuf,
     pub files: Arc<MountSource>,
-    /// The mount's device number, which tells it from a later mount at the same path.
-    device: Option<DeviceNumber>,
+    device: Arc<OwnedFd>,
+    pub attachment: Attachment,
     _own: Option<OwnMount>,
     state: MountState,
-    id: u64,
+    server: Arc<Server>,
     ended: CancellationToken,
 }
 
-/// Mounts `filesystem` and serves it on a new thread. The token fires when the session has ended.
-fn run(
-    filesystem: impl Filesystem,
-    mountpoint: &Path,
-    config: &Config,
-) -> io::Result<(Notifier, CancellationToken)> {
-    let session = Session::new(filesystem, mountpoint, config).map_err(explain)?;
-    let (notifier, ended) = (session.notifier(), CancellationToken::new());
-    let on_exit = ended.clone().drop_guard();
-    std::thread::Builder::new().name("mount".into()).spawn(move || {
-        let _on_exit = on_exit;
-        if let Err(error) = session.run() {
-            tracing::warn!("the mount ended with an error: {error}");
-        }
-    })?;
-    Ok((notifier, ended))
+fn threads() -> usize {
+    tierio_io::cores().clamp(2, MAX_THREADS)
 }
 
-impl Mount {
-    /// Mounts `files`, and blocks until the kernel's `FUSE_INIT` has been answered.
-    pub fn start(
+impl FileSystem {
+    /// Takes up what the mount's scope of the stash has, which for a new mount is nothing.
+    pub async fn open(
         files: Arc<MountSource>,
-        mountpoint: &Path,
-        allow_other: bool,
-        runtime: Handle,
+        id: u64,
+        stash: Stash,
+        inherited: &InheritedBytes,
         node: NodeIdentity,
-    ) -> io::Result<Self> {
-        let threads = tierio_io::cores().clamp(2, MAX_THREADS);
-        let over = |store: Arc<dyn Store>| {
-            MountState::Writable(writable::WritableState::new(store, threads).into())
+    ) -> Self {
+        let over = async |store: Arc<dyn Store>| {
+            let state = writable::WritableState::new(store, threads(), stash.clone(), inherited);
+            MountState::Writable(state.await.into())
         };
         let state = match &*files {
             MountSource::ReadOnly(view) => {
-                MountState::ReadOnly(read_only::ReadOnlyState::new(view.clone()).into())
+                MountState::ReadOnly(read_only::ReadOnlyState::new(view.clone(), stash.clone()))
             }
-            MountSource::Origin(files) => over(files.clone()),
-            MountSource::Kv(files) => over(files.clone()),
+            MountSource::Origin(files) => over(files.clone()).await,
+            MountSource::Kv(files) => over(files.clone()).await,
         };
+        let server = Server::new(Handle::current(), HandleTokens { node, mount: id });
+        Self { files, state, server: server.into() }
+    }
+
+    fn config(&self, allow_other: bool) -> Config {
         let mut config = Config::default();
         config.mount_options = vec![
-            MountOption::FSName(files.stats().name),
+            MountOption::FSName(self.files.stats().name),
             mountpoint::subtype(),
-            if let MountState::ReadOnly(_) = state { MountOption::RO } else { MountOption::RW },
+            if let MountState::ReadOnly(_) = self.state {
+                MountOption::RO
+            } else {
+                MountOption::RW
+            },
             MountOption::NoAtime,
             MountOption::DefaultPermissions,
         ];
         config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
-        config.n_threads = Some(threads);
-        // With a descriptor each, the threads do not share the kernel's lock on requests under way.
-        config.clone_fd = File::open("/dev/fuse").is_ok();
+        config.n_threads = Some(threads());
+        config
+    }
+}
 
-        let handle_tokens = HandleTokens::new(node);
-        let id = handle_tokens.mount;
-        let (notifier, ended) = match &state {
-            MountState::ReadOnly(state) => run(
-                read_only::ReadOnlyFs { state: state.clone(), runtime, handle_tokens },
-                mountpoint,
-                &config,
-            )?,
-            MountState::Writable(state) => run(
-                writable::WritableFs { state: state.clone(), runtime, handle_tokens },
-                mountpoint,
-                &config,
-            )?,
+impl Mount {
+    /// Mounts the file system, or serves it on the device that an earlier process had. Blocks.
+    pub fn start(
+        file_system: FileSystem,
+        mountpoint: &Path,
+        allow_other: bool,
+        inherited: Option<(OwnedFd, Attachment)>,
+    ) -> io::Result<Self> {
+        let (config, server) = (file_system.config(allow_other), file_system.server.clone());
+        match &file_system.state {
+            MountState::ReadOnly(state) => {
+                let requests = read_only::ReadOnlyFs { state: state.clone(), server };
+                Self::run(requests, file_system, mountpoint, &config, inherited)
+            }
+            MountState::Writable(state) => {
+                let requests = writable::WritableFs { state: state.clone(), server };
+                Self::run(requests, file_system, mountpoint, &config, inherited)
+            }
+        }
+    }
+
+    /// Connects to the kernel, and serves `requests` on new threads.
+    fn run(
+        requests: impl Filesystem,
+        FileSystem { files, state, server }: FileSystem,
+        mountpoint: &Path,
+        config: &Config,
+        inherited: Option<(OwnedFd, Attachment)>,
+    ) -> io::Result<Self> {
+        let (session, device, attachment) = match inherited {
+            Some((device, known)) => {
+                (connection::take_over(requests, &device, known.terms, config)?, device, known)
+            }
+            None => {
+                let (session, device) = connection::mount(requests, mountpoint, config)?;
+                let terms = *server.terms.get().ok_or(io::ErrorKind::NotConnected)?;
+                let number = mountpoint::find(mountpoint).map(|mounted| mounted.device);
+                (session, device, Attachment { terms, number })
+            }
         };
-        let device = mountpoint::find(mountpoint).map(|mounted| mounted.device);
-        if device.is_some_and(widen_read_ahead) {
+        if !attachment.terms.can_resend() {
+            connection::tie_requests_to_process(&session)?;
+        }
+        if attachment.number.is_some_and(widen_read_ahead) {
             files.view().iter().for_each(|view| view.note_kernel_read_ahead(READ_AHEAD_KIB << 10));
         }
+        let (device, ended) = (Arc::new(device), CancellationToken::new());
         match &state {
-            MountState::ReadOnly(state) => drop(state.notifier.set(notifier)),
-            MountState::Writable(state) => drop(state.notifier.set(notifier)),
+            MountState::ReadOnly(state) => state.attach(session.notifier(), device.clone()),
+            MountState::Writable(state) => drop(state.notifier.set(session.notifier())),
         }
-        let _own = device.map(OwnMount::register);
-        Ok(Self { mountpoint: mountpoint.into(), files, device, _own, state, id, ended })
+        let (_own, on_exit) =
+            (attachment.number.map(OwnMount::register), ended.clone().drop_guard());
+        std::thread::Builder::new().name("mount".into()).spawn(move || {
+            let _on_exit = on_exit;
+            if let Err(error) = session.run() {
+                tracing::warn!("the mount ended with an error: {error}");
+            }
+        })?;
+        let mountpoint = mountpoint.into();
+        Ok(Self { mountpoint, files, device, attachment, _own, state, server, ended })
+    }
+
+    /// The descriptor that keeps the mount alive for as long as any process holds it.
+    pub fn device(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+
+    /// Leaves all further requests to the successor. Returns once those that may be changing the
+    /// node's memory are done, since that is about to be handed over.
+    pub async fn pause(&self) {
+        self.server.pause();
+        if let MountState::Writable(state) = &self.state {
+            state.requests.close();
+            state.requests.wait().await;
+        }
     }
 
     /// After the mount has ended, finishes the closes under way and closes all other files.
@@ -173,7 +230,7 @@ impl Mount {
     }
 
     pub fn is_in_tree(&self) -> bool {
-        let is_this = |mounted: mountpoint::Mounted| Some(mounted.device) == self.device;
+        let is_this = |mounted: mountpoint::Mounted| Some(mounted.device) == self.attachment.number;
         mountpoint::find(&self.mountpoint).is_some_and(is_this)
     }
 
@@ -195,17 +252,9 @@ impl Mount {
                 .is_ok()
     }
 
-    /// Keeps later opens of the evicted objects from being served by the kernel's page cache.
-    pub fn forget_objects(&self, is_evicted: impl Fn(ObjectId) -> bool) {
-        match &self.state {
-            MountState::ReadOnly(state) => state.inodes.retire_objects(is_evicted),
-            MountState::Writable(state) => state.store.forget_pages(),
-        }
-    }
-
     /// The id by which handle tokens name this mount.
     pub fn id(&self) -> u64 {
-        self.id
+        self.server.handle_tokens.mount
     }
 
     /// Returns the object or value behind a token's handle, if a client can read its bytes
@@ -258,22 +307,4 @@ impl Mount {
 fn widen_read_ahead((major, minor): DeviceNumber) -> bool {
     let setting = format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb");
     std::fs::write(setting, READ_AHEAD_KIB.to_string()).is_ok()
-}
-
-pub(crate) fn explain(error: io::Error) -> io::Error {
-    let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-    let device = std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse");
-    io::Error::other(match device {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => format!(
-            "cannot open /dev/fuse: {error}; let this user open it (its usual mode is 666), or give the container that device"
-        ),
-        Err(error) => format!(
-            "cannot open /dev/fuse: {error}; load the fuse module, or give the container that device"
-        ),
-        Ok(_) if cause.contains("no FUSE mount helper") => {
-            "fusermount3 is missing; install the fuse3 package, or run as root with CAP_SYS_ADMIN"
-                .into()
-        }
-        Ok(_) => cause,
-    })
 }

@@ -28,7 +28,8 @@ pub fn with_any_node(cache_dir: &Path, talk: impl Fn(&mut Client) -> Result<()>)
         if own_node.is_some() || !node::directory::is_cache(cache_dir) {
             return Err(no_node(cache_dir));
         }
-        match node::start(NodeSettings::embedded(cache_dir), NodeLifetime::OneCommand, true)? {
+        let (settings, unsupervised) = (NodeSettings::embedded(cache_dir), Default::default());
+        match node::start(settings, NodeLifetime::OneCommand, true, unsupervised)? {
             Some(started) => own_node = Some(started.run_beside_command()),
             None if backoff.pause() => {}
             None => return Err(no_node(cache_dir)),

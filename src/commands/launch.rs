@@ -1,14 +1,16 @@
 //! Starting a node in the background.
 
+use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use tierio_origin::Environment;
 
-use crate::node::{self, NodeLifetime};
+use crate::node::NodeLifetime;
 use crate::settings::NodeSettings;
+use crate::supervisor::channel::Plan;
+use crate::supervisor::{Supervised, clean_environment};
 
 /// What the new process writes to its standard output before closing it.
 type StartReport = std::result::Result<(), String>;
@@ -16,15 +18,7 @@ type StartReport = std::result::Result<(), String>;
 /// Returns once the node listens, or has found another in its place.
 pub fn background_node(settings: &NodeSettings, lifetime: NodeLifetime) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg("background-node").current_dir("/");
-    // A service manager is waiting to hear from this command, and not from the node.
-    command.env_remove(crate::supervisor::SOCKET_VARIABLE);
-    // Credentials belong to the mount that brought them, and must not serve a later one.
-    for (name, _) in std::env::vars_os() {
-        if name.to_str().is_some_and(Environment::configures_origins) {
-            command.env_remove(name);
-        }
-    }
+    clean_environment(command.arg("background-node").current_dir("/"));
     let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().context("cannot start a node")?;
     let input = child.stdin.take().context("the node has no input")?;
@@ -58,13 +52,13 @@ pub fn run_background_node() -> Result<()> {
     rustix::process::setsid()?;
     close_inherited();
     let (settings, lifetime) = serde_json::from_reader(std::io::stdin())?;
-    let started = node::start(settings, lifetime, true);
+    // The serving process inherits the standard output, so the pipe must not stay that.
+    let mut output = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    let started =
+        Supervised::start(Plan { settings, lifetime, log_to_file: true, own_mount: None });
     let outcome: StartReport = started.as_ref().map(drop).map_err(|error| format!("{error:#}"));
-    let mut output = std::io::stdout();
-    let _ = output.write_all(&serde_json::to_vec(&outcome)?).and_then(|()| output.flush());
-    rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?;
-    if let Some(started) = started? {
-        started.run(None);
-    }
-    Ok(())
+    let _ = output.write_all(&serde_json::to_vec(&outcome)?);
+    drop(output);
+    started?.map_or(Ok(()), Supervised::wait)
 }

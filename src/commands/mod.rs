@@ -1,6 +1,6 @@
 //! The subcommands, and the connection to the node that they share.
 //!
-//! `serve` runs a node in this process. Most others send a request over the node's socket and print
+//! `serve` supervises a node from this process. Most others send a request over the node's socket and print
 //! the answer. When none is running, `mount` and `kv` start one (`launch`), and `ls`, `unpin` and
 //! `evict` run a minimal one inside the command (`embedded`). Several commands may race to start or
 //! end a node in one directory, so each retries until the winner answers (`backoff`).
@@ -26,6 +26,7 @@ mod stats;
 mod temp_node;
 mod top;
 mod unmount;
+mod upgrade;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -40,6 +41,8 @@ use tierio_local::wire::{Action, Request, Response};
 use crate::cli::{Cli, Command, PoolCommand};
 use crate::node::{self, NodeLifetime};
 use crate::settings::{NodeSettings, Sources};
+use crate::supervisor::Supervised;
+use crate::supervisor::channel::Plan;
 use crate::text;
 use backoff::Backoff;
 
@@ -51,6 +54,7 @@ pub fn run(mut cli: Cli) -> Result<ExitCode> {
     let done = |outcome: Result<()>| outcome.map(|()| ExitCode::SUCCESS);
     match cli.command {
         Command::BackgroundNode => done(launch::run_background_node()),
+        Command::ServingProcess => node::run_serving_process(),
         Command::Completions { shell } => done(manual::completions(shell)),
         Command::Manual => done(manual::manual()),
         Command::Doctor { origins, format } => {
@@ -67,6 +71,7 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         Command::Mount(args) => mount::mount(&sources, cache_dir, &args),
         Command::Unmount { mountpoint } => unmount::run(&cache_dir, &mountpoint),
         Command::Serve(args) => serve(sources.node(cache_dir, &args)?),
+        Command::Upgrade => upgrade::run(&cache_dir),
         Command::Stats(format) => stats::run(&cache_dir, format.json),
         Command::Top { interval } => top::run(&cache_dir, interval.as_deref()),
         Command::Bench(args) => bench::run(&sources, cache_dir, &args),
@@ -85,6 +90,7 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         }
         Command::CacheDir => text::print_bytes(cache_dir.as_os_str().as_bytes()),
         Command::BackgroundNode
+        | Command::ServingProcess
         | Command::Completions { .. }
         | Command::Manual
         | Command::Doctor { .. } => {
@@ -109,9 +115,10 @@ fn serve(settings: NodeSettings) -> Result<()> {
             }
             backoff = Backoff::default();
         }
-        if let Some(started) = node::start(settings.clone(), NodeLifetime::UntilStopped, false)? {
-            started.run(None);
-            return Ok(());
+        let (lifetime, log_to_file, own_mount) = (NodeLifetime::UntilStopped, false, None);
+        let plan = Plan { settings: settings.clone(), lifetime, log_to_file, own_mount };
+        if let Some(node) = Supervised::start(plan)? {
+            return node.wait();
         }
         ensure!(
             !is_staying && backoff.pause(),

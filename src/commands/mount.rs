@@ -1,7 +1,6 @@
 //! `mount`.
 
-use std::path::PathBuf;
-use std::thread::JoinHandle;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tierio_fs::mountpoint::{self, IfBusy};
@@ -14,7 +13,9 @@ use super::{await_end, launch, paths, try_connect, unexpected, unmount};
 use crate::cli::MountArgs;
 use crate::node::{self, NodeLifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
-use crate::{supervisor, text};
+use crate::supervisor::channel::Plan;
+use crate::supervisor::{Supervised, systemd};
+use crate::text;
 
 pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<()> {
     let settings = sources.node(cache_dir, &args.node)?;
@@ -44,14 +45,14 @@ pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<
     if mounted.is_ok() {
         made.keep();
         if foreground {
-            supervisor::say_ready();
+            systemd::say_ready();
         }
     }
     match (mounted, own_node) {
-        // The node in this process runs for as long as any mount needs it, even if that is not
+        // The node under this process runs for as long as any mount needs it, even if that is not
         // ours.
         (mounted, Some(node)) => {
-            node.join().ok().context("the node failed").and(mounted)?;
+            node.wait().and(mounted)?;
             if writes_back { unmount::require_nothing_owed(settings.cache_dir()) } else { Ok(()) }
         }
         (Ok(client), None) if foreground => {
@@ -67,7 +68,7 @@ fn request_mount(
     settings: &NodeSettings,
     request: MountRequest,
     foreground: bool,
-    own_node: &mut Option<JoinHandle<()>>,
+    own_node: &mut Option<Supervised>,
 ) -> Result<Client> {
     let mountpoint = PathBuf::from(&request.mountpoint);
     let request = Request::Mount(request);
@@ -101,9 +102,9 @@ fn request_mount(
             node::log::FILE_NAME
         );
         if foreground {
-            let started = node::start(settings.clone(), NodeLifetime::WhileUsed, false)?;
-            let own = mountpoint.clone();
-            *own_node = started.map(|started| std::thread::spawn(move || started.run(Some(&own))));
+            let (lifetime, own_mount) = (NodeLifetime::WhileUsed, Some(mountpoint.clone().into()));
+            let plan = Plan { settings: settings.clone(), lifetime, log_to_file: false, own_mount };
+            *own_node = Supervised::start(plan)?;
         } else {
             launch::background_node(settings, NodeLifetime::WhileUsed)?;
         }
@@ -111,16 +112,29 @@ fn request_mount(
     }
 }
 
+/// Asks each serving process in turn to say when the mount has ended. Gives `None` if the node has
+/// died with the mount still in the tree.
+fn await_unmount(mut client: Client, cache_dir: &Path, mountpoint: &Path) -> Option<Response> {
+    let (request, mut is_first) = (Request::AwaitUnmount { mountpoint: mountpoint.into() }, true);
+    loop {
+        if let Ok(answer) = client.send(&request).and_then(|()| client.receive()) {
+            let is_dead = || mountpoint::find(mountpoint).is_some_and(|mounted| mounted.is_dead());
+            return (is_first || !is_dead()).then_some(answer);
+        }
+        (client, is_first) = (try_connect(cache_dir).ok()??, false);
+    }
+}
+
 /// Waits for a foreground mount to end, on a node that some other command started.
-fn stay_until_unmounted(mut client: Client, cache_dir: PathBuf, mountpoint: PathBuf) -> Result<()> {
-    client.send(&Request::AwaitUnmount { mountpoint: mountpoint.clone().into() })?;
+fn stay_until_unmounted(client: Client, cache_dir: PathBuf, mountpoint: PathBuf) -> Result<()> {
+    let (directory, path) = (cache_dir.clone(), mountpoint.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
-        let mut ending = tokio::task::spawn_blocking(move || client.receive::<Response>());
+        let mut ending = tokio::task::spawn_blocking(move || await_unmount(client, &directory, &path));
         tokio::select! {
             ended = &mut ending => {
-                match ended?.ok().context("the node has died; mount again, or `tierio unmount` it")? {
+                match ended?.context("the node has died; mount again, or `tierio unmount` it")? {
                     Response::Unmounted { warnings, unpaid, .. } => unmount::report(&warnings, unpaid),
                     other => Err(unexpected(&other)),
                 }
@@ -134,7 +148,7 @@ fn stay_until_unmounted(mut client: Client, cache_dir: PathBuf, mountpoint: Path
                     match was_still_there {
                         true => Ok(()),
                         false => match ending.await? {
-                            Ok(Response::Unmounted { warnings, unpaid, .. }) => {
+                            Some(Response::Unmounted { warnings, unpaid, .. }) => {
                                 unmount::report(&warnings, unpaid)
                             }
                             _ => Ok(()),

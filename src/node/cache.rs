@@ -10,9 +10,8 @@ use tierio_files::{FileCache, Verify};
 use tierio_io::anchor::Anchor;
 use tierio_io::arena::Arena;
 use tierio_io::disk::DiskIo;
+use tierio_io::stash::Stash;
 use tierio_io::to_usize;
-#[expect(unused_imports, reason = "no command upgrades a node yet")]
-pub use tierio_kv::handover::HANDOVER_VERSION;
 use tierio_kv::handover::{self, Inheritance};
 use tierio_kv::{DeviceSettings, RecoveredKv};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
@@ -52,7 +51,11 @@ impl Cache {
     ///
     /// `inherited` is empty, or what [`Self::hand_over`] gave a process that has since exited.
     /// Copies of those descriptors serve for another try until [`Self::join_pool`] is called.
-    pub fn open(settings: CacheSettings, inherited: Vec<OwnedFd>) -> io::Result<Self> {
+    pub fn open(
+        settings: CacheSettings,
+        inherited: Vec<OwnedFd>,
+        stash: Stash,
+    ) -> io::Result<Self> {
         let set_up = |arena: Arc<Arena>| {
             arena.interleave();
             let nics = settings.pool.as_ref().and_then(|pool| pool.nics(&arena));
@@ -86,7 +89,7 @@ impl Cache {
         });
         let (directory, local) = (&settings.directory, found.start(memory.clone(), disk.clone()));
         let files = FileCache::new(directory, memory, disk.clone(), &local, settings.verify);
-        let writes = WriteArea::recover(directory, local.clone(), disk)?;
+        let writes = WriteArea::recover(directory, local.clone(), disk, stash)?;
         let kv = ReplicatedKv::new(local);
         let pool_service = settings.pool.clone().map(|pool| {
             let capacity_bytes = (settings.memory_bytes)
@@ -122,7 +125,6 @@ impl Cache {
 
     /// Stops the cache for good, and gives what the next process needs to carry on with its memory.
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
-    #[expect(dead_code, reason = "no command upgrades a node yet")]
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
         handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await
     }

@@ -14,8 +14,8 @@ const LOCK_FILE: &str = "node.lock";
 /// The folders that are closed to other users even where the cache directory itself is not.
 const PRIVATE_FOLDERS: [&str; 5] = ["kv", "mirrors", "names", "orders", "writes"];
 
-/// The lock on a cache directory. The kernel releases it however the node ends.
-pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
+/// The lock on a cache directory. The kernel releases it once no process has the descriptor.
+pub struct Lock(pub File);
 
 pub fn is_cache(directory: &Path) -> bool {
     directory.join(LOCK_FILE).exists()

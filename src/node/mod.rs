@@ -15,6 +15,8 @@ mod requests;
 mod sessions;
 mod signals;
 mod stopping;
+mod succession;
+mod supervision;
 mod trimming;
 
 use std::path::Path;
@@ -23,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use tierio_io::stash::Stash;
 use tierio_local::socket::Listener;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
@@ -30,7 +33,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::settings::{NodeSettings, limits};
-use crate::supervisor;
+use crate::supervisor::channel::{Held, Report};
 use cache::Cache;
 pub use cache::CacheSettings;
 use direct::DirectStorage;
@@ -39,14 +42,18 @@ pub use lifetime::NodeLifetime;
 use lifetime::Users;
 use log::NodeLog;
 pub use mounts::unmount_unless_busy;
-use signals::Stop;
-pub use signals::StopSignals;
+use signals::NodeSignals;
+pub use signals::{Stop, StopSignals};
+use succession::Inheritance;
+pub use supervision::{Supervision, run_serving_process};
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 struct Node {
     cache: Cache,
     direct: DirectStorage,
+    stash: Stash,
+    supervision: Arc<Supervision>,
     /// The settings have every default filled in.
     settings: NodeSettings,
     run: LastRun,
@@ -64,7 +71,7 @@ struct Node {
 pub struct Started {
     node: Arc<Node>,
     listener: Listener,
-    stop_signals: StopSignals,
+    stop_signals: NodeSignals,
     runtime: Runtime,
     log: NodeLog,
     lock: directory::Lock,
@@ -75,6 +82,7 @@ pub fn start(
     given: NodeSettings,
     lifetime: NodeLifetime,
     log_to_file: bool,
+    supervision: Arc<Supervision>,
 ) -> Result<Option<Started>> {
     // Before any thread, since the limit on heaps is fixed when the second is wanted.
     tierio_io::allocator::limit_idle_memory();
@@ -89,8 +97,16 @@ pub fn start(
     };
     let resolved = settings.resolve(lifetime != NodeLifetime::OneCommand);
     let (cache_settings, metrics) = resolved.map_err(explain)?;
-    let Some(lock) = directory::claim(settings.cache_dir())? else { return Ok(None) };
+    let inherited_lock = supervision.take(Held::Lock).map(|file| directory::Lock(file.into()));
+    let is_successor = inherited_lock.is_some();
+    let lock =
+        inherited_lock.map_or_else(|| directory::claim(settings.cache_dir()), |it| Ok(Some(it)));
+    let Some(lock) = lock? else { return Ok(None) };
+    supervision.hold(Held::Lock, &lock.0);
     let log = NodeLog::start(log_to_file.then_some(settings.cache_dir()), settings.log_level())?;
+    if let Some(crash) = &supervision.crash {
+        tracing::error!("the serving process has ended ({crash}), and this one takes over");
+    }
     // Everything that the node makes is its user's alone.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
 
@@ -103,20 +119,30 @@ pub fn start(
     let entered = runtime.enter();
     let metrics = metrics.map(metrics::MetricsServer::bind).transpose()?.map(Arc::new);
     // Before the cache, so that other commands wait for a long recovery instead of giving up.
-    let listener = Listener::bind(settings.cache_dir()).with_context(|| {
+    let listener = match supervision.take(Held::Socket) {
+        Some(socket) => Listener::inherit(settings.cache_dir(), socket),
+        None => Listener::bind(settings.cache_dir()),
+    };
+    let listener = listener.with_context(|| {
         format!(
             "cannot make a socket in {}; choose another --cache-dir",
             settings.cache_dir().display()
         )
     })?;
-    let cache = Cache::open(cache_settings, Vec::new())
+    supervision.hold(Held::Socket, &listener);
+    let (inheritance, memory) =
+        Inheritance::take(&supervision).context("cannot keep open files")?;
+    let stash = inheritance.stash.clone();
+    let cache = Cache::open(cache_settings, memory, stash.clone())
         .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
+    supervision.hold(Held::Arena(cache.writes.arena_id()), cache.kv.local.memfd());
     cache.join_pool().map_err(|error| explain(error.into()))?;
     // That of a mount is saved once it has worked, so that a mistake in its flags does not last.
-    if matches!(lifetime, NodeLifetime::UntilStopped | NodeLifetime::OnDemand) {
+    let has_worked = !stash.peek::<mounts::StashedMount>().is_empty();
+    if has_worked || matches!(lifetime, NodeLifetime::UntilStopped | NodeLifetime::OnDemand) {
         run.save();
     }
-    let stop_signals = StopSignals::listen()?;
+    let stop_signals = NodeSignals::listen(supervision.take_stops())?;
     drop(entered);
 
     settings.disk_bytes.get_or_insert(cache.files.disk_stats().capacity_bytes);
@@ -124,6 +150,8 @@ pub fn start(
     let node = Arc::new(Node {
         cache,
         direct: DirectStorage::default(),
+        stash,
+        supervision,
         settings,
         run,
         lifetime,
@@ -135,52 +163,57 @@ pub fn start(
         ending,
         answers_owed,
     });
+    runtime.block_on(node.resume(inheritance));
     // A node that is started for a mount says nothing before that has worked.
-    if lifetime == NodeLifetime::UntilStopped {
+    if lifetime == NodeLifetime::UntilStopped || is_successor {
         tracing::info!(options = ?node.settings.given(), "serving");
     }
     Ok(Some(Started { node, listener, stop_signals, runtime, log, lock }))
 }
 
 impl Started {
-    /// Returns when the node has ended. `own_mount` is the mount of the command that it runs in.
+    /// Returns when the node has ended. `own_mount` is the mount of the supervisor's command.
     pub fn run(self, own_mount: Option<&Path>) {
         let Self { node, listener, mut stop_signals, runtime, log, lock } = self;
-        runtime.block_on(async {
+        let has_successor = runtime.block_on(async {
             if let Some(server) = node.metrics.clone() {
                 tokio::spawn(server.run(node.clone()));
             }
             tokio::spawn(node.clone().end_when_unused());
-            if node.lifetime == NodeLifetime::UntilStopped {
-                supervisor::say_ready();
-            }
             tokio::select! {
                 () = accept(&node, &listener) => {}
                 () = until_stopped(&node, &mut stop_signals, own_mount) => {}
                 () = node.ending.cancelled() => {}
+                () = node.supervision.handover.cancelled() => {
+                    node.hand_over().await;
+                    return true;
+                }
             }
             if node.lifetime == NodeLifetime::WhileUsed && node.ending.is_cancelled() {
                 node.run.give_up_home();
             }
             node.ending.cancel();
-            if node.lifetime != NodeLifetime::OneCommand {
-                supervisor::say_stopping();
-            }
+            node.supervision.report(&Report::Stopping, None);
             tokio::select! {
                 () = node.stop(accept(&node, &listener)) => {}
                 _ = stop_signals.received() => tracing::info!("stopped without waiting for uploads or the disk"),
             }
+            false
         });
         drop(log);
-        drop(listener);
-        drop(lock);
+        if !has_successor {
+            listener.remove();
+            // The supervisor has the lock too, and ends a moment after clients see this process end.
+            let _ = lock.0.unlock();
+        }
         // Clients take the end of their connection for the end of the node, so connections go with
         // the process. Waiting for threads could also mean waiting for a hung origin.
-        std::mem::forget(runtime);
+        // Dropping the node would remove from the stash what a successor needs.
+        std::mem::forget((runtime, node));
     }
 }
 
-async fn until_stopped(node: &Node, signals: &mut StopSignals, own_mount: Option<&Path>) {
+async fn until_stopped(node: &Node, signals: &mut NodeSignals, own_mount: Option<&Path>) {
     while signals.received().await == Stop::FromTerminal
         && let Some(path) = own_mount
         && node.detach_if_others_remain(path).await

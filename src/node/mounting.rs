@@ -24,8 +24,11 @@ pub async fn mount(
         return Ok(Response::Ending);
     };
     let mounting = async {
-        let files = Arc::new(while_connected(connection, node.open_files(request)).await??);
-        let mounted = node.mount(&starting, files.clone(), request.allow_other).await;
+        node.refuse_conflicts(&request.node_options)?;
+        let id = fastrand::u64(1..);
+        let files =
+            Arc::new(while_connected(connection, node.open_files(request, id, None)).await??);
+        let mounted = node.mount(request, id, files.clone()).await;
         if mounted.is_err() {
             files.close().await;
         }

@@ -2,26 +2,44 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use tierio_files::{View, ViewSettings};
+use serde::{Deserialize, Serialize};
+use tierio_files::{View, ViewOpening, ViewRoot, ViewSettings};
 use tierio_fs::mountpoint::{self, IfBusy};
-use tierio_fs::{Mount, MountSource};
+use tierio_fs::{Attachment, FileSystem, Mount, MountSource};
+use tierio_io::stash::{StashEntry, Stashed};
 use tierio_local::socket::handle_token::NodeIdentity;
 use tierio_local::wire::MountRequest;
 use tierio_origin::{Address, Environment};
-use tierio_writes::{KvFiles, OriginFiles};
+use tierio_writes::{InheritedBytes, KvFiles, OriginFiles};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
 use crate::settings::devices;
+use crate::supervisor::channel::Held;
 
 /// A copy of the mount in another namespace keeps it alive after it has been unmounted here.
 const SESSION_ENDS_WITHIN: Duration = Duration::from_secs(3);
+
+/// What a successor needs to open a mount again, with its credentials.
+#[derive(Serialize, Deserialize)]
+pub struct StashedMount {
+    /// This is also the scope of the mount's other entries.
+    pub id: u64,
+    pub request: MountRequest,
+    pub root: Option<ViewRoot>,
+    pub attachment: Attachment,
+}
+
+impl Stashed for StashedMount {
+    const KIND: [u8; 8] = *b"mount   ";
+}
 
 #[derive(Default)]
 pub struct Mounts {
@@ -90,8 +108,14 @@ impl Node {
         Ok(Some(Starting { node: self.clone(), mountpoint: mountpoint.into() }))
     }
 
-    pub async fn open_files(&self, request: &MountRequest) -> Result<MountSource> {
-        self.refuse_conflicts(&request.node_options)?;
+    /// `root` is given for the view of a mount that an earlier process served.
+    pub async fn open_files(
+        &self,
+        request: &MountRequest,
+        id: u64,
+        root: Option<ViewRoot>,
+    ) -> Result<MountSource> {
+        let stash = self.stash.scope(id);
         if let Some(namespace) = Address::namespace_in(&request.origin) {
             let files = KvFiles::open(
                 &self.cache.writes,
@@ -99,6 +123,7 @@ impl Node {
                 namespace,
                 request.no_evict,
                 request.ttl,
+                stash,
             )
             .await;
             return Ok(MountSource::Kv(
@@ -114,12 +139,18 @@ impl Node {
             writable: request.write.is_some(),
         };
         let environment = Environment(request.environment.clone());
+        let cache = self.cache.files.clone();
+        let view = ViewOpening { cache, address: address.clone(), environment, settings };
         let opening = async {
-            let view =
-                View::open(self.cache.files.clone(), &address, &environment, settings).await?;
+            let view = match root {
+                Some(root) => view.resume(root).await?,
+                None => view.open().await?,
+            };
             let Some(mode) = request.write else { return Ok(MountSource::ReadOnly(view.into())) };
             self.take_over_uploads(&view).await;
-            OriginFiles::open(&self.cache.writes, view.into(), mode).await.map(MountSource::Origin)
+            OriginFiles::open(&self.cache.writes, view.into(), mode, stash)
+                .await
+                .map(MountSource::Origin)
         };
         opening.await.with_context(|| format!("cannot mount {address}"))
     }
@@ -135,25 +166,55 @@ impl Node {
         }
     }
 
-    pub async fn mount(
-        self: &Arc<Self>,
-        starting: &Starting,
+    pub async fn file_system(
+        &self,
         files: Arc<MountSource>,
-        allow_other: bool,
-    ) -> Result<()> {
-        let (path, runtime) = (starting.mountpoint.clone(), tokio::runtime::Handle::current());
-        if mountpoint::find(&path).is_some_and(|mounted| mounted.is_fuse()) {
-            bail!("{} has just been mounted; choose another mountpoint", path.display());
-        }
+        id: u64,
+        inherited: &InheritedBytes,
+    ) -> FileSystem {
         let node =
             NodeIdentity { instance: self.instance, cache_dir: self.settings.cache_dir().into() };
-        let mount =
-            spawn_blocking(move || Mount::start(files, &path, allow_other, runtime, node)).await?;
-        let mount =
-            mount.with_context(|| format!("cannot mount on {}", starting.mountpoint.display()))?;
+        FileSystem::open(files, id, self.stash.scope(id), inherited, node).await
+    }
+
+    pub async fn start_mount(
+        &self,
+        file_system: FileSystem,
+        request: &MountRequest,
+        inherited: Option<(OwnedFd, Attachment)>,
+    ) -> Result<Mount> {
+        let (path, allow_other) = (PathBuf::from(&request.mountpoint), request.allow_other);
+        let start = move || Mount::start(file_system, &path, allow_other, inherited);
+        let mount = spawn_blocking(start).await?;
+        mount.with_context(|| format!("cannot mount on {}", request.mountpoint.display()))
+    }
+
+    pub async fn mount(
+        self: &Arc<Self>,
+        request: &MountRequest,
+        id: u64,
+        files: Arc<MountSource>,
+    ) -> Result<()> {
+        let path = Path::new(&request.mountpoint);
+        if mountpoint::find(path).is_some_and(|mounted| mounted.is_fuse()) {
+            bail!("{} has just been mounted; choose another mountpoint", path.display());
+        }
+        let nothing = self.cache.writes.inherit_bytes(Default::default());
+        let file_system = self.file_system(files, id, &nothing).await;
+        let mount = self.start_mount(file_system, request, None).await?;
+        let (request, root) =
+            (request.clone(), mount.files.view().map(|view| view.describe_root()));
+        let entry =
+            self.stash.add(&StashedMount { id, request, root, attachment: mount.attachment });
+        self.supervision.hold(Held::Mount(id), mount.device());
         let (origin, options) = (mount.files.stats().name, self.settings.given());
         tracing::info!(?origin, mountpoint = ?mount.mountpoint, ?options, "mounted");
+        self.watch(mount, entry);
+        Ok(())
+    }
 
+    /// Counts the mount among the node's until it has ended and its uploads are done.
+    pub fn watch(self: &Arc<Self>, mount: Mount, entry: StashEntry) {
         let (hand_over, removed) = Default::default();
         let active = Active { mount: Arc::new(mount), hand_over, removed };
         self.users.lock().mounts.active.push(active.clone());
@@ -166,12 +227,13 @@ impl Node {
                 hand_over.run_until_cancelled(files.drain()).await;
             }
             mount.files.close().await;
+            node.supervision.release(Held::Mount(mount.id()));
+            drop(entry);
             tracing::info!(mountpoint = ?mount.mountpoint, "unmounted");
             node.users.lock().mounts.active.retain(|other| !Arc::ptr_eq(&other.mount, &mount));
             node.note_user_left();
             removed.cancel();
         });
-        Ok(())
     }
 
     pub fn refuse_conflicts(&self, asked: &BTreeMap<String, String>) -> Result<()> {

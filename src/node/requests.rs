@@ -1,6 +1,7 @@
 //! Answers one client of the local socket.
 
 use std::ffi::OsString;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,18 +12,23 @@ use tierio_files::{Selection, Tally};
 use tierio_fs::MountSource;
 use tierio_io::shared_lock::held_times;
 use tierio_local::report::{NodeStats, Stats};
-use tierio_local::socket::Connection;
+use tierio_local::socket::{Connection, Greeting};
 use tierio_local::wire::{Action, Request, Response};
 use tierio_types::error::Error;
 
 use super::{Node, devices, mounting, sessions};
+use crate::supervisor::channel::Report;
 
 const FILES_PER_MESSAGE: usize = 1024;
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 pub async fn serve(node: Arc<Node>, mut connection: Connection) {
-    if let Err(error) = connection.greet().await {
-        return tracing::warn!("refused a client: {error}");
+    match connection.greet().await {
+        Ok(Greeting::Client) => {}
+        Ok(Greeting::Upgrade) => {
+            return node.supervision.report(&Report::UpgradeAsked, Some(connection.as_fd()));
+        }
+        Err(error) => return tracing::warn!("refused a client: {error}"),
     }
     loop {
         let request = connection.receive().await;
@@ -119,6 +125,8 @@ impl Node {
             node: NodeStats {
                 version: env!("CARGO_PKG_VERSION").into(),
                 pid: std::process::id(),
+                supervisor_pid: self.supervision.supervisor_pid(),
+                crashes: self.supervision.crashes,
                 cache_dir: self.settings.cache_dir().display().to_string(),
                 uptime_seconds: self.started.elapsed().as_secs(),
                 stopping: self.ending.is_cancelled(),
@@ -159,12 +167,7 @@ async fn manage(
             Action::Warm => selection.warm().await,
             Action::Pin => selection.pin().await,
             Action::Unpin => selection.unpin().await,
-            Action::Evict => selection.evict().await.inspect(|_| {
-                let evicted = selection.ids();
-                node.mounts()
-                    .iter()
-                    .for_each(|mount| mount.forget_objects(|id| evicted.contains(&id)));
-            }),
+            Action::Evict => selection.evict().await,
         }
     };
     let total_bytes = selection.total().bytes;

@@ -7,6 +7,7 @@ mod kv;
 mod mount;
 mod origins;
 mod pool;
+mod restarts;
 mod support;
 mod watch;
 mod writes;

@@ -121,10 +121,6 @@ impl Selection {
         any
     }
 
-    pub fn ids(&self) -> HashSet<ObjectId> {
-        self.objects.keys().copied().collect()
-    }
-
     pub fn total(&self) -> Tally {
         let bytes = self.objects.values().map(|object| object.size).sum();
         Tally { files: self.objects.len() as u64, bytes }

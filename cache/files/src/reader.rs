@@ -108,6 +108,17 @@ impl Reader {
         checked.copied()
     }
 
+    /// Whether the origin has shown that this mount may read the file.
+    pub fn has_access(&self) -> bool {
+        self.access.initialized()
+    }
+
+    /// For a file whose access an earlier process has checked. The origin may no longer have the
+    /// version, and what is cached of it stays readable all the same.
+    pub fn assume_access(&self) {
+        let _ = self.access.set(());
+    }
+
     /// Tells prefetch of a read that [`Self::read`] does not make.
     pub(crate) fn touch(&self, index: usize) {
         self.member.touch(index);

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
 use tierio_link::catalog::{Catalog, Folder, Known, Remembered};
 use tierio_link::{Link, Slots};
 use tierio_local::report::OriginStats;
@@ -12,6 +14,7 @@ use tierio_local::wire::OriginCheck;
 use tierio_origin::{Address, Environment, Use};
 use tierio_types::entry::{Entry, Listing};
 use tierio_types::error::{Error, Result};
+use tierio_types::stashed::{StashedEntry, StashedTime};
 
 use crate::cache::FileCache;
 use crate::prefetch::{DirectoryPrefetch, LoadMember, Subjects};
@@ -43,36 +46,62 @@ pub struct View {
     opened_with: (Address, Environment, Use),
     /// Why the origin could not be reached, if the view was opened from remembered names.
     pub outage_at_start: Option<Error>,
+    /// The Hub's commit that the view shows, even if its branch has moved since.
+    commit: Option<String>,
     pub root: Entry,
+    /// The time that is shown for whatever has none at the origin.
+    pub opened_at: DateTime<Utc>,
 }
 
-impl View {
-    pub async fn open(
-        cache: Arc<FileCache>,
-        address: &Address,
-        environment: &Environment,
-        settings: ViewSettings,
-    ) -> Result<Self> {
-        let usage = Use { private: settings.private, writable: settings.writable };
-        let connect = async |actual: &Address| {
-            let origin = tierio_origin::open(actual, environment, usage).await?;
-            let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
-            Result::Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
-        };
-        let (mut link, root_path) = (connect(address).await?, Path::new(""));
-        if settings.writable && !link.is_writable() {
+/// What a view found when it was opened, which holds for as long as its mount lasts.
+#[derive(Serialize, Deserialize)]
+pub struct ViewRoot {
+    commit: Option<String>,
+    entry: StashedEntry,
+    opened_at: StashedTime,
+}
+
+/// What a view is opened from.
+pub struct ViewOpening {
+    pub cache: Arc<FileCache>,
+    pub address: Address,
+    pub environment: Environment,
+    pub settings: ViewSettings,
+}
+
+impl ViewOpening {
+    fn usage(&self) -> Use {
+        Use { private: self.settings.private, writable: self.settings.writable }
+    }
+
+    async fn connect(&self, commit: Option<&str>) -> Result<Arc<Link>> {
+        let Self { cache, address, environment, settings } = self;
+        let actual = commit.map_or_else(|| address.clone(), |commit| address.at_commit(commit));
+        let origin = tierio_origin::open(&actual, environment, self.usage()).await?;
+        let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
+        Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
+    }
+
+    fn folder(&self, link: &Link) -> Folder {
+        Folder::of(&self.cache.names_dir(), &link.origin.identity())
+    }
+
+    /// Opens the view of a new mount, after checking that the origin lets it in.
+    pub async fn open(self) -> Result<View> {
+        let (mut link, root_path) = (self.connect(None).await?, Path::new(""));
+        if self.settings.writable && !link.is_writable() {
             let cause =
                 "only directories, s3://, gs:// and az:// can be written; leave --write out";
             return Err(Error::Invalid(cause.into()));
         }
-        let folder = Folder::of(&cache.names_dir(), &link.origin.identity());
+        let (folder, address) = (self.folder(&link), &self.address);
         let mut checked = check(&link, CHECK_TIMEOUT).await;
         if checked.as_ref().is_err_and(Error::is_outage) && folder.is_empty().await {
             if link.origin.awaits_credentials() {
                 checked = check(&link, FIRST_CREDENTIALS_TIMEOUT).await;
             } else if let Some(anyone) = link.origin.anonymous_identity() {
                 // In format 1, a machine without a role keeps its names under this identity.
-                folder.copy_from(Folder::of(&cache.names_dir(), &anyone)).await;
+                folder.copy_from(Folder::of(&self.cache.names_dir(), &anyone)).await;
             }
         }
         let is_unmounted =
@@ -82,8 +111,8 @@ impl View {
             Err(error) if error.is_outage() || is_unmounted(&error) => {
                 // A branch may have moved when the origin is back, and a mount never mixes commits.
                 let commit = folder.last_commit().await;
-                if let Some(commit) = &commit {
-                    link = connect(&address.at_commit(commit)).await?;
+                if commit.is_some() {
+                    link = self.connect(commit.as_deref()).await?;
                 }
                 (commit, Some(error))
             }
@@ -95,7 +124,7 @@ impl View {
             }
         };
         let unless_opened = link.stop.clone().drop_guard();
-        let remembered = Remembered::start(folder, commit, link.stop.clone());
+        let remembered = Remembered::start(folder, commit.clone(), link.stop.clone());
         if let Some(error) = &outage_at_start
             && remembered.entry(root_path).await.is_none()
         {
@@ -107,22 +136,53 @@ impl View {
             };
             return Err(Error::unavailable(format!("{error}; {cure}")));
         }
-        let catalog = Catalog::new(link.clone(), settings.ttl, remembered);
+        let catalog = Catalog::new(link.clone(), self.settings.ttl, remembered);
         let root = catalog.lookup(root_path).await?.value;
         let root = root.ok_or_else(|| Error::NotFound("it has just been removed".into()))?;
         unless_opened.disarm();
-        let kernel_read_ahead_bytes = AtomicUsize::new(0);
-        Ok(Self {
-            directories: DirectoryPrefetch::start(cache.clone(), catalog.clone()),
-            cache,
+        let root = ViewRoot { commit, entry: (&root).into(), opened_at: Utc::now().into() };
+        Ok(self.finish(link, catalog, root, outage_at_start))
+    }
+
+    /// Opens the view of a mount that an earlier process served. It asks the origin nothing, since
+    /// programs are waiting and the mount must go on whatever the answer.
+    pub async fn resume(self, root: ViewRoot) -> Result<View> {
+        let link = self.connect(root.commit.as_deref()).await?;
+        let remembered =
+            Remembered::start(self.folder(&link), root.commit.clone(), link.stop.clone());
+        let catalog = Catalog::new(link.clone(), self.settings.ttl, remembered);
+        Ok(self.finish(link, catalog, root, None))
+    }
+
+    fn finish(
+        self,
+        link: Arc<Link>,
+        catalog: Arc<Catalog>,
+        ViewRoot { commit, entry, opened_at }: ViewRoot,
+        outage_at_start: Option<Error>,
+    ) -> View {
+        let usage = self.usage();
+        View {
+            directories: DirectoryPrefetch::start(self.cache.clone(), catalog.clone()),
+            cache: self.cache,
             link,
             catalog,
             subjects: Subjects::new(),
-            kernel_read_ahead_bytes,
-            opened_with: (address.clone(), environment.clone(), usage),
+            kernel_read_ahead_bytes: AtomicUsize::new(0),
+            opened_with: (self.address, self.environment, usage),
             outage_at_start,
-            root,
-        })
+            commit,
+            root: entry.into(),
+            opened_at: opened_at.into(),
+        }
+    }
+}
+
+impl View {
+    /// What [`ViewOpening::resume`] needs.
+    pub fn describe_root(&self) -> ViewRoot {
+        let (entry, opened_at) = ((&self.root).into(), self.opened_at.into());
+        ViewRoot { commit: self.commit.clone(), entry, opened_at }
     }
 
     /// As [`check_origin`], with the view's own credentials.

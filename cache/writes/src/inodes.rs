@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+use tierio_io::stash::{Stash, StashEntry, Stashed};
 use tierio_types::error::{Error, Result};
 
 pub type InodeId = u64;
@@ -19,28 +21,54 @@ pub fn number_at(path: &Path) -> InodeId {
     number_for(path.as_os_str().as_bytes())
 }
 
-/// The inodes by number, each with the count of lookups that the kernel has yet to give back.
-pub struct Inodes<T>(HashMap<InodeId, (Arc<T>, u64)>);
+/// Says which file has a number. The entry's first word counts the lookups that the kernel has yet
+/// to give back.
+#[derive(Serialize, Deserialize)]
+struct StashedNumber {
+    id: InodeId,
+    key: u64,
+}
+
+impl Stashed for StashedNumber {
+    const KIND: [u8; 8] = *b"wr-inode";
+}
+
+/// The inodes by number.
+pub struct Inodes<T> {
+    root: Arc<T>,
+    others: HashMap<InodeId, (Arc<T>, StashEntry)>,
+    stash: Stash,
+}
 
 impl<T> Inodes<T> {
-    pub fn new(root: Arc<T>) -> Self {
-        Self([(ROOT_INODE, (root, 1))].into())
+    pub fn new(root: Arc<T>, stash: Stash) -> Self {
+        Self { root, others: HashMap::new(), stash }
+    }
+
+    /// Takes over the predecessor's numbers. `inode_for` is given each with its file's key.
+    pub fn resume(&mut self, mut inode_for: impl FnMut(InodeId, u64) -> Option<Arc<T>>) {
+        for (entry, StashedNumber { id, key }) in self.stash.take() {
+            self.others.extend(inode_for(id, key).map(|inode| (id, (inode, entry))));
+        }
     }
 
     pub fn get(&self, id: InodeId) -> Result<Arc<T>> {
-        self.0.get(&id).map(|(inode, _)| inode.clone()).ok_or(Error::Changed)
+        let other = || self.others.get(&id).map(|(inode, _)| inode);
+        (id == ROOT_INODE).then_some(&self.root).or_else(other).cloned().ok_or(Error::Changed)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<T>> {
-        self.0.values().map(|(inode, _)| inode)
+        self.others.values().map(|(inode, _)| inode).chain([&self.root])
     }
 
-    /// Counts a lookup. Gives `wanted` as the number, unless another inode has that.
-    pub fn remember(&mut self, mut wanted: InodeId, inode: &Arc<T>) -> InodeId {
+    /// Counts a lookup of the file that the stash has under `key`. Gives `wanted` as the number,
+    /// unless another inode has that.
+    pub fn remember(&mut self, mut wanted: InodeId, inode: &Arc<T>, key: u64) -> InodeId {
         loop {
-            let (known, lookups) = self.0.entry(wanted).or_insert_with(|| (inode.clone(), 0));
+            let new = || (inode.clone(), self.stash.add(&StashedNumber { id: wanted, key }));
+            let (known, entry) = self.others.entry(wanted).or_insert_with(new);
             if Arc::ptr_eq(known, inode) {
-                *lookups += 1;
+                entry.set_word(0, entry.word(0) + 1);
                 return wanted;
             }
             wanted = number_for(&fastrand::u64(..).to_le_bytes());
@@ -48,11 +76,10 @@ impl<T> Inodes<T> {
     }
 
     pub fn forget(&mut self, id: InodeId, lookups: u64) {
-        if let Some((_, left)) = self.0.get_mut(&id).filter(|_| id != ROOT_INODE) {
-            *left = left.saturating_sub(lookups);
-            if *left == 0 {
-                self.0.remove(&id);
-            }
+        match self.others.get(&id).map(|(_, entry)| (entry, entry.word(0).saturating_sub(lookups)))
+        {
+            Some((entry, left @ 1..)) => entry.set_word(0, left),
+            _ => drop(self.others.remove(&id)),
         }
     }
 }

@@ -9,6 +9,7 @@
 //! within the same budgets as cached data. Start with the trait [`Store`], then the module
 //! `origin`.
 
+mod inherited_names;
 mod inodes;
 mod kv;
 mod live_names;
@@ -17,25 +18,28 @@ mod path_locks;
 mod staging;
 mod store;
 
+use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use tierio_files::View;
+use tierio_io::stash::Stash;
 use tierio_kv::Kv;
 use tierio_local::report::{OwedStats, OwedTo};
 use tierio_store::mirror::Mirrors;
 
-pub use inodes::InodeId;
+pub use inodes::{InodeId, number_for};
 pub use kv::KvFiles;
 pub use live_names::{LiveNames, Paths};
 use origin::Journal;
 pub use origin::OriginFiles;
 use staging::Staging;
-pub use staging::holds_owed_files;
+pub use staging::{InheritedBytes, copy_open_bytes, holds_owed_files};
 pub use store::{
-    Allocation, Caching, Close, Creation, Found, Intent, Name, Names, OpenFile, Position, Shape,
-    Space, Stat, Store,
+    Allocation, Caching, Close, Creation, Found, Intent, Name, Names, OpenFile, OpenFiles,
+    Position, Shape, Space, Stat, Store,
 };
 
 /// The room for files that are being written, and the journal of pending uploads.
@@ -50,9 +54,21 @@ impl WriteArea {
         cache_dir: &Path,
         kv: Arc<Kv>,
         disk: Option<Arc<Mirrors>>,
+        stash: Stash,
     ) -> io::Result<Arc<Self>> {
-        let staging = Staging::new(cache_dir, kv, disk);
+        let staging = Staging::new(cache_dir, kv, disk, stash);
         Ok(Arc::new(Self { journal: Journal::recover(&staging)?, staging }))
+    }
+
+    /// The number by which the stash names this process's arena.
+    pub fn arena_id(&self) -> u64 {
+        self.staging.arena_id
+    }
+
+    /// Takes over the bytes of the predecessor's open files, before any mount is opened. `arenas`
+    /// are from [`copy_open_bytes`]. What no store has resumed goes when the result is dropped.
+    pub fn inherit_bytes(&self, arenas: HashMap<u64, File>) -> InheritedBytes {
+        InheritedBytes::take(self.staging.clone(), arenas)
     }
 
     pub fn owed(&self) -> OwedStats {

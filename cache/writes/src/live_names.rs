@@ -1,28 +1,68 @@
 //! The paths of whatever a writable mount has in use, which follow each rename and removal.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use tierio_io::stash::{Stash, StashEntry, Stashed};
 use tierio_types::paths::moved;
 
 const MIN_SWEEP_AT: usize = 1024;
 
 /// A file's paths: several with hard links, and none once it has been removed or replaced.
 #[derive(Default)]
-pub struct Paths(Mutex<SmallVec<[PathBuf; 1]>>);
+pub struct Paths(Mutex<PathList>);
+
+#[derive(Default)]
+struct PathList {
+    paths: SmallVec<[PathBuf; 1]>,
+    /// Once there is an entry, it follows every change.
+    entry: Option<StashEntry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedPaths(pub SmallVec<[OsString; 1]>);
+
+impl Stashed for StashedPaths {
+    const KIND: [u8; 8] = *b"wr-paths";
+}
+
+impl StashedPaths {
+    fn of(paths: &[PathBuf]) -> Self {
+        Self(paths.iter().map(Into::into).collect())
+    }
+}
 
 impl Paths {
     pub fn first(&self) -> Option<PathBuf> {
-        self.0.lock().first().cloned()
+        self.0.lock().paths.first().cloned()
     }
 
     pub fn all(&self) -> Vec<PathBuf> {
-        self.0.lock().to_vec()
+        self.0.lock().paths.to_vec()
+    }
+
+    /// Keeps the paths in the stash from now on, and returns the key by which other entries refer
+    /// to their file.
+    pub(crate) fn key(&self, stash: &Stash) -> u64 {
+        let PathList { paths, entry } = &mut *self.0.lock();
+        entry.get_or_insert_with(|| stash.add(&StashedPaths::of(paths))).id()
+    }
+
+    pub(crate) fn take_over(&self, entry: StashEntry) {
+        self.0.lock().entry = Some(entry);
+        self.change(|_| ());
+    }
+
+    fn change(&self, change: impl FnOnce(&mut SmallVec<[PathBuf; 1]>)) {
+        let PathList { paths, entry } = &mut *self.0.lock();
+        change(paths);
+        entry.iter_mut().for_each(|entry| entry.set(&StashedPaths::of(paths)));
     }
 }
 
@@ -50,7 +90,7 @@ impl<T: AsRef<Paths>> LiveNames<T> {
             self.sweep_at = MIN_SWEEP_AT.max(2 * self.by_path.len());
         }
         self.remove_one(&path);
-        (**named).as_ref().0.lock().push(path.clone());
+        (**named).as_ref().change(|paths| paths.push(path.clone()));
         self.by_path.insert(path, Arc::downgrade(named));
     }
 
@@ -61,7 +101,7 @@ impl<T: AsRef<Paths>> LiveNames<T> {
 
     fn remove_one(&mut self, path: &Path) {
         if let Some(named) = self.by_path.remove(path).and_then(|named| named.upgrade()) {
-            (*named).as_ref().0.lock().retain(|own| own != path);
+            (*named).as_ref().change(|paths| paths.retain(|own| own != path));
         }
     }
 

@@ -3,7 +3,7 @@
 //! A store owns the names, the inodes and the open files, since the two kinds differ in just those.
 //! An origin behaves as a disk, with one inode for each file. KV has one for each value in use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use tierio_types::error::Result;
 use tierio_types::xattrs::Xattrs;
 
 use crate::inodes::InodeId;
+use crate::staging::InheritedBytes;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Shape {
@@ -98,7 +99,7 @@ pub struct Creation {
     pub umask: u16,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Caching {
     /// Reads and writes go past the page cache, which spares a copy.
     pub bypasses: bool,
@@ -106,17 +107,24 @@ pub struct Caching {
     pub refills: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Position {
+#[derive(Clone, Copy)]
+pub enum Position<'a> {
     At(u64),
-    End,
+    /// The end of the file. The function is told where that is, before any byte is written.
+    End(&'a (dyn Fn(u64) + Sync)),
     /// The offset of a mapping's page. Its writer has gone on, and cannot be told of a failure.
     Mapped(u64),
 }
 
-impl Position {
+impl Position<'_> {
     pub(crate) fn range(self, len: usize, size: u64) -> Range<u64> {
-        let start = if let Self::At(offset) | Self::Mapped(offset) = self { offset } else { size };
+        let start = match self {
+            Self::At(offset) | Self::Mapped(offset) => offset,
+            Self::End(tell) => {
+                tell(size);
+                size
+            }
+        };
         start..start.saturating_add(len as u64)
     }
 }
@@ -159,14 +167,17 @@ pub struct Space {
 /// One `open`, with all its duplicates and mappings. It must be released.
 #[async_trait]
 pub trait OpenFile: Send + Sync {
+    /// The number by which [`Store::start`] finds this file again in a later process.
+    fn id(&self) -> u64;
+
     fn caching(&self) -> Caching;
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>>;
 
     /// Writes if nothing has to be waited for, which spares a copy. Returns whether it did.
-    fn try_write(&self, position: Position, bytes: &[u8], may_use_disk: bool) -> bool;
+    fn try_write(&self, position: Position<'_>, bytes: &[u8], may_use_disk: bool) -> bool;
 
-    async fn write(&self, position: Position, bytes: &[u8]) -> Result<()>;
+    async fn write(&self, position: Position<'_>, bytes: &[u8]) -> Result<()>;
 
     async fn set_size(&self, size: u64) -> Result<()>;
 
@@ -196,9 +207,17 @@ pub trait OpenFile: Send + Sync {
     fn lendable(&self) -> Option<Lendable>;
 }
 
+/// Open files by their ids.
+pub type OpenFiles = HashMap<u64, Arc<dyn OpenFile>>;
+
 /// A writable mount's names and files. A caller must let a change that it began run to its end.
 #[async_trait]
 pub trait Store: Send + Sync {
+    /// This is called once, before all else. It takes up the inodes that an earlier process had
+    /// given the kernel, and those of its open files that have these ids. One that cannot be
+    /// restored is left out, and its changes are never published.
+    async fn start(&self, inherited: &InheritedBytes, open_files: &HashSet<u64>) -> OpenFiles;
+
     /// Whether all who open a file share its inode, as on a disk.
     fn has_one_inode_per_file(&self) -> bool;
 
@@ -219,9 +238,6 @@ pub trait Store: Send + Sync {
     async fn lookup(&self, name: Name<'_>, thread: u32) -> Result<Option<Found>>;
 
     fn forget(&self, inode: InodeId, lookups: u64);
-
-    /// Makes the next open of each file start with an empty page cache.
-    fn forget_pages(&self);
 
     async fn stat(&self, inode: InodeId) -> Result<Stat>;
 

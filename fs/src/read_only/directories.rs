@@ -14,6 +14,7 @@ use tierio_types::entry::{Entry, Kind, Listing, MAX_NAME_BYTES};
 use super::ReadOnlyState;
 use super::inodes::{VersionInode, natural_number};
 use crate::callers::Caller;
+use crate::served_names::ServedNames;
 
 /// The number of offsets that `.` and `..` take at the start of a listing.
 const DOTS: u64 = 2;
@@ -21,6 +22,7 @@ const DOTS: u64 = 2;
 pub struct OpenDirectory {
     inode: Arc<VersionInode>,
     position: Mutex<Option<ListingCursor>>,
+    served: Mutex<ServedNames>,
 }
 
 /// How far a directory has been read. One listing serves a whole pass, so that no name is skipped
@@ -64,8 +66,19 @@ impl ReadOnlyState {
     }
 
     pub fn open_directory(&self, number: INodeNo) -> Result<FileHandle, Errno> {
-        let inode = self.inodes.get(number)?;
-        Ok(self.directories.insert(OpenDirectory { inode, position: Mutex::new(None) }))
+        self.add_directory(number, ServedNames::new(&self.stash, number))
+    }
+
+    pub fn inherit_directories(&self) {
+        for (number, served) in ServedNames::inherit(&self.stash) {
+            let _ = self.add_directory(number, served);
+        }
+    }
+
+    fn add_directory(&self, number: INodeNo, served: ServedNames) -> Result<FileHandle, Errno> {
+        let (handle, inode) = (served.handle(), self.inodes.get(number)?);
+        let directory = OpenDirectory { inode, position: Mutex::new(None), served: served.into() };
+        Ok(self.directories.insert(handle, directory))
     }
 
     pub async fn list(
@@ -94,13 +107,15 @@ impl ReadOnlyState {
                 let _always_fits = reply.add(number, next, name, &ttl, &attributes, generation);
             }
         }
-        let (after, skipped) = match resume.filter(|(expected, _)| *expected == offset) {
-            Some((_, name)) => (Bound::Excluded(name), 0),
-            None => (Bound::Unbounded, offset.saturating_sub(DOTS)),
+        let start = tierio_io::to_usize(offset.saturating_sub(DOTS));
+        let expected = resume.filter(|(expected, _)| *expected == offset).map(|(_, name)| name);
+        let (after, skipped) = match expected.or_else(|| directory.served.lock().name_before(start))
+        {
+            Some(name) => (Bound::Excluded(name), 0),
+            None => (Bound::Unbounded, start),
         };
-        let entries = listing.value.range::<OsString, _>((after, Bound::Unbounded));
-        let entries = entries.skip(usize::try_from(skipped).unwrap_or(usize::MAX));
-        let mut last = None;
+        let entries = listing.value.range::<OsString, _>((after, Bound::Unbounded)).skip(skipped);
+        let (mut last, mut served) = (None, Vec::new());
         for (next, (name, entry)) in (offset.max(DOTS).saturating_add(1)..u64::MAX).zip(entries) {
             let (number, shown) = self.inodes.remember_listed(path.join(name), entry);
             // A zero TTL makes the kernel look the name up before it trusts a partial entry.
@@ -117,7 +132,9 @@ impl ReadOnlyState {
                 break;
             }
             last = Some((next, name));
+            served.push(name.clone());
         }
+        directory.served.lock().note(start, served);
         let resume = last.map(|(next, name)| (next, name.clone()));
         *directory.position.lock() = Some(ListingCursor { listing, resume });
         Ok(())

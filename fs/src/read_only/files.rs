@@ -1,31 +1,83 @@
 //! Opening and reading files, through the node or by passthrough.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use fuser::{Errno, FileHandle, INodeNo, ReplyEmpty, ReplyOpen};
+use serde::{Deserialize, Serialize};
 use tierio_files::{Backing, Lendable, Piece, Reader};
+use tierio_io::stash::{StashEntry, Stashed};
 use tierio_types::error::Error;
 
 use super::ReadOnlyState;
 use super::inodes::VersionInode;
 use crate::callers::Caller;
+use crate::passthrough::RegisteredBacking;
+
+/// The entry's word that says whether the origin has let the file be read.
+const HAS_ACCESS: usize = 0;
+
+#[derive(Serialize, Deserialize)]
+struct StashedHandle {
+    inode: u64,
+    opened_by: u64,
+}
+
+impl Stashed for StashedHandle {
+    const KIND: [u8; 8] = *b"ro-file ";
+}
 
 pub struct ReadHandle {
     inode: Arc<VersionInode>,
     /// Passthrough handles need a reader too, since the kernel still sends some read-ahead here.
     reader: Arc<Reader>,
+    entry: StashEntry,
 }
 
 impl ReadOnlyState {
+    /// Takes over the predecessor's open files, each at the version that it had.
+    pub fn inherit_files(&self) {
+        let backings = self.stash.take::<RegisteredBacking>().into_iter();
+        let mut backings: HashMap<_, _> = backings.map(|one| (one.1.inode, one)).collect();
+        let mut unguarded = Vec::new();
+        for (entry, StashedHandle { inode, opened_by }) in self.stash.take() {
+            let Ok(inode) = self.inodes.get(INodeNo(inode)) else { continue };
+            let Ok(reader) = self.view.reader(&inode.path, &inode.entry).map(Arc::new) else {
+                continue;
+            };
+            if entry.word(HAS_ACCESS) != 0 {
+                reader.assume_access();
+            }
+            let mut openers = inode.openers.lock();
+            openers.inherit(backings.remove(&inode.number.0));
+            unguarded.extend(openers.have_passthrough().then(|| Arc::downgrade(&reader)));
+            drop(openers);
+            self.files.inherit(entry.id(), ReadHandle { inode, reader, entry }, opened_by);
+        }
+        backings.into_values().for_each(|unused| self.passthrough.unregister(unused));
+        // The kernel goes on reading these by itself, so their pages are checked and locked again.
+        tokio::spawn(async move {
+            for reader in unguarded.iter().filter_map(std::sync::Weak::upgrade) {
+                backing_once_checked(&reader).await;
+            }
+        });
+    }
+
     pub async fn open(&self, caller: Caller, number: INodeNo, is_direct: bool, reply: ReplyOpen) {
+        self.files.unanswered(caller).into_iter().for_each(|handle| drop(self.close(handle)));
         let opening = async {
             let inode = self.inodes.get(number)?;
             let reader = self.view.open_file(&inode.path, &inode.entry);
             let reader = reader.map_err(|error| self.failed(&inode.path, &error))?;
             let ready = async {
                 reader.check_access_at_open(inode.note_opened()).await?;
-                let backing = if self.passthrough.is_on() { reader.backing().await } else { None };
+                let must_pass_through = inode.openers.lock().have_passthrough();
+                let backing = match self.passthrough.is_on() {
+                    true if must_pass_through => backing_once_checked(&reader).await,
+                    true => reader.backing().await,
+                    false => None,
+                };
                 let way = match &backing {
                     Some(_) => "by passthrough",
                     None if !self.passthrough.is_on() => "through the node, as passthrough is off",
@@ -36,22 +88,25 @@ impl ReadOnlyState {
             };
             let failed = |error: &Error| self.failed_at(&inode, error);
             let (backing, turn) = self.callers.ask(caller, ready, failed).await?;
-            Ok((ReadHandle { inode, reader: reader.into() }, backing, turn))
+            Ok((inode, reader, backing, turn))
         };
         match opening.await {
-            Ok((file, backing, _turn)) => self.answer_open(file, backing, is_direct, reply),
+            Ok((inode, reader, backing, _turn)) => {
+                self.answer_open(caller, inode, reader, backing, is_direct, reply);
+            }
             Err(errno) => reply.error(errno),
         }
     }
 
     fn answer_open(
         &self,
-        file: ReadHandle,
+        caller: Caller,
+        inode: Arc<VersionInode>,
+        reader: Reader,
         backing: Option<Backing>,
         is_direct: bool,
         reply: ReplyOpen,
     ) {
-        let inode = file.inode.clone();
         let mut openers = inode.openers.lock();
         if !openers.admit(backing.as_ref()) {
             inode.retire();
@@ -60,17 +115,28 @@ impl ReadOnlyState {
             return reply.error(Errno::ESTALE);
         }
         let reads_through_node = is_direct && backing.as_ref().is_some_and(|b| !b.takes_direct_io);
-        openers.add(backing, &self.passthrough, &reply);
-        openers.answer(self.files.insert(file), reads_through_node, &self.counters, reply);
+        openers.add(inode.number, backing, &self.passthrough, &self.stash);
+        let stashed = StashedHandle { inode: inode.number.0, opened_by: caller.request_id() };
+        let entry = self.stash.add_with(&stashed, [reader.has_access().into(), 0]);
+        let (number, file) =
+            (entry.id(), ReadHandle { inode: inode.clone(), reader: reader.into(), entry });
+        openers.answer(self.files.insert(number, file), reads_through_node, &self.counters, reply);
+    }
+
+    /// The handle leaves the stash before its backing does, and before the kernel is answered.
+    fn close(&self, handle: FileHandle) -> Option<(Arc<VersionInode>, Arc<Reader>)> {
+        let (inode, reader) =
+            self.files.remove(handle).map(|it| (it.inode.clone(), it.reader.clone()))?;
+        inode.openers.lock().remove(&self.passthrough);
+        Some((inode, reader))
     }
 
     /// Closes a handle. After the last close of a file that was mostly read, its mirror is
     /// completed so that the next open can use passthrough.
     pub async fn release(&self, handle: FileHandle, reply: ReplyEmpty) {
-        let file = self.files.remove(handle);
-        file.iter().for_each(|file| file.inode.openers.lock().remove());
+        let closed = self.close(handle);
         reply.ok();
-        let Some(ReadHandle { inode, reader }) = file.as_deref() else { return };
+        let Some((inode, reader)) = &closed else { return };
         let is_mostly_read = inode.served_bytes.load(Ordering::Relaxed) > inode.entry.size / 2;
         if is_mostly_read && inode.openers.lock().is_empty() && reader.complete_backing().await {
             self.drop_pages(inode).await;
@@ -103,7 +169,9 @@ impl ReadOnlyState {
         let file = self.files.get(handle)?;
         file.inode.served_bytes.fetch_add(len.into(), Ordering::Relaxed);
         let read = file.reader.read(offset, len as usize);
-        self.callers.unless_stopped(caller, read).await?.map_err(|error| {
+        let outcome = self.callers.unless_stopped(caller, read).await?;
+        file.entry.set_word(HAS_ACCESS, file.reader.has_access().into());
+        outcome.map_err(|error| {
             self.counters.failed_reads.add(1);
             self.failed_at(&file.inode, &error)
         })
@@ -114,5 +182,13 @@ impl ReadOnlyState {
             inode.retire();
         }
         self.failed(&inode.path, error)
+    }
+}
+
+/// The file's backing, after checking all of it if that is what it lacks.
+async fn backing_once_checked(reader: &Reader) -> Option<Backing> {
+    match reader.backing().await {
+        None if reader.complete_backing().await => reader.backing().await,
+        backing => backing,
     }
 }

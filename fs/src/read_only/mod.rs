@@ -12,6 +12,7 @@ mod inodes;
 
 use std::ffi::OsStr;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -23,40 +24,61 @@ use fuser::{
 };
 use rustix::fs::OFlags;
 use tierio_files::View;
+use tierio_io::stash::Stash;
 use tierio_local::socket::handle_token::SHOW_VERSION;
 use tierio_types::entry::Kind;
 use tierio_types::error::Error;
 use tierio_types::xattrs::ACCESS_ACL;
 use tierio_writes::Space;
-use tokio::runtime::Handle;
 
 use crate::callers::{Caller, Callers};
 use crate::counters::MountCounters;
-use crate::handle_tokens::{HandleTokens, answer_version};
+use crate::handle_tokens::answer_version;
 use crate::handles::Handles;
 use crate::passthrough::Passthrough;
-use crate::serving;
+use crate::serving::{self, Server};
 use directories::OpenDirectory;
 use files::ReadHandle;
 use inodes::InodeTable;
 
 pub struct ReadOnlyState {
     view: Arc<View>,
-    pub inodes: InodeTable,
+    inodes: InodeTable,
     files: Handles<ReadHandle>,
     directories: Handles<OpenDirectory>,
     callers: Callers,
     passthrough: Passthrough,
     /// Sends invalidations to the kernel. It is set once the mount exists.
-    pub notifier: OnceLock<Notifier>,
+    notifier: OnceLock<Notifier>,
+    stash: Stash,
     pub counters: MountCounters,
 }
 
 impl ReadOnlyState {
-    pub fn new(view: Arc<View>) -> Self {
+    /// Takes up the inodes and handles that are in the stash.
+    pub fn new(view: Arc<View>, stash: Stash) -> Arc<Self> {
         let (files, directories, callers, passthrough, notifier, counters) = Default::default();
-        let inodes = InodeTable::new(view.root.clone());
-        Self { view, inodes, files, directories, callers, passthrough, notifier, counters }
+        let inodes = InodeTable::open(&view, stash.clone());
+        let state = Self {
+            view,
+            inodes,
+            files,
+            directories,
+            callers,
+            passthrough,
+            notifier,
+            stash,
+            counters,
+        };
+        state.inherit_directories();
+        state.into()
+    }
+
+    /// Connects it to the kernel, before any request is read.
+    pub fn attach(&self, notifier: Notifier, device: Arc<OwnedFd>) {
+        self.notifier.get_or_init(|| notifier);
+        self.passthrough.device.get_or_init(|| device);
+        self.inherit_files();
     }
 
     fn failed(&self, path: &Path, error: &Error) -> Errno {
@@ -66,8 +88,7 @@ impl ReadOnlyState {
 
 pub struct ReadOnlyFs {
     pub state: Arc<ReadOnlyState>,
-    pub runtime: Handle,
-    pub handle_tokens: HandleTokens,
+    pub server: Arc<Server>,
 }
 
 impl ReadOnlyFs {
@@ -75,14 +96,14 @@ impl ReadOnlyFs {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        serving::serve(&self.runtime, work(self.state.clone(), Caller::of(request)));
+        self.server.serve(work(self.state.clone(), Caller::of(request)));
     }
 }
 
 impl fuser::Filesystem for ReadOnlyFs {
     fn init(&mut self, _request: &Request, config: &mut KernelConfig) -> io::Result<()> {
         serving::require(config, InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_POSIX_ACL)?;
-        serving::tune(config);
+        self.server.negotiate(config);
         self.state.passthrough.negotiate(config);
         Ok(())
     }
@@ -246,7 +267,7 @@ impl fuser::Filesystem for ReadOnlyFs {
     ) {
         match command {
             SHOW_VERSION => answer_version(self.state.lendable(handle), reply),
-            _ => self.handle_tokens.answer(handle, command, reply),
+            _ => self.server.handle_tokens.answer(handle, command, reply),
         }
     }
 

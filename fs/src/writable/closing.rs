@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use fuser::{FileHandle, LockOwner};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use tierio_types::error::{Error, Result};
 use tierio_writes::Close;
 
 use super::WritableState;
-use super::files::OpenHandle;
+use super::handle::OpenHandle;
 use super::processes;
 use crate::callers::Caller;
 
@@ -24,7 +25,7 @@ const MAPPINGS_WRITTEN_WITHIN: Duration = Duration::from_secs(10);
 /// The number of holders at which idle ones are dropped. A shell's log gains one for each command.
 const MAX_HOLDERS: usize = 64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Holder {
     thread: u32,
     process: u32,
@@ -33,7 +34,7 @@ struct Holder {
 }
 
 /// The processes that have opened a handle or written through it. The opener comes first.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Holders {
     all: Vec<Holder>,
     /// Whether the handle has been written or closed, which proves that its `open` returned.
@@ -48,17 +49,20 @@ impl Holders {
         })
     }
 
-    pub fn note(&mut self, thread: u32, has_written: bool) {
+    /// Returns whether that is news to a successor.
+    pub fn note(&mut self, thread: u32, has_written: bool) -> bool {
         self.was_used |= has_written;
         match self.place_of(thread) {
             Ok(place) => {
-                (self.all[place].thread, self.all[place].has_written) = (thread, has_written)
+                self.all[place].thread = thread;
+                std::mem::replace(&mut self.all[place].has_written, has_written) != has_written
             }
             Err(process) => {
                 if self.all.len() >= MAX_HOLDERS {
                     self.all.extract_if(1.., |holder| !holder.has_written).for_each(drop);
                 }
                 self.all.push(Holder { thread, process, has_written });
+                true
             }
         }
     }
@@ -67,27 +71,38 @@ impl Holders {
         self.was_used && self.all.iter().all(|holder| !holder.has_written)
     }
 
-    /// Returns whether the process has written since its last close, or `None` if it is not a
-    /// holder.
-    fn note_close(&mut self, thread: u32) -> Option<bool> {
+    /// Whether the process has written since its last close, or `None` if it is not a holder.
+    fn has_written(&self, thread: u32) -> Option<bool> {
+        Some(self.all[self.place_of(thread).ok()?].has_written)
+    }
+
+    fn note_close(&mut self, thread: u32) {
         self.was_used = true;
-        let place = self.place_of(thread).ok()?;
-        Some(std::mem::take(&mut self.all[place].has_written))
+        if let Ok(place) = self.place_of(thread) {
+            self.all[place].has_written = false;
+        }
     }
 }
 
 impl WritableState {
     pub async fn flush(&self, caller: Caller, handle: FileHandle, owner: LockOwner) -> Result<()> {
-        let handle = self.files.get(handle).map_err(|_| Errno::BADF)?;
-        let closed =
-            if handle.is_writer { self.close_writer(caller, &handle).await } else { Ok(()) };
+        let handle = self.files.get(handle).map_err(|_| Errno::IO)?;
+        let mut closed = Ok(());
+        if handle.is_writer {
+            closed = self.close_writer(caller, &handle).await;
+            // This comes last, so that a close which is sent again knows what it is to save.
+            handle.change_holders(|holders| {
+                holders.note_close(caller.thread);
+                true
+            });
+        }
         // Locks are released after the close, so that whoever gets one next finds the file closed.
         self.locks.close(&handle, owner);
         closed
     }
 
     async fn close_writer(&self, caller: Caller, handle: &OpenHandle) -> Result<()> {
-        let Some(has_written) = handle.holders.lock().note_close(caller.thread) else {
+        let Some(has_written) = handle.holders(|holders| holders.has_written(caller.thread)) else {
             return Ok(());
         };
         let is_visible = processes::is_visible(caller.thread);
@@ -107,14 +122,14 @@ impl WritableState {
         let is_killed = |holder: &Holder| {
             processes::is_visible(holder.process) && processes::is_killed(holder.process)
         };
-        handle.file.minds_a_kill() && handle.holders.lock().all.iter().any(is_killed)
+        handle.file.minds_a_kill() && handle.holders(|holders| holders.all.iter().any(is_killed))
     }
 
     pub async fn release(&self, id: FileHandle) {
         let _busy = self.releases.token();
         let Some(handle) = self.files.remove(id) else { return };
         // An `open` whose caller is killed may fail after it has emptied the file, and has no close.
-        if !handle.holders.lock().was_used && handle.file.minds_a_kill() {
+        if !handle.holders(|holders| holders.was_used) && handle.file.minds_a_kill() {
             let _nobody_is_left =
                 handle.file.close(Close { has_written: false, is_killed: true }).await;
         }
@@ -144,7 +159,7 @@ impl WritableState {
         self.releases.wait().await;
         // An unmount drops the releases that the kernel has queued, of files that were closed in full.
         for id in self.files.numbers().into_iter().filter(|_| !was_cut_off) {
-            if self.files.get(id).is_ok_and(|handle| handle.holders.lock().have_closed()) {
+            if self.files.get(id).is_ok_and(|handle| handle.holders(Holders::have_closed)) {
                 self.release(id).await;
             }
         }

@@ -46,7 +46,14 @@ pub fn lock(
     pid: u32,
 ) -> Result<FileLock, Errno> {
     let mode = usize::try_from(kind).ok().and_then(|kind| LOCK_MODES.get(kind).copied());
-    Ok(FileLock { owner, is_flock: false, mode: mode.ok_or(Errno::EINVAL)?, first, last, pid })
+    Ok(FileLock {
+        owner: owner.0,
+        is_flock: false,
+        mode: mode.ok_or(Errno::EINVAL)?,
+        first,
+        last,
+        pid,
+    })
 }
 
 pub fn lock_kind(mode: LockMode) -> i32 {

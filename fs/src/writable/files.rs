@@ -1,34 +1,22 @@
 //! Opens, creates, reads and truncates files.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
 
 use fuser::{Errno, FileHandle, FopenFlags, INodeNo};
-use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use tierio_files::{Lendable, Piece};
 use tierio_types::attributes::Change;
 use tierio_types::error::Error;
-use tierio_writes::{Caching, Close, Creation, Found, Intent, Name, OpenFile, Stat};
+use tierio_writes::{Caching, Close, Creation, Found, Intent, Name, OpenFile, Shape, Stat};
 
 use super::WritableState;
+use super::attempts::Attempt;
 use super::closing::Holders;
 use super::convert::intent;
-use super::locks::Locks;
+use super::handle::{OpenHandle, StashedHandle};
 use super::processes;
 use crate::callers::Caller;
-
-pub struct OpenHandle {
-    pub inode: INodeNo,
-    pub file: Arc<dyn OpenFile>,
-    pub is_writer: bool,
-    /// Whether the file is open for both reading and writing, as a writable shared mapping
-    /// requires.
-    pub may_map_to_write: bool,
-    pub flags: FopenFlags,
-    pub holders: Mutex<Holders>,
-    pub locks: OnceLock<Arc<Locks>>,
-}
 
 /// How the node closes a file that it opened itself within one request.
 const OWN_CLOSE: Close = Close { has_written: true, is_killed: false };
@@ -59,19 +47,22 @@ impl WritableState {
             holders.note(caller.thread, false);
         }
         self.counters.opens.add(1);
-        let (may_map_to_write, holders) = (intent.reads && intent.writes, holders.into());
-        (
-            self.files.insert(OpenHandle {
-                inode,
-                file,
-                is_writer,
-                may_map_to_write,
-                flags,
-                holders,
-                locks: OnceLock::new(),
-            }),
-            flags,
-        )
+        let stashed = StashedHandle {
+            opened_by: caller.request_id(),
+            inode: inode.0,
+            file: file.id(),
+            is_writer,
+            may_map_to_write: intent.reads && intent.writes,
+            flags: flags.bits(),
+            holders,
+        };
+        let handle = OpenHandle::new(self.stash.add(&stashed), stashed, file);
+        (self.files.insert(handle.number, handle), flags)
+    }
+
+    /// The file that an earlier process has opened for this very request, and not told it of.
+    fn unanswered(&self, caller: Caller) -> Option<Arc<OpenHandle>> {
+        self.files.get(self.files.unanswered(caller)?).ok()
     }
 
     pub async fn open(
@@ -81,6 +72,9 @@ impl WritableState {
         flags: OFlags,
         clears_set_id: bool,
     ) -> Result<(FileHandle, FopenFlags), Errno> {
+        if let Some(handle) = self.unanswered(caller) {
+            return Ok((FileHandle(handle.number), handle.flags));
+        }
         let file = match self
             .callers
             .unless_stopped(caller, self.store.open(inode.0, intent(flags, caller)))
@@ -104,11 +98,16 @@ impl WritableState {
     pub async fn create(
         &self,
         caller: Caller,
+        attempt: &Attempt,
         name: Name<'_>,
         creation: Creation,
         flags: OFlags,
     ) -> Result<(Found, FileHandle, FopenFlags), Errno> {
-        let creating = self.store.create(name, creation, intent(flags, caller));
+        if let Some(handle) = self.unanswered(caller) {
+            let stat = self.ask(caller, handle.inode, self.store.stat(handle.inode.0)).await?;
+            return Ok(((handle.inode.0, stat), FileHandle(handle.number), handle.flags));
+        }
+        let creating = self.create_once(attempt, name, creation, intent(flags, caller));
         let (found, file) =
             match self.callers.ask(caller, creating, |error| self.failed_at(name, error)).await {
                 // `ESTALE` makes the kernel look the file up and open it, checking the caller's
@@ -121,14 +120,38 @@ impl WritableState {
         Ok((found, handle, flags))
     }
 
+    async fn create_once(
+        &self,
+        attempt: &Attempt,
+        name: Name<'_>,
+        creation: Creation,
+        intent: Intent,
+    ) -> tierio_types::error::Result<(Found, Arc<dyn OpenFile>)> {
+        let created = self.store.create(name, creation, intent).await;
+        if !attempt.was_done(&created, rustix::io::Errno::EXIST) {
+            return created;
+        }
+        let Some(found) = self.store.lookup(name, intent.thread).await? else { return created };
+        // The kernel checks no rights now, so this must not be a file that another machine has made.
+        let is_ours = found.1.size == 0 && found.1.attributes.access.uid == creation.access.uid;
+        let opened = match is_ours && found.1.shape == Shape::File {
+            true => {
+                self.store.open(found.0, Intent { writes: true, truncates: false, ..intent }).await
+            }
+            false => Err(rustix::io::Errno::EXIST.into()),
+        };
+        opened.inspect_err(|_| self.store.forget(found.0, 1)).map(|file| (found, file))
+    }
+
     /// Creates an empty file without leaving it open, as `mknod` does.
     pub async fn create_closed(
         &self,
+        attempt: &Attempt,
         name: Name<'_>,
         creation: Creation,
     ) -> tierio_types::error::Result<Found> {
         let intent = Intent { reads: false, writes: true, truncates: false, thread: 0 };
-        let (found, file) = self.store.create(name, creation, intent).await?;
+        let (found, file) = self.create_once(attempt, name, creation, intent).await?;
         let closed = file.close(OWN_CLOSE).await;
         file.release().await;
         closed.inspect_err(|_| self.store.forget(found.0, 1)).map(|()| found)
@@ -174,10 +197,11 @@ impl WritableState {
         mut change: Change,
         clears_set_id: bool,
     ) -> tierio_types::error::Result<Stat> {
-        match (size, handle.and_then(|handle| self.files.get(handle).ok())) {
+        let handle = handle.map(|handle| self.files.get(handle).map_err(|_| rustix::io::Errno::IO));
+        match (size, handle.filter(|_| size.is_some()).transpose()?) {
             (None, _) => {}
             (Some(size), Some(handle)) => {
-                handle.holders.lock().note(caller.thread, true);
+                handle.change_holders(|holders| holders.note(caller.thread, true));
                 handle.file.set_size(size).await?;
             }
             (Some(size), None) => self.truncate_closed(caller, inode, size).await?,

@@ -19,7 +19,7 @@ pub fn answer(
         return answer_version(fs.state.lendable(handle), reply);
     }
     if ![DISCARD, KEEP_WHOLE].contains(&command) || flags.contains(IoctlFlags::FUSE_IOCTL_DIR) {
-        return fs.handle_tokens.answer(handle, command, reply);
+        return fs.server.handle_tokens.answer(handle, command, reply);
     }
     let Some(handle) = fs.state.files.get(handle).ok().filter(|handle| handle.is_writer) else {
         return reply.error(Errno::EBADF);

@@ -5,11 +5,17 @@
 //! `processes`), and file locks (`locks`). The kernel is never allowed to cache a file's name,
 //! since another mount or an SDK client may replace the file at any time.
 //!
+//! A request that the kernel sends again, after the node has died, takes effect once (`attempts`,
+//! `handle`).
+//!
 //! Start with `requests`, which decodes each request and passes it on.
 
+mod attempts;
+mod changes;
 mod closing;
 mod convert;
 mod files;
+mod handle;
 mod ioctls;
 mod listing;
 mod locks;
@@ -24,25 +30,25 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{Errno, INodeNo, Notifier, Request};
+use tierio_io::stash::Stash;
 use tierio_types::error::Error;
-use tierio_writes::Store;
-use tokio::runtime::Handle;
+use tierio_writes::{InheritedBytes, Store};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use crate::callers::{Caller, Callers};
 use crate::counters::MountCounters;
-use crate::handle_tokens::HandleTokens;
 use crate::handles::Handles;
-use crate::serving;
-use files::OpenHandle;
+use crate::served_names::ServedNames;
+use crate::serving::Server;
+use attempts::Attempts;
+use handle::OpenHandle;
 use listing::DirectoryHandle;
 use locks::LockTable;
 
 pub struct WritableFs {
     pub state: Arc<WritableState>,
-    pub runtime: Handle,
-    pub handle_tokens: HandleTokens,
+    pub server: Arc<Server>,
 }
 
 impl WritableFs {
@@ -50,7 +56,8 @@ impl WritableFs {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        serving::serve(&self.runtime, work(self.state.clone(), Caller::of(request)));
+        let work = work(self.state.clone(), Caller::of(request));
+        self.server.serve(self.state.requests.track_future(work));
     }
 }
 
@@ -67,27 +74,45 @@ pub struct WritableState {
     /// are threads, so that a slow disk cannot block them all.
     disk_permits: Semaphore,
     releases: TaskTracker,
+    /// The requests under way, apart from those that wait for a lock.
+    pub requests: TaskTracker,
+    attempts: Attempts,
+    stash: Stash,
     pub notifier: OnceLock<Notifier>,
     pub counters: MountCounters,
 }
 
 impl WritableState {
-    pub fn new(store: Arc<dyn Store>, threads: usize) -> Self {
+    /// Starts the store, and takes up the handles and locks that are in the stash.
+    pub async fn new(
+        store: Arc<dyn Store>,
+        threads: usize,
+        stash: Stash,
+        inherited: &InheritedBytes,
+    ) -> Self {
         let (files, directories, locks, callers, can_map_uncached, releases, notifier, counters) =
             Default::default();
-        let disk_permits = Semaphore::new(threads - 1);
-        Self {
+        let state = Self {
             store,
             files,
             directories,
             locks,
             callers,
             can_map_uncached,
-            disk_permits,
+            disk_permits: Semaphore::new(threads - 1),
             releases,
+            requests: TaskTracker::new(),
+            attempts: Attempts::inherit(&stash),
+            stash,
             notifier,
             counters,
+        };
+        state.inherit_files(inherited).await;
+        state.locks.inherit(&state.stash, &*state.store, &state.files);
+        for (number, served) in ServedNames::inherit(&state.stash) {
+            state.directories.insert(served.handle(), DirectoryHandle::new(number, served));
         }
+        state
     }
 
     fn failed(&self, inode: INodeNo, error: &Error) -> Errno {

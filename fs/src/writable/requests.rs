@@ -16,7 +16,7 @@ use fuser::{
 use rustix::fs::{FallocateFlags, FileType, XattrFlags};
 use tierio_types::attributes::Change;
 use tierio_types::entry::MAX_NAME_BYTES;
-use tierio_writes::{Allocation, Creation, Name, Shape};
+use tierio_writes::{Allocation, Shape};
 
 use super::convert::{MODE_BITS, creation, lock, lock_kind, open_flags, time};
 use super::listing::DirectoryHandle;
@@ -24,61 +24,11 @@ use super::locks::{FileLock, LockMode};
 use super::replies::{attr, created, done, entry};
 use super::writes::{self, FuseWrite};
 use super::{WritableFs, ioctls, xattrs};
+use crate::callers::Caller;
+use crate::served_names::ServedNames;
 use crate::serving;
 
 impl WritableFs {
-    fn make(
-        &self,
-        request: &Request,
-        (parent, name): Name<'_>,
-        shape: Shape,
-        creation: Creation,
-        reply: ReplyEntry,
-    ) {
-        let name = name.to_owned();
-        self.serve(request, |state, caller| async move {
-            let name = (parent, &*name);
-            state
-                .finish_at(
-                    caller,
-                    name,
-                    state.make(name, shape, creation),
-                    entry(&*state.store, reply),
-                )
-                .await;
-        });
-    }
-
-    fn remove(
-        &self,
-        request: &Request,
-        (parent, name): Name<'_>,
-        is_directory: bool,
-        reply: ReplyEmpty,
-    ) {
-        let name = name.to_owned();
-        self.serve(request, |state, caller| async move {
-            let name = (parent, &*name);
-            state.finish_at(caller, name, state.remove(name, is_directory), done(reply)).await;
-        });
-    }
-
-    fn set_xattr(
-        &self,
-        request: &Request,
-        inode: INodeNo,
-        name: &OsStr,
-        value: Option<&[u8]>,
-        flags: XattrFlags,
-        reply: ReplyEmpty,
-    ) {
-        let (name, value) = (name.to_owned(), value.map(Vec::from));
-        self.serve(request, |state, caller| async move {
-            let setting = xattrs::set(&*state.store, inode.0, &name, value.as_deref(), flags);
-            state.finish(caller, inode, setting, done(reply)).await;
-        });
-    }
-
     fn set_lock(
         &self,
         request: &Request,
@@ -87,7 +37,8 @@ impl WritableFs {
         may_wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, |state, caller| async move {
+        let (state, caller) = (self.state.clone(), Caller::of(request));
+        self.server.serve(async move {
             let locking = async {
                 let handle = state.files.get(handle)?;
                 let locks = state.locks.of(&*state.store, &handle);
@@ -110,7 +61,7 @@ impl fuser::Filesystem for WritableFs {
         let _ = config.add_capabilities(InitFlags::FUSE_HANDLE_KILLPRIV_V2);
         let can_map = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
         self.state.can_map_uncached.store(can_map, Ordering::Relaxed);
-        serving::tune(config);
+        self.server.negotiate(config);
         Ok(())
     }
 
@@ -291,11 +242,7 @@ impl fuser::Filesystem for WritableFs {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let name = name.to_owned();
-        self.serve(request, |state, caller| async move {
-            let linking = state.store.link(number.0, (parent.0, &name));
-            state.finish(caller, number, linking, entry(&*state.store, reply)).await;
-        });
+        self.add_name(request, number, (parent.0, name), reply);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -320,12 +267,12 @@ impl fuser::Filesystem for WritableFs {
         if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
             return reply.error(Errno::EINVAL);
         }
-        let (name, new_name) = (name.to_owned(), new_name.to_owned());
-        self.serve(request, |state, caller| async move {
-            let from = (parent.0, &*name);
-            let renaming = state.rename(from, (new_parent.0, &new_name), flags.is_empty());
-            state.finish_at(caller, from, renaming, done(reply)).await;
-        });
+        self.move_name(
+            request,
+            [(parent.0, name), (new_parent.0, new_name)],
+            flags.is_empty(),
+            reply,
+        );
     }
 
     fn open(
@@ -358,8 +305,8 @@ impl fuser::Filesystem for WritableFs {
     ) {
         let (name, flags) = (name.to_owned(), open_flags(flags));
         self.serve(request, |state, caller| async move {
-            let creating =
-                state.create(caller, (parent.0, &name), creation(mode, umask, owner), flags);
+            let (attempt, creation) = (state.attempts.begin(caller), creation(mode, umask, owner));
+            let creating = state.create(caller, &attempt, (parent.0, &name), creation, flags);
             created(&*state.store, reply)(creating.await);
         });
     }
@@ -428,7 +375,7 @@ impl fuser::Filesystem for WritableFs {
             reserves: !mode.contains(FallocateFlags::PUNCH_HOLE),
         };
         self.serve(request, |state, caller| async move {
-            let Ok(handle) = state.files.get(handle) else { return reply.error(Errno::EBADF) };
+            let Ok(handle) = state.files.get(handle) else { return reply.error(Errno::EIO) };
             done(reply)(state.ask(caller, handle.inode, handle.file.allocate(asked)).await)
         });
     }
@@ -455,7 +402,7 @@ impl fuser::Filesystem for WritableFs {
         reply: ReplyEmpty,
     ) {
         self.serve(request, |state, caller| async move {
-            let Ok(handle) = state.files.get(handle) else { return reply.error(Errno::EBADF) };
+            let Ok(handle) = state.files.get(handle) else { return reply.error(Errno::EIO) };
             state.finish(caller, handle.inode, handle.file.sync(), done(reply)).await;
         });
     }
@@ -477,10 +424,9 @@ impl fuser::Filesystem for WritableFs {
     }
 
     fn opendir(&self, _request: &Request, number: INodeNo, _flags: OpenFlags, reply: ReplyOpen) {
-        reply.opened(
-            self.state.directories.insert(DirectoryHandle::new(number)),
-            FopenFlags::empty(),
-        );
+        let served = ServedNames::new(&self.state.stash, number);
+        let (handle, directory) = (served.handle(), DirectoryHandle::new(number, served));
+        reply.opened(self.state.directories.insert(handle, directory), FopenFlags::empty());
     }
 
     fn readdir(
@@ -493,7 +439,7 @@ impl fuser::Filesystem for WritableFs {
     ) {
         self.serve(request, |state, caller| async move {
             let Ok(directory) = state.directories.get(handle) else {
-                return reply.error(Errno::EBADF);
+                return reply.error(Errno::EIO);
             };
             match directory.list(&state, caller, offset, &mut reply).await {
                 Ok(()) => reply.ok(),

@@ -9,6 +9,8 @@ use tierio_types::error::Result;
 use tierio_types::xattrs::{ACCESS_ACL, DEFAULT_ACL};
 use tierio_writes::{InodeId, Store};
 
+use super::attempts::Attempt;
+
 /// Lists the names, each ending in a zero byte. Only root is shown those under `trusted.`.
 pub async fn names(store: &dyn Store, inode: InodeId, is_root: bool) -> Result<Vec<u8>> {
     let xattrs = store.xattrs(inode).await?;
@@ -26,12 +28,15 @@ pub async fn set(
     name: &OsStr,
     value: Option<&[u8]>,
     flags: XattrFlags,
+    attempt: &Attempt,
 ) -> Result<()> {
     let is_there = store.xattrs(inode).await?.get(name).is_some();
     let is_acl = name == ACCESS_ACL || name == DEFAULT_ACL;
     match (is_there, value) {
-        (true, _) if flags.contains(XattrFlags::CREATE) => Err(Errno::EXIST.into()),
-        (false, None) if is_acl => Ok(()),
+        (true, _) if flags.contains(XattrFlags::CREATE) && !attempt.is_repeated => {
+            Err(Errno::EXIST.into())
+        }
+        (false, None) if is_acl || attempt.is_repeated => Ok(()),
         (false, _) if value.is_none() || flags.contains(XattrFlags::REPLACE) => {
             Err(Errno::NODATA.into())
         }

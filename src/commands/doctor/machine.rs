@@ -7,7 +7,7 @@ use std::path::Path;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
-use tierio_fs::mountpoint;
+use tierio_fs::{KernelTerms, mountpoint};
 use tierio_io::disk::{DiskIo, PageLock};
 use tierio_local::report::Stats;
 
@@ -33,7 +33,7 @@ pub fn check(settings: &NodeSettings, stats: Option<&Stats>) -> Vec<Check> {
     checks
 }
 
-fn fuse(backing: io::Result<File>) -> [Check; 2] {
+fn fuse(backing: io::Result<File>) -> [Check; 3] {
     let try_it = || {
         let directory = tempfile::Builder::new().prefix("tierio-doctor-").tempdir()?;
         let backing = backing?;
@@ -48,23 +48,40 @@ fn fuse(backing: io::Result<File>) -> [Check; 2] {
         Ok(outcome) => outcome,
         Err(error) => {
             let finding = format!("not tried, since there is no temporary directory: {error}");
-            return ["fuse", "passthrough"]
+            return ["fuse", "passthrough", "restarts"]
                 .map(|name| Check::new(name, CheckStatus::Skipped, &finding));
         }
     };
     match outcome {
-        Ok(outcome) => {
-            [Check::new("fuse", CheckStatus::Ok, "a trial mount works"), passthrough(outcome)]
-        }
+        Ok((probed, locked)) => [
+            Check::new("fuse", CheckStatus::Ok, "a trial mount works"),
+            passthrough((probed.passthrough, locked)),
+            restarts(probed.terms),
+        ],
         Err(error) => {
             let cure = "install the fuse3 package, or give a container /dev/fuse and CAP_SYS_ADMIN";
             let cost = "nothing can be mounted, though KV works";
             [
                 Check::from_error("fuse", &error.to_string(), cost, cure),
                 Check::new("passthrough", CheckStatus::Skipped, "it needs FUSE"),
+                Check::new("restarts", CheckStatus::Skipped, "it needs FUSE"),
             ]
         }
     }
+}
+
+fn restarts(terms: KernelTerms) -> Check {
+    if terms.can_resend() {
+        return Check::new(
+            "restarts",
+            CheckStatus::Ok,
+            "a crash or an upgrade of the node is a pause",
+        );
+    }
+    Check::new("restarts", CheckStatus::Warning, "the kernel cannot send FUSE requests again").costs(
+        "mounts and open files outlive a crash or an upgrade, but calls under way fail with ECONNABORTED, and page faults with SIGBUS",
+        "use Linux 6.9 or later",
+    )
 }
 
 fn passthrough((taken, locked): (io::Result<()>, io::Result<()>)) -> Check {

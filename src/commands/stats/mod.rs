@@ -60,7 +60,11 @@ pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
 pub fn describe_node(node: &NodeStats) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_seconds));
     let state = if node.stopping { ", STOPPING" } else { "" };
-    format!("{}, pid {}, up {uptime}{state}", node.cache_dir, node.pid)
+    let crashes = match node.crashes {
+        0 => String::new(),
+        crashes => format!(", restarted {} after a crash", count(crashes, "time")),
+    };
+    format!("{}, pid {}, up {uptime}{crashes}{state}", node.cache_dir, node.pid)
 }
 
 fn details(stats: &Stats) -> Vec<Row> {

@@ -14,6 +14,12 @@ pub fn render(stats: &Stats, is_ready: bool, started: SystemTime) -> String {
     out.add("ready", "Whether /ready says so", &[], u8::from(is_ready));
     let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     out.add("start_time_seconds", "When the node started, since 1970", &[], started);
+    out.add(
+        "crashes_total",
+        "Serving processes that died and were replaced",
+        &[],
+        stats.node.crashes,
+    );
     tiers(out, stats);
     kv(out, stats);
     direct(out, stats.direct.traffic);

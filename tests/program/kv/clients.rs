@@ -146,7 +146,7 @@ fn bad_requests_are_refused_and_change_nothing() {
     for _ in 0..300 {
         let mut socket = UnixStream::connect(world.cache.join("node.sock")).unwrap();
         for (send, answer_bytes) in
-            [(&b"TIOL\x02\0\0\0"[..], 8), (b"\x01\0\0\0\x06", 64), (b"\0", 1)]
+            [(&b"TIOL\x03\0\0\0"[..], 8), (b"\x01\0\0\0\x06", 64), (b"\0", 1), (b"", 1)]
         {
             socket.write_all(send).unwrap();
             assert!(socket.read(&mut vec![0; answer_bytes]).unwrap() > 0);

@@ -12,7 +12,7 @@ use crate::support::*;
 const USER: u32 = 65534;
 
 /// Gives this test's namespace a `/dev/fuse` that all may open, as most distributions do.
-pub fn become_user(world: &mut World) {
+pub pub fn become_user(world: &mut World) {
     let devices = world.root.join("dev");
     fs::create_dir(&devices).unwrap();
     rustix::mount::mount("tmpfs", &devices, "tmpfs", rustix::mount::MountFlags::empty(), None)

@@ -3,6 +3,7 @@ pub mod certificates;
 pub mod device;
 pub mod disk;
 pub mod server;
+mod watched;
 pub mod weights;
 pub mod world;
 
@@ -18,6 +19,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 pub use bucket::Bucket;
 pub use server::{Fault, Server};
+pub use watched::Watched;
 pub use world::World;
 
 pub const MIB: usize = 1 << 20;
@@ -65,6 +67,13 @@ pub fn read_at(file: &File, offset: usize, len: usize) -> io::Result<Vec<u8>> {
 pub fn open_direct(path: &Path) -> io::Result<File> {
     let direct = rustix::fs::OFlags::DIRECT.bits().cast_signed();
     File::options().read(true).custom_flags(direct).open(path)
+}
+
+/// Reads from the node from now on, if nobody has the file mapped.
+pub fn drop_pages(path: &Path) {
+    for path in if path.is_dir() { files_under(path) } else { vec![path.into()] } {
+        rustix::fs::fadvise(File::open(path).unwrap(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    }
 }
 
 pub fn names_in(directory: &Path) -> Vec<String> {

@@ -4,18 +4,20 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sched::CloneFlags;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{Bucket, Process, eventually, files_under, succeed};
+use super::{Bucket, Process, Watched, eventually, files_under, succeed};
+
+const LIFE_THAT_COUNTS: Duration = Duration::from_millis(110);
 
 pub struct World {
     pub root: PathBuf,
@@ -25,7 +27,8 @@ pub struct World {
     pub env: BTreeMap<&'static str, String>,
     pub program: PathBuf,
     pub user: Option<u32>,
-    nodes: RefCell<Vec<OwnedFd>>,
+    /// Each node's supervisor and serving process.
+    nodes: RefCell<Vec<[Watched; 2]>>,
     served: RefCell<Vec<Process>>,
     _directory: tempfile::TempDir,
 }
@@ -159,10 +162,30 @@ impl World {
 
     /// Makes sure that the running node ends with the test.
     pub fn adopt_node(&self) {
-        let pid = Pid::from_raw(self.stat("/node/pid").try_into().unwrap()).unwrap();
-        self.nodes
-            .borrow_mut()
-            .push(rustix::process::pidfd_open(pid, PidfdFlags::empty()).unwrap());
+        let node = &self.json("stats")["node"];
+        let processes = ["supervisor_pid", "pid"].map(|name| Watched::new(node[name].as_u64().unwrap()));
+        self.nodes.borrow_mut().push(processes);
+    }
+
+    /// Kills the serving process alone, and returns once another serves.
+    pub fn crash(&self) {
+        self.kill_serving_process();
+        self.adopt_node();
+    }
+
+    pub fn kill_serving_process(&self) {
+        let nodes = self.nodes.borrow();
+        let [_, serving] = nodes.last().unwrap();
+        // A node that is given no time at all is given up.
+        std::thread::sleep(LIFE_THAT_COUNTS.saturating_sub(serving.since.elapsed()));
+        serving.signal(Signal::KILL);
+        serving.await_exit();
+    }
+
+    #[track_caller]
+    pub fn upgrade(&self) {
+        self.run(&["upgrade"]);
+        self.adopt_node();
     }
 
     /// Starts a node without a mount, whose log goes outside its cache directory.
@@ -170,7 +193,7 @@ impl World {
     pub fn serve(&self, options: &[&str]) {
         let log = File::create(self.root.join("serve.log")).unwrap();
         let mut node = Process::start(self.tierio(&[&["serve"], options].concat()).stderr(log));
-        let pid = format!("\"pid\": {},", node.0.id());
+        let pid = format!("\"supervisor_pid\": {},", node.0.id());
         eventually("the node answers", || {
             assert!(node.is_running(), "the node has ended");
             let stats = self.tierio(&["stats", "--json"]).output().unwrap();
@@ -186,22 +209,26 @@ impl World {
         self.serve(options);
     }
 
+    /// `KILL` ends the whole node, as a failure of its machine does.
     pub fn send_node(&self, signal: Signal) {
-        rustix::process::pidfd_send_signal(self.nodes.borrow().last().unwrap(), signal).unwrap();
+        let nodes = self.nodes.borrow();
+        let [supervisor, serving] = nodes.last().unwrap();
+        if [Signal::STOP, Signal::CONT].contains(&signal) { serving } else { supervisor }.signal(signal);
     }
 
-    /// Returns once every thread has stopped. The node must be one that `serve` started.
+    /// Returns once every thread of the serving process has stopped.
     pub fn freeze_node(&self) {
         self.send_node(Signal::STOP);
-        let nodes = self.nodes.borrow();
-        let node = WaitId::PidFd(nodes.last().unwrap().as_fd());
-        rustix::process::waitid(node, WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT).unwrap();
+        eventually("the node has stopped", || self.nodes.borrow().last().unwrap()[1].is_stopped());
     }
 
     /// Returns once that has ended the node.
     pub fn signal_node(&self, signal: Signal) {
         self.send_node(signal);
         eventually("the node is gone", || !self.has_node());
+        if signal == Signal::KILL {
+            self.nodes.borrow().last().unwrap().iter().for_each(Watched::await_exit);
+        }
     }
 
     pub fn has_node(&self) -> bool {
@@ -309,9 +336,7 @@ impl Drop for World {
         if std::thread::panicking() {
             eprintln!("the node's log:\n{}", self.log_so_far());
         }
-        for node in self.nodes.borrow().iter() {
-            let _ = rustix::process::pidfd_send_signal(node, Signal::KILL);
-        }
+        self.nodes.borrow().iter().for_each(|[supervisor, _]| supervisor.signal(Signal::KILL));
         self.detach_mounts();
     }
 }

@@ -1,6 +1,7 @@
 """Makes the same random calls from several processes in a mount and on a disk, and compares.
 
-It prints `stop`, `kill` or `mount` for its caller to do to the node, and waits for a line.
+It prints `stop`, `kill` or `mount` for its caller to do to the node, and waits for a line. With
+`--steady` it prints nothing, and expects the mount to stay whatever is done to the node.
 """
 
 import ast
@@ -181,7 +182,7 @@ class Model:
             self.random.random(),
         )
         pair = self.pairs[number]
-        if choice < 0.001:
+        if choice < 0.001 and "--steady" not in sys.argv:
             self.restart(self.random.choice(["stop", "kill"]))
         elif choice < 0.008:
             RECENT.append(f"{pair.sides[0].pid} is killed")
@@ -210,7 +211,12 @@ def main():
     try:
         for _ in range(int(steps)):
             model.step()
-        model.restart("stop")
+        if "--steady" in sys.argv:
+            for pair in model.pairs:
+                model.sync(pair, only_emptied=False)
+            model.pairs[0].both("tree()")
+        else:
+            model.restart("stop")
     finally:
         for pair in model.pairs:
             pair.kill()

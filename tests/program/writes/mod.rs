@@ -12,6 +12,7 @@ mod metadata;
 mod order;
 mod origins;
 mod programs;
+mod restarts;
 mod steady;
 mod writers;
 

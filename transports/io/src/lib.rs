@@ -15,9 +15,11 @@ pub mod checksum;
 pub mod copy;
 pub mod disk;
 pub mod dynamic;
+pub mod fuse;
 pub mod mounts;
 pub mod nic;
 pub mod shared_lock;
+pub mod stash;
 pub mod timeout;
 
 use std::io;

@@ -35,7 +35,14 @@ impl Stats {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NodeStats {
     pub version: String,
+    /// The process that serves.
     pub pid: u32,
+    /// The process that starts the other again. A node inside a command has none.
+    #[serde(default)]
+    pub supervisor_pid: Option<u32>,
+    /// How often the supervisor has had to do that.
+    #[serde(default)]
+    pub crashes: u64,
     pub cache_dir: String,
     pub uptime_seconds: u64,
     pub stopping: bool,

@@ -45,7 +45,7 @@ impl Seal {
 }
 
 /// A file's inode and ctime, which stay equal for as long as the file is unchanged.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Stamp([u64; 3]);
 
 impl Stamp {

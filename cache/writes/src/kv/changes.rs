@@ -14,7 +14,7 @@ use tierio_types::attributes::{self, Attributes};
 use tierio_types::error::{Error, Result};
 use tierio_types::version::Role;
 
-use super::value::{OpenValue, Pin};
+use super::value::Pin;
 use super::{NamespaceFiles, stat_of_key};
 use crate::store::{Shape, Stat};
 
@@ -51,7 +51,7 @@ impl NamespaceFiles {
         value: Draft,
         attributes: Attributes,
         must_last: bool,
-    ) -> (Arc<OpenValue>, Result<Stat>) {
+    ) -> (Arc<Lease>, Option<Pin>, Result<Stat>) {
         let before = self.query_versions_to_publish(path).await;
         let mark = self.kv.change_mark();
         let (value, stored) = self.set_file(handle, path, value, attributes, &before);
@@ -73,7 +73,7 @@ impl NamespaceFiles {
             }
             None => (Err(no_room()), None),
         };
-        (OpenValue::hold(&self.staging, value.into(), pin).await, outcome)
+        (value.into(), pin, outcome)
     }
 
     fn set_file(

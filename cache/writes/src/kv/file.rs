@@ -5,19 +5,22 @@
 //! published, and makes readers of the key [wait](tierio_kv::PendingCloses).
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::{Lendable, Piece};
+use tierio_io::stash::StashEntry;
 use tierio_types::error::{Error, Result};
 
 use super::body::{Data, FileBody};
 use super::inodes::KvInode;
+use super::stashed::{StashedKvFile, WAS_CLOSED};
 use super::store::KvFiles;
 use super::text_of;
+use super::value::OpenValue;
 use crate::path_locks::Reach;
 use crate::staging::Stage;
 use crate::store::{Allocation, Caching, Close, Content, Intent, OpenFile, Position};
@@ -36,7 +39,7 @@ pub struct KvFile {
     caching: Caching,
     /// The path whose readers wait for it.
     awaited_at: Mutex<Option<String>>,
-    was_closed: AtomicBool,
+    entry: StashEntry,
 }
 
 impl KvFile {
@@ -47,27 +50,55 @@ impl KvFile {
         body: Arc<FileBody>,
         intent: Intent,
     ) -> Arc<Self> {
-        let (is_writer, refills) = (intent.writes || intent.truncates, inode.bind(&body));
+        let (id, is_writer) = (fastrand::u64(..), intent.writes || intent.truncates);
+        let mut status = body.status.lock();
+        if is_writer && intent.thread != 0 && !status.threads.contains(&intent.thread) {
+            status.threads.push(intent.thread);
+            status.stash();
+        }
+        drop(status);
+        let stashed = StashedKvFile { id, inode: inode.id(), body: body.id, is_writer };
+        let entry = files.stash.add(&stashed);
+        Self::attach(files, inode, body, entry, &stashed)
+    }
+
+    /// Takes over a file that an earlier process had open.
+    pub async fn resume(
+        files: Arc<KvFiles>,
+        inode: &Arc<KvInode>,
+        body: Arc<FileBody>,
+        entry: StashEntry,
+        stashed: &StashedKvFile,
+    ) -> Arc<Self> {
+        if stashed.is_writer && body.status.lock().writers == 0 {
+            files.table.lock().add_draft(&body, inode);
+        }
+        let file = Self::attach(files, inode, body, entry, stashed);
+        if file.was_closed() && file.has_changes() {
+            file.hold_readers(RELEASED_WITHIN).await;
+        }
+        file
+    }
+
+    fn attach(
+        files: Arc<KvFiles>,
+        inode: &Arc<KvInode>,
+        body: Arc<FileBody>,
+        entry: StashEntry,
+        &StashedKvFile { id, is_writer, .. }: &StashedKvFile,
+    ) -> Arc<Self> {
+        // The page cache is bypassed, since it would only be one more copy of a value or draft.
+        let caching = Caching { bypasses: true, refills: inode.bind(&body, &files.stash) };
         let mut status = body.status.lock();
         status.handles += 1;
         status.writers += usize::from(is_writer);
-        if is_writer && intent.thread != 0 && !status.threads.contains(&intent.thread) {
-            status.threads.push(intent.thread);
-        }
         drop(status);
-        // The page cache is bypassed, since it would only be one more copy of a value or draft.
-        let caching = Caching { bypasses: true, refills };
-        let (awaited_at, was_closed) = Default::default();
-        Arc::new(Self {
-            id: fastrand::u64(..),
-            files,
-            inode: inode.clone(),
-            body,
-            is_writer,
-            caching,
-            awaited_at,
-            was_closed,
-        })
+        let (inode, awaited_at) = (inode.clone(), Mutex::default());
+        Arc::new(Self { id, files, inode, body, is_writer, caching, awaited_at, entry })
+    }
+
+    fn was_closed(&self) -> bool {
+        self.entry.word(WAS_CLOSED) != 0
     }
 
     /// Marks a new, empty file as changed, so that it is published even if nothing is written.
@@ -86,6 +117,7 @@ impl KvFile {
             self.files.discarded_files.add(1);
             tracing::warn!(file = ?self.files.values.name_of(path.as_ref()), "what was not synced is discarded: {failure}");
             status.failure = Some(failure);
+            status.stash();
         }
     }
 
@@ -113,7 +145,7 @@ impl KvFile {
         let mut data = self.body.data.write().await;
         let size = self.body.status.lock().stat.size;
         self.check_change(new_size(size))?;
-        let stage = data.staged(&self.files.values.staging, kept_bytes).await?;
+        let stage = self.body.staged(&mut data, &self.files.values.staging, kept_bytes).await?;
         if change(stage).await? {
             self.body.status.lock().note_change(self.id, stage.size());
         }
@@ -143,15 +175,20 @@ impl KvFile {
         if failure.is_some() || !is_dirty {
             return failure.map_or(Ok(()), Err);
         }
-        let stage = data.staged(&values.staging, u64::MAX).await?;
+        let stage = self.body.staged(&mut data, &values.staging, u64::MAX).await?;
         values.check_value_size(stage.size())?;
         let draft = stage.take_value().await?;
-        let (value, outcome) = values.publish(self.id, path, draft, attributes, must_last).await;
-        *data = Data::Value(value);
-        let (stat, mut status) = (outcome?, self.body.status.lock());
-        (status.stat, status.is_dirty) = (stat, false);
-        status.changers.clear();
-        Ok(())
+        let (lease, pin, outcome) =
+            values.publish(self.id, path, draft, attributes, must_last).await;
+        // The stage's entry still names the value's room, so the lease is kept until it has gone.
+        let value = OpenValue::hold(&values.staging, lease.clone(), pin).await;
+        self.body.replace_data(&mut data, Data::Value(value), |status| {
+            if let Ok(stat) = &outcome {
+                (status.stat, status.is_dirty) = (stat.clone(), false);
+                status.changers.clear();
+            }
+        });
+        outcome.map(drop)
     }
 
     async fn lock_path(&self) -> Option<(crate::path_locks::PathGuard<'_>, String)> {
@@ -184,7 +221,7 @@ impl KvFile {
         }
         {
             let (mut table, stat) = (self.files.table.lock(), self.body.stat());
-            self.inode.0.lock().stat = stat;
+            self.inode.change_stat(&self.files.stash, |own| *own = stat);
             let mut status = self.body.status.lock();
             (status.handles, status.writers) = (status.handles - 1, status.writers - 1);
             if status.writers == 0 {
@@ -199,6 +236,10 @@ impl KvFile {
 
 #[async_trait]
 impl OpenFile for KvFile {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
     fn caching(&self) -> Caching {
         self.caching
     }
@@ -207,11 +248,11 @@ impl OpenFile for KvFile {
         self.body.read(offset, len).await
     }
 
-    fn try_write(&self, position: Position, bytes: &[u8], may_use_disk: bool) -> bool {
+    fn try_write(&self, position: Position<'_>, bytes: &[u8], may_use_disk: bool) -> bool {
         let Ok(mut data) = self.body.data.try_write() else { return false };
         let Data::Staged(stage) = &mut *data else { return false };
         let range = position.range(bytes.len(), stage.size());
-        let is_done = !self.was_closed.load(Ordering::Relaxed)
+        let is_done = !self.was_closed()
             && self.check_change(range.end).is_ok()
             && stage.try_write(range.start, bytes, may_use_disk);
         if is_done {
@@ -220,18 +261,18 @@ impl OpenFile for KvFile {
         is_done
     }
 
-    async fn write(&self, position: Position, bytes: &[u8]) -> Result<()> {
+    async fn write(&self, position: Position<'_>, bytes: &[u8]) -> Result<()> {
         let end = |size| position.range(bytes.len(), size).end;
         let write = async |stage: &mut Stage| {
             stage.write(position.range(bytes.len(), stage.size()).start, bytes).await.map(|()| true)
         };
         self.change(u64::MAX, end, write).await.inspect_err(|error| self.abandon(error.clone()))?;
         match position {
-            _ if !self.was_closed.load(Ordering::Relaxed) => {}
+            _ if !self.was_closed() => {}
             // A mapping's pages are written as it ends, and the file's release may follow at once.
             Position::Mapped(_) => self.hold_readers(RELEASED_WITHIN).await,
-            Position::At(_) | Position::End => {
-                self.was_closed.store(false, Ordering::Relaxed);
+            Position::At(_) | Position::End(_) => {
+                self.entry.set_word(WAS_CLOSED, 0);
                 self.hold_readers(Duration::ZERO).await;
             }
         }
@@ -268,8 +309,12 @@ impl OpenFile for KvFile {
     }
 
     fn clear_set_id(&self) {
-        let access = &mut self.body.status.lock().stat.attributes.access;
-        access.mode = access.mode_without_set_id();
+        let mut status = self.body.status.lock();
+        let access = &mut status.stat.attributes.access;
+        let mode = access.mode_without_set_id();
+        if std::mem::replace(&mut access.mode, mode) != mode {
+            status.stash();
+        }
     }
 
     async fn sync(&self) -> Result<()> {
@@ -290,7 +335,7 @@ impl OpenFile for KvFile {
             self.abandon(Error::Invalid("a writer of the file was killed".into()));
             return Ok(());
         }
-        self.was_closed.store(true, Ordering::Relaxed);
+        self.entry.set_word(WAS_CLOSED, 1);
         let (failure, size) = {
             let status = self.body.status.lock();
             (status.failure.clone().filter(|_| self.is_writer), status.stat.size)

@@ -14,9 +14,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
+use tierio_io::stash::{Stash, StashEntry};
 use tierio_types::error::{Error, Result};
 
 use super::body::FileBody;
+use super::stashed::StashedKvInode;
 use crate::inodes::{InodeId, Inodes, ROOT_INODE, number_at};
 use crate::live_names::{LiveNames, Paths};
 use crate::store::{Found, Intent, Name, Shape, Stat};
@@ -44,19 +46,20 @@ struct Contention {
     joining: Vec<u32>,
 }
 
-pub struct KvInode(pub Mutex<KvInodeState>);
+pub struct KvInode(Mutex<KvInodeState>);
 
-pub struct KvInodeState {
+struct KvInodeState {
     id: InodeId,
-    pub dentry: Arc<Dentry>,
+    dentry: Arc<Dentry>,
     /// The path as it was looked up, for an open that a rename or removal has overtaken.
     path: PathBuf,
     /// The last known attributes. While the file is open, its body has the current ones.
-    pub stat: Stat,
-    pub body: Weak<FileBody>,
+    stat: Stat,
+    body: Weak<FileBody>,
     /// What the kernel has cached may be of another value.
     is_stale: bool,
     was_written: bool,
+    entry: Option<StashEntry>,
 }
 
 /// What an open is to do.
@@ -73,6 +76,9 @@ pub struct KvInodes {
     pub directory_renames: usize,
     /// The contended names, by path, since a rename may change the dentry between two tries.
     contended: HashMap<PathBuf, Contention>,
+    /// The directories that `mkdir` has made, by the keys of their paths.
+    made: HashMap<u64, (Arc<Dentry>, StashEntry)>,
+    stash: Stash,
 }
 
 impl AsRef<Paths> for Dentry {
@@ -82,7 +88,7 @@ impl AsRef<Paths> for Dentry {
 }
 
 impl Dentry {
-    fn new(is_directory: bool) -> Arc<Self> {
+    pub fn new(is_directory: bool) -> Arc<Self> {
         Arc::new(Self { paths: Paths::default(), is_directory, state: Mutex::default() })
     }
 
@@ -110,6 +116,21 @@ impl Dentry {
     }
 }
 
+impl KvInodeState {
+    /// Returns the key under which the stash has the inode.
+    fn stash(&mut self, stash: &Stash) -> u64 {
+        let stashed = StashedKvInode {
+            dentry: self.dentry.paths.key(stash),
+            path: self.path.clone().into(),
+            is_directory: self.dentry.is_directory,
+            size: self.stat.size,
+            attributes: self.stat.attributes.into(),
+        };
+        self.entry.iter_mut().for_each(|entry| entry.set(&stashed));
+        self.entry.get_or_insert_with(|| stash.add(&stashed)).id()
+    }
+}
+
 impl KvInode {
     fn new(id: InodeId, dentry: Arc<Dentry>, path: &Path, stat: Stat) -> Arc<Self> {
         Arc::new(Self(
@@ -121,9 +142,34 @@ impl KvInode {
                 body: Weak::new(),
                 is_stale: false,
                 was_written: false,
+                entry: None,
             }
             .into(),
         ))
+    }
+
+    /// Makes the inode that `entry` describes. [`KvInodes::resume`] gives it its number.
+    pub fn resume(entry: StashEntry, dentry: Arc<Dentry>, path: &Path, stat: Stat) -> Arc<Self> {
+        let inode = Self::new(number_at(path), dentry, path, stat);
+        inode.0.lock().entry = Some(entry);
+        inode
+    }
+
+    pub fn id(&self) -> InodeId {
+        self.0.lock().id
+    }
+
+    pub fn dentry(&self) -> Arc<Dentry> {
+        self.0.lock().dentry.clone()
+    }
+
+    /// Changes the attributes that the inode has while it is not open.
+    pub fn change_stat(&self, stash: &Stash, change: impl FnOnce(&mut Stat)) {
+        let mut state = self.0.lock();
+        change(&mut state.stat);
+        if state.id != ROOT_INODE {
+            state.stash(stash);
+        }
     }
 
     pub fn body(&self) -> Option<Arc<FileBody>> {
@@ -140,7 +186,7 @@ impl KvInode {
     }
 
     /// Returns whether the kernel must drop what it has cached.
-    pub fn bind(&self, body: &Arc<FileBody>) -> bool {
+    pub fn bind(&self, body: &Arc<FileBody>, stash: &Stash) -> bool {
         let (mut state, stat) = (self.0.lock(), body.stat());
         if state.body.as_ptr() == Arc::as_ptr(body) {
             return false;
@@ -149,22 +195,43 @@ impl KvInode {
         (state.dentry, state.was_written) = (body.dentry.clone(), body.is_written);
         let is_stale = state.is_stale || state.stat.version != stat.version || body.is_written;
         (state.body, state.stat, state.is_stale) = (Arc::downgrade(body), stat, body.is_written);
+        state.stash(stash);
         is_stale
     }
 }
 
 impl KvInodes {
-    pub fn new(root: Stat) -> Self {
+    pub fn new(root: Stat, stash: Stash) -> Self {
         let (dentry, mut names) = (Dentry::new(true), LiveNames::default());
         names.insert(PathBuf::new(), &dentry);
-        let inodes = Inodes::new(KvInode::new(ROOT_INODE, dentry, Path::new(""), root));
+        let inodes =
+            Inodes::new(KvInode::new(ROOT_INODE, dentry, Path::new(""), root), stash.clone());
         Self {
             inodes,
             names,
             drafts: HashMap::new(),
             directory_renames: 0,
             contended: HashMap::new(),
+            made: HashMap::new(),
+            stash,
         }
+    }
+
+    /// Gives the predecessor's inodes their numbers. `by_key` has them by their keys in the stash.
+    pub fn resume(&mut self, by_key: &HashMap<u64, Arc<KvInode>>) {
+        self.inodes.resume(|id, key| {
+            let inode = by_key.get(&key)?;
+            inode.0.lock().id = id;
+            inode.dentry().state.lock().inode = Arc::downgrade(inode);
+            Some(inode.clone())
+        });
+    }
+
+    pub fn note_made(&mut self, directory: Arc<Dentry>, entry: StashEntry) {
+        if self.made.len() == self.made.capacity() {
+            self.made.retain(|_, (directory, _)| directory.paths.first().is_some());
+        }
+        self.made.insert(directory.paths.key(&self.stash), (directory, entry));
     }
 
     pub fn path(&self, id: InodeId) -> Result<PathBuf> {
@@ -221,8 +288,8 @@ impl KvInodes {
     }
 
     fn count(&mut self, inode: &Arc<KvInode>) -> Found {
-        let wanted = inode.0.lock().id;
-        let id = self.inodes.remember(wanted, inode);
+        let key = inode.0.lock().stash(&self.stash);
+        let id = self.inodes.remember(inode.id(), inode, key);
         inode.0.lock().id = id;
         (id, inode.stat())
     }

@@ -18,6 +18,8 @@ mod inodes;
 mod pooled;
 mod pooled_directories;
 mod reading;
+mod resuming;
+mod stashed;
 mod store;
 mod value;
 

@@ -1,6 +1,7 @@
 //! A namespace as the store of a writable mount: its values and directories, and the drafts beside
 //! them.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,6 +12,7 @@ use async_trait::async_trait;
 use chrono::Utc;
 use parking_lot::Mutex;
 use rustix::io::Errno;
+use tierio_io::stash::{Stash, StashEntry};
 use tierio_kv::mounts::spelling;
 use tierio_pool::ReplicatedKv;
 use tierio_types::attributes::{Attributes, Change};
@@ -21,18 +23,22 @@ use tierio_types::error::{Error, Result};
 use super::body::{Data, FileBody};
 use super::file::KvFile;
 use super::inodes::{KvInode, KvInodes, OpenPlan};
+use super::resuming::Resumption;
+use super::stashed::StashedDirectory;
 use super::{NamespaceFiles, text_of};
 use crate::WriteArea;
+use crate::inherited_names::MoveUnderWay;
 use crate::inodes::{InodeId, number_at};
 use crate::path_locks::{PathGuard, PathLocks, Reach};
-use crate::staging::Stage;
+use crate::staging::{InheritedBytes, Stage};
 use crate::store::{
-    Creation, Cursor, Found, Intent, Name, Names, OpenFile, Shape, Space, Stat, Store,
+    Creation, Cursor, Found, Intent, Name, Names, OpenFile, OpenFiles, Shape, Space, Stat, Store,
 };
 
 pub struct KvFiles {
     this: Weak<Self>,
     pub(super) values: NamespaceFiles,
+    pub(super) stash: Stash,
     pub(super) table: Mutex<KvInodes>,
     /// Held while a name is changed, a draft is published, or a writer takes its first bytes.
     pub(super) paths: PathLocks,
@@ -53,13 +59,16 @@ impl KvFiles {
         name: &str,
         keeps: bool,
         ttl: Duration,
+        stash: Stash,
     ) -> Result<Arc<Self>> {
         let values = NamespaceFiles::open(area, kv, name, keeps).await?;
-        let table = KvInodes::new(values.stat_anywhere("").await.ok_or(Errno::NOENT)?).into();
+        let root = values.stat_anywhere("").await.ok_or(Errno::NOENT)?;
+        let table = KvInodes::new(root, stash.clone()).into();
         let (paths, discarded_files, is_stopping) = Default::default();
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             values,
+            stash,
             table,
             paths,
             discarded_files,
@@ -187,7 +196,13 @@ impl KvFiles {
                         (None, None) if intent.writes => return Err(table.contend(&path, intent)),
                         (None, None) => return Err(Errno::NOENT.into()),
                     };
-                    let body = FileBody::new(dentry, stat, data, intent.writes || intent.truncates);
+                    let body = FileBody::new(
+                        &self.stash,
+                        dentry,
+                        stat,
+                        data,
+                        intent.writes || intent.truncates,
+                    );
                     return self.attach(table, inode, body, intent);
                 }
                 path
@@ -204,6 +219,10 @@ impl KvFiles {
 
     fn empty(&self) -> Data {
         Data::Staged(Stage::in_memory(&self.values.staging))
+    }
+
+    fn announce_move(&self, from: &Path, to: Option<&Path>) -> Option<StashEntry> {
+        MoveUnderWay::announce(&self.stash, &self.table.lock().names, from, to)
     }
 
     async fn rename_locked(&self, from: &Path, to: &Path, may_replace: bool) -> Result<()> {
@@ -226,6 +245,11 @@ impl KvFiles {
 
 #[async_trait]
 impl Store for KvFiles {
+    async fn start(&self, inherited: &InheritedBytes, open_files: &HashSet<u64>) -> OpenFiles {
+        let Some(this) = self.this.upgrade() else { return OpenFiles::new() };
+        Resumption::run(&this, inherited, open_files).await
+    }
+
     fn has_one_inode_per_file(&self) -> bool {
         false
     }
@@ -283,9 +307,6 @@ impl Store for KvFiles {
         self.table.lock().inodes.forget(inode, lookups);
     }
 
-    /// Nothing evicts a KV file by its object.
-    fn forget_pages(&self) {}
-
     /// Only a directory is refreshed, since a file's lookup has just done that.
     async fn stat(&self, inode: InodeId) -> Result<Stat> {
         let inode = self.inode(inode)?;
@@ -294,7 +315,7 @@ impl Store for KvFiles {
             current
                 .into_iter()
                 .filter(|it| it.shape == Shape::Directory)
-                .for_each(|it| inode.0.lock().stat = it);
+                .for_each(|it| inode.change_stat(&self.stash, |own| *own = it));
         }
         Ok(inode.stat())
     }
@@ -347,7 +368,7 @@ impl Store for KvFiles {
         let (stat, dentry) =
             (Stat::new(Shape::File, 0, attributes, u64::MAX), table.dentry(&path, false));
         let ((id, _), inode) = table.add(&dentry, &path, stat.clone());
-        let body = FileBody::new(dentry, stat, self.empty(), true);
+        let body = FileBody::new(&self.stash, dentry, stat, self.empty(), true);
         let file = self.attach(table, &inode, body, Intent { writes: true, ..intent })?;
         file.note_emptied();
         self.values.touch_parent_of(text_of(&path)?);
@@ -361,7 +382,11 @@ impl Store for KvFiles {
         let access = self.access_in(name.0, creation, true)?;
         let (_turn, path) = self.lock_new_name(name).await?;
         let stat = self.values.make_directory(text_of(&path)?, access).await?;
-        Ok(self.table.lock().find(&path, stat))
+        let mut table = self.table.lock();
+        let dentry = table.dentry(&path, true);
+        let made = StashedDirectory { dentry: dentry.paths.key(&self.stash), access };
+        table.note_made(dentry, self.stash.add(&made));
+        Ok(table.find(&path, stat))
     }
 
     async fn link(&self, _inode: InodeId, _name: Name<'_>) -> Result<Found> {
@@ -371,8 +396,11 @@ impl Store for KvFiles {
     async fn remove(&self, name: Name<'_>, is_directory: bool) -> Result<()> {
         let reach = if is_directory { Reach::Tree } else { Reach::Itself };
         let (_turn, [path]) = self.lock(reach, |table| Ok([table.path_of(name)?])).await?;
+        if is_directory && self.has_drafts_under(&path) {
+            return Err(Errno::NOTEMPTY.into());
+        }
+        let _under_way = self.announce_move(&path, None);
         match text_of(&path)? {
-            _ if is_directory && self.has_drafts_under(&path) => return Err(Errno::NOTEMPTY.into()),
             text if is_directory => self.values.remove_directory(text).await?,
             text if self.is_in_namespace(&path).await? => self.values.remove_file(text).await?,
             text => self.values.touch_parent_of(text),
@@ -388,6 +416,7 @@ impl Store for KvFiles {
         if self.has_drafts_under(&new) {
             return Err(Errno::NOTEMPTY.into());
         }
+        let _under_way = self.announce_move(&old, Some(&new));
         self.rename_locked(&old, &new, may_replace).await?;
         self.table.lock().names.rename(&old, &new);
         Ok(())
@@ -408,14 +437,15 @@ impl Store for KvFiles {
         {
             stored = Some(self.values.change_attributes(text_of(path)?, change).await?.attributes);
         }
-        let (own, dentry) = (inode.body(), inode.0.lock().dentry.clone());
-        for body in dentry.drafts().into_iter().map(|(body, _)| body).chain(own) {
-            body.status.lock().stat.attributes.apply(change);
+        for body in inode.dentry().drafts().into_iter().map(|(body, _)| body).chain(inode.body()) {
+            let mut status = body.status.lock();
+            status.stat.attributes.apply(change);
+            status.stash();
         }
-        let mut state = inode.0.lock();
-        state.stat.attributes.apply(change);
-        state.stat.attributes = stored.unwrap_or(state.stat.attributes);
-        drop(state);
+        inode.change_stat(&self.stash, |stat| {
+            stat.attributes.apply(change);
+            stat.attributes = stored.unwrap_or(stat.attributes);
+        });
         Ok(inode.stat())
     }
 

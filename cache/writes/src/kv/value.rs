@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tierio_files::{Lendable, Piece};
 use tierio_io::arena::Lease;
+use tierio_io::stash::StashEntry;
 use tierio_io::to_usize;
 use tierio_kv::{Kv, OwnPins};
 use tierio_types::error::Result;
@@ -22,9 +23,11 @@ impl Drop for Pin {
 }
 
 enum ValueBytes {
-    Lent(Arc<Lease>, #[expect(dead_code, reason = "held for its count")] Held),
-    /// The value has been copied to the disk, so that open files are not limited by memory.
-    Spilled(Stage),
+    /// The entry comes first, so that it is dropped before the room that it names.
+    Lent { _entry: StashEntry, id: u64, value: Arc<Lease>, _held: Held },
+    /// The value has been copied to the disk, so that open files are not limited by memory, or out
+    /// of an earlier process.
+    Copied(Stage),
 }
 
 pub struct OpenValue {
@@ -35,15 +38,29 @@ pub struct OpenValue {
 impl OpenValue {
     pub async fn hold(staging: &Arc<Staging>, value: Arc<Lease>, pin: Option<Pin>) -> Arc<Self> {
         let is_crowded = staging.should_spill(0);
-        let held = Held::new(staging.clone(), value.bytes());
-        let mut open = Self { bytes: ValueBytes::Lent(value, held), _pin: pin };
+        let (id, _held) = (fastrand::u64(..), Held::new(staging.clone(), value.bytes()));
+        let bytes = ValueBytes::Lent { _entry: staging.stash_value(id, &value), id, value, _held };
+        let mut open = Self { bytes, _pin: pin };
         if is_crowded {
             let mut stage = Stage::on_disk(staging);
             if stage.fill_from(&open, u64::MAX).await.is_ok() {
-                open.bytes = ValueBytes::Spilled(stage);
+                open.bytes = ValueBytes::Copied(stage);
             }
         }
         Arc::new(open)
+    }
+
+    /// The value that an earlier process had open, whose bytes are in `stage` by now.
+    pub fn resume(stage: Stage) -> Arc<Self> {
+        Arc::new(Self { bytes: ValueBytes::Copied(stage), _pin: None })
+    }
+
+    /// The id under which the stash has the bytes.
+    pub fn id(&self) -> u64 {
+        match &self.bytes {
+            ValueBytes::Lent { id, .. } => *id,
+            ValueBytes::Copied(stage) => stage.id(),
+        }
     }
 }
 
@@ -51,15 +68,15 @@ impl OpenValue {
 impl Content for OpenValue {
     fn size(&self) -> u64 {
         match &self.bytes {
-            ValueBytes::Lent(value, _) => value.bytes() as u64,
-            ValueBytes::Spilled(stage) => stage.size(),
+            ValueBytes::Lent { value, .. } => value.bytes() as u64,
+            ValueBytes::Copied(stage) => stage.size(),
         }
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>> {
         let value = match &self.bytes {
-            ValueBytes::Lent(value, _) => value,
-            ValueBytes::Spilled(stage) => return stage.read(offset, len).await,
+            ValueBytes::Lent { value, .. } => value,
+            ValueBytes::Copied(stage) => return stage.read(offset, len).await,
         };
         let mut start = to_usize(offset).min(value.bytes());
         let pieces = value.chunks(start..value.bytes().min(start + len)).map(|chunk| {
@@ -70,7 +87,7 @@ impl Content for OpenValue {
     }
 
     fn lendable(&self) -> Option<Lendable> {
-        let ValueBytes::Lent(value, _) = &self.bytes else { return None };
+        let ValueBytes::Lent { value, .. } = &self.bytes else { return None };
         Some(Lendable::Value(value.clone()))
     }
 }

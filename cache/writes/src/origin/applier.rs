@@ -132,6 +132,7 @@ impl Applier {
             return Ok(Vec::new());
         };
         inode.state.lock().remote.expected.may_be_torn |= overwrites;
+        inode.stash();
         // An open record's bytes keep changing, so a restart knows the upload only by its digest.
         if overwrites || !copy.is_sealed.load(std::sync::atomic::Ordering::Relaxed) {
             self.recorder.update_all([RecordSubject::Copy(copy.clone())]).await;
@@ -276,14 +277,18 @@ impl Applier {
             return Vec::new();
         };
         tree.keep_recent(&inode);
+        let is_queued = tree.queue.last_upload_of(&inode).is_some_and(|(last, _)| last != serial);
         let mut state = inode.state.lock();
+        state.bytes.is_queued = is_queued;
         state.links = entry.details.map_or(1, |details| details.links);
         state.bytes.is_edited |= state.remote.uploaded_at.is_some() && state.kernel.writers > 0;
         state.remote.expected = Expected { earlier: vec![own], ..Expected::default() };
         state.remote.follow(entry);
         (state.remote.uploaded_at, state.diverted_to) = (Some(Instant::now()), aside.clone());
         drop(state);
-        aside.map_or_else(Vec::new, |aside| self.divert(&mut tree, serial, path, &aside))
+        let diverted = aside.map(|aside| self.divert(&mut tree, serial, path, &aside));
+        inode.stash();
+        diverted.unwrap_or_default()
     }
 
     pub fn divert(

@@ -93,7 +93,9 @@ impl Copies {
         let mut tree = self.tree.lock();
         let mut state = inode.state.lock();
         state.remote.expected.earlier.extend(found);
-        (state.bytes.copy, state.bytes.is_edited) = (Some(copy.clone()), true);
+        let _freed_once_stashed = state.bytes.copy.replace(copy.clone());
+        state.bytes.is_edited = true;
+        state.stash(&inode.shape);
         tree.written.insert(inode);
         Ok(copy)
     }
@@ -167,6 +169,7 @@ impl Copies {
         let reader = (state.kernel.handles > 0).then(|| self.view.reader(&place, &current).ok());
         (state.bytes.copy, state.bytes.is_edited) = (None, false);
         state.bytes.reader = reader.flatten().map(Arc::new);
+        state.stash(&inode.shape);
     }
 
     fn object_at(&self, path: &Path, entry: &Entry) -> Option<Object> {
@@ -225,5 +228,20 @@ impl Copies {
             state.bytes.reader = self.view.reader(path, &new).ok().map(Arc::new);
         }
         state.remote.follow(new);
+        state.stash(&inode.shape);
+    }
+
+    /// Follows the inode to what the origin has at `path`, unless somebody has changed its bytes.
+    pub async fn follow_if_same(&self, inode: &Inode, path: &Path) {
+        let link = &self.view.link;
+        let Ok(Some(new)) = link.stat(path).await else { return };
+        let known = inode.state.lock().remote.tag().map(String::from);
+        let is_same = match new.version() {
+            Some(new) => known.is_some_and(|known| link.same_content(&known, &new.tag)),
+            None => inode.shape == (&new.kind).into(),
+        };
+        if is_same {
+            self.follow_inode(inode, path, new).await;
+        }
     }
 }

@@ -8,7 +8,9 @@ use std::time::Instant;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use tierio_files::{Lendable, Piece};
+use tierio_io::stash::{StashEntry, Stashed};
 use tierio_io::to_usize;
 use tierio_types::counter::Counter;
 use tierio_types::error::{Error, Result};
@@ -21,13 +23,33 @@ use super::pending::Order;
 use super::recorder::Sealing;
 use super::saving::Reason;
 use crate::staging::{Phase, Stage, WorkingCopy};
-use crate::store::{Allocation, Caching, Close, Content, Intent, OpenFile, Position};
+use crate::store::{Allocation, Caching, Close, Content, Intent, OpenFile, Position, Shape};
 
 /// The largest file that is copied to keep uploads in order. A larger database could not be copied
 /// for each transaction.
 const MAX_RECOPIED_BYTES: u64 = 1 << 20;
 
+/// The entry's word that says whether the origin has let the file be read.
+const HAS_READ: usize = 0;
+/// The entry's word with the two flags below.
+const FLAGS: usize = 1;
+const IS_KEPT_WHOLE: u64 = 1;
+const HAS_FAILED: u64 = 2;
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedFile {
+    /// The key of its inode.
+    pub key: u64,
+    is_writer: bool,
+    caching: Caching,
+}
+
+impl Stashed for StashedFile {
+    const KIND: [u8; 8] = *b"or-file ";
+}
+
 pub struct OriginFile {
+    entry: StashEntry,
     files: Arc<OriginFiles>,
     inode: Arc<Inode>,
     is_writer: bool,
@@ -75,23 +97,67 @@ impl OriginFile {
             state.bytes.reader =
                 Some(checked.map_or_else(|| files.view.open_file(&place, &entry), Ok)?.into());
         }
-        let caching = state.add_handle(intent);
-        drop((state, tree));
-        let (is_kept_whole, failure, mapped_bytes) = Default::default();
-        let (files, is_writer) = (files.clone(), intent.writes || intent.truncates);
-        let file = Self {
-            files,
-            inode: inode.clone(),
-            is_writer,
-            caching,
-            is_kept_whole,
-            failure,
-            mapped_bytes,
-        };
+        let is_writer = intent.writes || intent.truncates;
+        let caching = state.choose_caching(intent);
+        state.add_handle(is_writer, caching);
+        drop(state);
+        let stashed = StashedFile { key: inode.begin_stashing(&tree.stash), is_writer, caching };
+        let entry = tree.stash.add(&stashed);
+        drop(tree);
+        let file = Self::new(files.clone(), inode.clone(), entry, &stashed);
         if turn.is_some() {
             file.start_afresh();
         }
-        Ok(Arc::new(file))
+        Ok(file)
+    }
+
+    /// Takes over a file that an earlier process had open.
+    pub fn resume(
+        files: Arc<OriginFiles>,
+        inode: Arc<Inode>,
+        entry: StashEntry,
+        stashed: &StashedFile,
+    ) -> Arc<Self> {
+        let mut state = inode.state.lock();
+        state.add_handle(stashed.is_writer, stashed.caching);
+        state
+            .bytes
+            .reader
+            .iter()
+            .filter(|_| entry.word(HAS_READ) != 0)
+            .for_each(|it| it.assume_access());
+        drop(state);
+        Self::new(files, inode, entry, stashed)
+    }
+
+    fn new(
+        files: Arc<OriginFiles>,
+        inode: Arc<Inode>,
+        entry: StashEntry,
+        stashed: &StashedFile,
+    ) -> Arc<Self> {
+        let has_flag = |flag| entry.word(FLAGS) & flag != 0;
+        let failure = || Error::Invalid("its last write has failed".into());
+        Arc::new(Self {
+            files,
+            inode,
+            is_writer: stashed.is_writer,
+            caching: stashed.caching,
+            is_kept_whole: has_flag(IS_KEPT_WHOLE).into(),
+            failure: has_flag(HAS_FAILED).then(failure).into(),
+            mapped_bytes: Counter::default(),
+            entry,
+        })
+    }
+
+    /// Notes how the last write has ended, and returns what was noted before.
+    fn replace_failure(&self, new: Option<Error>) -> Option<Error> {
+        let mut failure = self.failure.lock();
+        let is_kept_whole = self.is_kept_whole.load(Ordering::Relaxed);
+        let flags =
+            u64::from(is_kept_whole) * IS_KEPT_WHOLE + u64::from(new.is_some()) * HAS_FAILED;
+        self.entry.set_word(FLAGS, flags);
+        std::mem::replace(&mut failure, new)
     }
 
     /// Truncates the file by giving it a new working copy. The old bytes stay with the uploads that
@@ -103,8 +169,10 @@ impl OriginFile {
             state.note_replaced(self.is_kept_whole.load(Ordering::Relaxed));
         }
         let copy = WorkingCopy::new(self.files.applier().copies.new_stage());
-        (state.bytes.copy, state.bytes.reader, state.bytes.is_edited) = (Some(copy), None, false);
+        let _freed_once_stashed = state.bytes.copy.replace(copy);
+        (state.bytes.reader, state.bytes.is_edited) = (None, false);
         state.note_change(0, 0);
+        state.stash(&Shape::File);
         tree.written.insert(&self.inode);
         self.files.has_unsaved.notify_one();
     }
@@ -186,19 +254,22 @@ impl OriginFile {
 }
 
 impl InodeState {
-    /// Counts a handle and chooses its caching. Handles and mappings stay coherent through the page
-    /// cache. A write-only handle that is alone bypasses it to spare a copy, as do all opened
-    /// meanwhile.
-    fn add_handle(&mut self, intent: Intent) -> Caching {
-        let (kernel, is_writer) = (&mut self.kernel, intent.writes || intent.truncates);
+    /// Handles and mappings stay coherent through the page cache. A write-only handle that is alone
+    /// bypasses it to spare a copy, as do all opened meanwhile.
+    fn choose_caching(&mut self, intent: Intent) -> Caching {
+        let kernel = &mut self.kernel;
         let bypasses =
             kernel.bypassing_writers > 0 || (!intent.reads && kernel.caching_handles == 0);
+        Caching { bypasses, refills: std::mem::take(&mut kernel.has_stale_pages) || bypasses }
+    }
+
+    fn add_handle(&mut self, is_writer: bool, Caching { bypasses, .. }: Caching) {
+        let kernel = &mut self.kernel;
         kernel.handles += 1;
         kernel.writers += usize::from(is_writer);
         kernel.bypassing_writers += usize::from(bypasses && is_writer);
         kernel.caching_handles += usize::from(!bypasses);
         kernel.was_opened = true;
-        Caching { bypasses, refills: std::mem::take(&mut kernel.has_stale_pages) || bypasses }
     }
 
     fn note_replaced(&mut self, is_kept_whole: bool) {
@@ -207,6 +278,7 @@ impl InodeState {
     }
 
     fn note_change(&mut self, from: u64, size: u64) {
+        let mut is_news = self.bytes.unsaved.is_none();
         let new = || Unsaved { since: Instant::now(), from, order: Order::Free };
         let unsaved = self.bytes.unsaved.get_or_insert_with(new);
         unsaved.from = unsaved.from.min(from);
@@ -217,21 +289,31 @@ impl InodeState {
         self.attributes.note_modified();
         if let Some(xattrs) = self.xattrs.as_mut().filter(|it| it.get(CAPABILITIES).is_some()) {
             Arc::make_mut(xattrs).set(CAPABILITIES.as_ref(), None, 0);
+            is_news = true;
         }
+        if is_news { self.stash(&Shape::File) } else { self.stash_time_of_write() }
     }
 }
 
 #[async_trait]
 impl OpenFile for OriginFile {
+    fn id(&self) -> u64 {
+        self.entry.id()
+    }
+
     fn caching(&self) -> Caching {
         self.caching
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>> {
-        Current(&self.files.applier().copies, &self.inode).read(offset, len).await
+        let pieces = Current(&self.files.applier().copies, &self.inode).read(offset, len).await?;
+        if !pieces.is_empty() {
+            self.entry.set_word(HAS_READ, 1);
+        }
+        Ok(pieces)
     }
 
-    fn try_write(&self, position: Position, bytes: &[u8], may_use_disk: bool) -> bool {
+    fn try_write(&self, position: Position<'_>, bytes: &[u8], may_use_disk: bool) -> bool {
         let write = || {
             let _turn = self.inode.writing.try_lock().ok()?;
             let copy = {
@@ -246,13 +328,13 @@ impl OpenFile for OriginFile {
             stage.may_overdraw = false;
             stage.try_write(range.start, bytes, may_use_disk).then_some(())?;
             self.inode.state.lock().note_change(range.start.min(old_size), stage.size());
-            *self.failure.lock() = None;
+            self.replace_failure(None);
             Some(())
         };
         write().is_some()
     }
 
-    async fn write(&self, position: Position, bytes: &[u8]) -> Result<()> {
+    async fn write(&self, position: Position<'_>, bytes: &[u8]) -> Result<()> {
         let range = |size| {
             let range = position.range(bytes.len(), size);
             self.check_size(range.end).map(|()| range)
@@ -260,7 +342,7 @@ impl OpenFile for OriginFile {
         let write = async |stage: &mut Stage, offset| stage.write(offset, bytes).await;
         let outcome =
             self.change(range, Range::clone, matches!(position, Position::Mapped(_)), write).await;
-        *self.failure.lock() = outcome.clone().err();
+        self.replace_failure(outcome.clone().err());
         outcome
     }
 
@@ -307,8 +389,12 @@ impl OpenFile for OriginFile {
     }
 
     fn clear_set_id(&self) {
-        let access = &mut self.inode.state.lock().attributes.access;
-        access.mode = access.mode_without_set_id();
+        let mut state = self.inode.state.lock();
+        let access = &mut state.attributes.access;
+        let mode = access.mode_without_set_id();
+        if std::mem::replace(&mut access.mode, mode) != mode {
+            state.stash(&Shape::File);
+        }
     }
 
     async fn sync(&self) -> Result<()> {
@@ -321,11 +407,11 @@ impl OpenFile for OriginFile {
     }
 
     async fn close(&self, Close { has_written, is_killed }: Close) -> Result<()> {
-        let failure = self.failure.lock().take();
-        if self.minds_a_kill()
-            && (is_killed || failure.is_some())
-            && self.files.set_aside(&self.inode, true).await
-        {
+        let is_unfinished = is_killed || self.failure.lock().is_some();
+        let is_set_aside =
+            self.minds_a_kill() && is_unfinished && self.files.set_aside(&self.inode, true).await;
+        let failure = self.replace_failure(None);
+        if is_set_aside {
             return failure.map_or(Ok(()), Err);
         }
         // A shell closes the descriptor that it has just duplicated, before anything is written.
@@ -343,6 +429,7 @@ impl OpenFile for OriginFile {
 
     fn keep_whole(&self) {
         self.is_kept_whole.store(true, Ordering::Relaxed);
+        self.entry.set_word(FLAGS, self.entry.word(FLAGS) | IS_KEPT_WHOLE);
         let is_new = !self.inode.is_known_beyond_mount();
         let mut state = self.inode.state.lock();
         if is_new {
@@ -351,6 +438,7 @@ impl OpenFile for OriginFile {
         if let Some(replaced) = &mut state.bytes.replaced {
             (replaced.is_kept_whole, replaced.size) = (true, replaced.size.filter(|_| !is_new));
         }
+        state.stash(&Shape::File);
     }
 
     async fn discard(&self) -> Result<()> {

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tierio_files::Reader;
+use tierio_io::stash::StashEntry;
 use tierio_link::Expected;
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Entry};
@@ -48,6 +50,8 @@ pub struct InodeState {
     pub diverted_to: Option<PathBuf>,
     /// Why the origin has not made its queued rename, for a program that waits.
     pub refusal: Option<tierio_types::error::Error>,
+    /// The key of its paths, and its entry, once a successor would need them. See `stashed.rs`.
+    pub stashed: Option<(u64, StashEntry)>,
 }
 
 /// What the origin has of an inode.
@@ -75,6 +79,8 @@ pub struct FileBytes {
     /// A reader of the origin's version, while the file is open.
     pub reader: Option<Arc<Reader>>,
     pub unsaved: Option<Unsaved>,
+    /// Saved changes have yet to reach the origin.
+    pub is_queued: bool,
     /// The size when it was last saved, or copied from the origin.
     pub saved_size: u64,
     /// The file was not written in one go, so it may well be opened for more.
@@ -117,7 +123,7 @@ pub struct KernelView {
 }
 
 /// Why a directory exists on the mount. A bucket has no real directories, so the mount keeps some.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub enum Presence {
     AsAtOrigin,
     /// Names in it were changed here, so it stays when its last key has gone.
@@ -155,6 +161,7 @@ impl Inode {
             lost_name: None,
             diverted_to: None,
             refusal: None,
+            stashed: None,
         };
         Arc::new(Self {
             paths: Paths::default(),

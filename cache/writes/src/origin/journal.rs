@@ -13,7 +13,7 @@ use tierio_local::report::{OwedStats, OwedTo};
 use super::pending::Serial;
 use super::record::{self, Destination, JournalRecord, RECORD, Recorded, TRACE, Trace};
 use super::uploader::Uploader;
-use crate::staging::{OWED, STAGED, Stage, Staging, WorkingCopy};
+use crate::staging::{OWED, STAGED, Stage, Staging, WorkingCopy, inherited_sizes};
 
 pub struct Journal {
     accounts: Mutex<BTreeMap<String, Arc<Account>>>,
@@ -71,6 +71,7 @@ impl Journal {
     /// Blocks. It fails only for a newer format.
     pub fn recover(staging: &Arc<Staging>) -> io::Result<Self> {
         let journal = Self { accounts: Mutex::default(), last_serial: 0.into() };
+        let open_sizes = inherited_sizes(&staging.stash);
         let files = staging.folder().read_dir().into_iter().flatten().flatten();
         for path in files.map(|file| file.path()).collect::<Vec<_>>() {
             let stem = path.file_stem().and_then(|stem| stem.to_str());
@@ -80,8 +81,11 @@ impl Journal {
             let is_missing =
                 |extension| matches!(path.with_extension(extension).try_exists(), Ok(false));
             let read = || record::read::<JournalRecord>(&path.with_extension(RECORD));
+            let open_size = open_sizes.get(&id).copied();
             match path.extension().and_then(|extension| extension.to_str()) {
-                Some(OWED) => match read().and_then(|record| restore(staging, id, record)) {
+                Some(OWED) => match read()
+                    .and_then(|record| restore(staging, id, record, open_size))
+                {
                     Ok(stored) => journal.store(stored),
                     Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
                     Err(error) => tracing::error!(
@@ -101,7 +105,7 @@ impl Journal {
                     }
                     Err(_) => drop(std::fs::remove_file(&path)),
                 },
-                Some(STAGED) => drop(std::fs::remove_file(&path)),
+                Some(STAGED) if open_size.is_none() => drop(std::fs::remove_file(&path)),
                 _ => {}
             }
         }
@@ -147,13 +151,24 @@ impl Journal {
     }
 }
 
-fn restore(staging: &Arc<Staging>, id: u64, mut record: JournalRecord) -> io::Result<StoredChange> {
+/// `open_size` is the file's size by the stash, if that has it.
+fn restore(
+    staging: &Arc<Staging>,
+    id: u64,
+    mut record: JournalRecord,
+    open_size: Option<u64>,
+) -> io::Result<StoredChange> {
     if record.is_open {
-        let data = staging.path_of(id, OWED).metadata()?;
-        (record.size, record.attributes.modified) = (data.len(), data.modified()?.into());
+        let path = staging.path_of(id, OWED);
+        let data = path.metadata()?;
+        (record.size, record.attributes.modified) =
+            (open_size.unwrap_or(data.len()), data.modified()?.into());
+        if record.size != data.len() {
+            std::fs::File::options().write(true).open(path)?.set_len(record.size)?;
+        }
     }
     let sums = (!record.is_open).then_some(&record.sums[..]);
-    let copy = WorkingCopy::new(Stage::found(staging, id, record.size, sums));
+    let copy = WorkingCopy::new(Stage::found(staging, id, OWED, record.size, sums));
     copy.is_sealed.store(!record.is_open, Ordering::Relaxed);
     *copy.recorded.try_lock().expect("nobody else has it yet") = Some(0);
     Ok(StoredChange { id, record, copy: Some(copy) })

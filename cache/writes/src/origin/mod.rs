@@ -13,6 +13,9 @@
 //! failed. If somebody else has changed the file at the origin, that is a *conflict*, and ours is
 //! *diverted* to a name beside theirs.
 //!
+//! What the journal lacks is in the stash, so that open files outlive the process (`stashed.rs`,
+//! `resuming.rs`).
+//!
 //! Locks are taken in this order: an inode's `writing`, `paths`, `at_origin`, a copy's `recorded`
 //! and its stage, the tree, an inode's state. Start with `saving.rs`, then `queue.rs` and
 //! `uploader.rs`.
@@ -32,10 +35,13 @@ mod queue;
 mod record;
 mod recorder;
 mod replay;
+mod resuming;
 mod saving;
+mod stashed;
 mod tree;
 mod uploader;
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -46,6 +52,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::View;
+use tierio_io::stash::Stash;
 use tierio_local::report::{OwedTo, UploadStats};
 use tierio_local::wire::WriteMode;
 use tierio_types::attributes::Change;
@@ -57,14 +64,16 @@ use tokio::sync::Notify;
 use crate::WriteArea;
 use crate::inodes::{InodeId, number_at};
 use crate::path_locks::PathLocks;
+use crate::staging::InheritedBytes;
 use crate::store::{
-    Creation, Cursor, Found, Intent, Name, Names, OpenFile, Shape, Space, Stat, Store,
+    Creation, Cursor, Found, Intent, Name, Names, OpenFile, OpenFiles, Shape, Space, Stat, Store,
 };
 use applier::Applier;
 use copies::Copies;
 use file::OriginFile;
 pub use journal::Journal;
 use recorder::Recorder;
+use resuming::{ChangeUnderWay, Resumption};
 use tree::Tree;
 use uploader::Uploader;
 
@@ -80,6 +89,8 @@ pub struct OriginFiles {
     uploader: Arc<Uploader>,
     /// Locks on the mount's own paths, held while a name is changed or a change to it is queued.
     paths: PathLocks,
+    /// What `Sink::mounting` gave when the journal's changes were made.
+    mounting: usize,
     has_unsaved: Notify,
     is_stopping: AtomicBool,
     discarded_files: Counter,
@@ -91,6 +102,7 @@ impl OriginFiles {
         area: &Arc<WriteArea>,
         view: Arc<View>,
         mode: WriteMode,
+        stash: Stash,
     ) -> Result<Arc<Self>> {
         let (link, staging) = (view.link.clone(), area.staging.clone());
         if mode == WriteMode::Back && staging.budget.is_none() {
@@ -98,10 +110,8 @@ impl OriginFiles {
             return Err(Error::Invalid(cause.into()));
         }
         let account = area.journal.account(&link.origin.home(), &view.stats().name);
-        let (tree, at_origin) = (
-            Arc::new(Mutex::new(Tree::new(link.clone(), view.root.clone()))),
-            Arc::<PathLocks>::default(),
-        );
+        let (tree, at_origin) =
+            (Arc::new(Mutex::new(Tree::new(&view, stash))), Arc::<PathLocks>::default());
         let recorder = Recorder {
             account: account.clone(),
             staging,
@@ -143,23 +153,21 @@ impl OriginFiles {
             uploaders.push(Arc::downgrade(&uploader));
             (uploader, stored)
         };
-        let mounting = stored.iter().map(|one| one.record.mounting).max();
+        let mounting = stored.iter().map(|one| one.record.mounting).max().unwrap_or(0);
         replay::replay(&tree, stored, !link.is_file_system()).await;
         let (paths, has_unsaved, is_stopping, discarded_files) = Default::default();
-        let files = Arc::new_cyclic(|this| Self {
+        Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             view,
             mode,
             tree,
             uploader,
             paths,
+            mounting,
             has_unsaved,
             is_stopping,
             discarded_files,
-        });
-        files.uploader.start(mounting.unwrap_or(0));
-        tokio::spawn(link.stop.clone().run_until_cancelled_owned(files.clone().keep_saving()));
-        Ok(files)
+        }))
     }
 
     fn applier(&self) -> &Applier {
@@ -211,6 +219,15 @@ impl OriginFiles {
         self.tree.lock().inodes.get(id)
     }
 
+    /// Runs a change that may give the file another version at the origin, and stashes the outcome.
+    async fn changing<T>(&self, inode: &Arc<inode::Inode>, change: impl Future<Output = T>) -> T {
+        let stash = self.tree.lock().stash.clone();
+        let _under_way = stash.add(&ChangeUnderWay(inode.paths.key(&stash)));
+        let outcome = change.await;
+        inode.stash();
+        outcome
+    }
+
     async fn open_inode(
         &self,
         inode: Arc<inode::Inode>,
@@ -222,6 +239,14 @@ impl OriginFiles {
 
 #[async_trait]
 impl Store for OriginFiles {
+    async fn start(&self, inherited: &InheritedBytes, open_files: &HashSet<u64>) -> OpenFiles {
+        let Some(this) = self.this.upgrade() else { return OpenFiles::new() };
+        let resumed = Resumption::run(&this, inherited, open_files).await;
+        self.uploader.start(self.mounting);
+        tokio::spawn(self.view.link.stop.clone().run_until_cancelled_owned(this.keep_saving()));
+        resumed
+    }
+
     fn has_one_inode_per_file(&self) -> bool {
         true
     }
@@ -262,10 +287,6 @@ impl Store for OriginFiles {
         self.tree.lock().inodes.forget(inode, lookups);
     }
 
-    fn forget_pages(&self) {
-        self.tree.lock().inodes.iter().for_each(|it| it.state.lock().kernel.has_stale_pages = true);
-    }
-
     async fn stat(&self, inode: InodeId) -> Result<Stat> {
         Ok(self.refreshed(inode).await?.stat())
     }
@@ -301,7 +322,7 @@ impl Store for OriginFiles {
     }
 
     async fn link(&self, inode: InodeId, name: Name<'_>) -> Result<Found> {
-        let inode = self.link_file(inode, name).await?;
+        let inode = self.changing(&self.inode(inode)?, self.link_file(inode, name)).await?;
         Ok(self.tree.lock().found(&inode))
     }
 
@@ -316,7 +337,7 @@ impl Store for OriginFiles {
     async fn change(&self, inode: InodeId, change: &Change) -> Result<Stat> {
         let inode = self.inode(inode)?;
         if *change != Change::default() {
-            self.change_node(&inode, change).await?;
+            self.changing(&inode, self.change_node(&inode, change)).await?;
         }
         Ok(inode.stat())
     }
@@ -339,7 +360,8 @@ impl Store for OriginFiles {
     }
 
     async fn set_xattr(&self, inode: InodeId, name: &OsStr, value: Option<&[u8]>) -> Result<()> {
-        self.set_xattr_of(&self.inode(inode)?, name, value).await
+        let inode = self.inode(inode)?;
+        self.changing(&inode, self.set_xattr_of(&inode, name, value)).await
     }
 
     async fn stop_writers(&self) {

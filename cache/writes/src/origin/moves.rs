@@ -119,16 +119,8 @@ impl Mover<'_> {
         let other = others.iter().find_map(|it| {
             self.applier.tree.lock().queue.path_at_origin(it).filter(|it| it != lost)
         });
-        let Some(other) = other.filter(|_| link.is_file_system()) else { return };
-        if let Ok(Some(new)) = link.stat(&other).await {
-            let known = inode.state.lock().remote.tag().map(String::from);
-            if new
-                .version()
-                .zip(known)
-                .is_none_or(|(new, known)| link.same_content(&known, &new.tag))
-            {
-                self.applier.copies.follow_inode(inode, &other, new).await;
-            }
+        if let Some(other) = other.filter(|_| link.is_file_system()) {
+            self.applier.copies.follow_if_same(inode, &other).await;
         }
     }
 
@@ -154,7 +146,13 @@ impl Mover<'_> {
             // An earlier attempt has done it, unless somebody else has removed the file.
             applier.view.catalog.outdate_all();
             let serial = self.queued.ok_or(Errno::NOENT);
+            if inode.shape == Shape::File && serial.is_ok() {
+                applier.copies.follow_if_same(inode, to).await;
+            }
             self.finish(|_| ()).await;
+            if inode.is_directory() && serial.is_ok() {
+                self.follow_files_in(inode).await;
+            }
             return Ok(serial.map(|_| Vec::new())?);
         };
         let is_taken = self.is_taken(to, &old, inode, replaced).await?;

@@ -10,6 +10,7 @@ use std::time::Instant;
 use chrono::Utc;
 use futures::StreamExt;
 use rustix::io::Errno;
+use tierio_io::stash::StashEntry;
 use tierio_local::wire::WriteMode;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::{Entry, Kind};
@@ -22,6 +23,7 @@ use super::moves::Mover;
 use super::pending::{Order, PendingAction, PendingChange, UploadProgress};
 use super::saving::Reason;
 use super::tree::Tree;
+use crate::inherited_names::MoveUnderWay;
 use crate::inodes::InodeId;
 use crate::path_locks::{PathGuard, Reach};
 use crate::staging::WorkingCopy;
@@ -255,6 +257,11 @@ impl OriginFiles {
         }
     }
 
+    fn announce_move(&self, from: &Path, to: Option<&Path>) -> Option<StashEntry> {
+        let tree = self.tree.lock();
+        MoveUnderWay::announce(&tree.stash, &tree.names, from, to)
+    }
+
     pub(super) async fn remove_node(&self, name: Name<'_>) -> Result<()> {
         self.save_if_linked(name).await?;
         let (_turn, [path]) =
@@ -265,6 +272,7 @@ impl OriginFiles {
         if inode.is_directory() {
             self.require_empty(&inode, &path, is_queued).await?;
         }
+        let _under_way = self.announce_move(&path, None);
         if !inode.is_known_beyond_mount() {
             self.tree.lock().unlink(&path);
         } else if is_queued {
@@ -276,6 +284,7 @@ impl OriginFiles {
         } else {
             Mover { applier: self.applier(), queued: None }.remove(&path, &inode).await?;
         }
+        inode.stash();
         self.applier().copies.put_away(&inode, 0).await;
         Ok(())
     }
@@ -304,9 +313,11 @@ impl OriginFiles {
             if replaced.is_some() && !may_replace {
                 return Err(Errno::EXIST.into());
             }
-            if inode.is_known_beyond_mount()
-                || !replaced.as_ref().is_some_and(|it| it.is_known_beyond_mount())
-            {
+            let is_kept = match self.tree.lock().queue.last_upload_of(&inode) {
+                Some((_, upload)) => upload.is_promised || self.mode == WriteMode::Through,
+                None => inode.is_known_beyond_mount(),
+            };
+            if is_kept || !replaced.as_ref().is_some_and(|it| it.is_known_beyond_mount()) {
                 break (turn, [old, new], inode, replaced);
             }
             // The origin must never be left with neither file, so this one is saved first, as on
@@ -320,6 +331,7 @@ impl OriginFiles {
             self.require_empty(replaced, &new, is_queued).await?;
         }
         let known = replaced.clone().filter(|it| it.is_known_beyond_mount());
+        let _under_way = self.announce_move(&old, Some(&new));
         if !inode.is_known_beyond_mount() {
             self.tree.lock().rename(&old, &new);
             inode.state.lock().bytes.unsaved.iter_mut().for_each(|it| it.order = Order::AfterAll);
@@ -335,7 +347,9 @@ impl OriginFiles {
             let mover = Mover { applier: self.applier(), queued: None };
             mover.rename(&old, &new, &inode, known.as_ref(), may_replace).await?;
         }
+        inode.stash();
         if let Some(replaced) = replaced {
+            replaced.stash();
             self.applier().copies.put_away(&replaced, 0).await;
         }
         Ok(())

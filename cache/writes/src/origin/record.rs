@@ -5,7 +5,7 @@
 //! | `ID.data` | The bytes of a file that an origin is owed |
 //! | `ID.record` | Where they belong, or else a removal, a rename or a directory that is owed |
 //! | `ID.trace` | What an unfinished upload has left at the origin |
-//! | `ID.staged` | Anything unfinished, which a start removes |
+//! | `ID.staged` | Anything unfinished, which a start removes unless a program still has it open |
 //!
 //! A record or trace is one line of JSON, so that a person can rescue the data, and then a line
 //! with the checksum of the first. A file is owed from the moment that its data has its name.

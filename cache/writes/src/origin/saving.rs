@@ -167,6 +167,8 @@ impl OriginFiles {
             resend_bytes: if reason == Reason::Time { 0 } else { self.cost_bytes(&state, from) },
         });
         (state.bytes.saved_size, state.bytes.replaced) = (state.size, None);
+        state.bytes.is_queued |= unsaved.is_some();
+        state.stash(&inode.shape);
         drop(state);
         let last = tree.queue.last_upload_of(inode);
         // An append waits for nothing, so it can always take the place of the upload before it.
@@ -228,6 +230,7 @@ impl OriginFiles {
         }
         self.uploader.wait_for(|change| Arc::ptr_eq(&change.inode, inode)).await?;
         let Some(aside) = inode.state.lock().diverted_to.take() else { return Ok(()) };
+        inode.stash();
         let cause = format!("the origin's file changed meanwhile, so ours is kept as {aside:?}");
         Err(Error::refused(Errno::STALE, cause))
     }
@@ -249,6 +252,7 @@ impl OriginFiles {
             } else {
                 self.discarded_files.add(1);
             }
+            inode.stash();
         }
         drop((path_turn, turn));
         if let Err(error) = self.save(inode, Reason::Release).await {

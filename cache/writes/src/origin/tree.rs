@@ -8,6 +8,8 @@ use std::sync::{Arc, Weak};
 use chrono::{DateTime, Utc};
 use lru::LruCache;
 use rustix::io::Errno;
+use tierio_files::View;
+use tierio_io::stash::Stash;
 use tierio_link::Link;
 use tierio_types::entry::Entry;
 use tierio_types::error::Result;
@@ -42,6 +44,7 @@ impl InodeSet {
 
 pub struct Tree {
     link: Arc<Link>,
+    pub stash: Stash,
     pub mounted_at: DateTime<Utc>,
     pub inodes: Inodes<Inode>,
     pub names: LiveNames<Inode>,
@@ -57,14 +60,25 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(link: Arc<Link>, root: Entry) -> Self {
-        let mounted_at = Utc::now();
-        let (root, mut names) = (Inode::of(root, mounted_at), LiveNames::default());
+    pub fn new(view: &View, stash: Stash) -> Self {
+        let (link, mounted_at) = (view.link.clone(), view.opened_at);
+        let (root, mut names) = (Inode::of(view.root.clone(), mounted_at), LiveNames::default());
         root.state.lock().kernel.id = Some(ROOT_INODE);
         names.insert(PathBuf::new(), &root);
         let (queue, written, kept_directories, linked) = Default::default();
-        let (inodes, recent) = (Inodes::new(root), LruCache::new(RECENT_INODES));
-        Self { link, mounted_at, inodes, names, queue, written, kept_directories, recent, linked }
+        let (inodes, recent) = (Inodes::new(root, stash.clone()), LruCache::new(RECENT_INODES));
+        Self {
+            link,
+            stash,
+            mounted_at,
+            inodes,
+            names,
+            queue,
+            written,
+            kept_directories,
+            recent,
+            linked,
+        }
     }
 
     pub fn path(&self, id: InodeId) -> Result<PathBuf> {
@@ -81,12 +95,13 @@ impl Tree {
 
     /// Counts a lookup by the kernel.
     pub fn found(&mut self, inode: &Arc<Inode>) -> Found {
+        let key = inode.begin_stashing(&self.stash);
         let mut state = inode.state.lock();
         let wanted = state.kernel.id.unwrap_or_else(|| match state.remote.linked_as {
             Some((_, number)) => number_for(&number.to_le_bytes()),
             None => number_at(&inode.paths.first().unwrap_or_default()),
         });
-        let id = *state.kernel.id.insert(self.inodes.remember(wanted, inode));
+        let id = *state.kernel.id.insert(self.inodes.remember(wanted, inode, key));
         drop(state);
         (id, inode.stat())
     }
@@ -169,6 +184,7 @@ impl Tree {
     pub fn touch_parent_of(&mut self, path: &Path) {
         if let Some(parent) = path.parent().and_then(|parent| self.names.get(parent)) {
             parent.state.lock().attributes.note_modified();
+            parent.stash();
             self.keep_recent(&parent);
         }
         if !self.link.is_file_system() {
@@ -188,6 +204,7 @@ impl Tree {
         let mut state = directory.state.lock();
         if state.presence < presence {
             state.presence = presence;
+            state.stash(&directory.shape);
             self.kept_directories.insert(&directory);
         }
         drop(state);
@@ -238,7 +255,7 @@ impl Tree {
             let mut own = old.state.lock();
             (own.size, own.bytes.saved_size) = (size.unwrap_or(0), size.unwrap_or(0));
             (own.remote, own.links, own.xattrs) = (state.remote.clone(), state.links, xattrs);
-            own.bytes.copy = last_copy;
+            (own.bytes.is_queued, own.bytes.copy) = (last_copy.is_some(), last_copy);
         }
         drop(state);
         for path in inode.paths.all() {
@@ -247,6 +264,7 @@ impl Tree {
         for serial in self.queue.of_inode(inode).collect::<Vec<_>>() {
             self.queue.update(serial, |change| change.inode = old.clone());
         }
+        old.begin_stashing(&self.stash);
         self.written.insert(&old);
         self.keep_recent(&old);
         self.note_links(&old);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rustix::io::Errno;
-use tierio_io::arena::{Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
+use tierio_io::arena::{Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES, Runs};
 use tierio_types::error::{Error, Result};
 
 use super::Staging;
@@ -47,6 +47,14 @@ impl InMemory {
 
     pub fn room_bytes(&self) -> usize {
         self.room.as_ref().map_or(0, Draft::bytes)
+    }
+
+    pub fn runs(&self) -> Runs {
+        self.room.as_ref().map(Draft::runs).unwrap_or_default()
+    }
+
+    pub fn filled_bytes(&self) -> usize {
+        self.filled
     }
 
     pub fn filled(&self) -> impl Iterator<Item = &[u8]> {

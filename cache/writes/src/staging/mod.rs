@@ -14,6 +14,7 @@ mod data_file;
 mod in_memory;
 mod on_disk;
 mod stage;
+mod stashed;
 mod working_copy;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +22,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tierio_io::anchor::Anchor;
+use tierio_io::arena::Lease;
+use tierio_io::stash::{Stash, StashEntry};
 use tierio_kv::Kv;
 use tierio_store::mirror::Mirrors;
 use tokio::runtime::Handle;
@@ -30,6 +33,7 @@ pub use budget::{Moving, Phase};
 pub use data_file::{OWED, STAGED};
 pub use in_memory::Held;
 pub use stage::Stage;
+pub use stashed::{InheritedBytes, copy_open_bytes, inherited_sizes};
 pub use working_copy::{Snapshot, WorkingCopy};
 
 const FOLDER: &str = "writes";
@@ -41,13 +45,28 @@ pub struct Staging {
     pub budget: Option<Arc<Budget>>,
     held_bytes: AtomicUsize,
     runtime: Handle,
+    pub stash: Stash,
+    /// Tells this process's arena from those of its predecessors.
+    pub arena_id: u64,
 }
 
 impl Staging {
-    pub fn new(cache_dir: &Path, kv: Arc<Kv>, disk: Option<Arc<Mirrors>>) -> Arc<Self> {
+    pub fn new(
+        cache_dir: &Path,
+        kv: Arc<Kv>,
+        disk: Option<Arc<Mirrors>>,
+        stash: Stash,
+    ) -> Arc<Self> {
         let folder = Anchor::open(&cache_dir.join(FOLDER)).ok();
         let budget = disk.filter(|_| folder.is_some()).map(Budget::new);
-        Arc::new(Self { kv, folder, budget, held_bytes: 0.into(), runtime: Handle::current() })
+        let (runtime, arena_id) = (Handle::current(), fastrand::u64(..));
+        Arc::new(Self { kv, folder, budget, held_bytes: 0.into(), runtime, stash, arena_id })
+    }
+
+    /// Says where an open value lies. The entry must be dropped before the lease.
+    pub fn stash_value(&self, id: u64, value: &Lease) -> StashEntry {
+        let bytes = stashed::StashedBytes { id, in_memory: Some((self.arena_id, value.runs())) };
+        self.stash.add_with(&bytes, [value.bytes() as u64; 2])
     }
 
     pub fn folder(&self) -> PathBuf {

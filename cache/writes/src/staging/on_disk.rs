@@ -18,7 +18,7 @@ use tierio_types::object::{BLOCK_BYTES, block_count, block_range, blocks_of};
 
 use super::Staging;
 use super::budget::{Budget, Charge};
-use super::data_file::{DataFile, OWED, STAGED};
+use super::data_file::{DataFile, STAGED};
 
 /// The disk starts on each stretch of this size as soon as it is full, so that it works while the
 /// writer does, and the sync at the end finds little left.
@@ -27,7 +27,7 @@ const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 pub struct StagedOnDisk {
     staging: Arc<Staging>,
     pub name: DataFile,
-    is_created: bool,
+    pub is_created: bool,
     /// The file is open only while in use, since any number of uploads may be pending.
     file: Option<Arc<File>>,
     /// The file's part of the budget. A pending upload on a node that now has no disk has none.
@@ -57,8 +57,7 @@ impl StagedOnDisk {
     }
 
     /// Takes over a file that an earlier node left. `sums` has a checksum for each block, or none.
-    pub fn found(staging: Arc<Staging>, id: u64, size: u64, sums: Option<&[u64]>) -> Self {
-        let name = DataFile::new(staging.clone(), id, OWED);
+    pub fn found(staging: Arc<Staging>, name: DataFile, size: u64, sums: Option<&[u64]>) -> Self {
         let charge = staging.budget.as_ref().map(|budget| budget.charge_found(size).into());
         let blocks = blocks_of(0..size).map(|index| (index, None)).collect();
         let (file, summing, tail) = Default::default();

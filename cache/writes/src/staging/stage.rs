@@ -11,14 +11,17 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::Piece;
-use tierio_io::arena::Draft;
+use tierio_io::arena::{Draft, Runs};
 use tierio_io::checksum::checksum;
+use tierio_io::stash::StashEntry;
 use tierio_io::to_usize;
 use tierio_types::error::{Error, Result};
 use tierio_types::object::{MAX_OBJECT_BYTES, block_range, blocks_of};
 
+use super::data_file::DataFile;
 use super::in_memory::InMemory;
 use super::on_disk::StagedOnDisk;
+use super::stashed::{FILLED, SIZE, StashedBytes};
 use super::{OWED, Phase, Staging, blocking};
 use crate::store::{Allocation, Content};
 
@@ -32,6 +35,10 @@ enum StagePlace {
 
 /// A call that is dropped while it waits has changed none of the file's bytes.
 pub struct Stage {
+    /// This comes first, so that it is dropped before the room that it names.
+    entry: StashEntry,
+    /// How much room in memory the entry names, or `None` if it names the file.
+    stashed_room_bytes: Option<usize>,
     staging: Arc<Staging>,
     id: u64,
     size: u64,
@@ -60,10 +67,28 @@ pub(super) fn require_sum(id: u64, block: &[u8], sum: Option<u64>) -> Result<()>
 impl Stage {
     /// An empty stage in memory, which spills to the disk when it must.
     pub(crate) fn in_memory(staging: &Arc<Staging>) -> Self {
-        let place = StagePlace::Memory(InMemory::new(staging.clone()));
-        let (size, is_refused, may_overdraw, last_checked) = Default::default();
-        let (staging, id) = (staging.clone(), fastrand::u64(..));
-        Self { staging, id, size, place, is_refused, may_overdraw, last_checked }
+        let (id, place) = (fastrand::u64(..), StagePlace::Memory(InMemory::new(staging.clone())));
+        Self::new(staging, id, 0, place, Some((staging.arena_id, Default::default())))
+    }
+
+    fn new(
+        staging: &Arc<Staging>,
+        id: u64,
+        size: u64,
+        place: StagePlace,
+        in_memory: Option<(u64, Runs)>,
+    ) -> Self {
+        Self {
+            stashed_room_bytes: in_memory.is_some().then_some(0),
+            entry: staging.stash.add_with(&StashedBytes { id, in_memory }, [size, 0]),
+            staging: staging.clone(),
+            id,
+            size,
+            place,
+            is_refused: false,
+            may_overdraw: false,
+            last_checked: Mutex::default(),
+        }
     }
 
     /// An empty stage on the disk, or in memory if the node has no disk.
@@ -77,9 +102,32 @@ impl Stage {
     }
 
     /// See [`StagedOnDisk::found`].
-    pub(crate) fn found(staging: &Arc<Staging>, id: u64, size: u64, sums: Option<&[u64]>) -> Self {
-        let place = StagePlace::Disk(StagedOnDisk::found(staging.clone(), id, size, sums).into());
-        Self { id, size, place, ..Self::in_memory(staging) }
+    pub(crate) fn found(
+        staging: &Arc<Staging>,
+        id: u64,
+        extension: &'static str,
+        size: u64,
+        sums: Option<&[u64]>,
+    ) -> Self {
+        let name = DataFile::new(staging.clone(), id, extension);
+        let place = StagePlace::Disk(StagedOnDisk::found(staging.clone(), name, size, sums).into());
+        Self::new(staging, id, size, place, None)
+    }
+
+    /// Brings the stash up to date after a change. The size comes last, so that a write which is
+    /// cut short does not count.
+    fn stash(&mut self) {
+        let (room_bytes, memory) = match &self.place {
+            StagePlace::Memory(memory) => (Some(memory.room_bytes()), Some(memory)),
+            StagePlace::Disk(disk) => ((!disk.is_created).then_some(0), None),
+        };
+        if std::mem::replace(&mut self.stashed_room_bytes, room_bytes) != room_bytes {
+            let runs = memory.map(InMemory::runs).unwrap_or_default();
+            let in_memory = room_bytes.map(|_| (self.staging.arena_id, runs));
+            self.entry.set(&StashedBytes { id: self.id, in_memory });
+        }
+        self.entry.set_word(FILLED, memory.map_or(0, InMemory::filled_bytes) as u64);
+        self.entry.set_word(SIZE, self.size);
     }
 
     pub fn id(&self) -> u64 {
@@ -153,7 +201,8 @@ impl Stage {
         disk.make_room(wanted, size, false).await?;
         let copy = |at: u64, chunk: &[u8]| disk.write(at, chunk).map(|()| at + chunk.len() as u64);
         blocking(|| memory.filled().try_fold(0, copy)).await?;
-        self.place = StagePlace::Disk(disk.into());
+        let _freed_once_stashed = std::mem::replace(&mut self.place, StagePlace::Disk(disk.into()));
+        self.stash();
         Ok(())
     }
 
@@ -175,6 +224,7 @@ impl Stage {
             })?,
         }
         self.size = self.size.max(offset + bytes.len() as u64);
+        self.stash();
         Ok(())
     }
 
@@ -208,6 +258,7 @@ impl Stage {
             }
         }
         self.size = size;
+        self.stash();
         Ok(())
     }
 
@@ -215,10 +266,14 @@ impl Stage {
         match &mut self.place {
             _ if size > MAX_OBJECT_BYTES => return Err(Error::TooLarge),
             _ if size >= self.size => {}
-            StagePlace::Memory(memory) => memory.cut(to_usize(size)),
+            StagePlace::Memory(memory) => {
+                self.entry.set_word(SIZE, size);
+                memory.cut(to_usize(size));
+            }
             StagePlace::Disk(disk) => blocking(|| disk.cut(size)).await?,
         }
         self.size = size;
+        self.stash();
         Ok(())
     }
 

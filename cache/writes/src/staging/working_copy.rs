@@ -159,6 +159,7 @@ mod tests {
     use tierio_io::anchor::Anchor;
     use tierio_io::arena::Arena;
     use tierio_io::disk::DiskIo;
+    use tierio_io::stash::Stash;
     use tierio_kv::RecoveredKv;
     use tierio_store::memory::Memory;
     use tierio_store::mirror::Mirrors;
@@ -174,7 +175,7 @@ mod tests {
         let (folder, io) =
             (Anchor::open(&root.join("mirrors")).unwrap(), DiskIo::on_ring_or_threads());
         let disk = Mirrors::recover(folder, |_| 1 << 30, 0, io, memory.clone(), health).unwrap();
-        Staging::new(root, kv.start(memory, None), Some(disk))
+        Staging::new(root, kv.start(memory, None), Some(disk), Stash::new().unwrap())
     }
 
     #[tokio::test(flavor = "multi_thread")]

@@ -1,6 +1,6 @@
 //! The client's end of the socket, which blocks.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::PidfdFlags;
 use tierio_io::anchor::Anchor;
 
-use super::peer::require_same_user;
-use super::version_in;
+use super::peer::{await_exit, own_pidfd, require_same_user};
+use super::{UPGRADE_GREETING, version_in};
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid, is_absent};
 use crate::wire::{Message, PROTOCOL_VERSION};
+
+/// A process that dies takes the connections that it has accepted along. Its successor has the rest.
+const TRIES_TO_CONNECT: usize = 3;
 
 /// How a client waits for the node. By default it waits for ever.
 #[derive(Clone, Copy, Default)]
@@ -32,6 +34,20 @@ struct Socket {
 }
 
 impl Socket {
+    fn connect(cache_dir: &Path, waiting: Waiting) -> io::Result<Self> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let stream = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?.into();
+        let mut socket = Socket { stream, waiting };
+        // The timeout is set first, since connecting to a node that has stopped accepting can wait
+        // too.
+        socket.set_waiting(waiting)?;
+        let directory = Anchor::open(cache_dir)?;
+        let address = SocketAddrUnix::new(address(&directory))?;
+        socket.call(|stream| rustix::net::connect(stream, &address))?;
+        require_same_user(&socket.stream)?;
+        Ok(socket)
+    }
+
     fn call<T>(&self, mut call: impl FnMut(&UnixStream) -> rustix::io::Result<T>) -> io::Result<T> {
         loop {
             match call(&self.stream) {
@@ -57,17 +73,25 @@ impl Read for Socket {
     }
 }
 
+/// Connects to the node, which passes the connection on. Gives `None` if no node is there.
+pub fn connect_to_supervisor(cache_dir: &Path) -> io::Result<Option<UnixStream>> {
+    match Socket::connect(cache_dir, Waiting::default()) {
+        Ok(Socket { mut stream, .. }) => stream.write_all(UPGRADE_GREETING).map(|()| Some(stream)),
+        Err(error) if is_absent(&error) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
 pub struct Client {
     socket: BufReader<Socket>,
+    node_process: Option<OwnedFd>,
 }
 
 impl Client {
     /// Gives `None` if no node is there, or it ended before it answered.
     pub fn connect(cache_dir: &Path, waiting: Waiting) -> io::Result<Option<Self>> {
-        match Self::greet(cache_dir, waiting) {
-            Err(error) if is_absent(&error) => Ok(None),
-            other => other.map(Some),
-        }
+        let mut tries = (0..TRIES_TO_CONNECT).map(|_| Self::greet(cache_dir, waiting));
+        tries.find(|outcome| !outcome.as_ref().is_err_and(is_absent)).transpose()
     }
 
     pub fn set_waiting(&mut self, waiting: Waiting) -> io::Result<()> {
@@ -75,17 +99,8 @@ impl Client {
     }
 
     fn greet(cache_dir: &Path, waiting: Waiting) -> io::Result<Self> {
-        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
-        let stream = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?.into();
-        let mut socket = Socket { stream, waiting };
-        // The timeout is set first, since connecting to a node that has stopped accepting can wait
-        // too.
-        socket.set_waiting(waiting)?;
-        let directory = Anchor::open(cache_dir)?;
-        let address = SocketAddrUnix::new(address(&directory))?;
-        socket.call(|stream| rustix::net::connect(stream, &address))?;
-        require_same_user(&socket.stream)?;
-        let mut client = Self { socket: BufReader::new(socket) };
+        let socket = BufReader::new(Socket::connect(cache_dir, waiting)?);
+        let mut client = Self { socket, node_process: None };
         client.write_all(&greeting())?;
         let mut answer = [0; 8];
         client.socket.read_exact(&mut answer)?;
@@ -110,12 +125,12 @@ impl Client {
     }
 
     /// Receives the arena after `Response::KvSession`. It first sends the node a pidfd by which to
-    /// see this process end, since a forked child may keep the socket open.
+    /// see this process end, since a forked child may keep the socket open, and gets one in return.
     pub fn receive_arena(&mut self) -> io::Result<OwnedFd> {
-        let process = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
-        self.send_descriptor(process.as_ref().ok().map(AsFd::as_fd))?;
-        self.receive_descriptor()?
-            .ok_or_else(|| io::Error::other("its memory did not arrive; are too many files open?"))
+        self.send_descriptor(own_pidfd().as_ref().map(AsFd::as_fd))?;
+        let arena = self.receive_descriptor()?;
+        self.node_process = self.receive_descriptor()?;
+        arena.ok_or_else(|| io::Error::other("its memory did not arrive; are too many files open?"))
     }
 
     /// Call this only once the node has answered all that was sent, or the node's buffered read
@@ -142,7 +157,7 @@ impl Client {
     /// Waits for a node that has hung up to exit, since its socket may close before its NICs have
     /// stopped writing.
     pub fn await_node_exit(&self) {
-        super::peer::await_exit(&self.socket.get_ref().stream);
+        await_exit(self.node_process.as_ref());
     }
 
     /// Ends the connection even if a forked child has a copy of it.

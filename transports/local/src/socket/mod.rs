@@ -8,7 +8,7 @@
 //! [`Listener`] and [`Connection`].
 
 mod client;
-mod descriptors;
+pub mod descriptors;
 pub mod handle_token;
 mod peer;
 mod server;
@@ -21,11 +21,13 @@ use serde::de::DeserializeOwned;
 use tierio_io::anchor::Anchor;
 
 use crate::wire::PROTOCOL_VERSION;
-pub use client::{Client, Waiting};
-pub use server::{ClientProcess, Connection, Listener};
+pub use client::{Client, Waiting, connect_to_supervisor};
+pub use server::{ClientProcess, Connection, Greeting, Listener};
 
 const SOCKET_NAME: &str = "node.sock";
 const MAGIC: &[u8; 4] = b"TIOL";
+/// The greeting of `tierio upgrade`, which every version passes on to its supervisor.
+const UPGRADE_GREETING: &[u8; 8] = b"TIOU\0\0\0\0";
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// A socket's address holds only 107 bytes, so it goes through the directory's descriptor.

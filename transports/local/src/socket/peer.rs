@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::PidfdFlags;
 
 const EXIT_WITHIN: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 /// A process that cannot be watched is assumed to have exited after this long.
@@ -35,17 +35,16 @@ pub fn require_same_user(socket: impl AsFd) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::PermissionDenied, message))
 }
 
+/// A descriptor by which the peer can see this process end. The socket's credentials cannot say who
+/// serves, since the listening socket outlives the process that made it.
+pub fn own_pidfd() -> Option<OwnedFd> {
+    rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).ok()
+}
+
 /// Waits for the exit of a peer whose end has closed because it is exiting.
-pub fn await_exit(socket: impl AsFd) {
-    let pid = credentials(socket).ok().and_then(|peer| Pid::from_raw(peer.pid));
-    match pid.map(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty())) {
-        Some(Ok(process)) => {
-            let exit = || {
-                rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&EXIT_WITHIN))
-            };
-            let _ = rustix::io::retry_on_intr(exit);
-        }
-        Some(Err(rustix::io::Errno::SRCH)) => {}
-        _ => std::thread::sleep(EXIT_TAKES),
-    }
+pub fn await_exit(process: Option<&OwnedFd>) {
+    let Some(process) = process else { return std::thread::sleep(EXIT_TAKES) };
+    let exit =
+        || rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&EXIT_WITHIN));
+    let _ = rustix::io::retry_on_intr(exit);
 }

@@ -10,8 +10,8 @@ use tierio_io::anchor::Anchor;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 
-use super::peer::require_same_user;
-use super::version_in;
+use super::peer::{own_pidfd, require_same_user};
+use super::{UPGRADE_GREETING, version_in};
 use super::{address, body_for, decode, descriptors, encode, greeting, invalid};
 use crate::wire::{Message, PROTOCOL_VERSION, Response};
 
@@ -31,15 +31,33 @@ impl Listener {
         Ok(Self { socket, directory })
     }
 
+    /// Takes over the socket of an earlier process, with the clients that have connected since.
+    pub fn inherit(cache_dir: &Path, socket: OwnedFd) -> io::Result<Self> {
+        let socket = tokio::net::UnixListener::from_std(socket.into())?;
+        Ok(Self { socket, directory: Anchor::open(cache_dir)? })
+    }
+
     pub async fn accept(&self) -> io::Result<Connection> {
         Ok(Connection { socket: BufReader::new(self.socket.accept().await?.0) })
     }
-}
 
-impl Drop for Listener {
-    fn drop(&mut self) {
+    /// Removes the socket, for a node that has no successor.
+    pub fn remove(self) {
         let _ = std::fs::remove_file(address(&self.directory));
     }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Greeting {
+    Client,
+    /// The connection is for the supervisor. Nothing more has been read from it.
+    Upgrade,
 }
 
 const REFUSAL_READ_WITHIN: Duration = Duration::from_secs(2);
@@ -50,13 +68,16 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn greet(&mut self) -> io::Result<()> {
+    pub async fn greet(&mut self) -> io::Result<Greeting> {
         require_same_user(self.socket.get_ref())?;
         let mut theirs = [0; 8];
         self.socket.read_exact(&mut theirs).await?;
+        if theirs == *UPGRADE_GREETING {
+            return Ok(Greeting::Upgrade);
+        }
         self.socket.write_all(&greeting()).await?;
         match version_in(theirs)? {
-            PROTOCOL_VERSION => Ok(()),
+            PROTOCOL_VERSION => Ok(Greeting::Client),
             other => {
                 let age = if other > PROTOCOL_VERSION { "newer" } else { "older" };
                 let cause = format!("the client speaks the {age} protocol {other}");
@@ -97,6 +118,7 @@ impl Connection {
     pub async fn send_arena(&mut self, memfd: BorrowedFd<'_>) -> io::Result<ClientProcess> {
         let process = self.receive_descriptor().await?;
         self.send_descriptor(Some(memfd)).await?;
+        self.send_descriptor(own_pidfd().as_ref().map(AsFd::as_fd)).await?;
         Ok(ClientProcess::watch(process))
     }
 
@@ -180,7 +202,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_oversized_message_is_refused_unread() {
-        let (mut connection, _client) = connection_after(b"TIOL\x02\0\0\0\xff\xff\xff\xff").await;
+        let (mut connection, _client) = connection_after(b"TIOL\x03\0\0\0\xff\xff\xff\xff").await;
         connection.greet().await.unwrap();
         let error = connection.receive::<Request>().await.err().unwrap();
         assert!(error.to_string().contains("exceeds the limit"), "{error}");

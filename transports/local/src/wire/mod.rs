@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::report::CachedFile;
 
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 pub trait Message: Serialize + DeserializeOwned {}
 

@@ -1,0 +1,77 @@
+//! KV files as the stash has them. An entry refers to a name by the key of its paths.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+use tierio_io::stash::Stashed;
+use tierio_types::attributes::Attributes;
+use tierio_types::entry::Access;
+use tierio_types::stashed::StashedAttributes;
+
+use crate::inodes::InodeId;
+
+/// A body's word with the time of a write since its entry was set, in nanoseconds, or zero.
+pub const WRITTEN_AT: usize = 0;
+/// An open file's word that says whether it has been closed, and not written since.
+pub const WAS_CLOSED: usize = 0;
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedKvInode {
+    pub dentry: u64,
+    pub path: OsString,
+    pub is_directory: bool,
+    pub size: u64,
+    pub attributes: StashedAttributes,
+}
+
+/// A directory that `mkdir` has made. While it is empty, only the node's memory has it.
+#[derive(Serialize, Deserialize)]
+pub struct StashedDirectory {
+    pub dentry: u64,
+    pub access: Access,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedBody {
+    pub dentry: u64,
+    pub attributes: StashedAttributes,
+    pub is_written: bool,
+    pub is_dirty: bool,
+    pub failure: Option<String>,
+    pub changers: Vec<u64>,
+    pub threads: Vec<u32>,
+    /// The id of its value or its stage.
+    pub bytes: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedKvFile {
+    pub id: u64,
+    pub inode: InodeId,
+    pub body: u64,
+    pub is_writer: bool,
+}
+
+impl Stashed for StashedKvInode {
+    const KIND: [u8; 8] = *b"kv-inode";
+}
+
+impl Stashed for StashedDirectory {
+    const KIND: [u8; 8] = *b"kv-mkdir";
+}
+
+impl Stashed for StashedBody {
+    const KIND: [u8; 8] = *b"kv-body ";
+}
+
+impl Stashed for StashedKvFile {
+    const KIND: [u8; 8] = *b"kv-file ";
+}
+
+impl StashedBody {
+    pub fn new(dentry: u64, attributes: Attributes, is_written: bool, bytes: Option<u64>) -> Self {
+        let (attributes, (is_dirty, failure, changers, threads)) =
+            (attributes.into(), Default::default());
+        Self { dentry, attributes, is_written, is_dirty, failure, changers, threads, bytes }
+    }
+}

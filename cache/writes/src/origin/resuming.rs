@@ -1,0 +1,211 @@
+//! Takes up the inodes and open files that an earlier process served.
+//!
+//! The journal has been replayed by then, so the tree has an inode for each promised change. The
+//! stash's inodes are laid over those. They add what the journal lacks: the kernel's numbers, and
+//! changes that were not saved or not promised.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tierio_io::stash::{StashEntry, Stashed};
+use tierio_types::error::{Error, Result};
+
+use super::OriginFiles;
+use super::file::{OriginFile, StashedFile};
+use super::inode::{Inode, Presence, Unsaved};
+use super::pending::Order;
+use super::saving::Reason;
+use super::stashed::StashedInode;
+use crate::inherited_names::{InheritedNames, MoveUnderWay};
+use crate::staging::{InheritedBytes, WorkingCopy};
+use crate::store::{OpenFiles, Shape};
+
+/// How long all programs on the node's mounts wait for the origin to say what became of a change.
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+
+/// Says that the file with this key is being changed at the origin, which gives it another version.
+#[derive(Serialize, Deserialize)]
+pub struct ChangeUnderWay(pub u64);
+
+impl Stashed for ChangeUnderWay {
+    const KIND: [u8; 8] = *b"or-chang";
+}
+
+pub struct Resumption<'a> {
+    files: &'a Arc<OriginFiles>,
+    bytes: &'a InheritedBytes,
+    names: InheritedNames,
+    /// The inodes from the journal that have no name, and have not been matched yet.
+    nameless: Vec<Arc<Inode>>,
+    /// The inodes whose saved changes are in no queue.
+    unqueued: Vec<Arc<Inode>>,
+}
+
+impl<'a> Resumption<'a> {
+    pub async fn run(
+        files: &'a Arc<OriginFiles>,
+        bytes: &'a InheritedBytes,
+        open_files: &HashSet<u64>,
+    ) -> OpenFiles {
+        let stash = files.tree.lock().stash.clone();
+        let mut nameless = files.tree.lock().all_in_use();
+        nameless.retain(|inode| inode.paths.first().is_none());
+        let names = InheritedNames::take(&stash);
+        let mut this = Self { files, bytes, names, nameless, unqueued: Vec::new() };
+        let (moves, changes) = (stash.take::<MoveUnderWay>(), stash.take::<ChangeUnderWay>());
+        let stashed = stash.take::<StashedInode>();
+        for (_, under_way) in &moves {
+            let subject = stashed.iter().find(|(_, inode)| inode.key == under_way.subject);
+            let is_only_on_mount = subject.is_some_and(|(_, inode)| inode.is_only_on_mount());
+            let has_happened = this.is_gone(under_way.from.as_ref(), is_only_on_mount).await;
+            this.names.settle(under_way, has_happened);
+        }
+
+        let mut handles = stash.take::<StashedFile>();
+        handles.retain(|(entry, _)| open_files.contains(&entry.id()));
+        let open_keys: HashSet<_> = handles.iter().map(|(_, file)| file.key).collect();
+        let mut inodes = HashMap::new();
+        for (entry, inode) in stashed {
+            let (key, path) = (inode.key, this.names.paths(inode.key).first().cloned());
+            match this.restore(entry, inode, open_keys.contains(&key)).await {
+                Ok(inode) => drop(inodes.insert(key, inode)),
+                Err(error) => tracing::error!(
+                    file = ?files.view.name_of(&path.unwrap_or_default()),
+                    "what was not saved is lost, and its descriptors fail: {error}"
+                ),
+            }
+        }
+        files.tree.lock().inodes.resume(|id, key| {
+            inodes.get(&key).inspect(|inode| inode.state.lock().kernel.id = Some(id)).cloned()
+        });
+        let resumed = handles.into_iter().filter_map(|(entry, file)| {
+            let (id, inode) = (entry.id(), inodes.get(&file.key)?.clone());
+            Some((id, OriginFile::resume(files.clone(), inode, entry, &file) as _))
+        });
+        let resumed = resumed.collect();
+
+        let moved = moves.iter().flat_map(|(_, it)| it.replaced.into_iter().chain([it.subject]));
+        for key in moved.chain(changes.iter().map(|(_, change)| change.0)) {
+            if let Some(inode) = inodes.get(&key) {
+                let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow(inode)).await;
+            }
+        }
+        for inode in &this.unqueued {
+            if let Err(error) = files.save(inode, Reason::Release).await {
+                let file = files.view.name_of(&inode.paths.first().unwrap_or_default());
+                tracing::warn!(?file, "the journal cannot take it: {error}");
+            }
+        }
+        resumed
+    }
+
+    /// Whether neither the journal nor the origin has anything at `path`.
+    async fn is_gone(&self, path: &Path, is_only_on_mount: bool) -> bool {
+        let place = {
+            let tree = self.files.tree.lock();
+            if tree.names.get(path).is_some() {
+                return false;
+            }
+            tree.queue.path_at_origin(path).filter(|_| !is_only_on_mount)
+        };
+        let Some(place) = place else { return true };
+        let answer = tokio::time::timeout(ANSWER_WITHIN, self.files.view.link.stat(&place)).await;
+        matches!(answer, Ok(Ok(None)))
+    }
+
+    /// The journal's inode for the same file, if it has one.
+    fn replayed(&mut self, stashed: &StashedInode) -> Option<Arc<Inode>> {
+        let paths = self.names.paths(stashed.key);
+        if !paths.is_empty() {
+            let tree = self.files.tree.lock();
+            let mut named = paths.iter().filter_map(|path| tree.names.get(path));
+            return named.find(|it| it.shape == stashed.shape && it.state.lock().stashed.is_none());
+        }
+        let is_it = |inode: &mut Arc<Inode>| {
+            let state = inode.state.lock();
+            let copy = state.bytes.copy.as_ref().map(|copy| copy.id);
+            match copy.is_some() {
+                true => copy == stashed.copy,
+                false => stashed.tag().is_some() && state.remote.tag() == stashed.tag(),
+            }
+        };
+        let matches: Vec<_> = self.nameless.extract_if(.., is_it).collect();
+        matches.into_iter().find(|inode| inode.state.lock().stashed.is_none())
+    }
+
+    async fn restore(
+        &mut self,
+        entry: StashEntry,
+        stashed: StashedInode,
+        is_open: bool,
+    ) -> Result<Arc<Inode>> {
+        let (files, is_nameless) = (self.files, self.names.paths(stashed.key).is_empty());
+        let new = || Inode::new(stashed.shape.clone(), stashed.attributes.into());
+        let inode = self.replayed(&stashed).unwrap_or_else(new);
+        let journaled = stashed.copy.and_then(|id| {
+            files.tree.lock().queue.of_copy(id).next().and_then(|(_, it)| it.copy().cloned())
+        });
+        let is_unqueued = stashed.is_queued && journaled.is_none();
+        let is_unsaved = stashed.is_unsaved || is_unqueued;
+        // A copy that only repeats the origin's file may have gone to the cache.
+        let is_needed = if is_nameless { is_open } else { is_unsaved };
+        let copy = match stashed.copy.filter(|_| is_needed && journaled.is_none()) {
+            Some(id) => {
+                let stage = self.bytes.resume(id, files.applier().copies.new_stage()).await?;
+                Some(WorkingCopy::new(stage))
+            }
+            None => journaled.or(inode.state.lock().bytes.copy.clone()),
+        };
+        let size = match &copy {
+            Some(copy) => Some(copy.stage.read().await.size()),
+            None => None,
+        };
+        if is_unqueued && !stashed.is_unsaved {
+            self.unqueued.push(inode.clone());
+        }
+
+        let mut tree = files.tree.lock();
+        self.names.restore(stashed.key, &inode, &mut tree.names);
+        let (presence, read_from) = (stashed.presence, stashed.read_from.clone());
+        let place = read_from.map(PathBuf::from).or_else(|| tree.path_at_origin(&inode));
+        let is_queued = tree.queue.last_upload_of(&inode).is_some();
+        let mut state = inode.state.lock();
+        stashed.restore(entry, &mut state);
+        if is_open && copy.is_none() {
+            let (place, entry) = place.zip(state.remote.entry.as_ref()).ok_or(Error::Changed)?;
+            state.bytes.reader = Some(files.view.reader(&place, entry)?.into());
+        }
+        let unsaved = Unsaved { since: Instant::now(), from: 0, order: Order::AfterAll };
+        state.bytes.unsaved = Some(unsaved).filter(|_| is_unsaved && copy.is_some());
+        (state.size, state.bytes.is_queued) = (size.unwrap_or(state.size), is_queued);
+        if copy.is_some() {
+            tree.written.insert(&inode);
+        }
+        state.bytes.copy = copy;
+        if presence != Presence::AsAtOrigin && !is_nameless {
+            state.presence = presence;
+            tree.kept_directories.insert(&inode);
+        }
+        state.stash(&inode.shape);
+        drop(state);
+        tree.note_links(&inode);
+        Ok(inode)
+    }
+
+    /// Follows the files at and under `inode` to the versions that our own change has given them.
+    async fn follow(&self, inode: &Arc<Inode>) {
+        let tree = &self.files.tree;
+        let under = inode.paths.first().map(|path| tree.lock().names.under(&path));
+        for (_, file) in under.unwrap_or_default() {
+            let is_in_use = Arc::ptr_eq(&file, inode) || file.state.lock().kernel.handles > 0;
+            let place = tree.lock().path_at_origin(&file);
+            if let Some(place) = place.filter(|_| is_in_use && file.shape == Shape::File) {
+                self.files.applier().copies.follow_if_same(&file, &place).await;
+                tree.lock().note_links(&file);
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! An inode as the stash has it.
+//!
+//! [`InodeState::stash`] is called after each change that a program has been or will be told of, and
+//! before anything that the old entry names is given up. The entry may lag in between, because the
+//! request is then sent again. The queue is not stashed: the journal has what was promised, and the
+//! successor saves again whatever else was on its way.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use chrono::DateTime;
+use serde::{Deserialize, Serialize};
+use tierio_io::stash::{Stash, StashEntry, Stashed};
+use tierio_link::Expected;
+use tierio_types::entry::Access;
+use tierio_types::stashed::{StashedAttributes, StashedEntry};
+use tierio_types::xattrs::Xattrs;
+
+use super::inode::{AtOrigin, Inode, InodeState, Presence, Replaced};
+use crate::store::Shape;
+
+/// The entry's word with the time of a write since the entry was set, in nanoseconds, or zero.
+const WRITTEN_AT: usize = 0;
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedInode {
+    pub key: u64,
+    pub shape: Shape,
+    size: u64,
+    saved_size: u64,
+    pub attributes: StashedAttributes,
+    links: u32,
+    xattrs: Option<Arc<Xattrs>>,
+    remote: StashedRemote,
+    pub copy: Option<u64>,
+    /// Where the origin had the file when it was last opened there.
+    pub read_from: Option<OsString>,
+    pub is_unsaved: bool,
+    pub is_queued: bool,
+    replaced: Option<(Option<u64>, StashedAttributes, Option<Arc<Xattrs>>, bool)>,
+    pub presence: Presence,
+    has_stale_pages: bool,
+    lost_name: Option<OsString>,
+    diverted_to: Option<OsString>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StashedRemote {
+    entry: Option<StashedEntry>,
+    expected: Expected,
+    is_same_file: bool,
+    linked_as: Option<(u64, u64)>,
+    access: Option<Access>,
+    xattrs: Option<Arc<Xattrs>>,
+}
+
+impl Stashed for StashedInode {
+    const KIND: [u8; 8] = *b"or-inode";
+}
+
+impl Inode {
+    /// Stashes the inode, now and from now on. Returns its key.
+    pub fn begin_stashing(&self, stash: &Stash) -> u64 {
+        let (key, mut state) = (self.paths.key(stash), self.state.lock());
+        match state.stashed {
+            Some(_) => state.stash(&self.shape),
+            None => state.stashed = Some((key, stash.add(&state.describe(key, &self.shape)))),
+        }
+        key
+    }
+
+    pub fn stash(&self) {
+        self.state.lock().stash(&self.shape);
+    }
+}
+
+impl InodeState {
+    fn describe(&self, key: u64, shape: &Shape) -> StashedInode {
+        let (bytes, remote) = (&self.bytes, &self.remote);
+        StashedInode {
+            key,
+            shape: shape.clone(),
+            size: self.size,
+            saved_size: bytes.saved_size,
+            attributes: self.attributes.into(),
+            links: self.links,
+            xattrs: self.xattrs.clone(),
+            remote: StashedRemote {
+                entry: remote.entry.as_ref().map(Into::into),
+                expected: remote.expected.clone(),
+                is_same_file: remote.is_same_file,
+                linked_as: remote.linked_as,
+                access: remote.access,
+                xattrs: remote.xattrs.clone(),
+            },
+            copy: bytes.copy.as_ref().map(|copy| copy.id),
+            read_from: bytes.reader.as_ref().map(|reader| reader.path().into()),
+            is_unsaved: bytes.unsaved.is_some(),
+            is_queued: bytes.is_queued,
+            replaced: (bytes.replaced.as_ref()).map(|old| {
+                (old.size, old.attributes.into(), old.xattrs.clone(), old.is_kept_whole)
+            }),
+            presence: self.presence,
+            has_stale_pages: self.kernel.has_stale_pages,
+            lost_name: self.lost_name.clone().map(Into::into),
+            diverted_to: self.diverted_to.clone().map(Into::into),
+        }
+    }
+
+    pub fn stash(&mut self, shape: &Shape) {
+        let Some(key) = self.stashed.as_ref().map(|(key, _)| *key) else { return };
+        let described = self.describe(key, shape);
+        if let Some((_, entry)) = &mut self.stashed {
+            entry.set(&described);
+            entry.set_word(WRITTEN_AT, 0);
+        }
+    }
+
+    /// Stashes a write that has changed nothing else. The working copy stashes its own size.
+    pub fn stash_time_of_write(&self) {
+        let time = self.attributes.modified.timestamp_nanos_opt().unwrap_or(0).cast_unsigned();
+        self.stashed.iter().for_each(|(_, entry)| entry.set_word(WRITTEN_AT, time));
+    }
+}
+
+impl StashedInode {
+    pub fn tag(&self) -> Option<&str> {
+        self.remote.expected.tag.as_deref()
+    }
+
+    pub fn is_only_on_mount(&self) -> bool {
+        self.shape == Shape::File && !self.remote.expected.may_be_a_file()
+    }
+
+    /// Restores all but the bytes and the paths. For an inode from the journal, that knows best what
+    /// the origin has before the inode's first queued change.
+    pub fn restore(self, entry: StashEntry, state: &mut InodeState) {
+        let StashedRemote { entry: at_origin, expected, is_same_file, linked_as, access, xattrs } =
+            self.remote;
+        let journaled = std::mem::take(&mut state.remote);
+        let at_origin = at_origin.map(Into::into);
+        let uploaded_at = None;
+        state.remote = AtOrigin {
+            entry: at_origin,
+            expected,
+            is_same_file,
+            linked_as,
+            access,
+            xattrs,
+            uploaded_at,
+        };
+        if state.pending + state.pending_replacements > 0 {
+            let own = std::mem::replace(&mut state.remote.expected, journaled.expected);
+            state.remote.expected.earlier.extend(own.earlier);
+            state.remote.expected.may_be_torn |= own.may_be_torn;
+            state.remote.is_same_file = journaled.is_same_file;
+        }
+        (state.size, state.bytes.saved_size) = (self.size, self.saved_size);
+        (state.attributes, state.links, state.xattrs) =
+            (self.attributes.into(), self.links, self.xattrs);
+        if let time @ 1.. = entry.word(WRITTEN_AT) {
+            let time = DateTime::from_timestamp_nanos(time.cast_signed());
+            (state.attributes.modified, state.attributes.changed) = (time, time);
+        }
+        state.bytes.replaced = self.replaced.map(|(size, attributes, xattrs, is_kept_whole)| {
+            Replaced { size, attributes: attributes.into(), xattrs, is_kept_whole }.into()
+        });
+        (state.kernel.was_opened, state.kernel.has_stale_pages) = (true, self.has_stale_pages);
+        (state.lost_name, state.diverted_to) =
+            (self.lost_name.map(Into::into), self.diverted_to.map(Into::into));
+        state.stashed = Some((self.key, entry));
+    }
+}

@@ -1,0 +1,136 @@
+//! The serving process's side of its [supervisor](crate::supervisor).
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio_util::sync::CancellationToken;
+
+use super::signals::Stop;
+use crate::supervisor::channel::{self, Channel, Held, Order, Plan, Report};
+
+/// The default has no supervisor, as for a node inside a command.
+#[derive(Default)]
+pub struct Supervision {
+    /// This is locked for each message.
+    channel: Option<Mutex<Arc<Channel>>>,
+    inherited: Mutex<BTreeMap<Held, OwnedFd>>,
+    /// How the last process ended, unless this is the first or it handed over.
+    pub crash: Option<String>,
+    pub crashes: u64,
+    stops: Mutex<Option<UnboundedReceiver<Stop>>>,
+    pub handover: CancellationToken,
+}
+
+/// Runs the process that a supervisor has started, with its channel as the standard input.
+pub fn run_serving_process() -> Result<ExitCode> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // The kernel has named the process after the descriptor by which it was run.
+    rustix::thread::set_name(c"tierio")?;
+    let channel = Arc::new(Channel(std::io::stdin().as_fd().try_clone_to_owned()?.into()));
+    // The channel must end with this process, so none of its children may have it.
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let plan = read_plan(&channel);
+    let outcome = plan.as_ref().map(drop).map_err(|error| format!("{error:#}"));
+    channel.send(&Report::Prepared(outcome), None).context("only a node's supervisor runs this")?;
+    let Ok(Plan { settings, lifetime, log_to_file, own_mount }) = plan else {
+        return Ok(ExitCode::FAILURE);
+    };
+    let supervision = Arc::new(Supervision::receive(channel)?);
+    match super::start(settings, lifetime, log_to_file, supervision.clone()) {
+        Ok(started) => {
+            supervision.report(&Report::Started { is_serving: started.is_some() }, None);
+            started
+                .into_iter()
+                .for_each(|it| it.run(own_mount.clone().map(PathBuf::from).as_deref()));
+            Ok(ExitCode::SUCCESS)
+        }
+        Err(error) => {
+            supervision.report(&Report::Failed(format!("{error:#}")), None);
+            Ok(ExitCode::FAILURE)
+        }
+    }
+}
+
+fn read_plan(channel: &Channel) -> Result<Plan> {
+    let (Order::Prepare { version, plan }, _) = channel.receive()? else { bail!("it has no plan") };
+    ensure!(
+        version == channel::version(),
+        "the node hands over in version {version} and this program in {}; restart the node instead",
+        channel::version()
+    );
+    serde_json::from_value(plan).context("this program cannot read the node's settings")
+}
+
+impl Supervision {
+    /// Receives what is inherited, and goes on listening for orders.
+    fn receive(channel: Arc<Channel>) -> Result<Self> {
+        let mut inherited = BTreeMap::new();
+        let (crash, crashes) = loop {
+            match channel.receive()? {
+                (Order::Inherit(name), Some(descriptor)) => {
+                    drop(inherited.insert(name, descriptor))
+                }
+                (Order::Start { crash, crashes }, _) => break (crash, crashes),
+                _ => bail!("a descriptor did not arrive; are too many files open?"),
+            }
+        };
+        let ((stop, stops), handover) = (unbounded_channel(), CancellationToken::new());
+        let (orders, asked) = (channel.clone(), handover.clone());
+        std::thread::Builder::new().name("orders".into()).spawn(move || {
+            while let Ok((order, _)) = orders.receive() {
+                match order {
+                    Order::Stop(kind) => drop(stop.send(kind)),
+                    Order::HandOver => asked.cancel(),
+                    Order::Prepare { .. } | Order::Inherit(_) | Order::Start { .. } => {}
+                }
+            }
+            // The supervisor has gone, or has given this process up.
+            let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
+        })?;
+        let (channel, inherited, stops) =
+            (Some(channel.into()), inherited.into(), Some(stops).into());
+        Ok(Self { channel, inherited, crash, crashes, stops, handover })
+    }
+
+    pub fn supervisor_pid(&self) -> Option<u32> {
+        self.channel.is_some().then(std::os::unix::process::parent_id)
+    }
+
+    /// A failure means that the supervisor has gone, which ends this process too.
+    pub fn report(&self, report: &Report, descriptor: Option<BorrowedFd<'_>>) {
+        let _ = self.channel.as_ref().map(|channel| channel.lock().send(report, descriptor));
+    }
+
+    /// Has the supervisor hold the descriptor, in place of any with that name.
+    pub fn hold(&self, name: Held, descriptor: impl AsFd) {
+        self.report(&Report::Hold(name), Some(descriptor.as_fd()));
+    }
+
+    pub fn release(&self, name: Held) {
+        self.report(&Report::Release(name), None);
+    }
+
+    pub fn take(&self, name: Held) -> Option<OwnedFd> {
+        self.inherited.lock().remove(&name)
+    }
+
+    /// Takes the inherited descriptors for which `key` gives one, in the order of their names.
+    pub fn take_all<K>(&self, key: impl Fn(Held) -> Option<K>) -> Vec<(K, OwnedFd)> {
+        let mut inherited = self.inherited.lock();
+        let taken = inherited.extract_if(.., |name, _| key(*name).is_some());
+        taken.filter_map(|(name, descriptor)| Some((key(name)?, descriptor))).collect()
+    }
+
+    /// The signals that the supervisor gets.
+    pub fn take_stops(&self) -> UnboundedReceiver<Stop> {
+        self.stops.lock().take().unwrap_or_else(|| unbounded_channel().1)
+    }
+}

@@ -1,0 +1,124 @@
+//! `tierio upgrade`.
+
+use std::path::PathBuf;
+
+use rustix::process::Signal;
+
+use super::disturb;
+use crate::kv::{self, fill, hits};
+use crate::pool::Cluster;
+use crate::support::*;
+
+fn serving_program(world: &World) -> PathBuf {
+    std::fs::read_link(format!("/proc/{}/exe", world.stat("/node/pid"))).unwrap()
+}
+
+fn copy_program(world: &World, name: &str) -> PathBuf {
+    succeed(world.command("cp").arg(&world.program).arg(name));
+    world.root.join(name)
+}
+
+#[test]
+fn the_new_program_serves_with_the_old_memory_and_after_later_crashes() {
+    let (mut world, bucket) = World::with_bucket();
+    let bytes = bucket.put("f", 5 * MIB);
+    world.serve(&["--disk", "0", "--memory", "128M"]);
+    world.mount("s3://b", &[]);
+    let (client, file) = (kv::open(&world), open_direct(&world.mnt.join("f")).unwrap());
+    fill(&client, 0..40, MIB);
+    assert!(read_at(&file, 0, 5 * MIB).unwrap() == *bytes);
+    assert!(client.delete(&kv::keys(0..1)[0]).unwrap());
+
+    world.program = copy_program(&world, "newer");
+    world.upgrade();
+    assert_eq!(serving_program(&world), world.program);
+    assert_eq!([hits(&client, 0..1, MIB), hits(&client, 1..40, MIB)], [0, 39]);
+    assert!(read_at(&file, 0, 5 * MIB).unwrap() == *bytes);
+    assert_eq!(bucket.server.sent_bytes(), bytes.len());
+
+    world.crash();
+    assert_eq!(serving_program(&world), world.program);
+    fill(&client, 0..1, MIB);
+    assert_eq!(hits(&client, 0..1, MIB), 1);
+    world.signal_node(Signal::TERM);
+    world.refused(&["upgrade"], &["no node is running"]);
+}
+
+#[test]
+fn the_old_program_goes_on_if_the_new_one_cannot_start() {
+    let (mut world, bucket) = World::with_bucket();
+    let (bytes, built) = (bucket.put("f", MIB), world.program.clone());
+    world.program = copy_program(&world, "older");
+    world.mount("s3://b", &["--disk", "0"]);
+    let (client, file) = (kv::open(&world), open_direct(&world.mnt.join("f")).unwrap());
+    fill(&client, 0..4, MIB);
+    std::fs::remove_file(std::mem::replace(&mut world.program, built)).unwrap();
+
+    // The first process to read this gets nonsense, and the next one the real file.
+    let (path, saved) = (world.cache.join("last-run.json"), world.root.join("last-run.json"));
+    std::fs::rename(&path, &saved).unwrap();
+    succeed(world.command("mkfifo").arg(&path));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut pipe = std::fs::File::create(&path).unwrap();
+            std::fs::rename(&saved, &path).unwrap();
+            std::io::Write::write_all(&mut pipe, b"nonsense").unwrap();
+        });
+        world.refused(&["upgrade"], &["not upgraded", "last-run.json is damaged"]);
+    });
+    assert!(serving_program(&world).ends_with("older (deleted)"));
+    assert!(hits(&client, 0..4, MIB) == 4 && read_at(&file, 0, MIB).unwrap() == *bytes);
+}
+
+#[test]
+fn a_program_of_another_version_is_refused_by_name_and_disturbs_nothing() {
+    use std::io::{Read, Write};
+    use std::os::fd::OwnedFd;
+    let (mut supervisor, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+    let world = World::new();
+    let mut successor = Process::start(world.tierio(&["serving-process"]).stdin(OwnedFd::from(theirs)));
+    let order = br#"{"Prepare": {"version": "0.9.9", "plan": "of another form"}}"#;
+    let len = u32::try_from(order.len()).unwrap().to_le_bytes();
+    supervisor.write_all(&[&[0][..], &len, order].concat()).unwrap();
+    let mut answer = Vec::new();
+    supervisor.read_to_end(&mut answer).unwrap();
+    assert!(String::from_utf8_lossy(&answer).contains("hands over in version 0.9.9"));
+    assert!(!successor.finish().success() && !world.cache.exists());
+}
+
+#[test]
+fn busy_clients_lose_no_value_and_see_no_error() {
+    let world = World::new();
+    world.serve(&["--disk", "0", "--memory", "256M"]);
+    let client = kv::open(&world);
+    std::thread::scope(|scope| {
+        let busy = [0..40, 40..80].map(|numbers| {
+            let client = &client;
+            scope.spawn(move || {
+                for len in (MIB / 2..).step_by(4099).take(150) {
+                    fill(client, numbers.clone(), len);
+                    assert_eq!(hits(client, numbers.clone(), len), 40);
+                }
+            })
+        });
+        while busy.iter().any(|thread| !thread.is_finished()) {
+            world.upgrade();
+        }
+    });
+    assert_eq!(disturb(&world, |rounds| { fill(&client, 0..4, MIB); rounds < 3 }), 3);
+}
+
+#[test]
+fn a_member_stays_in_its_pool_with_the_only_copies() {
+    let cluster = Cluster::on_loopback(3);
+    let options = ["--replicas", "1", "--disk", "0"];
+    cluster.start_members(0..2, &options);
+    let client = cluster.start_user(2, 0..2, &options).kv();
+    fill(&client, 0..40, 100_000);
+    let held = || [0, 1].map(|member| cluster[member].stat("/kv/keys"));
+    let before = held();
+    (0..2).for_each(|member| cluster[member].upgrade());
+    cluster[2].await_members(2);
+    eventually("all values are there", || hits(&cluster[2].kv(), 0..40, 100_000) == 40);
+    assert_eq!(held(), before);
+}

@@ -1,0 +1,131 @@
+//! Writers go on through a crash or an upgrade of the node.
+
+use std::fs::File;
+use std::io::Write;
+
+use super::{Kind, Mounted, close, on_each_kind, resume};
+use crate::restarts::on_both;
+use crate::support::*;
+
+on_each_kind!(open_files_keep_their_unsynced_writes_and_locks, a_killed_writer_publishes_nothing);
+
+const WRITER: &str = "
+os.makedirs('d/empty')
+old = open('d/old', 'wb+', buffering=0); old.write(b'old' * 500_000); os.fsync(old.fileno())
+old.seek(1); old.write(b'NEW')
+new = open('d/new', 'ab', buffering=0); new.write(b'one')
+gone = open('gone', 'wb+', buffering=0); gone.write(b'scratch'); os.unlink('gone')
+mapped = open('mapped', 'wb+'); mapped.truncate(10_000)
+pages = mmap.mmap(mapped.fileno(), 0); pages[5000:5003] = b'map'
+fcntl.flock(old, fcntl.LOCK_EX); fcntl.lockf(new, fcntl.LOCK_EX, 10, 5)
+os.rename('d/new', 'd/renamed'); os.chdir('d')
+numbers = lambda: [os.fstat(file.fileno()).st_ino for file in (old, new, gone)] + [os.stat('.').st_ino]
+before = numbers()
+pause()
+assert numbers() == before and sorted(os.listdir()) == ['empty', 'old', 'renamed']
+assert os.pread(old.fileno(), 6, 0) == b'oNEWld' and os.pread(gone.fileno(), 99, 0) == b'scratch'
+assert os.fstat(gone.fileno()).st_nlink == 0
+new.write(b'two'); pages[0:1] = b'!'
+for file in old, new, gone, pages, mapped: file.close()
+";
+
+const RIVAL: &str = "
+fails(errno.EAGAIN, fcntl.flock, open('d/old'), fcntl.LOCK_SH | fcntl.LOCK_NB)
+other = open('d/renamed', 'rb+')
+fails(errno.EAGAIN, fcntl.lockf, other, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 14)
+fcntl.lockf(other, fcntl.LOCK_EX | fcntl.LOCK_NB, 5, 0)
+";
+
+fn open_files_keep_their_unsynced_writes_and_locks(mounted: &Mounted) {
+    let writer = mounted.until_pause(WRITER);
+    on_both(&mounted.world, || drop(mounted.python(RIVAL)));
+    resume(writer);
+    let mut old = b"old".repeat(500_000);
+    old[1..4].copy_from_slice(b"NEW");
+    assert!(mounted.stored("d/old") == Some(old));
+    assert_eq!(mounted.stored("d/renamed").unwrap(), b"onetwo");
+    let mapped = mounted.stored("mapped").unwrap();
+    assert_eq!((mapped.len(), mapped[0], &mapped[5000..5003]), (10_000, b'!', &b"map"[..]));
+    assert_eq!([mounted.stored("d/new"), mounted.stored("gone")], [None, None]);
+    mounted.world.unmount();
+    assert_eq!(files_under(&mounted.world.cache.join("writes")), [] as [std::path::PathBuf; 0]);
+}
+
+fn a_killed_writer_publishes_nothing(mounted: &Mounted) {
+    mounted.python("with open('f', 'wb') as file: file.write(b'whole'); os.fsync(file.fileno())");
+    let writer = mounted.until_pause("file = open('f', 'wb', buffering=0); file.write(b'ha'); pause()");
+    on_both(&mounted.world, || ());
+    drop(writer);
+    assert_eq!(mounted.stored("f").unwrap(), b"whole");
+}
+
+#[test]
+fn without_a_disk_open_files_are_carried_over_in_memory() {
+    for kind in [Kind::Kv, Kind::BucketThrough] {
+        let mounted = Mounted::new(kind, &["--disk", "0", "--memory", "64M"]);
+        let (bytes, mut file) = (random_bytes(1, 9 * MIB + 5), File::create(mounted.path("f")).unwrap());
+        let mut parts = bytes.chunks(4 * MIB);
+        file.write_all(parts.next().unwrap()).unwrap();
+        on_both(&mounted.world, || file.write_all(parts.next().unwrap()).unwrap());
+        close(file).unwrap();
+        assert!(mounted.stored("f") == Some(bytes));
+    }
+}
+
+#[test]
+fn a_kv_reader_keeps_its_value_and_others_see_the_new_one() {
+    let mounted = Mounted::new(Kind::Kv, &[]);
+    let (path, old) = (mounted.path("f"), random_bytes(1, 3 * MIB));
+    write(&path, &old);
+    let reader = File::open(&path).unwrap();
+    mounted.python("with open('f', 'wb') as file: file.write(b'new'); os.fsync(file.fileno())");
+    on_both(&mounted.world, || {
+        assert!(read_at(&reader, 0, 4 * MIB).unwrap() == old);
+        assert_holds(&path, b"new");
+    });
+}
+
+#[test]
+fn a_close_that_waits_for_the_origin_is_answered_by_the_successor() {
+    let mounted = Mounted::new(Kind::BucketThrough, &[]);
+    let mut writer = mounted.until_pause("file = open('f', 'wb'); file.write(b'once'); pause(); file.close()");
+    mounted.bucket.hold_writes();
+    drop(writer.0.stdin.take());
+    eventually("the upload is under way", || mounted.bucket.held_writes() > 0);
+    on_both(&mounted.world, || assert!(writer.is_running()));
+    mounted.bucket.release_writes();
+    assert!(writer.finish().success());
+    assert_eq!((mounted.stored("f").unwrap(), mounted.bucket.keys()), (b"once".into(), vec!["f".into()]));
+}
+
+#[test]
+fn a_file_whose_bytes_are_gone_fails_its_writer_and_keeps_its_old_content() {
+    let mounted = Mounted::new(Kind::DirectoryBack, &[]);
+    write(&mounted.world.root.join("origin/f"), b"old");
+    let mut file = File::create(mounted.path("f")).unwrap();
+    file.write_all(b"new").unwrap();
+    files_under(&mounted.world.cache.join("writes")).iter().for_each(|it| std::fs::remove_file(it).unwrap());
+    mounted.world.crash();
+    assert_eq!([errno(file.write_all(b"er")), errno(close(file))], [Some(rustix::io::Errno::IO); 2]);
+    mounted.world.await_logged("its descriptors fail");
+    assert_holds(&mounted.path("f"), b"old");
+    assert_eq!(mounted.stored("f").unwrap(), b"old");
+}
+
+/// `rm -r` removes the names that it has read before it asks for more.
+fn a_listing_goes_on_without_skipping_a_name(mounted: &Mounted) {
+    let lister = mounted.until_pause(
+        "names = {f'{number:03}' + 'x' * 240 for number in range(300)}
+for name in names: open(name, 'w').close()
+os.fsync(os.open('.', os.O_RDONLY))
+listing = os.scandir()
+for _ in range(130): names.remove(name := next(listing).name); os.unlink(name)
+pause()
+for entry in listing: names.remove(entry.name)
+assert not names",
+    );
+    mounted.world.crash();
+    resume(lister);
+}
+
+on_each_kind!(a_listing_goes_on_without_skipping_a_name by on_tmpfs);
