@@ -91,7 +91,7 @@ impl Cache {
         let pool_service = settings.pool.clone().map(|pool| {
             let capacity_bytes = (settings.memory_bytes)
                 .saturating_add(files.disk_stats().capacity_bytes)
-                .saturating_add(kv.local.device_bytes());
+                .saturating_add(kv.local.disk_tier.device_bytes());
             PoolService::new(pool, directory, capacity_bytes, nics, &files, &kv)
         });
         Ok(Self { files, kv, writes, loans: Loans::default(), inheritance, pool_service, settings })

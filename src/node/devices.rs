@@ -14,7 +14,7 @@ use super::requests::{PROGRESS_EVERY, while_connected};
 
 pub async fn add(node: &Node, device: Wanted, wipe: bool) -> Result<Response> {
     ensure!(node.takes_users(), "the node is ending; start one with `tierio serve`");
-    let (class, capacity_bytes) = node.cache.kv.local.add_device(device, wipe).await?;
+    let (class, capacity_bytes) = node.cache.kv.local.disk_tier.add_device(device, wipe).await?;
     Ok(Response::DeviceAdded { class, capacity_bytes })
 }
 
@@ -25,8 +25,13 @@ pub async fn drain(
     connection: &mut Connection,
 ) -> Result<Response> {
     let doing = || format!("cannot drain {}", name.display());
-    let Drain { total_bytes, moved_bytes, mut outcome } =
-        node.cache.kv.local.drain_device(&name.to_string_lossy(), path).with_context(doing)?;
+    let Drain { total_bytes, moved_bytes, mut outcome } = node
+        .cache
+        .kv
+        .local
+        .disk_tier
+        .drain_device(&name.to_string_lossy(), path)
+        .with_context(doing)?;
     loop {
         let waiting = tokio::time::timeout(PROGRESS_EVERY, &mut outcome);
         if let Ok(outcome) = while_connected(connection, waiting).await? {

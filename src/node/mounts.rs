@@ -195,7 +195,9 @@ impl Node {
     /// It may have others too.
     fn require_devices(&self, list: &str) -> Result<()> {
         let wanted = devices::parse_list(list, Path::new(""))?;
-        if let Some(lacking) = wanted.iter().find(|one| !self.cache.kv.local.has_device(one)) {
+        if let Some(lacking) =
+            wanted.iter().find(|one| !self.cache.kv.local.disk_tier.has_device(one))
+        {
             bail!(
                 "the node in {} runs without --device {lacking}; leave it out, or use `tierio device add`",
                 self.settings.cache_dir().display()

@@ -131,7 +131,7 @@ impl Node {
             files: cache.files.file_stats(),
             memory: cache.files.memory.stats(),
             disk: cache.files.disk_stats(),
-            devices: cache.kv.local.device_stats(),
+            devices: cache.kv.local.disk_tier.device_stats(),
             kv: cache.kv.stats(),
             direct: super::direct::stats(self),
             owed: cache.writes.owed(),

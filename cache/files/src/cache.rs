@@ -93,7 +93,8 @@ impl FileCache {
     /// Lets the disk finish writing and sealing, so that the next start finds it all. KV has its
     /// turn in between, since its flush covers the blocks on devices too.
     pub async fn settle(&self, kv: &Kv) {
-        let on_devices = || kv.device_stats().iter().map(|one| one.written_bytes).sum::<u64>();
+        let on_devices =
+            || kv.disk_tier.device_stats().iter().map(|one| one.written_bytes).sum::<u64>();
         let in_mirrors = || {
             let stats = self.disk_stats();
             stats.written_bytes + stats.verified_bytes

@@ -1,11 +1,12 @@
 //! What is done to each key of a batch, besides putting and getting it.
 //!
 //! A batch may have any size, so the index's lock is given up after every [`KEYS_PER_STEP`] keys.
+//! Their fingerprints need nothing of the index, and are computed before the lock is taken.
 
 use std::convert::Infallible;
 
-use tierio_io::shared_lock::SharedGuard;
 use tierio_local::wire::kv::Batch;
+use tierio_types::fingerprint::{fingerprint, seed_of};
 
 use crate::index::{KeyIndex, Now};
 use crate::policy::Slot;
@@ -18,17 +19,14 @@ impl Kv {
         batch: &Batch,
         mut visit: impl FnMut(&mut KeyIndex, usize, Option<Slot>, Now) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut index = self.index();
+        let seed = seed_of(&batch.namespace);
         for start in (0..batch.count()).step_by(KEYS_PER_STEP) {
-            if start > 0 {
-                SharedGuard::bump(&mut index);
-            }
-            let (namespace, now) = (index.namespace(&batch.namespace), Now::read());
             let step = start..batch.count().min(start + KEYS_PER_STEP);
-            let slots = match namespace {
-                Some(id) => {
-                    index.table().find_all(id, step.clone().map(|position| batch.key(position)))
-                }
+            let keys = step.clone().map(|position| batch.key(position));
+            let hashed = Vec::from_iter(keys.map(|key| (key, fingerprint(seed, key))));
+            let (now, mut index) = (Now::read(), self.index());
+            let slots = match index.namespace(&batch.namespace) {
+                Some(id) => index.table().find_all(id, &hashed),
                 None => vec![None; step.len()],
             };
             for (position, slot) in step.zip(slots) {
@@ -53,17 +51,15 @@ impl Kv {
         let _stopped_at_a_miss = self.for_each_key(batch, |index, position, slot, now| {
             let len = slot.map(|slot| index[slot].len()).or_else(|| len_elsewhere(position));
             slot.into_iter().for_each(|slot| index.note_lookup(slot, now));
-            match len {
-                Some(_) => index.events_mut().lookup_hits += 1,
-                None if until_miss => {
-                    index.events_mut().lookup_misses += (batch.count() - lengths.len()) as u64;
-                    return Err(());
-                }
-                None => index.events_mut().lookup_misses += 1,
+            if len.is_none() && until_miss {
+                return Err(());
             }
             lengths.push(len);
             Ok(())
         });
+        let hits = lengths.iter().flatten().count();
+        self.events.lookup_hits.add(hits);
+        self.events.lookup_misses.add(batch.count() - hits);
         lengths
     }
 

@@ -40,7 +40,7 @@ impl DeviceBlocks {
     }
 
     pub fn has_devices(&self) -> bool {
-        self.kv.has_devices()
+        self.kv.disk_tier.has_devices()
     }
 
     /// Calls `call` on the block index. Without devices it returns the default and takes no lock.

@@ -5,7 +5,6 @@ use std::fmt::Display;
 use std::io;
 
 use tierio_local::wire::kv::Refusal;
-use tierio_store::extents;
 use tierio_types::fingerprint::fingerprint_of_namespace;
 use tierio_types::version::KvVersion;
 
@@ -36,13 +35,7 @@ impl Kv {
 
     pub async fn make_all_changes_last(&self) -> io::Result<()> {
         self.stall_if_handed_over().await;
-        match self.disk() {
-            Some(disk) => disk.store.make_changes_last().await,
-            None => {
-                let discard = || self.in_folder(extents::discard);
-                self.store_discarded.get_or_try_init(discard).await.copied()
-            }
-        }
+        self.disk_tier.make_changes_last().await
     }
 
     /// Removes the values that are older than their namespace's version, and gives how many. The

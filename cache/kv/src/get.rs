@@ -148,11 +148,10 @@ impl Getting {
             self.done += 1;
         }
         if self.is_use {
-            let mut index = self.kv.index();
-            let events = index.events_mut();
-            events.misses += (values.len() - hits.iter().sum::<usize>()) as u64;
-            events.memory_hits += hits[Tier::Memory as usize] as u64;
-            events.disk_hits += hits[Tier::Disk as usize] as u64;
+            let events = &self.kv.events;
+            events.misses.add(values.len() - hits.iter().sum::<usize>());
+            events.memory_hits.add(hits[Tier::Memory as usize]);
+            events.disk_hits.add(hits[Tier::Disk as usize]);
         }
         self.elsewhere.iter().for_each(|elsewhere| elsewhere.note_hits(hits[Tier::Pool as usize]));
         if hits[Tier::Memory as usize] == values.len() {
@@ -245,10 +244,14 @@ impl Getting {
 
     /// `first` is the key that the front of `ahead` stands for.
     fn fetch_ahead_of(&mut self, first: usize) {
+        let positions = first + self.ahead.len()..self.batch.count().min(first + KEYS_PER_STEP);
+        if positions.is_empty() {
+            return;
+        }
         let (kv, now) = (self.kv.clone(), Now::read());
         let mut loader = Loader::new(kv.clone());
         let mut index = kv.index();
-        for position in first + self.ahead.len()..self.batch.count().min(first + KEYS_PER_STEP) {
+        for position in positions {
             let is_remote = self.len_elsewhere(position).is_some();
             if self.ahead_bytes >= kv.window_bytes()
                 || (is_remote && self.ahead_bytes >= PULL_AHEAD_BYTES)

@@ -37,7 +37,7 @@ impl Kv {
         self.for_each_key(batch, |index, position, slot, now| {
             let (want, remote_len) = (&wants[position], elsewhere(position, slot.is_some()));
             let Some(len) = slot.map(|slot| index[slot].len()).or(remote_len) else {
-                index.events_mut().misses += 1;
+                self.events.misses.add(1);
                 places.push(None);
                 return Ok(());
             };
@@ -56,7 +56,7 @@ impl Kv {
                     (place, lent_extents) = (lent, lent_extents + extents.len());
                     self.disk().iter().for_each(|disk| disk.note_read(index, slot));
                     index.note_get(slot, now);
-                    index.events_mut().disk_hits += 1;
+                    self.events.disk_hits.add(1);
                 }
             }
             places.push(Some((len, place)));

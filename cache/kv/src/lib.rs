@@ -18,6 +18,7 @@ mod blocks;
 mod changes;
 mod devices;
 mod disk;
+mod disk_tier;
 mod get;
 pub mod handover;
 mod index;
@@ -36,29 +37,23 @@ mod stats;
 mod tests;
 mod watches;
 
-use std::io;
 use std::os::fd::BorrowedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use tierio_io::on_thread;
 use tierio_io::shared_lock::{SharedGuard, SharedLock};
-use tierio_io::timeout::timeout_ignoring_pauses;
 use tierio_local::wire::kv::Refusal;
-use tierio_store::extents::ExtentStore;
-use tierio_store::health::{Health, OVERDUE_AFTER};
 use tierio_store::memory::Memory;
-use tierio_store::mirror::Mirrors;
 use tierio_types::usage::Usage;
-use tokio::sync::OnceCell;
 
 pub use blocks::DeviceBlocks;
 pub use changes::{ChangeMark, may_be_undone};
+use devices::save_devices;
 pub use devices::{DeviceSettings, Drain};
-use devices::{DeviceWatcher, Upkeep, save_devices};
-use disk::{Disk, LogSpace, Writer, only_in_memory};
+use disk::Disk;
+pub use disk_tier::DiskTier;
 pub use get::{Elsewhere, Getting};
 pub use index::{
     Flag, KeyIndex, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue, too_many_namespaces,
@@ -68,7 +63,9 @@ pub use listing::SLOTS_PER_LISTING;
 pub use load::{Loaded, Loading};
 pub use pending_closes::PendingCloses;
 pub use put::{Putting, StoredKey};
+pub use quotas::Quotas;
 pub use recovery::RecoveredKv;
+pub use stats::Events;
 pub use watches::LossWatch;
 
 /// Bounds the time under the index's lock, whatever the size of a batch.
@@ -79,25 +76,21 @@ const SWEEPS_APART: Duration = Duration::from_millis(200);
 /// The sweeper wakes at least this often, since the calendar may jump.
 const SWEEPS_AT_MOST_APART: Duration = Duration::from_secs(600);
 
+/// How much one step of a batch borrows, so that a client which stalls holds little.
+fn window_bytes(memory: &Memory) -> usize {
+    MAX_WINDOW_BYTES.min(memory.values.limit_bytes() / 8)
+}
+
 pub struct Kv {
     pub pending_closes: PendingCloses,
     pub usage: Arc<Usage>,
+    pub events: Events,
+    pub disk_tier: Arc<DiskTier>,
+    pub quotas: Quotas,
     index: Arc<SharedLock<KeyIndex>>,
     memory: Arc<Memory>,
-    folder: PathBuf,
-    health: Arc<Health>,
-    /// A node without a disk budget gets a disk with its first device.
-    disk: OnceLock<(Arc<Disk>, Arc<Writer>)>,
-    daily_write_bytes: Option<u64>,
-    /// Why there is no disk, if there should have been one.
-    why_no_disk: Option<String>,
-    /// Without a disk, an earlier node's store is dropped at the first change.
-    store_discarded: OnceCell<()>,
-    /// Devices are added one at a time.
-    additions: tokio::sync::Mutex<()>,
     /// Puts that wait for the disk take their turns here.
     puts_in_line: tokio::sync::Mutex<()>,
-    quota_changes: tokio::sync::Mutex<()>,
     is_backing: AtomicBool,
     is_handed_over: AtomicBool,
 }
@@ -110,7 +103,7 @@ impl Kv {
 
     /// The folder in the cache directory that has KV's files.
     pub fn folder(&self) -> &Path {
-        &self.folder
+        self.disk_tier.folder()
     }
 
     pub fn has_disk(&self) -> bool {
@@ -118,26 +111,7 @@ impl Kv {
     }
 
     fn disk(&self) -> Option<&Arc<Disk>> {
-        self.disk.get().map(|(disk, _)| disk)
-    }
-
-    fn start_disk(
-        &self,
-        store: Arc<ExtentStore>,
-        mirrors: Option<Arc<Mirrors>>,
-        space: LogSpace,
-    ) -> &Arc<Disk> {
-        let (disk, _) = self.disk.get_or_init(|| {
-            let disk = Disk::new(store, mirrors, self.index.clone(), space, self.daily_write_bytes);
-            disk.measure();
-            disk.mirrors.iter().for_each(|one| one.set_borrower(Arc::downgrade(&disk) as Weak<_>));
-            for device in disk.store.raw_devices() {
-                tokio::spawn(DeviceWatcher { disk: disk.clone(), device }.run());
-            }
-            tokio::spawn(Upkeep(disk.clone()).run());
-            (disk.clone(), Writer::start(disk, self.window_bytes()))
-        });
-        disk
+        self.disk_tier.disk()
     }
 
     /// Brings [`KeyIndex::capacity_bytes`] up to date, since files share the disk's budget.
@@ -147,12 +121,12 @@ impl Kv {
 
     /// Wakes the writer after values have been put.
     pub fn wake_writer(&self) {
-        self.disk.get().iter().for_each(|(_, writer)| writer.wake());
+        self.disk_tier.writer().iter().for_each(|writer| writer.wake());
     }
 
     /// Wakes the writer after a file is published. It may linger longer, since a rename is likely.
     pub fn wake_writer_for_file(&self) {
-        self.disk.get().iter().for_each(|(_, writer)| writer.wake_for_file());
+        self.disk_tier.writer().iter().for_each(|writer| writer.wake_for_file());
     }
 
     /// Wakes the writer after [`KeyIndex::relabel`] or [`KeyIndex::rename`]. The index may be
@@ -166,17 +140,13 @@ impl Kv {
         self.memory.values.arena().memfd()
     }
 
-    /// How much one step of a batch borrows, so that a client which stalls holds little.
     fn window_bytes(&self) -> usize {
-        MAX_WINDOW_BYTES.min(self.memory.values.limit_bytes() / 8)
+        window_bytes(&self.memory)
     }
 
     /// Returns once the disk has all that was put, or says what it lacks.
     pub async fn flush(&self) -> Result<(), Refusal> {
-        let outcome = match self.disk() {
-            Some(disk) => disk.flush().await,
-            None => self.why_no_disk.as_ref().map_or(Ok(()), |cause| Err(only_in_memory(cause))),
-        };
+        let outcome = self.disk_tier.flush().await;
         self.stall_if_handed_over().await;
         outcome
     }
@@ -195,15 +165,6 @@ impl Kv {
         if self.is_handed_over.load(Ordering::SeqCst) {
             std::future::pending().await
         }
-    }
-
-    async fn in_folder(
-        &self,
-        call: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
-    ) -> io::Result<()> {
-        let folder = self.folder.clone();
-        let calling = on_thread(move || call(&folder));
-        timeout_ignoring_pauses(OVERDUE_AFTER, calling).await.map_err(|_| Health::hung_error())?
     }
 
     async fn keep_expiring(self: Arc<Self>) {

@@ -176,17 +176,17 @@ impl Putting {
             return;
         }
         let (kv, now) = (self.kv.clone(), Now::read());
-        let mut index = kv.index();
+        let (mut index, mut stored) = (kv.index(), 0);
         for plan in std::mem::take(&mut self.planned) {
             let outcome = match plan {
                 PutPlan::Skip(outcome) => outcome,
                 PutPlan::Copy(_) if self.is_broken => PutOutcome::NoRoom,
                 PutPlan::Copy(draft) => self.publish_one(&mut index, draft, now, &mut on_stored),
             };
-            index.events_mut().puts += u64::from(outcome == PutOutcome::Stored);
+            stored += usize::from(outcome == PutOutcome::Stored);
             if outcome == PutOutcome::NoRoom {
                 let batch = &self.request.batch;
-                index.events_mut().refused_puts += 1;
+                kv.events.refused_puts.add(1);
                 self.is_broken |= self.request.chain;
                 // The next put of the chain can only follow this one's last key.
                 if self.done + 1 == batch.count() {
@@ -196,6 +196,8 @@ impl Putting {
             self.done += 1;
             outcomes.push(outcome);
         }
+        drop(index);
+        kv.events.puts.add(stored);
     }
 
     fn publish_one(

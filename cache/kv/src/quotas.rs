@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tierio_io::shared_lock::SharedLock;
 use tierio_local::wire::kv::{Refusal, check_namespace};
 use tierio_types::durable;
 use tierio_types::error::newer_format;
 
-use crate::Kv;
-use crate::index::too_many_namespaces;
+use crate::DiskTier;
+use crate::index::{KeyIndex, too_many_namespaces};
 
 const FILE: &str = "quotas.json";
 const VERSION: u32 = 1;
@@ -39,13 +41,23 @@ pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
     }
 }
 
-impl Kv {
+pub struct Quotas {
+    index: Arc<SharedLock<KeyIndex>>,
+    disk_tier: Arc<DiskTier>,
+    changes: tokio::sync::Mutex<()>,
+}
+
+impl Quotas {
+    pub(crate) fn new(index: Arc<SharedLock<KeyIndex>>, disk_tier: Arc<DiskTier>) -> Self {
+        Self { index, disk_tier, changes: Default::default() }
+    }
+
     /// The quota is saved first, so that one which a restart would forget evicts nothing.
-    pub async fn set_quota(&self, name: String, bytes: Option<usize>) -> Result<(), Refusal> {
+    pub async fn set(&self, name: String, bytes: Option<usize>) -> Result<(), Refusal> {
         check_namespace(&name)?;
-        let _turn = self.quota_changes.lock().await;
+        let _turn = self.changes.lock().await;
         let mut quotas: BTreeMap<String, usize> = {
-            let index = self.index();
+            let index = self.index.lock();
             let namespaces = &index.table().namespaces;
             if bytes.is_some() && !namespaces.has_room_for(&name) {
                 return Err(too_many_namespaces());
@@ -61,9 +73,9 @@ impl Kv {
         let save = move |folder: &Path| {
             durable::replace(&folder.join(FILE), serde_json::to_vec_pretty(&contents)?)
         };
-        let saved = self.in_folder(save).await;
+        let saved = self.disk_tier.in_folder(save).await;
         saved.map_err(|error| Refusal::Disk(format!("cannot save the quota: {error}")))?;
-        let has_room = self.index().apply_quota(&name, bytes);
+        let has_room = self.index.lock().apply_quota(&name, bytes);
         has_room.then_some(()).ok_or_else(too_many_namespaces)
     }
 }

@@ -16,10 +16,11 @@ use tierio_store::placements::Standing;
 
 use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
+use crate::disk_tier::{DiskSetup, DiskTier};
 use crate::handover::InheritedKeys;
 use crate::index::{KeyIndex, Need, Now, Restoration, fingerprints_of_record};
 use crate::policy::RESERVED_SLOTS;
-use crate::{Kv, quotas};
+use crate::{Kv, Quotas, quotas, window_bytes};
 
 /// What the disk and the devices hold, before the budget is known.
 pub struct RecoveredKv {
@@ -104,26 +105,31 @@ impl RecoveredKv {
             keys.restore(values, &mut index, |device| store.is_some_and(|it| it.is_up(device)));
             store.inspect(|store| store.ledger.write_soon());
         }
+        let (index, window_bytes) =
+            (Arc::new(SharedLock::new(LockName::Keys, index)), window_bytes(&memory));
+        let disk_tier = DiskTier::new(DiskSetup {
+            folder,
+            health,
+            index: index.clone(),
+            window_bytes,
+            daily_write_bytes,
+            why_no_disk,
+        });
+        if let Some((space, store)) = disk {
+            disk_tier.start(store, mirrors, space);
+        }
         let kv = Arc::new(Kv {
             pending_closes: Default::default(),
             usage: Arc::default(),
-            index: Arc::new(SharedLock::new(LockName::Keys, index)),
+            events: Default::default(),
+            quotas: Quotas::new(index.clone(), disk_tier.clone()),
+            disk_tier,
+            index,
             memory,
-            folder,
-            health,
-            disk: Default::default(),
-            daily_write_bytes,
-            why_no_disk,
-            store_discarded: Default::default(),
-            additions: Default::default(),
             puts_in_line: Default::default(),
-            quota_changes: Default::default(),
             is_backing: Default::default(),
             is_handed_over: Default::default(),
         });
-        if let Some((space, store)) = disk {
-            kv.start_disk(store, mirrors, space);
-        }
         tokio::spawn(kv.clone().keep_expiring());
         kv
     }

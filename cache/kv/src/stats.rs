@@ -1,15 +1,38 @@
 //! What `stats` shows of KV.
 
-use tierio_local::report::{KvStats, NamespaceStats};
+use tierio_local::report::{KvEvents, KvStats, NamespaceStats};
+use tierio_types::counter::Counter;
 
 use crate::Kv;
 use crate::disk::Disk;
 
+/// What has become of clients' requests. These are counted outside the index's lock.
+#[derive(Default)]
+pub struct Events {
+    pub lookup_hits: Counter,
+    pub lookup_misses: Counter,
+    pub memory_hits: Counter,
+    pub disk_hits: Counter,
+    pub misses: Counter,
+    pub puts: Counter,
+    pub refused_puts: Counter,
+}
+
 impl Kv {
     /// The connections and latencies are left for whoever serves the clients to fill in.
     pub fn stats(&self) -> KvStats {
-        let (mut index, heap) = (self.index(), &self.memory.values);
-        let events = index.events_mut().clone();
+        let (index, heap) = (self.index(), &self.memory.values);
+        let events = KvEvents {
+            lookup_hits: self.events.lookup_hits.get(),
+            lookup_misses: self.events.lookup_misses.get(),
+            memory_hits: self.events.memory_hits.get(),
+            disk_hits: self.events.disk_hits.get(),
+            misses: self.events.misses.get(),
+            puts: self.events.puts.get(),
+            refused_puts: self.events.refused_puts.get(),
+            evictions: index.evictions(),
+            expirations: index.expirations(),
+        };
         // Internal namespaces begin with a NUL, which no client can use.
         let (hidden, namespaces): (Vec<_>, _) =
             index.table().namespaces.all().partition(|one| one.name.starts_with('\0'));

@@ -74,7 +74,7 @@ async fn a_lookup_holds_its_key_for_five_seconds_and_not_for_six() {
         // The other key is read later, so only the hold can make it the one to go.
         assert!(Getting::own_value(&kv, NAMESPACE, &1_usize.to_le_bytes()).await.is_some());
         advance(Duration::from_secs(seconds)).await;
-        kv.set_quota(NAMESPACE.into(), Some(LEN)).await.unwrap();
+        kv.quotas.set(NAMESPACE.into(), Some(LEN)).await.unwrap();
         assert_eq!((present(&kv, 0..2), present(&kv, survivor..survivor + 1)), (1, 1));
     }
 }
@@ -109,7 +109,7 @@ async fn a_quota_that_pins_exceeded_is_met_once_they_end() {
     let ((_folder, kv), mut pins) = (start().await, OwnPins::default());
     fill(&kv, 0..10).await;
     kv.flag_each(&batch(0..10), |index, slot| index.pin(slot, &mut pins));
-    kv.set_quota(NAMESPACE.into(), Some(2 * LEN)).await.unwrap();
+    kv.quotas.set(NAMESPACE.into(), Some(2 * LEN)).await.unwrap();
     assert_eq!(present(&kv, 0..10), 10);
     kv.flag_each(&batch(0..10), |index, slot| index.unpin(slot, &mut pins));
     assert_eq!(present(&kv, 0..10), 2);

@@ -79,13 +79,6 @@ impl<T> SharedLock<T> {
     }
 }
 
-impl<T> SharedGuard<'_, T> {
-    /// Lets a thread that is waiting go first.
-    pub fn bump(guard: &mut Self) {
-        MutexGuard::bump(&mut guard.inner);
-    }
-}
-
 impl<T> Deref for SharedGuard<'_, T> {
     type Target = T;
 

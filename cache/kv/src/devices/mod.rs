@@ -23,15 +23,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tierio_io::on_thread;
 use tierio_local::report::BlockDeviceStats;
 use tierio_local::wire::devices::{Class, Wanted};
-use tierio_store::extents::{Device, DeviceList, ExtentStore, about};
+use tierio_store::extents::{Device, about};
 use tierio_store::placements::Placement;
 
-use crate::Kv;
-use crate::disk::{Disk, LogSpace};
-use crate::policy::RESERVED_SLOTS;
+use crate::DiskTier;
 pub use draining::Drain;
 use draining::Drainer;
 pub use offline::take_segment_offline;
@@ -51,7 +48,7 @@ fn is_same(a: &Metadata, b: &Metadata) -> bool {
     place(a) == place(b)
 }
 
-impl Kv {
+impl DiskTier {
     pub fn has_devices(&self) -> bool {
         self.disk().is_some_and(|disk| disk.store.has_raw_devices())
     }
@@ -68,12 +65,12 @@ impl Kv {
     }
 
     pub fn device_stats(&self) -> Vec<BlockDeviceStats> {
+        let Some(disk) = self.disk() else { return Vec::new() };
         let describe = |device: &Arc<Device>| {
-            let used_bytes = self.index().placements().segments().live_bytes(&[device.number]);
-            device.stats(used_bytes as u64, self.daily_write_bytes)
+            let used_bytes = disk.index().placements().segments().live_bytes(&[device.number]);
+            device.stats(used_bytes as u64, disk.daily_write_bytes)
         };
-        self.disk()
-            .map_or_else(Vec::new, |disk| disk.store.raw_devices().iter().map(describe).collect())
+        disk.store.raw_devices().iter().map(describe).collect()
     }
 
     /// Whether the node has this device, and in the wanted class if one is given.
@@ -115,9 +112,8 @@ impl Kv {
         Ok((device.class(), device.capacity_bytes()))
     }
 
-    async fn add_in_turn(self: &Arc<Self>, wanted: Wanted, wipe: bool) -> io::Result<Arc<Device>> {
-        let _turn = self.additions.lock().await;
-        let disk = self.open_disk_for_devices().await?;
+    async fn add_in_turn(&self, wanted: Wanted, wipe: bool) -> io::Result<Arc<Device>> {
+        let (disk, _turn) = self.open_for_device().await?;
         let device = match disk.store.device_at(wanted.path.as_ref()).await? {
             Some(device) => {
                 if let Ok(attachment) = device.attachment()
@@ -145,29 +141,9 @@ impl Kv {
             }
         };
         disk.measure();
-        self.index().queue_all(|placement| matches!(placement, Placement::Nowhere));
+        disk.index().queue_all(|placement| matches!(placement, Placement::Nowhere));
         disk.retry_refused();
         disk.upkeep.notify_one();
         Ok(device)
-    }
-
-    /// A node with `--disk 0` has had no store until now.
-    async fn open_disk_for_devices(self: &Arc<Self>) -> io::Result<&Arc<Disk>> {
-        if let Some(disk) = self.disk() {
-            return Ok(disk);
-        }
-        if let Some(cause) = &self.why_no_disk {
-            return Err(io::Error::other(format!(
-                "{cause}; mend the cache directory, and restart"
-            )));
-        }
-        self.make_all_changes_last().await?;
-        let (folder, health) = (self.folder.clone(), self.health.clone());
-        let store = on_thread(move || {
-            ExtentStore::open(&folder, DeviceList::read(&folder)?, false, health)
-        })
-        .await?;
-        self.index().placements_mut().attach(store.ledger.clone(), RESERVED_SLOTS);
-        Ok(self.start_disk(store, None, LogSpace::default()))
     }
 }

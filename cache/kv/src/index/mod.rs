@@ -34,7 +34,6 @@ use std::ops::{Index, Range};
 use std::sync::Arc;
 
 use tierio_io::arena::{Draft, Heap};
-use tierio_local::report::KvEvents;
 use tierio_store::placements::{Placement, Placements};
 use tierio_types::version::KvVersion;
 
@@ -81,7 +80,8 @@ pub struct KeyIndex {
     blocks: BlockIndex,
     versions: Versions,
     watches: LossWatches,
-    events: KvEvents,
+    evictions: u64,
+    expirations: u64,
     /// The bytes of all entries, blocks of files included.
     entry_bytes: usize,
     /// What the disk is sure to hold, with the room that reclaiming needs taken off.
@@ -116,7 +116,8 @@ impl KeyIndex {
             blocks: BlockIndex::default(),
             versions: Versions::default(),
             watches: LossWatches::default(),
-            events: KvEvents::default(),
+            evictions: 0,
+            expirations: 0,
             entry_bytes: 0,
             disk_holds_bytes: 0,
             heap,
@@ -135,8 +136,12 @@ impl KeyIndex {
         &mut self.versions
     }
 
-    pub fn events_mut(&mut self) -> &mut KvEvents {
-        &mut self.events
+    pub(crate) fn evictions(&self) -> u64 {
+        self.evictions
+    }
+
+    pub(crate) fn expirations(&self) -> u64 {
+        self.expirations
     }
 
     pub(crate) fn blocks(&self) -> &BlockIndex {
@@ -328,12 +333,12 @@ impl KeyIndex {
         if self.policy.has(slot) {
             self.policy.evict(slot, fingerprint);
         }
-        self.events.evictions += 1;
+        self.evictions += 1;
     }
 
     fn expire(&mut self, slot: Slot) {
         self.remove(slot);
-        self.events.expirations += 1;
+        self.expirations += 1;
     }
 
     pub(crate) fn expire_among(&mut self, slots: Range<Slot>, now: Now) {

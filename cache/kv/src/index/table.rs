@@ -83,21 +83,15 @@ impl KeyTable {
         self.find_hashed(namespace, key, fingerprint(self.namespaces[namespace].seed, key))
     }
 
-    /// Faster than a `find` for each. With nothing else between the probes, the
-    /// processor has many of their cache misses under way at once.
-    pub fn find_all<'a>(
-        &self,
-        namespace: Group,
-        keys: impl Iterator<Item = &'a [u8]>,
-    ) -> Vec<Option<Slot>> {
-        let seed = self.namespaces[namespace].seed;
-        let hashed: Vec<_> = keys.map(|key| (key, fingerprint(seed, key))).collect();
+    /// Finds keys by their fingerprints, and is faster than a `find` for each. With nothing else
+    /// between the probes, the processor has many of their cache misses under way at once.
+    pub fn find_all(&self, namespace: Group, hashed: &[(&[u8], u64)]) -> Vec<Option<Slot>> {
         let guesses: Vec<_> = hashed.iter().map(|&(_, hash)| self.probe(hash, |_| true)).collect();
-        let confirm = |((key, hash), guess): (_, Option<Slot>)| match guess? {
+        let confirm = |(&(key, hash), guess): (_, Option<Slot>)| match guess? {
             slot if self.is_at(slot, namespace, key) => Some(slot),
             _ => self.find_hashed(namespace, key, hash),
         };
-        hashed.into_iter().zip(guesses).map(confirm).collect()
+        hashed.iter().zip(guesses).map(confirm).collect()
     }
 
     /// Finds one of the keys with this fingerprint that pass the test.

@@ -111,9 +111,11 @@ impl Replica {
     ) -> Vec<Taken> {
         let (local, taken) = (&self.kv.local, replicator.answer_offer(&call.from, offer).await);
         let has_formers = {
-            let (mut index, now) = (local.index(), Now::read());
-            index.events_mut().refused_puts +=
-                taken.iter().filter(|&&one| one == Taken::NoRoom).count() as u64;
+            local
+                .events
+                .refused_puts
+                .add(taken.iter().filter(|&&one| one == Taken::NoRoom).count());
+            let (index, now) = (local.index(), Now::read());
             let files = offer
                 .writes
                 .iter()

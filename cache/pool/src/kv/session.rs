@@ -70,7 +70,8 @@ impl KvSession {
             KvRequest::Flush => kv.flush_everywhere().await.map(|()| KvResponse::Done),
             KvRequest::SetQuota { namespace, quota_bytes } => kv
                 .local
-                .set_quota(namespace, quota_bytes.map(to_usize))
+                .quotas
+                .set(namespace, quota_bytes.map(to_usize))
                 .await
                 .map(|()| KvResponse::Done),
         };

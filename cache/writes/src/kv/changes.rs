@@ -94,7 +94,7 @@ impl NamespaceFiles {
         let admitted = (self.has_room_for(&index, more_bytes as u64))
             .then(|| index.admit(&self.name, &key, len, Parent::None, need));
         let Some(slot) = admitted.flatten() else {
-            index.events_mut().refused_puts += 1;
+            self.kv.events.refused_puts.add(1);
             return (value.into_lease(), None);
         };
         let replaces_flushed = existing.is_some_and(|slot| index.is_flushed(slot));
@@ -103,7 +103,7 @@ impl NamespaceFiles {
         index.keep_formers(slot, formers);
         index.set_attributes(slot, |own| *own = Attributes { changed: own.changed, ..attributes });
         index.mounted_mut(self.namespace).folders.touch_parent_of(path);
-        index.events_mut().puts += 1;
+        self.kv.events.puts.add(1);
         let mut pins = OwnPins::default();
         index.pin(slot, &mut pins);
         let value = index.lend(slot).expect("it has just been put in memory");

@@ -83,7 +83,7 @@ impl NamespaceFiles {
                 if let Some(value) = &in_memory {
                     self.kv.usage.note_bytes(Tier::Memory, value.bytes());
                     index.note_get(slot, Now::read());
-                    index.events_mut().memory_hits += 1;
+                    self.kv.events.memory_hits.add(1);
                 }
                 (stat_of_key(&index, slot), pins, in_memory)
             };

@@ -121,7 +121,7 @@ async fn follow_devices(replicator: Arc<Replicator<NodeHost>>) {
     let mut before = 0;
     loop {
         tokio::time::sleep(LOSSES_COUNTED_EVERY).await;
-        let now = local.device_losses();
+        let now = local.disk_tier.device_losses();
         if now > std::mem::replace(&mut before, now) {
             replicator.note_loss();
         }
