@@ -122,7 +122,7 @@ impl Cache {
 
     /// Stops the cache for good, and gives what the next process needs to carry on with its memory.
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
-    #[expect(dead_code, reason = "no command upgrades a node yet")]
+    #[cfg_attr(not(test), expect(dead_code, reason = "no command upgrades a node yet"))]
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
         handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await
     }
@@ -159,4 +159,56 @@ fn open_disk(
     }
     tokio::spawn(disk.clone().keep_scrubbing(settings.scrub_interval));
     Ok(disk)
+}
+
+#[cfg(test)]
+mod tests {
+    use tierio_kv::{Getting, Need, Now, Parent};
+
+    use super::*;
+
+    fn on_node<T>(
+        root: &std::path::Path,
+        given: Vec<OwnedFd>,
+        work: impl AsyncFnOnce(&Cache) -> T,
+    ) -> T {
+        let settings = CacheSettings {
+            directory: root.into(),
+            memory_bytes: 32 << 20,
+            disk_bytes: Some(128 << 20),
+            devices: DeviceSettings::default(),
+            verify: Verify::Auto,
+            scrub_interval: Duration::from_secs(3600),
+            serves_kv: true,
+            pool: None,
+        };
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let _entered = runtime.enter();
+        let cache = Cache::open(settings, given).unwrap();
+        cache.join_pool().unwrap();
+        runtime.block_on(work(&cache))
+    }
+
+    #[test]
+    fn a_value_that_was_handed_over_unwritten_reaches_the_cache_directory() {
+        let (folder, value) = (tempfile::tempdir().unwrap(), [7; 3000]);
+        for name in ["mirrors", "names", "orders", "kv", "writes"] {
+            std::fs::create_dir(folder.path().join(name)).unwrap();
+        }
+        let given = on_node(folder.path(), Vec::new(), async |cache| {
+            let mut draft = cache.kv.local.allocate(value.len()).await.unwrap();
+            draft.write_at(0, &value);
+            {
+                let (mut index, need) = (cache.kv.local.index(), Need::plain(Now::read()));
+                let slot = index.admit("model", b"key", value.len(), Parent::None, need).unwrap();
+                index.set_value(slot, draft, None);
+            }
+            cache.hand_over().await.unwrap()
+        });
+        on_node(folder.path(), given, async |cache| cache.settle().await);
+        on_node(folder.path(), Vec::new(), async |cache| {
+            let found = Getting::own_value(&cache.kv.local, "model", b"key").await.unwrap();
+            assert_eq!(Vec::from_iter(found.chunks(0..found.bytes())).concat(), value);
+        });
+    }
 }

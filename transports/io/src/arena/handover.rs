@@ -151,3 +151,36 @@ async fn see_out(heap: Weak<Heap>, quarantine: Arc<Quarantine>) {
         heap.end_quarantine(&quarantine);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::Arena;
+    use super::*;
+
+    const MIB: usize = MAX_BUFFER_BYTES;
+
+    /// Restores values and buffers, given by offset and length, behind a bounce region of 1 MiB.
+    fn restore(values: &[(usize, usize)], buffers: &[(usize, usize)]) -> io::Result<usize> {
+        let arena = Arena::new(8 * MIB).unwrap();
+        let (_bounce, heap) = (arena.try_allocate(MIB), Heap::new(arena.clone(), 2 * MIB));
+        let run = |&(offset, len): &(usize, usize)| Run { offset, len };
+        let rooms = Vec::from_iter(values.iter().map(|value| Runs::from([run(value)])));
+        let values = Vec::from_iter(rooms.iter().map(|room| (room[0].len, room)));
+        let owners = heap.restore(&values, &Vec::from_iter(buffers.iter().map(run)), Vec::new());
+        owners.map(|_| arena.used_bytes())
+    }
+
+    #[test]
+    fn no_byte_is_restored_to_two_owners_or_outside_the_arena() {
+        let (value, buffer) = ((MIB, 8192), (2 * MIB, 5000));
+        assert_eq!(restore(&[value, (MIB + 8192, 16)], &[buffer]).unwrap(), 2 * MIB + 8192);
+        let in_bounce_region = (4096, 4096);
+        for other in [(MIB + 4096, 16), (2 * MIB + 8192, 16), in_bounce_region, (8 * MIB, 4096)] {
+            assert!(restore(&[value, other], &[buffer]).is_err(), "a value at {other:?}");
+        }
+        for other in [(2 * MIB + 4096, 1), (MIB + 8192, 1), in_bounce_region, (3 * MIB + 16, 1)] {
+            assert!(restore(&[value], &[buffer, other]).is_err(), "a buffer at {other:?}");
+        }
+        assert!(restore(&[(MIB, 3 * MIB)], &[]).is_err());
+    }
+}
