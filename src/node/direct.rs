@@ -80,7 +80,8 @@ pub async fn answer(
         }
         DirectRequest::Values { batch, wants, are_whole } => {
             let (buffers, descriptors) = (&node.direct.buffers, &mut session.lender.descriptors);
-            let locating = node.cache.kv.locate(&batch, &wants, are_whole, buffers, descriptors);
+            let locator = tierio_pool::kv::ValueLocator { kv: &node.cache.kv, buffers };
+            let locating = locator.locate(&batch, &wants, are_whole, descriptors);
             with_heartbeat(connection, locating).await?.map(DirectResponse::Values)
         }
         DirectRequest::Locate { file, size, blocks, may_lend_disk } => {

@@ -92,7 +92,7 @@ async fn answer(
 
 /// The drain goes on if the command is ended.
 async fn drain_member(node: &Node, connection: &mut Connection) -> Result<Response> {
-    let drain = node.cache.kv.begin_drain().await?;
+    let drain = tierio_pool::kv::Drain::begin(&node.cache.kv).await?;
     while !while_connected(connection, drain.is_done()).await?? {
         let (done_bytes, total_bytes) = (drain.moved_bytes(), drain.total_bytes);
         connection.send(&Response::Progress { done_bytes, total_bytes }).await?;

@@ -53,7 +53,7 @@ class KvClient(Client):
         except tierio.DiskError:
             # A flush tells of any member's fault since the last one, however long ago.
             is_flush = 0.3 <= choice < 0.32
-            # A change fails if no disk that its node can reach has taken it.
+            # A change fails on a node that cannot reach a majority of the members.
             assert is_flush or (choice < 0.3 and was_divided()), "a call has failed for a disk"
             self.record.excused_errors += 1
 
@@ -79,7 +79,6 @@ class KvClient(Client):
         kv.longest_prefix(keys)
 
     def read(self, kv, owner, slots):
-        was_divided = self.board.division.watch()
         keys = [key_of(owner, slot) for slot in slots]
         histories = [self.board.clients[self.peers[owner]].versions[slot] for slot in slots]
         floors = [versions.floor for versions in histories]
@@ -90,7 +89,7 @@ class KvClient(Client):
         ):
             if length is not None:
                 data = buffer[:length]
-                content.check_value(key, data, 0 if was_divided() else floor, versions)
+                content.check_value(key, data, floor, versions)
                 self.count_check(data)
 
     def come_to_rest(self):

@@ -119,9 +119,17 @@ class KvFileWriter(Writer):
     MOUNT = "kv"
 
     def write(self, slot):
-        with contextlib.suppress(FileNotFoundError):
+        was_divided = self.board.division.watch()
+        try:
             versions = self.publish(slot)
             versions.floor = versions.begun
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            # A node that cannot reach a majority of the members refuses changes.
+            if error.errno != errno.EIO or not was_divided():
+                raise
+            self.record.excused_errors += 1
 
     def sync(self, file):
         """It is a flush, which tells of any member's fault since the last one."""

@@ -78,10 +78,11 @@ impl Pool {
         address.iter().for_each(|address| tracing::info!("listening on {address}"));
         tracing::info!("lanes: {}", self.lanes());
         if let Some(discovery) = self.settings.members.clone() {
-            let access = self.settings.etcd.clone();
+            let (access, is_dns) =
+                (self.settings.etcd.clone(), matches!(discovery, Discovery::Dns { .. }));
             let watcher =
                 Watcher::start(discovery, access, address, directory.join("members.json"));
-            tokio::spawn(self.members.clone().follow(watcher.address_list()));
+            tokio::spawn(self.members.clone().follow(watcher.address_list(), is_dns));
             let _ = self.watcher.set(watcher);
         }
         Ok(())

@@ -46,7 +46,12 @@ impl Members {
         known.unwrap_or_default()
     }
 
-    pub async fn follow(self: Arc<Self>, mut address_list: watch::Receiver<AddressList>) {
+    /// With `has_aliases`, each member may be listed once for IPv4 and once for IPv6.
+    pub async fn follow(
+        self: Arc<Self>,
+        mut address_list: watch::Receiver<AddressList>,
+        has_aliases: bool,
+    ) {
         let mut peers_changed = self.endpoint.peers_changed.subscribe();
         let ready_by = Instant::now() + self.endpoint.settings.timeout;
         loop {
@@ -59,7 +64,7 @@ impl Members {
                 || (is_settled && self.peers.lock().values().all(is_heard));
             let mut wait = ready_by.saturating_duration_since(Instant::now());
             if is_ready {
-                self.membership.send_replace(Some(Arc::new(self.list())));
+                self.membership.send_replace(Some(Arc::new(self.list(has_aliases))));
                 wait = LOOK_AGAIN_AFTER;
             }
             tokio::select! {
@@ -83,11 +88,12 @@ impl Members {
         left.for_each(|(_, peer)| peer.leave());
     }
 
-    fn list(&self) -> Membership {
-        let (mut by_id, mut has_strangers) = (BTreeMap::<_, Member>::new(), false);
-        for peer in self.peers.lock().values() {
+    fn list(&self, has_aliases: bool) -> Membership {
+        let (mut by_id, mut strangers, peers) =
+            (BTreeMap::<_, Member>::new(), 0, self.peers.lock());
+        for peer in peers.values() {
             let Some(identity) = peer.identity() else {
-                has_strangers = true;
+                strangers += 1;
                 continue;
             };
             // One node may be listed under several addresses.
@@ -105,7 +111,14 @@ impl Members {
                 Member { member_weight, instance: identity.instance, route },
             );
         }
-        Membership { members: by_id.into_values().map(Arc::new).collect(), has_strangers }
+        // A member that listens in one family only must not count as two, of which one is down.
+        let v6 = peers.keys().filter(|address| address.host.contains(':')).count();
+        let count = match has_aliases {
+            true => by_id.len().max(v6).max(peers.len() - v6),
+            false => by_id.len() + strangers,
+        };
+        let members = by_id.into_values().map(Arc::new).collect();
+        Membership { members, has_strangers: strangers > 0, count }
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Membership {
     pub members: Vec<Arc<Member>>,
     /// Some addresses have never answered, so it is not known which items those members keep.
     pub has_strangers: bool,
+    /// How many members there are, with those that have never answered.
+    pub count: usize,
 }
 
 pub struct Ring {

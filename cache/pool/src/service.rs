@@ -47,7 +47,7 @@ impl Service for PoolService {
             let Self { pool, files, replica } = &*self;
             match decode(&call.head)? {
                 PeerRequest::Blocks(request) => pool.answer_for_blocks(files, request, &call).await,
-                PeerRequest::Kv(request) => replica.answer(pool, request, &call).await,
+                PeerRequest::Kv(request) => replica.answer(request, &call).await,
             }
         })
     }

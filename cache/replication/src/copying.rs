@@ -12,7 +12,8 @@ use tierio_types::version::KvVersion;
 use crate::flush::Unflushed;
 use crate::gossip::Gossip;
 use crate::host::{Host, Settlement};
-use crate::messages::{Caller, Offer, Taken, Write};
+use crate::journal::Change;
+use crate::messages::{Caller, Effect, Intact, Offer, Taken, Write};
 use crate::ring::Ring;
 use crate::safeguards::Safeguard;
 
@@ -21,6 +22,8 @@ const ROUNDS: usize = 3;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Room is made by evicting, so a member that has none is unlikely to get some soon.
 const RETRY_REFUSED_AFTER: Duration = Duration::from_secs(30);
+/// A replica waits so many timeouts for a value's change, since its writer may be waiting for others.
+const CHANGE_TIMEOUTS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
@@ -40,6 +43,10 @@ struct Outcome {
 }
 
 type Arrival = (u64, KvVersion);
+
+/// For each other member's place, how it was before an offer, and the positions of the values that
+/// it has taken.
+type Takers = BTreeMap<usize, (Intact, Vec<usize>)>;
 
 /// Values that one call is fetching, and that another need not fetch too.
 struct Arriving<'a> {
@@ -124,33 +131,34 @@ impl<H: Host> Copier<H> {
         spent
     }
 
-    /// Also gives, for each other member's place, the positions of the values that it has taken.
     async fn offer(
         &self,
         ring: &Ring<H::Route>,
         namespace: &str,
         writes: &[&Write<H::Details>],
         chain: Option<&H::Chain>,
-    ) -> (Vec<Outcome>, BTreeMap<usize, Vec<usize>>) {
+    ) -> (Vec<Outcome>, Takers) {
         let (mut outcomes, seed) = (vec![Outcome::default(); writes.len()], seed_of(namespace));
-        let mut offered = BTreeMap::<usize, Vec<usize>>::new();
+        let mut offered = Takers::new();
         for (position, (write, outcome)) in writes.iter().zip(&mut outcomes).enumerate() {
             for place in ring.replicas_of(fingerprint(seed, &write.key)) {
-                match ring.members[place].route {
-                    Some(_) => offered.entry(place).or_default().push(position),
+                let member = &ring.members[place];
+                let first = || (self.gossip.peers().intact(member.instance), Vec::new());
+                match member.route {
+                    Some(_) => offered.entry(place).or_insert_with(first).1.push(position),
                     None => (outcome.is_replica, outcome.copies) = (true, 1),
                 }
             }
         }
         let mut calls = Vec::new();
-        for (&place, positions) in &offered {
+        for (&place, (_, positions)) in &offered {
             let route = ring.members[place].route.as_ref().expect("only other nodes get offers");
             let writes = positions.iter().map(|&position| writes[position].clone()).collect();
             let (namespace, chain) = (namespace.into(), chain.cloned());
             let offer = Offer { namespace, writes, chain, view: ring.view };
             calls.push(self.gossip.host.offer(route, offer));
         }
-        for (positions, answers) in offered.values_mut().zip(join_all(calls).await) {
+        for ((_, positions), answers) in offered.values_mut().zip(join_all(calls).await) {
             let mut answers = answers.into_iter();
             positions.retain(|&position| {
                 let (outcome, taken) = (&mut outcomes[position], answers.next());
@@ -169,19 +177,19 @@ impl<H: Host> Copier<H> {
     async fn secure(
         &self,
         ring: &Ring<H::Route>,
-        takers: BTreeMap<usize, Vec<usize>>,
+        takers: Takers,
         outcomes: &mut [Outcome],
         urgency: Urgency,
     ) {
         let mut flushes = Vec::new();
-        for (place, positions) in takers {
+        for (place, (since, positions)) in takers {
             let member = &ring.members[place];
             let least_copies = positions.iter().map(|&position| outcomes[position].copies).min();
             let Some((route, copies)) = member.route.as_ref().zip(least_copies) else { continue };
             match urgency {
-                Urgency::Put => self.unflushed.note(member.instance, route, copies),
+                Urgency::Put => self.unflushed.note(since, route, copies),
                 Urgency::Background if Safeguard::FlushBeforeRelease.applies() => {
-                    let flushing = self.gossip.host.flush(route, member.instance);
+                    let flushing = self.gossip.host.flush(route, since);
                     flushes.push(async { (flushing.await, positions) });
                 }
                 Urgency::Background => {}
@@ -236,6 +244,15 @@ impl<H: Host> Copier<H> {
             let places = Vec::from_iter(values.iter().map(|&(place, _)| place));
             for (place, has_room) in places.into_iter().zip(host.adopt(offer, values)) {
                 taken[place] = if has_room { Taken::Yes } else { Taken::NoRoom };
+                let Write { key, version, effect, .. } = &writes[place];
+                if has_room && *effect > Effect::Adds {
+                    let overdue_at = host.now() + gossip.timeout * CHANGE_TIMEOUTS;
+                    gossip.uncommitted.note(
+                        Change::of_key(namespace, key, *version),
+                        overdue_at,
+                        false,
+                    );
+                }
             }
         }
         self.recheck_strays(offer, &taken);

@@ -6,10 +6,13 @@ use parking_lot::Mutex;
 
 use crate::gossip::each_at_once;
 use crate::host::Host;
+use crate::messages::Intact;
 
 #[derive(Clone)]
 struct Written<R> {
     route: R,
+    /// The member as it was before the first of those values.
+    since: Intact,
     /// The fewest copies of any value that the member took. That many members must fail before one
     /// of those values can be lost.
     least_copies: usize,
@@ -24,12 +27,14 @@ impl<R: Clone> Unflushed<R> {
         Self(Mutex::default())
     }
 
-    pub fn note(&self, instance: u64, route: &R, copies: usize) {
+    pub fn note(&self, since: Intact, route: &R, copies: usize) {
         let mut all = self.0.lock();
-        let (least_copies, serial) = all
-            .get(&instance)
-            .map_or((copies, 0), |one| (copies.min(one.least_copies), one.serial));
-        all.insert(instance, Written { route: route.clone(), least_copies, serial: serial + 1 });
+        let first = || Written { route: route.clone(), since, least_copies: copies, serial: 0 };
+        let written = all.entry(since.instance).or_insert_with(first);
+        written.route = route.clone();
+        written.since.losses = since.losses.min(written.since.losses);
+        written.least_copies = copies.min(written.least_copies);
+        written.serial += 1;
     }
 
     fn forget(&self, instance: u64, flushed: &Written<R>) {
@@ -43,7 +48,7 @@ impl<R: Clone> Unflushed<R> {
     pub async fn flush_one(&self, host: &impl Host<Route = R>, instance: u64) {
         let written = self.0.lock().get(&instance).cloned();
         if let Some(written) = written
-            && host.flush(&written.route, instance).await.is_ok()
+            && host.flush(&written.route, written.since).await.is_ok()
         {
             self.forget(instance, &written);
         }
@@ -58,7 +63,7 @@ impl<R: Clone> Unflushed<R> {
     ) -> Result<(), String> {
         let all = self.0.lock().clone();
         let flush = |(instance, written): (u64, Written<R>)| async move {
-            let outcome = host.flush(&written.route, instance).await;
+            let outcome = host.flush(&written.route, written.since).await;
             if outcome.is_ok() || is_reported {
                 self.forget(instance, &written);
             }

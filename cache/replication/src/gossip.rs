@@ -4,6 +4,7 @@
 //! peer before it reads, which also gives them its status. Otherwise writers push their own changes
 //! (`telling`), and one pull a second finds those of writers that have gone.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -21,6 +22,7 @@ use crate::peers::{Peer, Peers};
 use crate::replicator::Settings;
 use crate::ring::Ring;
 use crate::safeguards::Safeguard;
+use crate::uncommitted::Uncommitted;
 
 /// How many peers are called at once, when all have to be.
 const PEERS_AT_ONCE: usize = 128;
@@ -84,8 +86,9 @@ pub struct Gossip<H: Host> {
     pub host: Arc<H>,
     pub instance: u64,
     /// How long a node may be silent before its peers give it up.
-    timeout: Duration,
+    pub timeout: Duration,
     pub journal: AsyncMutex<Journal>,
+    pub uncommitted: Uncommitted,
     peers: Mutex<Peers<H::Route>>,
     /// A node that lacks much takes it from one peer at a time, or each would send it all.
     paging: AsyncMutex<()>,
@@ -102,6 +105,7 @@ impl<H: Host> Gossip<H> {
             instance,
             timeout,
             journal: AsyncMutex::new(journal),
+            uncommitted: Uncommitted::default(),
             peers: Mutex::new(Peers::new(instance, replicas)),
             paging: AsyncMutex::default(),
             learnt: AtomicU64::default(),
@@ -165,7 +169,33 @@ impl<H: Host> Gossip<H> {
     }
 
     pub async fn pull_now(&self, instance: u64) {
-        self.pull_for(instance, u64::MAX).await;
+        let demand = self.peers().next_demand();
+        self.pull_for(instance, demand).await;
+    }
+
+    /// Returns whether this node has every change that half of the members had at `since`, after
+    /// pulls if need be.
+    pub async fn catch_up_with_half(&self, since: Duration) -> bool {
+        let mut tried = BTreeSet::new();
+        loop {
+            let (lacking, mut stale) = {
+                let mut peers = self.peers();
+                let mut stale = peers.other_members();
+                stale.retain(|&one| peers.get(one).is_none_or(|peer| peer.pulled_at < Some(since)));
+                let heard = peers.ring.members.len() - stale.len();
+                (peers.majority.to_read().saturating_sub(heard), stale)
+            };
+            stale.retain(|instance| !tried.contains(instance));
+            if lacking == 0 || stale.len() < lacking {
+                return lacking == 0;
+            }
+            // After a failure all are asked, or each silent member would cost a timeout in turn.
+            if tried.is_empty() {
+                stale.truncate(lacking);
+            }
+            tried.extend(stale.iter().copied());
+            each_at_once(stale.into_iter().map(|one| self.pull_now(one)).collect()).await;
+        }
     }
 
     /// Pulls from the peer, unless that has been tried since demand number `demand`.
@@ -204,7 +234,7 @@ impl<H: Host> Gossip<H> {
     ) -> bool {
         let mut _paging_turn = None;
         loop {
-            let heads = self.journal.lock().await.heads();
+            let (heads, began) = (self.journal.lock().await.heads(), self.host.now());
             let pull = Pull { status: self.status(), heads, is_greeting };
             let Some(Pulled { status, clock, page, complete_at }) =
                 self.host.pull(route, pull).await
@@ -219,6 +249,7 @@ impl<H: Host> Gossip<H> {
             if let Some(epoch) = complete_at {
                 if let Some(peer) = self.peers().get(instance) {
                     peer.pulled_epoch = epoch.max(peer.pulled_epoch);
+                    peer.pulled_at = peer.pulled_at.max(Some(began));
                 }
                 return true;
             }

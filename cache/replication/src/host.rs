@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use tierio_types::version::{KvVersion, Versioned};
 
 use crate::journal::Saving;
-use crate::messages::{Caller, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write};
+use crate::messages::{Caller, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write};
 use crate::placement::MemberWeight;
 use crate::voids::Voids;
 
@@ -114,6 +114,8 @@ pub struct Listing<R> {
     pub members: Vec<Listed<R>>,
     /// Some addresses have never answered.
     pub has_strangers: bool,
+    /// How many members there are, with those that have never answered.
+    pub count: usize,
 }
 
 /// The other nodes. A call that gives `None` has failed, and may or may not have had its effect.
@@ -163,8 +165,9 @@ pub trait Network: Store {
         places: Vec<usize>,
     ) -> BoxStream<'a, Fetched<Self::Bytes>>;
 
-    /// Returns once the member's disk has all that it took. It fails if the member has restarted.
-    async fn flush(&self, route: &Self::Route, instance: u64) -> Result<(), String>;
+    /// Returns once the member's disk has all that it took. The member must then pass
+    /// [`crate::Replicator::check_nothing_lost`].
+    async fn flush(&self, route: &Self::Route, since: Intact) -> Result<(), String>;
 }
 
 #[async_trait]

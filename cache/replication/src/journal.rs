@@ -12,7 +12,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use tierio_types::fingerprint::fingerprint_of_namespace;
+use tierio_types::fingerprint::{fingerprint_in, fingerprint_of_namespace};
 use tierio_types::version::KvVersion;
 
 use crate::safeguards::Safeguard;
@@ -42,6 +42,13 @@ pub struct Change {
     pub version: KvVersion,
     pub group: Group,
     pub is_clear: bool,
+}
+
+impl Change {
+    pub fn of_key(namespace: &str, key: &[u8], version: KvVersion) -> Self {
+        let (fingerprint, group) = (fingerprint_in(namespace, key), Group::of(namespace));
+        Self { fingerprint, version, group, is_clear: false }
+    }
 }
 
 /// A writer, and how many of its changes a journal has.
@@ -198,6 +205,11 @@ impl Journal {
 
     pub(crate) fn latest(&self, fingerprint: u64) -> Option<KvVersion> {
         self.latest.iter().filter_map(|generation| generation.get(&fingerprint)).max().copied()
+    }
+
+    /// Whether it has this change, or a later one of the same key.
+    pub(crate) fn has(&self, change: &Change) -> bool {
+        self.latest(change.fingerprint) >= Some(change.version)
     }
 
     /// Older versions than this are void, for every key of the namespace.

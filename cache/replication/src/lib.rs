@@ -22,6 +22,9 @@
 //! under it, and a writer also tells those whose view is not its own (`peers`). A node that reads
 //! an *immutable* namespace without asking announces that in the same way.
 //!
+//! None of that helps a reader that the writer cannot reach. So a change also needs a `majority` of
+//! the members, and a node that cannot hear from half of them reads only immutable namespaces.
+//!
 //! Start with [`Replicator`], then `journal`.
 
 mod copying;
@@ -29,6 +32,7 @@ mod flush;
 mod gossip;
 mod host;
 mod journal;
+mod majority;
 mod messages;
 mod peers;
 pub mod placement;
@@ -41,13 +45,14 @@ mod shifts;
 #[cfg(test)]
 mod simulation;
 mod telling;
+mod uncommitted;
 mod voids;
 
 pub use gossip::{Screen, Ticket};
 pub use host::{Fetched, Host, Listed, Listing, Network, Settlement, Slot, Store};
 pub use journal::{Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Page, Saving};
 pub use messages::{
-    Caller, Effect, Key, Offer, Pull, Pulled, Push, Pushed, Report, Reports, Taken, Write,
+    Caller, Effect, Intact, Key, Offer, Pull, Pulled, Push, Pushed, Report, Reports, Taken, Write,
 };
 pub use reading::{Remote, Resolution};
 pub use replicator::{Progress, Replicator, Settings};

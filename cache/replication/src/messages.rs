@@ -23,6 +23,13 @@ pub struct Status {
     pub is_leaving: bool,
 }
 
+/// A member as a writer knew it before an offer. It still has what it took unless this has changed.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Intact {
+    pub instance: u64,
+    pub losses: u64,
+}
+
 /// Asks for the changes that the caller lacks.
 #[derive(Serialize, Deserialize)]
 pub struct Pull {

@@ -11,7 +11,8 @@ use std::time::Duration;
 use futures::lock::Mutex as AsyncMutex;
 
 use crate::host::Listing;
-use crate::messages::Status;
+use crate::majority::Majority;
+use crate::messages::{Intact, Status};
 use crate::ring::{Member, Ring};
 use crate::safeguards::Safeguard;
 use crate::shifts::Shifts;
@@ -47,6 +48,8 @@ pub struct Peer<R> {
     pub tried: u64,
     /// The epoch of the peer's journal when this node last had all of it.
     pub pulled_epoch: u64,
+    /// This node has every change that the peer had at this time.
+    pub pulled_at: Option<Duration>,
     /// How many of this node's own changes the peer has, and how many of them on its disk.
     pub told: u64,
     pub saved: u64,
@@ -64,6 +67,7 @@ impl<R> Peer<R> {
             answered: 0,
             tried: 0,
             pulled_epoch: 0,
+            pulled_at: None,
             told: 0,
             saved: 0,
             read_by_its_peers: Groups::default(),
@@ -78,6 +82,7 @@ impl<R> Peer<R> {
 pub struct Peers<R> {
     pub own: Status,
     pub ring: Arc<Ring<R>>,
+    pub majority: Majority,
     pub shifts: Shifts,
     pub listed_since: Option<Duration>,
     /// The last time that this node is known to have been running.
@@ -101,6 +106,7 @@ impl<R: Clone> Peers<R> {
         Self {
             own: Status { instance, ..Status::default() },
             ring: Arc::new(Ring::new(Vec::new(), replicas)),
+            majority: Majority::default(),
             shifts: Shifts::default(),
             listed_since: None,
             awake_at: None,
@@ -126,7 +132,8 @@ impl<R: Clone> Peers<R> {
 
     pub fn follow(&mut self, listing: Option<Listing<R>>, now: Duration) {
         self.listed_since.get_or_insert(now);
-        let Some(Listing { members, has_strangers }) = listing else { return };
+        let Some(Listing { members, has_strangers, count }) = listing else { return };
+        self.majority.listed = Some(count);
         let (up, away): (Vec<_>, Vec<_>) = members.into_iter().partition(|member| member.is_up);
         (self.has_strangers, self.is_anyone_away) =
             (has_strangers, has_strangers || !away.is_empty());
@@ -241,8 +248,26 @@ impl<R: Clone> Peers<R> {
     }
 
     pub fn await_pull(&mut self, instance: u64) {
+        let demand = self.next_demand();
+        self.awaited.insert(instance, demand);
+    }
+
+    pub fn next_demand(&mut self) -> u64 {
         self.demands += 1;
-        self.awaited.insert(instance, self.demands);
+        self.demands
+    }
+
+    /// The other members that are up. Each node starts with another, so that none is asked by all.
+    pub fn other_members(&self) -> Vec<u64> {
+        let others = self.ring.members.iter().filter(|member| member.route.is_some());
+        let mut others = Vec::from_iter(others.map(|member| member.instance));
+        others.sort_unstable_by_key(|instance| instance.wrapping_sub(self.own.instance));
+        others
+    }
+
+    pub fn intact(&self, instance: u64) -> Intact {
+        let status = self.all.get(&instance).and_then(|peer| peer.status);
+        Intact { instance, losses: status.map_or(0, |status| status.losses) }
     }
 
     pub fn pull_soon(&mut self, instance: u64) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::join_all;
 use smallvec::SmallVec;
@@ -10,10 +11,16 @@ use tierio_types::version::{KvVersion, Versioned};
 
 use crate::gossip::{Gossip, Ticket};
 use crate::host::Host;
+use crate::majority::lease_for;
 use crate::messages::{Caller, Effect, Report, Reports};
 use crate::ring::{Member, Ring};
 use crate::safeguards::Safeguard;
+use crate::uncommitted::WriteId;
 use crate::voids::{Group, Groups};
+
+/// The pauses between looks at whether a value's change has come.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// The current value, on other nodes.
 #[derive(Clone)]
@@ -25,18 +32,29 @@ pub struct Remote<D, R> {
     pub ticket: Ticket,
 }
 
-/// What the pool has of one key. A copy that this node still has afterwards is as new as any.
+/// What the pool has of one key. A copy that this node still has afterwards is as new as any,
+/// unless the node is cut off.
 pub struct Resolution<D, R> {
     pub remote: Option<Remote<D, R>>,
     /// The journal has a change of this very key.
     pub was_changed: bool,
     /// Some node has, has had, or may have a value.
     pub may_exist: bool,
+    /// Too few members have answered to tell what is current, so this node's copy must not be read.
+    pub is_cut_off: bool,
+    /// Too few members are up to take a change.
+    pub is_read_only: bool,
 }
 
 impl<D, R> Default for Resolution<D, R> {
     fn default() -> Self {
-        Self { remote: None, was_changed: false, may_exist: false }
+        Self {
+            remote: None,
+            was_changed: false,
+            may_exist: false,
+            is_cut_off: false,
+            is_read_only: false,
+        }
     }
 }
 
@@ -44,6 +62,7 @@ impl<D, R> Resolution<D, R> {
     /// The effect of a put that follows. `replaces_own` says that this node had a value.
     pub fn effect_of_put(&self, is_immutable: bool, replaces_own: bool) -> Effect {
         match (replaces_own || self.remote.is_some(), is_immutable) {
+            (_, true) if self.is_read_only => Effect::Adds,
             (true, _) => Effect::Replaces,
             (false, true) => Effect::Adds,
             (false, false) if self.may_exist => Effect::Replaces,
@@ -52,11 +71,10 @@ impl<D, R> Resolution<D, R> {
     }
 }
 
-/// What a key's quorum has said.
+/// What a key's quorum has said: the other members' places in the ring, best first, each with its
+/// report.
 struct Answers<D> {
-    /// The other members' places in the ring, best first, each with its report.
     reports: SmallVec<[(usize, Option<Report<D>>); 3]>,
-    includes_this_node: bool,
 }
 
 impl<D> Answers<D> {
@@ -70,11 +88,6 @@ impl<D> Answers<D> {
 
     fn is_complete(&self) -> bool {
         self.given().count() == self.reports.len()
-    }
-
-    /// Whether all who would have been told of a change at once have failed to answer.
-    fn is_silent(&self) -> bool {
-        !self.includes_this_node && !self.reports.is_empty() && self.given().next().is_none()
     }
 }
 
@@ -105,20 +118,34 @@ impl<H: Host> Reader<'_, H> {
         namespace: &str,
         keys: &[&[u8]],
         purpose: H::Purpose,
+        is_immutable: bool,
     ) -> Vec<Resolution<H::Details, H::Route>> {
-        let (gossip, ring) = (self.0, self.ring_to_read_under().await);
+        let (gossip, began) = (self.0, self.0.host.now());
+        let mut ring = self.ring_to_read_under().await;
+        let needed = if is_immutable { 0 } else { gossip.peers().majority.to_read() };
+        let leased_since = began.saturating_sub(lease_for(gossip.timeout));
+        // A change that was learnt after the answers would void them, and hide the new value too.
+        if ring.replicas + 1 < needed {
+            gossip.catch_up_with_half(leased_since).await;
+            ring = self.ring_to_read_under().await;
+        }
         let ticket = gossip.screen(namespace).await.ticket();
         let caller = Caller { instance: gossip.instance, epoch: ticket.0 };
         let answers = self.ask(&ring, caller, namespace, keys, purpose).await;
-        if !answers.iter().all(Answers::is_complete) {
+        let is_complete = answers.iter().all(Answers::is_complete);
+        if !is_complete {
             gossip.relist().await;
         }
-        if answers.iter().any(Answers::is_silent) && Safeguard::CatchUpWhenUnanswered.applies() {
-            gossip.catch_up_with_all().await;
-        }
-        let is_anyone_away = {
+        let own_voice = usize::from(ring.includes_this_node());
+        let is_cut_off = answers.iter().any(|answers| own_voice + answers.given().count() < needed)
+            && !gossip.catch_up_with_half(if is_complete { leased_since } else { began }).await;
+        self.await_commits(self.uncommitted(namespace, keys)).await;
+        let (is_anyone_away, is_read_only) = {
             let peers = gossip.peers();
-            peers.is_anyone_away || ring.members.is_empty() || !peers.shifts.are_repaired()
+            (
+                peers.is_anyone_away || ring.members.is_empty() || !peers.shifts.are_repaired(),
+                is_cut_off || peers.ring.members.len() < peers.majority.to_write(),
+            )
         };
         let screen = gossip.screen(namespace).await;
         let known = keys.iter().zip(&answers).map(|(key, answers)| {
@@ -132,7 +159,7 @@ impl<H: Host> Reader<'_, H> {
         let own = gossip.host.drop_older(namespace, keys, &newest);
         let resolve = |at: usize| {
             let (answers, was_changed) = (&answers[at], were_changed[at]);
-            let is_usable = screen.is_valid(ticket) && own[at] <= Some(newest[at]);
+            let is_usable = !is_cut_off && screen.is_valid(ticket) && own[at] <= Some(newest[at]);
             let current =
                 || answers.values().filter(|(_, found)| is_usable && found.version == newest[at]);
             let remote = current().next().map(|(_, found)| {
@@ -143,10 +170,25 @@ impl<H: Host> Reader<'_, H> {
                 Remote { found: found.clone(), holders: holders.collect(), ticket }
             });
             let is_known = was_changed || own[at].is_some() || answers.values().next().is_some();
-            let may_exist = is_known || is_anyone_away || !answers.is_complete();
-            Resolution { remote, was_changed, may_exist }
+            let may_exist = is_known || is_anyone_away || is_cut_off || !answers.is_complete();
+            Resolution { remote, was_changed, may_exist, is_cut_off, is_read_only }
         };
         (0..keys.len()).map(resolve).collect()
+    }
+
+    fn uncommitted(&self, namespace: &str, keys: &[&[u8]]) -> Vec<WriteId> {
+        let seed = seed_of(namespace);
+        self.0.uncommitted.of_keys(keys.iter().map(|key| fingerprint(seed, key)))
+    }
+
+    async fn await_commits(&self, writes: Vec<WriteId>) {
+        let (gossip, mut pause) = (self.0, FIRST_PAUSE);
+        for id in writes {
+            while gossip.uncommitted.is_awaited(&*gossip.journal.lock().await, id) {
+                gossip.host.sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+        }
     }
 
     async fn ask(
@@ -161,10 +203,9 @@ impl<H: Host> Reader<'_, H> {
         let mut questions = BTreeMap::<usize, Vec<(usize, usize)>>::new();
         let (mut all, seed) = (Vec::with_capacity(keys.len()), seed_of(namespace));
         for (position, key) in keys.iter().enumerate() {
-            let mut answers = Answers { reports: SmallVec::new(), includes_this_node: false };
+            let mut answers = Answers { reports: SmallVec::new() };
             for place in ring.quorum_of(fingerprint(seed, key)) {
                 if ring.members[place].route.is_none() {
-                    answers.includes_this_node = true;
                     continue;
                 }
                 questions.entry(place).or_default().push((position, answers.reports.len()));
@@ -216,7 +257,10 @@ impl<H: Host> Reader<'_, H> {
             let (voided, was_changed) = screen.voided(key);
             Report { found, voided, was_changed }
         };
-        let keys = keys.iter().zip(host.report(namespace, keys, purpose)).map(report).collect();
-        Reports { clock: host.observe(KvVersion::default()), epoch: screen.ticket().0, keys }
+        let reports = keys.iter().zip(host.report(namespace, keys, purpose)).map(report).collect();
+        let (epoch, uncommitted) = (screen.ticket().0, self.uncommitted(namespace, keys));
+        drop(screen);
+        self.await_commits(uncommitted).await;
+        Reports { clock: host.observe(KvVersion::default()), epoch, keys: reports }
     }
 }

@@ -5,16 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::future::{join, join5};
-use tierio_types::fingerprint::{fingerprint_in, fingerprint_of_namespace};
+use tierio_types::fingerprint::fingerprint_of_namespace;
 use tierio_types::version::KvVersion;
 
 use crate::copying::{Copier, Urgency};
 use crate::gossip::{Gossip, Screen, each_at_once};
 use crate::host::Host;
 use crate::journal::{Change, Journal};
-use crate::messages::{Caller, Effect, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write};
+use crate::messages::{
+    Caller, Effect, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write,
+};
 use crate::reading::{Reader, Resolution};
 use crate::repair::{RepairState, Repairer};
+use crate::safeguards::Safeguard;
 use crate::telling::Teller;
 use crate::voids::Group;
 
@@ -24,6 +27,8 @@ const GOSSIP_EVERY: Duration = Duration::from_secs(1);
 /// The journal is synced and members are flushed this often, so that a client's flush does not fail
 /// over a member that stopped long after it had synced.
 const SYNC_EVERY: Duration = Duration::from_secs(5);
+/// After so many timeouts a write's change is made, even though its values are still on their way.
+const OWN_CHANGE_TIMEOUTS: u32 = 10;
 
 pub struct Settings {
     /// A random number that is new with each start.
@@ -89,6 +94,7 @@ impl<H: Host> Replicator<H> {
                 gossip.catch_up().await;
                 let retries = gossip.peers().take_retries();
                 each_at_once(retries.into_iter().map(|one| gossip.pull_now(one)).collect()).await;
+                self.publish_overdue().await;
                 self.tell_backlog().await;
             }
         };
@@ -142,14 +148,16 @@ impl<H: Host> Replicator<H> {
     }
 
     /// Asks what the pool has of each key, and drops this node's copies that are outdated. Every
-    /// write begins with this too, so that its version is newer than any before it.
+    /// write begins with this too, so that its version is newer than any before it. An immutable
+    /// key's value is right however old it is, so its query is never cut off.
     pub async fn query(
         &self,
         namespace: &str,
         keys: &[&[u8]],
         purpose: H::Purpose,
+        is_immutable: bool,
     ) -> Vec<Resolution<H::Details, H::Route>> {
-        Reader(self.gossip()).query(namespace, keys, purpose).await
+        Reader(self.gossip()).query(namespace, keys, purpose, is_immutable).await
     }
 
     /// Returns once this node's own copies in the namespace can be read without a query. From then
@@ -162,8 +170,40 @@ impl<H: Host> Replicator<H> {
         self.gossip().screen(namespace).await
     }
 
-    /// Makes this node's writes those of the pool. It fails if no disk has their changes, so that a
-    /// restart could undo them.
+    /// Says why this node cannot make changes now, if it cannot.
+    pub fn check_majority(&self) -> Result<(), String> {
+        let peers = self.gossip().peers();
+        peers.majority.check(peers.ring.members.len())
+    }
+
+    /// Call this before a write that the resolutions are for, so that a refused one has no effect.
+    pub fn check_writable(
+        &self,
+        resolutions: &[Resolution<H::Details, H::Route>],
+    ) -> Result<(), String> {
+        match resolutions.iter().any(|one| one.is_read_only) {
+            true => Err(self.gossip().peers().majority.shortfall()),
+            false => Ok(()),
+        }
+    }
+
+    /// Call this before a value that is about to be [shared](Self::share) can be read.
+    pub fn note_written(&self, namespace: &str, write: &Write<H::Details>) {
+        if write.effect > Effect::Adds {
+            let (gossip, change) =
+                (self.gossip(), Change::of_key(namespace, &write.key, write.version));
+            let overdue_at = self.host().now() + gossip.timeout * OWN_CHANGE_TIMEOUTS;
+            gossip.uncommitted.note(change, overdue_at, true);
+        }
+    }
+
+    /// Call this at the start for a value that the last run may have been sharing when it ended.
+    pub fn note_interrupted(&self, namespace: &str, key: &[u8], version: KvVersion) {
+        let change = Change::of_key(namespace, key, version);
+        self.gossip().uncommitted.note(change, Duration::ZERO, false);
+    }
+
+    /// Makes this node's writes those of the pool. If it fails, they may or may not last.
     pub async fn share(
         &self,
         namespace: &str,
@@ -185,32 +225,41 @@ impl<H: Host> Replicator<H> {
         namespace: &str,
         writes: &[Write<H::Details>],
     ) -> Result<(), String> {
-        let (group, is_clear) = (Group::of(namespace), false);
-        let change = |write: &Write<H::Details>| {
-            let fingerprint = fingerprint_in(namespace, &write.key);
-            Change { fingerprint, version: write.version, group, is_clear }
-        };
-        let changes = writes.iter().filter(|write| write.effect > Effect::Adds).map(change);
-        let must_last = writes.iter().any(|write| write.effect == Effect::Replaces);
-        self.publish_changes(changes.collect(), must_last).await
+        let changing = writes.iter().filter(|write| write.effect > Effect::Adds);
+        let changes = changing.map(|write| Change::of_key(namespace, &write.key, write.version));
+        self.publish_changes(&Vec::from_iter(changes)).await
     }
 
-    async fn publish_changes(&self, changes: Vec<Change>, must_last: bool) -> Result<(), String> {
+    async fn publish_changes(&self, changes: &[Change]) -> Result<(), String> {
         if changes.is_empty() {
             return Ok(());
         }
         self.own_changes.fetch_add(changes.len() as u64, Ordering::Relaxed);
-        Teller(self.gossip()).publish(changes, must_last).await
+        let outcome = Teller(self.gossip()).publish(changes).await;
+        self.gossip().uncommitted.forget(changes);
+        outcome
+    }
+
+    async fn publish_overdue(&self) {
+        let gossip = self.gossip();
+        let overdue = gossip.uncommitted.overdue(&*gossip.journal.lock().await, self.host().now());
+        // No client is left to tell of a failure, and the changes go out with the backlog.
+        let _ = self.publish_changes(&overdue).await;
     }
 
     /// Deletes every key of the namespace, on every node. Gives the version of that change.
     pub async fn clear(&self, namespace: &str) -> Result<KvVersion, String> {
         // That brings every peer's clock, so no value so far is newer than the change.
-        self.gossip().catch_up_with_all().await;
+        let (gossip, began) = (self.gossip(), self.host().now());
+        gossip.catch_up_with_all().await;
+        if !gossip.catch_up_with_half(began).await {
+            return Err(gossip.peers().majority.shortfall());
+        }
+        self.check_majority()?;
         let (fingerprint, group) = (fingerprint_of_namespace(namespace), Group::of(namespace));
         let version = self.host().next_version();
         let change = Change { fingerprint, version, group, is_clear: true };
-        self.publish_changes(vec![change], true).await.map(|()| version)
+        self.publish_changes(&[change]).await.map(|()| version)
     }
 
     /// Offers the values that are due within this time, or else all that will be. Gives how many
@@ -232,6 +281,17 @@ impl<H: Host> Replicator<H> {
     /// Has the other members offer this one its values again, after it has lost some.
     pub fn note_loss(&self) {
         self.gossip().note_loss();
+    }
+
+    /// Call this after a flush for another node. It fails if that node's values may have gone.
+    pub fn check_nothing_lost(&self, since: Intact) -> Result<(), String> {
+        match self.gossip().status() {
+            own if own.instance != since.instance => Err("it has restarted".into()),
+            own if own.losses > since.losses && Safeguard::ReportLossToEachWriter.applies() => {
+                Err("it has lost values, as when a device leaves".into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// From now on this node is no key's replica, and repair hands over all that it has.

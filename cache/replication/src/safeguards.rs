@@ -1,15 +1,25 @@
 //! The steps of the protocol that only a fault or a race makes necessary. The simulation leaves out
 //! each in turn, to show that it is needed and that the simulation would notice.
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Safeguard {
+macro_rules! safeguards {
+    ($($name:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Safeguard {
+            $($name,)*
+        }
+
+        #[cfg(test)]
+        pub const ALL: &[Safeguard] = &[$(Safeguard::$name,)*];
+    };
+}
+
+safeguards! {
     SaveOwnChanges,
     SaveOthersChanges,
     DropBeforeSaving,
     DropWhatIsInDoubt,
     CatchUpBeforeReading,
     CatchUpAfterPause,
-    CatchUpWhenUnanswered,
     CatchUpWithCaller,
     CatchUpWithGreeter,
     CatchUpWithForgetter,
@@ -19,9 +29,13 @@ pub enum Safeguard {
     TellLocalReaders,
     TellAllAfterFailure,
     Relay,
+    ReadFromHalf,
+    WriteToMajority,
+    AwaitCommit,
     RecheckStrays,
     FlushBeforeRelease,
     RefillAfterLoss,
+    ReportLossToEachWriter,
 }
 
 #[cfg(test)]

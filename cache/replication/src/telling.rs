@@ -1,5 +1,5 @@
-//! Bringing this node's own changes to its peers: at once to those that a reader could otherwise
-//! be misled by, and to the rest a moment later.
+//! Bringing this node's own changes to its peers: at once to a majority and to those that a reader
+//! could otherwise be misled by, and to the rest a moment later.
 
 use std::collections::BTreeSet;
 
@@ -15,44 +15,53 @@ use crate::voids::Groups;
 pub struct Teller<'a, H: Host>(pub &'a Gossip<H>);
 
 impl<H: Host> Teller<'_, H> {
-    /// Returns once no node that can be reached will read what the changes void. With `must_last`
-    /// it fails unless some disk has them.
-    pub async fn publish(&self, changes: Vec<Change>, must_last: bool) -> Result<(), String> {
+    /// Returns once no node that can be reached will read what the changes void. It fails unless a
+    /// majority of the members have them, and some disk.
+    pub async fn publish(&self, changes: &[Change]) -> Result<(), String> {
         let gossip = self.0;
         gossip.ring().await;
         let head = {
             let mut journal = gossip.journal.lock().await;
-            let page = journal.page_of_own(changes.clone());
+            let page = journal.page_of_own(changes.to_vec());
             gossip.learn(&mut journal, page).await;
             journal.head(gossip.instance)
         };
         let saving = async {
             match Safeguard::SaveOwnChanges.applies() {
-                true => gossip.save(must_last).await,
+                true => gossip.save(true).await,
                 false => Ok(()),
             }
         };
-        let (saved, is_saved_elsewhere) = join(saving, self.tell(&changes, head, must_last)).await;
-        if must_last && !is_saved_elsewhere { saved } else { Ok(()) }
+        let (saved, told) = join(saving, self.tell(changes, head)).await;
+        told?;
+        if gossip.peers().iter().any(|(_, peer)| peer.saved >= head) { Ok(()) } else { saved }
     }
 
-    /// Returns whether some peer has the changes on its disk.
-    async fn tell(&self, changes: &[Change], head: u64, must_last: bool) -> bool {
+    async fn tell(&self, changes: &[Change], head: u64) -> Result<(), String> {
         let groups = changes.iter().map(|one| Groups::only(one.group));
         let groups = groups.fold(Groups::default(), Groups::with);
-        let (ring, mut audience) = {
+        let (ring, majority, others, mut audience) = {
             let peers = self.0.peers();
-            (peers.ring.clone(), BTreeSet::from_iter(peers.not_asking(groups)))
+            let audience = BTreeSet::from_iter(peers.not_asking(groups));
+            (peers.ring.clone(), peers.majority, peers.other_members(), audience)
         };
         let places = changes.iter().flat_map(|change| ring.quorum_of(change.fingerprint));
         let quorum = places.map(|place| &ring.members[place]).filter(|one| one.route.is_some());
-        let quorum: BTreeSet<_> = quorum.map(|member| member.instance).collect();
-        audience.extend(&quorum);
-        let mut told = self.push_to(audience, head, must_last).await;
-        let has_failed = !quorum.is_subset(&told) && Safeguard::TellAllAfterFailure.applies();
+        audience.extend(quorum.map(|member| member.instance));
+        let members_with = |peers: &BTreeSet<u64>| {
+            ring.members
+                .iter()
+                .filter(|one| one.route.is_none() || peers.contains(&one.instance))
+                .count()
+        };
+        let lacking = majority.to_write().saturating_sub(members_with(&audience));
+        let more = others.into_iter().filter(|one| !audience.contains(one)).take(lacking);
+        audience.extend(Vec::from_iter(more));
+        let (asked, mut told) = (members_with(&audience), self.push_to(audience, head, true).await);
+        let has_failed = members_with(&told) < asked && Safeguard::TellAllAfterFailure.applies();
         if has_failed || changes.iter().any(|change| change.is_clear) {
             let all = self.0.peers().iter().map(|(instance, _)| instance).collect();
-            told = self.push_to(all, head, must_last).await;
+            told = self.push_to(all, head, true).await;
         }
         // Two nodes that are not members have no connection, so a member has to stand between.
         if !ring.includes_this_node() && Safeguard::Relay.applies() {
@@ -66,7 +75,7 @@ impl<H: Host> Teller<'_, H> {
                 }
             }
         }
-        self.0.peers().iter().any(|(_, peer)| peer.saved >= head)
+        majority.check(members_with(&told))
     }
 
     /// Gives the peers that have answered.

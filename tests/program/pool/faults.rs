@@ -189,17 +189,17 @@ fn what_a_member_stores_while_it_runs_without_its_pool_is_not_undone() {
 }
 
 #[test]
-fn what_a_node_stores_while_it_is_cut_off_reaches_the_pool_afterwards() {
+fn immutable_values_that_a_node_stores_while_it_is_cut_off_reach_the_pool_afterwards() {
     let cluster = Cluster::on_bridge(4).impatient();
     let bytes = cluster.bucket.put("file", 3 * MIB);
     cluster.start_members(0..4, &["--replicas", "2"]);
     cluster[0].cut_off();
-    fill(&cluster[0].kv(), 0..100, KIB);
+    fill(&cluster[0].kv().immutable(), 0..100, KIB);
     cluster[0].kv().flush().unwrap();
     cluster[0].mount("s3://b", &[]);
     assert_holds(&cluster[0].mnt.join("file"), &bytes);
     cluster[0].restart();
-    assert_eq!(hits(&cluster[0].kv(), 0..100, KIB), 100);
+    assert_eq!(hits(&cluster[0].kv().immutable(), 0..100, KIB), 100);
 
     cluster[0].reconnect();
     eventually("the others have it", || hits(&cluster[1].kv(), 0..100, KIB) == 100);

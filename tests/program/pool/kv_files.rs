@@ -80,6 +80,24 @@ fn every_node_sees_a_replace_a_rename_a_change_of_mode_and_a_delete() {
 }
 
 #[test]
+fn a_change_of_mode_reaches_a_replica_that_was_away() {
+    let cluster = Cluster::on_loopback(3);
+    cluster.start_members(0..3, &["--replicas", "3"]);
+    cluster[0].mount("kv://model", &[]);
+    write(&cluster[0].mnt.join("file"), b"bytes");
+    cluster[0].kv().flush().unwrap();
+    cluster[2].kill();
+    fs::set_permissions(cluster[0].mnt.join("file"), PermissionsExt::from_mode(0o600)).unwrap();
+    cluster.iter().for_each(|node| node.restart());
+    for node in cluster.iter().rev() {
+        node.await_members(3);
+        node.mount("kv://model", &[]);
+        assert_eq!(node.mnt.join("file").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_holds(&node.mnt.join("file"), b"bytes");
+    }
+}
+
+#[test]
 fn a_directory_goes_only_when_no_node_has_anything_in_it() {
     let cluster = mounted();
     (0..20).for_each(|number| {

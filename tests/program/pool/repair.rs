@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use super::{Cluster, Node};
-use crate::kv::{KIB, fill, hits};
+use crate::kv::{KIB, fill, hits, keys};
 use crate::support::device::Loop;
 use crate::support::*;
 
@@ -36,8 +36,14 @@ fn ten_members_are_killed_one_after_another_and_no_flushed_value_is_lost() {
     for left in (2..12).rev() {
         cluster[left].kill();
         await_copies(&cluster[..left], 2 * KEYS);
-        assert_eq!(hits(&cluster[0].kv(), 0..KEYS, LEN), KEYS, "with {left} members");
+        let kv = if left >= 6 { cluster[0].kv() } else { cluster[0].kv().immutable() };
+        assert_eq!(hits(&kv, 0..KEYS, LEN), KEYS, "with {left} members");
     }
+    // Other clients miss until the dead are off the list, since those might only be cut off.
+    assert_eq!(hits(&cluster[0].kv(), 0..KEYS, LEN), 0);
+    cluster[..2].iter().for_each(|node| node.signal_node(Signal::TERM));
+    cluster.start_members(0..2, &AT_ONCE);
+    assert_eq!(hits(&cluster[0].kv(), 0..KEYS, LEN), KEYS);
 }
 
 #[test]
@@ -109,6 +115,29 @@ fn a_member_whose_device_is_lost_is_given_its_values_again() {
 }
 
 #[test]
+fn pins_pass_to_the_copies_that_repair_makes() {
+    let cluster = super::pool(&AT_ONCE);
+    fill_and_flush(&cluster[0]);
+    let kv = cluster[0].kv();
+    for _ in 0..2 {
+        assert_eq!(kv.pin_many(&keys(0..100)).unwrap(), [true; 100]);
+    }
+    let await_pins = |count| {
+        eventually(&format!("both have {count} pins"), || {
+            cluster[..2].iter().all(|node| node.stat("/kv/pinned_keys") == count)
+        });
+    };
+    cluster[2].kill();
+    await_pins(100);
+    kv.unpin_many(&keys(0..100)).unwrap();
+    await_pins(100);
+    kv.unpin_many(&keys(0..60)).unwrap();
+    assert_eq!(sum(&cluster[..2], "/kv/pinned_keys"), 80);
+    drop(kv);
+    await_pins(0);
+}
+
+#[test]
 fn a_drained_member_can_be_stopped_without_a_loss_though_it_had_the_only_copies() {
     let cluster = super::pool(&[]);
     fill_and_flush(&cluster[3]);
@@ -121,7 +150,7 @@ fn a_drained_member_can_be_stopped_without_a_loss_though_it_had_the_only_copies(
         assert_eq!((member.stat("/kv/keys"), sum(&cluster[..left], "/kv/keys")), (0, 2 * KEYS));
         member.kill();
         cluster[0].kv().flush().unwrap();
-        assert_eq!(hits(&cluster[0].kv(), 0..2 * KEYS, LEN), 2 * KEYS);
+        assert_eq!(hits(&cluster[0].kv().immutable(), 0..2 * KEYS, LEN), 2 * KEYS);
     }
     cluster[0].await_members(1);
     cluster[0].refused(&["pool", "drain"], &["no other member"]);

@@ -2,7 +2,9 @@
 
 use std::fs;
 
+use rustix::io::Errno;
 use rustix::process::Signal;
+use tierio_sdk::ErrorKind;
 
 use super::{Cluster, Node, pool};
 use crate::kv::{KIB, fill, hits, keys};
@@ -46,11 +48,54 @@ fn changes_outlast_the_restarts_of_all_who_knew_of_them_and_the_end_of_their_wri
             stop(&cluster[2]);
             stop(&cluster[1]);
             cluster[2].restart();
-            assert_none_is_old(&cluster[2]);
+            assert_eq!(hits(&cluster[2].kv().immutable(), 0..100, KIB), 0);
         })
         .join()
         .unwrap();
     }
+}
+
+#[test]
+fn a_member_that_is_cut_off_misses_and_refuses_changes_but_keeps_its_immutable_hits() {
+    let cluster = Cluster::on_bridge(3).impatient();
+    cluster.start_members(0..3, &["--replicas", "3"]);
+    let (kv, files) = (cluster[2].kv(), &cluster[2].mnt);
+    let hashes = crate::kv::connect(&cluster[2]).kv("hashes").unwrap().immutable();
+    fill(&hashes, 0..20, KIB);
+    fill(&kv, 0..201, KIB);
+    cluster[2].mount("kv://model", &[]);
+
+    cluster[2].cut_off();
+    change_all(&cluster[0]);
+    assert_eq!((hits(&kv, 0..200, KIB), kv.longest_prefix(&keys(0..200)).unwrap()), (0, 0));
+    assert_none_is_old(&cluster[2]);
+    let mut buffer = tierio_sdk::SharedBuffer::allocate(MIB).unwrap();
+    assert_eq!(kv.get_direct_into(&["key-0"], None, &mut [&mut buffer[..]]).unwrap(), [None]);
+    assert_eq!((kv.pin_many(&keys(0..1)).unwrap(), kv.list("").unwrap().len()), (vec![false], 0));
+    assert_eq!(errno(fs::read(files.join("key-100"))), Some(Errno::NOENT));
+    assert_eq!(errno(fs::write(files.join("key-200"), b"new")), Some(Errno::IO));
+    for error in [kv.put("key-200", b"new").unwrap_err(), kv.delete("key-200").unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::Disk);
+        assert!(error.to_string().contains("2 of the pool's 3 members"), "{error}");
+    }
+    cluster[2].refused(&["kv", "clear", "model"], &["2 of the pool's 3 members"]);
+    cluster[2].await_logged("2 of the pool's 3 members");
+    fill(&hashes, 10..30, KIB);
+    assert_eq!(hits(&hashes, 0..30, KIB), 30);
+
+    cluster[2].reconnect();
+    cluster[2].await_members(3);
+    assert_eq!((hits(&kv, 100..200, 2 * KIB), hits(&kv, 200..201, KIB)), (100, 1));
+}
+
+#[test]
+fn a_member_that_has_missed_changes_and_starts_first_does_not_serve_its_old_values() {
+    let cluster = filled(&[]);
+    stop(&cluster[2]);
+    change_all(&cluster[3]);
+    [3, 0, 1].iter().for_each(|&number| cluster[number].kill());
+    cluster[2].restart();
+    assert_none_is_old(&cluster[2]);
 }
 
 #[test]

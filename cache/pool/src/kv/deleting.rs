@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tierio_kv::{KEYS_PER_STEP, Now, may_be_undone};
+use tierio_kv::{KEYS_PER_STEP, Now};
 use tierio_local::wire::kv::{Refusal, check_namespace};
 
 use super::sharing::to_its_end;
@@ -19,6 +19,7 @@ impl ReplicatedKv {
         let (mut flags, mut outcome) = (Vec::with_capacity(keys.len()), Ok(()));
         for keys in keys.chunks(KEYS_PER_STEP) {
             let resolutions = self.query_versions(namespace, keys, QueryPurpose::Look).await;
+            self.check_writable(&resolutions)?;
             // The batch may name a key twice.
             let (mut deletions, mut seen) = (Vec::with_capacity(keys.len()), HashSet::new());
             {
@@ -39,9 +40,9 @@ impl ReplicatedKv {
         let (local, replicator) = (self.local.clone(), self.replicator.get().cloned());
         let clearing = async move {
             match replicator {
-                Some(replicator) => {
-                    replicator.clear(&namespace).await.map(drop).map_err(may_be_undone)
-                }
+                Some(replicator) => replicator.clear(&namespace).await.map(drop).map_err(|cause| {
+                    Refusal::Disk(format!("the namespace may still have its keys: {cause}"))
+                }),
                 None => local.clear(&namespace).await,
             }
         };

@@ -45,7 +45,7 @@ impl ReplicatedKv {
             return;
         };
         let keys: Vec<_> = markers.iter().map(|marker| &marker[..]).collect();
-        let resolutions = self.query_versions(DIRECTORIES, &keys, QueryPurpose::Put).await;
+        let resolutions = self.query(DIRECTORIES, &keys, QueryPurpose::Put, true).await;
         let mut writes = Vec::new();
         for (key, _) in keys.into_iter().zip(resolutions).filter(|(_, one)| one.remote.is_none()) {
             {

@@ -16,11 +16,14 @@ pub struct Drain {
     pub total_bytes: u64,
 }
 
-impl ReplicatedKv {
-    pub async fn begin_drain(self: &Arc<Self>) -> io::Result<Drain> {
+fn no_other_member() -> io::Error {
+    io::Error::other("no other member is up to take its values; see `tierio stats`")
+}
+
+impl Drain {
+    pub async fn begin(kv: &Arc<ReplicatedKv>) -> io::Result<Self> {
         let no_pool = || io::Error::other("the node has no --pool, so it knows of no other member");
-        let replicator =
-            self.replicator.get().filter(|_| self.pool().is_some()).ok_or_else(no_pool)?;
+        let replicator = kv.replicator.get().filter(|_| kv.pool().is_some()).ok_or_else(no_pool)?;
         replicator.follow_members().await;
         let progress = replicator.progress();
         if !progress.is_staying_member && !progress.is_leaving {
@@ -31,18 +34,12 @@ impl ReplicatedKv {
         if progress.staying_members == usize::from(progress.is_staying_member) {
             return Err(no_other_member());
         }
-        let total_bytes = self.local.stats().value_bytes;
+        let total_bytes = kv.local.stats().value_bytes;
         replicator.begin_leaving().await;
         tracing::info!("draining: the other members take over this node's values");
-        Ok(Drain { kv: self.clone(), replicator: replicator.clone(), total_bytes })
+        Ok(Self { kv: kv.clone(), replicator: replicator.clone(), total_bytes })
     }
-}
 
-fn no_other_member() -> io::Error {
-    io::Error::other("no other member is up to take its values; see `tierio stats`")
-}
-
-impl Drain {
     pub fn moved_bytes(&self) -> u64 {
         self.total_bytes.saturating_sub(self.kv.local.stats().value_bytes)
     }

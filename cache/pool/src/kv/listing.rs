@@ -10,10 +10,7 @@ use tierio_local::wire::kv::{KvResponse, ListedKey, ListedNamespace, Refusal, ch
 use tierio_net::{ConnectionPool, Lane};
 use tierio_types::version::Role;
 
-use super::messages::{
-    ITEMS_BYTES, KeyBytes, KvCall, ListScope, NamePage, QueryPurpose, item_bytes,
-};
-use super::querying::remote_len;
+use super::messages::{ITEMS_BYTES, KeyBytes, KvCall, ListScope, NamePage, item_bytes};
 use super::{Replica, ReplicatedKv};
 use crate::Pool;
 use crate::messages::ask;
@@ -24,7 +21,7 @@ const NAMESPACES_PER_PAGE: usize = 256;
 
 impl Replica {
     pub(super) fn namespaces_for_peer(&self, after: &str) -> Vec<ListedNamespace> {
-        self.kv.own_namespaces(after, NAMESPACES_PER_PAGE)
+        Lister(&self.kv).own_namespaces(after, NAMESPACES_PER_PAGE)
     }
 
     /// Lists a page of names for another node. Spare copies are left to their replicas.
@@ -59,10 +56,13 @@ impl Replica {
     }
 }
 
-impl ReplicatedKv {
+/// Lists what this node and the members that are up have.
+pub(super) struct Lister<'a>(pub &'a ReplicatedKv);
+
+impl Lister<'_> {
     /// This node's first few namespaces that have keys, and whose names come after `after`.
-    pub(super) fn own_namespaces(&self, after: &str, most: usize) -> Vec<ListedNamespace> {
-        let all = self.local.stats().namespaces.into_iter();
+    fn own_namespaces(&self, after: &str, most: usize) -> Vec<ListedNamespace> {
+        let all = self.0.local.stats().namespaces.into_iter();
         let wanted = all.filter(|one| one.keys > 0 && *one.name > *after).take(most);
         wanted
             .map(|one| ListedNamespace {
@@ -74,9 +74,9 @@ impl ReplicatedKv {
     }
 
     /// The namespaces of this node and of the members that are up, sorted.
-    pub(super) async fn namespaces(&self) -> Vec<ListedNamespace> {
+    pub async fn namespaces(&self) -> Vec<ListedNamespace> {
         let mut found = self.own_namespaces("", usize::MAX);
-        if let Some(pool) = self.pool() {
+        if let Some(pool) = self.0.pool() {
             let ring = pool.ring().await;
             let others = ring.members.iter().filter_map(|member| member.connection_pool());
             found.extend(
@@ -94,18 +94,18 @@ impl ReplicatedKv {
     }
 
     /// Gives a page of the namespace's keys, wherever they are.
-    pub(super) async fn list(
+    pub async fn list(
         &self,
         namespace: &str,
         prefix: &[u8],
         cursor: u64,
     ) -> Result<KvResponse, Refusal> {
         check_namespace(namespace)?;
-        if let Some(pool) = self.pool() {
+        if let Some(pool) = self.0.pool() {
             return Ok(self.list_pool(pool, namespace, prefix, cursor).await);
         }
         let (keys, next) =
-            self.local.list(namespace, prefix, cursor.try_into().unwrap_or(Slot::MAX));
+            self.0.local.list(namespace, prefix, cursor.try_into().unwrap_or(Slot::MAX));
         Ok(KvResponse::Listed { keys, next_cursor: next.map(u64::from) })
     }
 
@@ -124,7 +124,7 @@ impl ReplicatedKv {
             (cursor >> 32, Slot::try_from(cursor & u64::from(Slot::MAX)).unwrap_or(0));
         let NamePage { names, next } = match source.checked_sub(1) {
             None => {
-                let (keys, next) = self.local.list(namespace, prefix, from);
+                let (keys, next) = self.0.local.list(namespace, prefix, from);
                 NamePage { names: keys.into_iter().map(|listed| listed.key.into()).collect(), next }
             }
             Some(place) => {
@@ -134,7 +134,7 @@ impl ReplicatedKv {
             }
         };
         let keys: Vec<_> = names.iter().map(|key| &key[..]).collect();
-        let lengths = self.lengths_in_pool(namespace, &keys).await;
+        let lengths = self.0.lengths_in_pool(namespace, &keys).await;
         let listed =
             |(key, len): (&[u8], Option<usize>)| Some(ListedKey { key: key.into(), len: len? });
         let next_cursor = match next {
@@ -146,41 +146,24 @@ impl ReplicatedKv {
             next_cursor,
         }
     }
+}
 
-    /// What other members have in the directory. The files among them may be stale.
-    pub async fn names_in_pool(
-        &self,
-        pool: &Pool,
-        namespace: &str,
-        directory: &str,
-    ) -> Vec<String> {
-        let (ring, scope) = (pool.ring().await, &ListScope::Directory(directory.into()));
-        let list = |other| async move {
-            let (mut names, mut next) = (Vec::new(), Some(0));
-            while let Some(from) = next {
-                let page = page_of(Some(other), namespace, scope, from).await;
-                names.extend(
-                    page.names
-                        .into_iter()
-                        .filter_map(|name| String::from_utf8(name.into_vec()).ok()),
-                );
-                next = page.next.filter(|&next| next > from);
-            }
-            names
-        };
-        let others = ring.members.iter().filter_map(|member| Some(&**member.connection_pool()?));
-        join_all(others.map(list).collect::<Vec<_>>()).await.concat()
-    }
-
-    pub async fn lengths_in_pool(&self, namespace: &str, keys: &[&[u8]]) -> Vec<Option<usize>> {
-        let resolutions = self.query_versions(namespace, keys, QueryPurpose::Look).await;
-        let length = |(key, resolution): (&&[u8], super::Resolution)| {
-            let index = self.local.index();
-            let own = index.find_named(namespace, key, Now::read());
-            own.map(|slot| index[slot].len()).or(remote_len(&resolution))
-        };
-        keys.iter().zip(resolutions).map(length).collect()
-    }
+/// What other members have in the directory. The files among them may be stale.
+pub async fn names_in_pool(pool: &Pool, namespace: &str, directory: &str) -> Vec<String> {
+    let (ring, scope) = (pool.ring().await, &ListScope::Directory(directory.into()));
+    let list = |other| async move {
+        let (mut names, mut next) = (Vec::new(), Some(0));
+        while let Some(from) = next {
+            let page = page_of(Some(other), namespace, scope, from).await;
+            names.extend(
+                page.names.into_iter().filter_map(|name| String::from_utf8(name.into_vec()).ok()),
+            );
+            next = page.next.filter(|&next| next > from);
+        }
+        names
+    };
+    let others = ring.members.iter().filter_map(|member| Some(&**member.connection_pool()?));
+    join_all(others.map(list).collect::<Vec<_>>()).await.concat()
 }
 
 fn name_in(scope: &ListScope, key: &[u8]) -> Option<KeyBytes> {

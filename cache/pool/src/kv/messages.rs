@@ -8,7 +8,7 @@ use tierio_kv::ValueInfo;
 use tierio_kv::policy::Slot;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
 use tierio_net::{ConnectionPool, MAX_HEAD_BYTES};
-use tierio_replication::{Caller, Offer, Pull, Push, Remote, Write};
+use tierio_replication::{Caller, Intact, Offer, Pull, Push, Remote, Write};
 use tierio_types::version::KvVersion;
 
 use super::DIRECTORIES;
@@ -48,15 +48,13 @@ pub enum KvCall {
         parts: Vec<ValuePart>,
     },
     /// Answered with why it failed, if it did.
-    Flush {
-        instance: u64,
-    },
+    Flush(Intact),
     /// Answered with whether each applied.
     Pin {
         namespace: String,
         keys: Vec<KeyBytes>,
         client: u64,
-        is_pin: bool,
+        action: PinAction,
     },
     EndPins {
         client: u64,
@@ -87,6 +85,14 @@ pub enum QueryPurpose {
         handle: u64,
         timeout: Duration,
     },
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum PinAction {
+    Pin,
+    Unpin,
+    /// Pins the value unless the client has a pin on it already.
+    Keep,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -127,7 +133,7 @@ impl KvCall {
             Self::List { namespace, .. } => (namespace, true),
             Self::Pull(_)
             | Self::Push(_)
-            | Self::Flush { .. }
+            | Self::Flush(_)
             | Self::EndPins { .. }
             | Self::Namespaces { .. } => return true,
         };

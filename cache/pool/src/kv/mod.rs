@@ -5,8 +5,9 @@
 //! of, such as how bytes are pulled into the arena, pins, listings and directories.
 //!
 //! [`ReplicatedKv`] is the side that acts for this node's clients, and on a node that has never had
-//! a pool it only passes their requests on. [`Replica`] is the side that answers other nodes. Start
-//! with [`KvSession`], and follow a put into `querying` and `sharing`.
+//! a pool it only passes their requests on. [`Replica`] is the side that answers other nodes.
+//! Listings, pins, direct reads and a [`Drain`] are built on the two, each as a type of its own.
+//! Start with [`KvSession`], and follow a put into `querying` and `sharing`.
 
 mod copies;
 mod deleting;
@@ -39,12 +40,14 @@ use copies::ReadCounts;
 pub use directories::{DIRECTORIES, marker_of};
 pub use draining::Drain;
 use host::NodeHost;
+pub use listing::names_in_pool;
 pub(crate) use messages::KvCall;
 pub use messages::{KeyWrite, QueryPurpose, RemoteValue, Resolution};
 pub(crate) use serving::Replica;
 pub use session::KvSession;
 pub use sharing::PRIVATE_FOR;
 pub use tierio_replication::Effect;
+pub use zero_copy::ValueLocator;
 
 /// The timers of whole batches, including the client's copying.
 #[derive(Default)]

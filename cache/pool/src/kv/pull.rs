@@ -254,8 +254,9 @@ impl Elsewhere for Puller {
     }
 
     async fn look_again(&mut self, position: usize, key: &[u8]) {
-        let query = self.kv.query_key_versions(&self.namespace, key, QueryPurpose::Look);
-        self.resolutions[position] = query.await;
+        let mut found =
+            self.kv.query(&self.namespace, &[key], QueryPurpose::Look, self.is_immutable).await;
+        self.resolutions[position] = found.pop().unwrap_or_default();
     }
 
     fn note_hits(&self, count: usize) {

@@ -1,6 +1,6 @@
 //! Asking the pool what it has of a client's keys.
 
-use tierio_kv::{KEYS_PER_STEP, Kv};
+use tierio_kv::{KEYS_PER_STEP, Kv, Now};
 use tierio_local::wire::kv::Batch;
 
 use super::{QueryPurpose, ReplicatedKv, Resolution};
@@ -8,6 +8,11 @@ use super::{QueryPurpose, ReplicatedKv, Resolution};
 /// The length of the value that other nodes have.
 pub fn remote_len(resolution: &Resolution) -> Option<usize> {
     resolution.remote.as_ref().map(|remote| remote.found.value.len)
+}
+
+/// Whether the keys must be misses, though this node may have copies.
+pub fn is_cut_off(resolutions: &[Resolution]) -> bool {
+    resolutions.iter().any(|resolution| resolution.is_cut_off)
 }
 
 impl ReplicatedKv {
@@ -18,11 +23,21 @@ impl ReplicatedKv {
         keys: &[&[u8]],
         purpose: QueryPurpose,
     ) -> Vec<Resolution> {
+        self.query(namespace, keys, purpose, false).await
+    }
+
+    pub(super) async fn query(
+        &self,
+        namespace: &str,
+        keys: &[&[u8]],
+        purpose: QueryPurpose,
+        is_immutable: bool,
+    ) -> Vec<Resolution> {
         let Some(replicator) = self.replicator.get() else { return Vec::new() };
         await_closes_for(&self.local, purpose, namespace, keys).await;
         let mut resolutions = Vec::with_capacity(keys.len());
         for keys in keys.chunks(KEYS_PER_STEP) {
-            resolutions.extend(replicator.query(namespace, keys, purpose).await);
+            resolutions.extend(replicator.query(namespace, keys, purpose, is_immutable).await);
         }
         resolutions
     }
@@ -40,7 +55,7 @@ impl ReplicatedKv {
             replicator.host().note_read();
         }
         if is_put || !batch.is_immutable {
-            return self.query_versions(&batch.namespace, &batch.keys(), purpose).await;
+            return self.query(&batch.namespace, &batch.keys(), purpose, batch.is_immutable).await;
         }
         replicator.until_own_copies_are_current(&batch.namespace).await;
         let are_here = self.local.flag_each(batch, |_, _| true);
@@ -49,9 +64,21 @@ impl ReplicatedKv {
         if missing.is_empty() {
             return Vec::new();
         }
-        let mut found = self.query_versions(&batch.namespace, &missing, purpose).await.into_iter();
+        let mut found = self.query(&batch.namespace, &missing, purpose, true).await.into_iter();
         let resolution = |is_here: bool| (!is_here).then(|| found.next()).flatten();
         are_here.into_iter().map(resolution).map(Option::unwrap_or_default).collect()
+    }
+
+    pub async fn lengths_in_pool(&self, namespace: &str, keys: &[&[u8]]) -> Vec<Option<usize>> {
+        let resolutions = self.query_versions(namespace, keys, QueryPurpose::Look).await;
+        let length = |(key, resolution): (&&[u8], Resolution)| {
+            let index = self.local.index();
+            let own = index.find_named(namespace, key, Now::read());
+            own.filter(|_| !resolution.is_cut_off)
+                .map(|slot| index[slot].len())
+                .or(remote_len(&resolution))
+        };
+        keys.iter().zip(resolutions).map(length).collect()
     }
 
     pub async fn query_key_versions(

@@ -10,14 +10,13 @@ use tierio_io::arena::Lease;
 use tierio_kv::policy::Slot;
 use tierio_kv::{Getting, KeyIndex, Now};
 use tierio_net::{Call, Payload, Reply};
-use tierio_replication::{Replicator, Taken};
+use tierio_replication::{Intact, Replicator, Taken};
 
 use super::ReplicatedKv;
 use super::host::NodeHost;
 use super::messages::{KeyBytes, KeyOffer, KvCall, QueryPurpose, ValuePart};
 use super::pins::Guests;
 use super::querying::await_closes_for;
-use crate::Pool;
 use crate::messages::{malformed, reply};
 
 const MAX_CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,12 +32,7 @@ impl Replica {
         Arc::new(Self { kv, guests: Mutex::default() })
     }
 
-    pub async fn answer(
-        self: &Arc<Self>,
-        pool: &Pool,
-        request: KvCall,
-        call: &Call,
-    ) -> io::Result<Reply> {
+    pub async fn answer(self: &Arc<Self>, request: KvCall, call: &Call) -> io::Result<Reply> {
         if !request.is_sound() {
             return Err(malformed());
         }
@@ -74,14 +68,9 @@ impl Replica {
                 }
                 self.read_parts(&namespace, &parts, is_use).await
             }
-            KvCall::Flush { instance } if instance != pool.instance() => {
-                reply(&Err::<(), _>("it has restarted"))
-            }
-            KvCall::Flush { .. } => {
-                reply(&local.flush().await.map_err(|refusal| refusal.cause().to_owned()))
-            }
-            KvCall::Pin { namespace, keys, client, is_pin } => {
-                reply(&self.pin_for_peer(&call.from, client, &namespace, &keys, is_pin))
+            KvCall::Flush(since) => reply(&self.flush_for_peer(replicator, since).await),
+            KvCall::Pin { namespace, keys, client, action } => {
+                reply(&self.pin_for_peer(&call.from, client, &namespace, &keys, action))
             }
             KvCall::EndPins { client } => {
                 self.end_pins_for_peer(&call.from, client);
@@ -101,6 +90,21 @@ impl Replica {
             local.pending_closes.set(handle, namespace, key, timeout.min(MAX_CLOSE_TIMEOUT));
         }
         await_closes_for(local, purpose, namespace, keys).await;
+    }
+
+    async fn flush_for_peer(
+        &self,
+        replicator: &Replicator<NodeHost>,
+        since: Intact,
+    ) -> Result<(), String> {
+        let (local, host) = (&self.kv.local, replicator.host());
+        let flushed = local.flush().await;
+        if let Err(refusal) = &flushed {
+            host.device_losses.keep_report(local, refusal);
+        }
+        host.device_losses.announce(local, || replicator.note_loss());
+        flushed.map_err(|refusal| refusal.cause().to_owned())?;
+        replicator.check_nothing_lost(since)
     }
 
     async fn take_offer(

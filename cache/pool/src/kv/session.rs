@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use tierio_io::to_usize;
-use tierio_kv::{Elsewhere, Getting, LossWatch, OwnPins, Putting, StoredKey};
+use tierio_kv::{Elsewhere, Getting, LossWatch, Putting, StoredKey};
 use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PutRequest, Refusal};
 
+use super::listing::Lister;
 use super::messages::Chain;
-use super::pins::RemotePins;
+use super::pins::ClientPins;
 use super::pull::Puller;
-use super::querying::remote_len;
-use super::sharing::write_of;
+use super::querying::{is_cut_off, remote_len};
 use super::{QueryPurpose, ReplicatedKv, Resolution};
 
 enum Underway {
@@ -26,16 +26,15 @@ pub struct KvSession {
     underway: Option<Underway>,
     /// When the last request came that began something.
     asked: Instant,
-    pins: OwnPins,
-    remote_pins: RemotePins,
+    pins: ClientPins,
     watch: Option<Arc<LossWatch>>,
 }
 
 impl KvSession {
     pub fn new(kv: Arc<ReplicatedKv>) -> Self {
         kv.sessions.fetch_add(1, Ordering::Relaxed);
-        let (underway, pins, remote_pins, watch) = Default::default();
-        Self { kv, underway, asked: Instant::now(), pins, remote_pins, watch }
+        let pins = ClientPins::new(kv.clone());
+        Self { kv, underway: None, asked: Instant::now(), pins, watch: None }
     }
 
     /// Gives `None` for a request that has no answer.
@@ -58,11 +57,11 @@ impl KvSession {
             KvRequest::Lookup { batch, until_miss } => self.lookup(&batch, until_miss).await,
             KvRequest::Delete(batch) => self.delete(&batch).await,
             KvRequest::Clear { namespace } => kv.clear(namespace).await.map(|()| KvResponse::Done),
-            KvRequest::Namespaces => Ok(KvResponse::Namespaces(kv.namespaces().await)),
-            KvRequest::Pin(batch) => self.pin(&batch).await.map(KvResponse::Flags),
-            KvRequest::Unpin(batch) => self.unpin(&batch).await.map(KvResponse::Flags),
+            KvRequest::Namespaces => Ok(KvResponse::Namespaces(Lister(&kv).namespaces().await)),
+            KvRequest::Pin(batch) => self.pins.pin(&batch).await.map(KvResponse::Flags),
+            KvRequest::Unpin(batch) => self.pins.unpin(&batch).await.map(KvResponse::Flags),
             KvRequest::List { namespace, prefix, cursor } => {
-                kv.list(&namespace, &prefix, cursor).await
+                Lister(&kv).list(&namespace, &prefix, cursor).await
             }
             KvRequest::Losses { namespace } => {
                 LossWatch::losses(&kv.local, &mut self.watch, namespace).await
@@ -97,6 +96,9 @@ impl KvSession {
         let mut putting = Putting::begin(self.kv.local.clone(), request)?;
         let batch = &putting.request().batch;
         let resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Put).await;
+        if !batch.is_immutable {
+            self.kv.check_writable(&resolutions)?;
+        }
         putting.set_present_elsewhere(resolutions.iter().map(|one| one.remote.is_some()).collect());
         self.step(Underway::Put(putting, resolutions)).await
     }
@@ -116,7 +118,7 @@ impl KvSession {
             putting.publish(&mut outcomes, |index, StoredKey { position, slot, replaces }| {
                 if let Some(resolution) = resolutions.get(position) {
                     index.versions_mut().renew(slot, kv.first_role());
-                    writes.push(write_of(
+                    writes.push(kv.owe(
                         index,
                         slot,
                         resolution.effect_of_put(is_immutable, replaces),
@@ -146,6 +148,10 @@ impl KvSession {
     async fn get(&mut self, batch: Batch, capacities: Vec<usize>) -> Result<KvResponse, Refusal> {
         batch.check()?;
         let resolutions = self.kv.query_batch_versions(&batch, QueryPurpose::Look).await;
+        if is_cut_off(&resolutions) {
+            self.kv.local.index().events_mut().misses += batch.count() as u64;
+            return Ok(KvResponse::Values(vec![None; batch.count()]));
+        }
         let pool = self.kv.pool().map(|_| -> Box<dyn Elsewhere> {
             Box::new(Puller::new(self.kv.clone(), &batch, resolutions))
         });
@@ -156,6 +162,10 @@ impl KvSession {
     async fn lookup(&self, batch: &Batch, until_miss: bool) -> Result<KvResponse, Refusal> {
         batch.check()?;
         let resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Lookup).await;
+        if is_cut_off(&resolutions) {
+            self.kv.local.index().events_mut().lookup_misses += batch.count() as u64;
+            return Ok(KvResponse::Lengths(vec![None; if until_miss { 0 } else { batch.count() }]));
+        }
         let lengths =
             self.kv.local.lookup(batch, until_miss, |at| remote_len(resolutions.get(at)?));
         self.kv.timers.lookup.note(self.asked.elapsed());
@@ -173,23 +183,6 @@ impl KvSession {
         }
         let (mark, flags) = (self.kv.local.change_mark(), self.kv.local.delete(batch));
         self.kv.local.make_changes_last(mark).await.map(|()| KvResponse::Flags(flags))
-    }
-
-    async fn pin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
-        batch.check()?;
-        let resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Look).await;
-        let mut flags =
-            self.kv.local.flag_each(batch, |index, slot| index.pin(slot, &mut self.pins));
-        self.remote_pins.pin(batch, &resolutions, &mut flags).await;
-        Ok(flags)
-    }
-
-    async fn unpin(&mut self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
-        batch.check()?;
-        let mut flags =
-            self.kv.local.flag_each(batch, |index, slot| index.unpin(slot, &mut self.pins));
-        self.remote_pins.unpin(batch, &mut flags).await;
-        Ok(flags)
     }
 
     async fn step(&mut self, mut underway: Underway) -> Result<KvResponse, Refusal> {
@@ -215,7 +208,6 @@ impl KvSession {
 
 impl Drop for KvSession {
     fn drop(&mut self) {
-        self.kv.local.index().unpin_all(std::mem::take(&mut self.pins));
         self.kv.sessions.fetch_sub(1, Ordering::Relaxed);
     }
 }

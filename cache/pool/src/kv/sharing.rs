@@ -10,10 +10,10 @@ use tierio_kv::policy::Slot;
 use tierio_kv::{KeyIndex, may_be_undone};
 use tierio_local::wire::kv::Refusal;
 use tierio_replication::Effect;
-use tierio_types::version::Tag;
+use tierio_types::version::{KvVersion, Tag};
 
 use super::ReplicatedKv;
-use super::messages::{Chain, KeyWrite};
+use super::messages::{Chain, KeyWrite, Resolution};
 
 /// How long a new file with a temporary name has to get its final one before it is shared.
 pub const PRIVATE_FOR: Duration = Duration::from_secs(1);
@@ -35,7 +35,33 @@ impl ReplicatedKv {
     pub fn owe(&self, index: &mut KeyIndex, slot: Slot, effect: Effect) -> KeyWrite {
         let version = index.versions().tag(slot).version;
         index.versions_mut().set(slot, Tag { version, role: self.first_role() });
-        write_of(index, slot, effect)
+        let write = write_of(index, slot, effect);
+        if let Some(replicator) = self.replicator.get() {
+            replicator.note_written(index.table().namespace_name(slot), &write);
+        }
+        write
+    }
+
+    /// As [`Self::owe`], for a value whose attributes have changed. Its new version outdates the
+    /// copies that have the old ones, but no replace or delete that another node makes meanwhile.
+    pub fn owe_attributes(&self, index: &mut KeyIndex, slot: Slot) -> KeyWrite {
+        let Tag { version: KvVersion { time_us, writer }, role } = index.versions().tag(slot);
+        // The step is random, so that of two such changes at once, one is the newer everywhere.
+        let (writer, has_wrapped) = writer.overflowing_add(fastrand::u32(1..1 << 16));
+        let version = KvVersion { time_us: time_us.saturating_add(has_wrapped.into()), writer };
+        index.versions_mut().set(slot, Tag { version, role });
+        self.owe(index, slot, Effect::Replaces)
+    }
+
+    /// Refuses to begin a change while too few members are up to take it.
+    pub fn check_majority(&self) -> Result<(), Refusal> {
+        self.replicator.get().map_or(Ok(()), |one| one.check_majority().map_err(Refusal::Disk))
+    }
+
+    /// Refuses a change that the resolutions are for, if too few members are there to take it.
+    pub fn check_writable(&self, resolutions: &[Resolution]) -> Result<(), Refusal> {
+        let Some(replicator) = self.replicator.get() else { return Ok(()) };
+        replicator.check_writable(resolutions).map_err(Refusal::Disk)
     }
 
     pub fn deletion(index: &mut KeyIndex, key: &[u8]) -> KeyWrite {
@@ -77,8 +103,11 @@ impl ReplicatedKv {
         let Some(replicator) = self.replicator.get() else { return self.local.flush().await };
         let offerer = replicator.clone();
         to_its_end(async move { offerer.offer_due(Some(PRIVATE_FOR)).await }).await;
-        let (own, journal, members) =
-            tokio::join!(self.local.flush(), replicator.sync_journal(), replicator.flush_members());
+        let (own, journal, members) = tokio::join!(
+            replicator.host().device_losses.flush(&self.local),
+            replicator.sync_journal(),
+            replicator.flush_members()
+        );
         let cause = "some values may be lost, since a member of the pool did not flush them";
         members.map_err(|error| Refusal::Disk(format!("{cause}: {error}")))?;
         own?;

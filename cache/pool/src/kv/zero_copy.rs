@@ -11,33 +11,44 @@ use tierio_local::wire::kv::{Batch, Refusal};
 use tierio_store::lending::Descriptors;
 
 use super::pull::{Incoming, pull_for_reader};
-use super::querying::remote_len;
+use super::querying::{is_cut_off, remote_len};
 use super::{QueryPurpose, RemoteValue, ReplicatedKv, Resolution};
 use crate::ClientBuffers;
 
-impl ReplicatedKv {
+/// Finds values for one client, whose registered memory is among `buffers`.
+pub struct ValueLocator<'a> {
+    pub kv: &'a Arc<ReplicatedKv>,
+    pub buffers: &'a ClientBuffers,
+}
+
+impl ValueLocator<'_> {
     /// Says where each key's value is, and returns once nothing more can arrive in `buffers`.
     pub async fn locate(
-        self: &Arc<Self>,
+        self,
         batch: &Batch,
         wants: &[Want],
         are_whole: bool,
-        buffers: &ClientBuffers,
         descriptors: &mut Descriptors,
     ) -> Result<Vec<Located>, Refusal> {
         batch.check()?;
         batch.check_one_each(wants.len(), "buffers")?;
-        self.local.pending_closes.wait_for_batch(batch).await;
-        let mut resolutions = self.query_batch_versions(batch, QueryPurpose::Look).await;
+        self.kv.local.pending_closes.wait_for_batch(batch).await;
+        let mut resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Look).await;
+        if is_cut_off(&resolutions) {
+            self.kv.local.index().events_mut().misses += batch.count() as u64;
+            return Ok(resolutions.iter().map(|_| None).collect());
+        }
         let elsewhere = |position: usize, is_here: bool| {
             let resolution = resolutions.get_mut(position)?;
             resolution.remote.take_if(|_| is_here);
             remote_len(resolution)
         };
-        let mut places = self.local.locate(batch, wants, are_whole, descriptors, elsewhere)?;
-        for position in self.pull_into_client(batch, wants, buffers, &resolutions).await {
+        let mut places = self.kv.local.locate(batch, wants, are_whole, descriptors, elsewhere)?;
+        for position in self.pull_into_client(batch, wants, &resolutions).await {
             places[position].iter_mut().for_each(|(_, place)| *place = Place::Landed);
-            if batch.is_immutable && self.remote_reads.note(&batch.namespace, batch.key(position)) {
+            if batch.is_immutable
+                && self.kv.remote_reads.note(&batch.namespace, batch.key(position))
+            {
                 let remote = resolutions[position].remote.take().expect("it has come from there");
                 self.keep_soon(batch.namespace.clone(), batch.key(position).into(), remote);
             }
@@ -46,11 +57,11 @@ impl ReplicatedKv {
     }
 
     /// Fetches the value once more, since its bytes have passed this node by.
-    fn keep_soon(self: &Arc<Self>, namespace: String, key: Vec<u8>, remote: RemoteValue) {
-        let this = self.clone();
+    fn keep_soon(&self, namespace: String, key: Vec<u8>, remote: RemoteValue) {
+        let kv = self.kv.clone();
         tokio::spawn(async move {
-            if let Some(value) = this.pull_value(&namespace, &key, &remote).await {
-                this.keep_spare(&namespace, &key, &remote, value, |_| true).await;
+            if let Some(value) = kv.pull_value(&namespace, &key, &remote).await {
+                kv.keep_spare(&namespace, &key, &remote, value, |_| true).await;
             }
         });
     }
@@ -60,12 +71,11 @@ impl ReplicatedKv {
         &self,
         batch: &Batch,
         wants: &[Want],
-        buffers: &ClientBuffers,
         resolutions: &[Resolution],
     ) -> Vec<usize> {
         let mut by_holders = BTreeMap::new();
         for (position, (want, resolution)) in wants.iter().zip(resolutions).enumerate() {
-            let room = want.target.as_ref().and_then(|target| buffers.find(target));
+            let room = want.target.as_ref().and_then(|target| self.buffers.find(target));
             let (Some(room), Some(remote)) = (room, &resolution.remote) else { continue };
             let range = wanted_range(want, remote.found.value.len);
             if range.len() <= room.bytes() {
@@ -78,12 +88,12 @@ impl ReplicatedKv {
             }
         }
         let pulls = by_holders.into_values().map(|(holders, positions, mut values)| async move {
-            pull_for_reader(&self.local, holders, &batch.namespace, &mut values).await;
+            pull_for_reader(&self.kv.local, holders, &batch.namespace, &mut values).await;
             positions.into_iter().zip(values).filter(|(_, value)| value.is_filled())
         });
         let arrived: Vec<_> =
             join_all(pulls).await.into_iter().flatten().map(|(at, _)| at).collect();
-        self.pool().map(|pool| pool.kv_hits.add(arrived.len()));
+        self.kv.pool().map(|pool| pool.kv_hits.add(arrived.len()));
         arrived
     }
 }

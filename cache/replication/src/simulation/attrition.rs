@@ -72,7 +72,8 @@ impl Attrition {
         let is_power_cut = self.pool.random.bool();
         self.pool.crash(number, is_power_cut);
         self.living.retain(|&other| other != number);
-        if self.pool.random.bool() {
+        // The living stay a majority of the list.
+        if self.pool.random.bool() || 2 * self.living.len() <= self.members.len() + 1 {
             self.members.remove(&number);
             self.relist();
         }

@@ -1,10 +1,15 @@
 //! What happens in a pool, by its seed.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use tierio_types::version::KvVersion;
+
 use super::attrition::Attrition;
-use super::pool::Pool;
+use super::pool::{Checked, Pool};
+use super::promises::MENDS_WITHIN;
 use super::storm::Storm;
+use crate::Slot;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
@@ -36,4 +41,79 @@ pub fn among_many(seed: u64, members: usize) {
     // At the small pools' rate, some link would be failing all the time.
     storm.pool.world.wires.lock().lost_one_in = 100 * u32::try_from(members * members).unwrap();
     storm.run(15 * faults);
+}
+
+/// The first nodes are the members, and two more only use them.
+fn settled(seed: u64, replicas: usize, members: usize) -> Pool {
+    let (mut pool, list) = (Pool::new(seed, replicas), BTreeSet::from_iter(0..members));
+    for number in 0..members + 2 {
+        pool.set_list(number, &list);
+        pool.start(number, false);
+    }
+    pool.run_for(MENDS_WITHIN);
+    pool
+}
+
+fn put(pool: &Pool, number: usize, slot: Slot) -> Option<KvVersion> {
+    pool.wait_for(number, |client| async move { Checked(client).write(&[slot], true).await.pop() })
+}
+
+fn get(pool: &Pool, number: usize, slot: Slot) -> Option<KvVersion> {
+    pool.wait_for(number, |client| async move { Checked(client).get(slot, false).await })
+}
+
+fn flush(pool: &Pool, number: usize) -> bool {
+    pool.wait_for(number, |client| async move { client.flush().await })
+}
+
+/// The first writer still has the old value when the members evict the new one.
+pub fn a_writer_that_dies_in_a_replace(seed: u64) {
+    let (mut pool, [first, second]) = (settled(seed, 1, 3), [3, 4]);
+    put(&pool, first, 0);
+    pool.spawn(second, |client| async move { drop(client.write(&[0], true).await) });
+    pool.run_for(pool.world.micros(0..3000));
+    let (writer, comes_back) = (pool.world.node(second).unwrap(), seed.is_multiple_of(2));
+    pool.disks[&second].lock().copies = writer.host().values.lock().copies.clone();
+    pool.crash(second, false);
+    if comes_back {
+        pool.start(second, false);
+    }
+    let seen = get(&pool, if comes_back { second } else { 0 }, 0);
+    assert!(seen.is_some(), "a read has found neither value");
+    for member in 0..3 {
+        pool.world.node(member).unwrap().host().values.lock().set(0, None);
+    }
+    let later = get(&pool, first, 0);
+    assert!(later.is_none() || later >= seen, "{later:?} was read after {seen:?}");
+}
+
+pub fn a_device_lost_under_two_writers(seed: u64) {
+    let (pool, writers) = (settled(seed, 1, 1), [1, 2]);
+    assert!(writers.iter().zip(0..).all(|(&writer, slot)| put(&pool, writer, slot).is_some()));
+    let member = pool.world.node(0).unwrap();
+    member.host().values.lock().copies.clear();
+    member.note_loss();
+    // The nodes' own flushes in the meantime must leave the report for their clients.
+    pool.run_for(12 * SECOND);
+    for writer in writers {
+        assert_eq!([flush(&pool, writer), flush(&pool, writer)], [false, true]);
+        assert!(put(&pool, writer, 0).is_some() && flush(&pool, writer));
+    }
+}
+
+pub fn one_member_down(seed: u64) {
+    let members = 2 + usize::try_from(seed % 8).unwrap();
+    let (mut pool, all) = (settled(seed, 1, members), Vec::from_iter(0..members));
+    let versions = Vec::from_iter((0..12).map(|slot| put(&pool, members, slot)));
+    let (dead, is_power_cut) = (pool.random.usize(..members), pool.random.bool());
+    pool.crash(dead, is_power_cut);
+    for (slot, version) in (0..).zip(versions) {
+        let running = pool.running();
+        let [reader, writer] = [(); 2].map(|()| running[pool.random.usize(..running.len())]);
+        if !pool.replicas_among(&all, slot).contains(&dead) {
+            assert_eq!(get(&pool, reader, slot), version, "key {slot}");
+        }
+        let version = put(&pool, writer, slot);
+        assert!(version.is_some() && get(&pool, reader, slot).is_some(), "key {slot}");
+    }
 }

@@ -21,7 +21,12 @@ mod storm;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use crate::safeguards::{LEFT_OUT, Safeguard};
+use crate::safeguards::{ALL, LEFT_OUT, Safeguard};
+
+/// How many histories of each kind are run.
+const CHANGES: u64 = 2000;
+const LOSSES: u64 = 300;
+const DYING_WRITERS: u64 = 200;
 
 fn number_in(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().expect("it is a number"))
@@ -41,12 +46,27 @@ fn run_all(count: u64, history: fn(u64)) {
 
 #[test]
 fn nothing_that_was_replaced_or_deleted_comes_back() {
-    run_all(2000, histories::changes_under_faults);
+    run_all(CHANGES, histories::changes_under_faults);
 }
 
 #[test]
 fn nothing_that_was_flushed_is_lost_while_members_come_and_go() {
-    run_all(300, histories::losses_with_time_to_repair);
+    run_all(LOSSES, histories::losses_with_time_to_repair);
+}
+
+#[test]
+fn an_old_value_is_not_read_after_a_new_one_whose_writer_has_died() {
+    run_all(DYING_WRITERS, histories::a_writer_that_dies_in_a_replace);
+}
+
+#[test]
+fn each_writer_hears_once_that_a_member_has_lost_its_values() {
+    run_all(1, histories::a_device_lost_under_two_writers);
+}
+
+#[test]
+fn one_member_that_is_down_costs_no_put_and_no_other_value() {
+    run_all(48, histories::one_member_down);
 }
 
 #[test]
@@ -63,36 +83,24 @@ fn a_seed_always_gives_the_same_history() {
 
 #[test]
 fn every_safeguard_is_needed() {
-    use Safeguard::*;
-    let of_changes = [
-        SaveOwnChanges,
-        SaveOthersChanges,
-        DropBeforeSaving,
-        DropWhatIsInDoubt,
-        CatchUpBeforeReading,
-        CatchUpAfterPause,
-        CatchUpWhenUnanswered,
-        CatchUpWithCaller,
-        CatchUpWithGreeter,
-        CatchUpWithForgetter,
-        ScreenCopies,
-        ObserveClocks,
-        TellOtherViews,
-        TellLocalReaders,
-        TellAllAfterFailure,
-        Relay,
+    let kinds: [(u64, fn(u64)); 4] = [
+        (1, histories::a_device_lost_under_two_writers),
+        (DYING_WRITERS, histories::a_writer_that_dies_in_a_replace),
+        (LOSSES, histories::losses_with_time_to_repair),
+        (CHANGES, histories::changes_under_faults),
     ];
-    let of_losses = [RecheckStrays, FlushBeforeRelease, RefillAfterLoss];
-    let (changes, losses): (fn(_), fn(_)) =
-        (histories::changes_under_faults, histories::losses_with_time_to_repair);
-    let cases = of_changes.map(|one| (one, changes, 2000)).into_iter();
-    let mut needless = Vec::new();
-    for (safeguard, history, count) in cases.chain(of_losses.map(|one| (one, losses, 300))) {
-        LEFT_OUT.set(Some(safeguard));
-        match (0..count).find(|&seed| catch_unwind(|| history(seed)).is_err()) {
-            Some(seed) => println!("without {safeguard:?}, seed {seed} fails"),
-            None => needless.push(safeguard),
-        }
-    }
-    assert_eq!(needless, []);
+    // Seeds take turns among the kinds, since most safeguards are missed within the first few.
+    let histories = (0..CHANGES).flat_map(|seed| {
+        kinds
+            .iter()
+            .filter(move |(count, _)| seed < *count)
+            .map(move |(_, history)| (seed, history))
+    });
+    let is_needless = |safeguard: &&Safeguard| {
+        LEFT_OUT.set(Some(**safeguard));
+        let failure =
+            histories.clone().find(|&(seed, history)| catch_unwind(|| history(seed)).is_err());
+        failure.inspect(|(seed, _)| println!("without {safeguard:?}, seed {seed} fails")).is_none()
+    };
+    assert_eq!(Vec::from_iter(ALL.iter().filter(is_needless).copied()), []);
 }

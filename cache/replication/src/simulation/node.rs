@@ -13,8 +13,8 @@ use super::network::{Dial, Route, World};
 use super::store::{Copy, Disk, Values, is_immutable, namespace_of, slot_of};
 use crate::placement::{MemberWeight, mix};
 use crate::{
-    Caller, Effect, Fetched, Host, Listed, Listing, Network, Offer, Pull, Pulled, Push, Pushed,
-    Replicator, Reports, Slot, Store, Taken, Write,
+    Caller, Effect, Fetched, Host, Intact, Listed, Listing, Network, Offer, Pull, Pulled, Push,
+    Pushed, Replicator, Reports, Slot, Store, Taken, Write,
 };
 
 /// Each node sends values at this rate, one call's after another's.
@@ -82,7 +82,7 @@ impl Network for SimulatedHost {
             })
         };
         let members = Vec::from_iter(dials.iter().filter_map(list));
-        Some(Listing { has_strangers: members.len() < dials.len(), members })
+        Some(Listing { has_strangers: members.len() < dials.len(), count: dials.len(), members })
     }
 
     fn is_up(&self, route: &Route) -> bool {
@@ -161,10 +161,10 @@ impl Network for SimulatedHost {
         futures::stream::once(fetching).boxed()
     }
 
-    async fn flush(&self, route: &Route, instance: u64) -> Result<(), String> {
+    async fn flush(&self, route: &Route, since: Intact) -> Result<(), String> {
         let answer = move |node: Node, _| async move {
             node.host().flush_values().await;
-            node.host().instance == instance
+            node.check_nothing_lost(since).is_ok()
         };
         let is_flushed = self.world.call(*route, answer).await == Some(true);
         is_flushed.then_some(()).ok_or_else(|| "it has not flushed".into())
@@ -200,7 +200,8 @@ impl Client {
                 return Some(version);
             }
         }
-        let remote = node.query(namespace, &[&key], ()).await.pop()?.remote;
+        let resolution = node.query(namespace, &[&key], (), is_immutable(slot)).await.pop();
+        let remote = resolution.filter(|one| !one.is_cut_off)?.remote;
         if let Some(version) = host.version_of(slot) {
             return Some(version);
         }
@@ -224,12 +225,16 @@ impl Client {
         None
     }
 
-    /// Puts or deletes the keys, which are of one namespace. Gives the writes once they are done.
-    pub async fn write(&self, slots: &[Slot], is_put: bool) -> Vec<Write<usize>> {
+    /// Puts or deletes the keys, which are of one namespace. Gives the writes if they succeed.
+    pub async fn write(&self, slots: &[Slot], is_put: bool) -> Option<Vec<Write<usize>>> {
         let (node, host, namespace) = (&self.0, self.0.host(), namespace_of(slots[0]));
         let keys = Vec::from_iter(slots.iter().map(|slot| slot.to_le_bytes()));
-        let resolutions =
-            node.query(namespace, &Vec::from_iter(keys.iter().map(|key| &key[..])), ()).await;
+        let (keys, only_adds) =
+            (Vec::from_iter(keys.iter().map(|key| &key[..])), is_put && is_immutable(slots[0]));
+        let resolutions = node.query(namespace, &keys, (), only_adds).await;
+        if !only_adds {
+            node.check_writable(&resolutions).ok()?;
+        }
         let mut writes = Vec::new();
         for (&slot, resolution) in slots.iter().zip(resolutions) {
             let effect =
@@ -237,10 +242,13 @@ impl Client {
             let (key, version) = (slot.to_le_bytes().to_vec().into(), host.next_version());
             host.values.lock().set(slot, is_put.then_some(Copy { version, role: Role::Owed }));
             let effect = if is_put { effect } else { Effect::Replaces };
-            writes.push(Write { key, version, value: is_put.then_some(host.value_bytes), effect });
+            let write = Write { key, version, value: is_put.then_some(host.value_bytes), effect };
+            if is_put {
+                node.note_written(namespace, &write);
+            }
+            writes.push(write);
         }
-        node.share(namespace, &writes, None).await.unwrap();
-        writes
+        node.share(namespace, &writes, None).await.ok().map(|()| writes)
     }
 
     pub async fn flush(&self) -> bool {

@@ -30,8 +30,10 @@ pub struct Pool {
 impl Pool {
     pub fn new(seed: u64, replicas: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
+        let world = World::new(random.u64(..));
+        world.promises.lock().replicas = replicas;
         Self {
-            world: World::new(random.u64(..)),
+            world,
             random,
             replicas,
             limits: Limits { generation: 1 << 17, page: 4096, writers: 8192 },
@@ -84,7 +86,8 @@ impl Pool {
             (disk.copies.clone(), disk.journal.clone())
         };
         let owed = copies.iter().filter(|(_, copy)| copy.role == Role::Owed);
-        let due = owed.map(|(&slot, _)| (slot, now)).collect();
+        let owed = Vec::from_iter(owed.map(|(&slot, copy)| (slot, copy.version)));
+        let due = owed.iter().map(|&(slot, _)| (slot, now)).collect();
         let clock = copies.values().map(|copy| copy.version.time_us).max().unwrap_or(0);
         let host = SimulatedHost {
             world: world.clone(),
@@ -105,6 +108,9 @@ impl Pool {
         };
         let journal = Journal::recover(self.limits, instance, pages);
         let node = Arc::new(Replicator::new(host.into(), &settings, journal));
+        for (slot, version) in owed {
+            node.note_interrupted(namespace_of(slot), &slot.to_le_bytes(), version);
+        }
         world.wires.lock().running.insert(number, node.clone());
         let list = {
             let mut promises = world.promises.lock();
@@ -150,7 +156,6 @@ impl Pool {
             let mut disk = self.disks[&number].lock();
             let synced_pages = disk.synced_pages;
             disk.journal.truncate(synced_pages);
-            self.world.promises.lock().note_power_cut(number, self.now());
         } else {
             self.running().into_iter().for_each(|other| self.world.hang_up(other, number));
         }
@@ -238,7 +243,7 @@ impl Checked {
 
     pub async fn write(&self, slots: &[Slot], is_put: bool) -> Vec<KvVersion> {
         let began = self.node().host().world.executor.now();
-        let writes = self.0.write(slots, is_put).await;
+        let writes = self.0.write(slots, is_put).await.unwrap_or_default();
         for write in &writes {
             self.note(vec![slot_of(&write.key)], write.version, write.effect, began).await;
         }
@@ -249,8 +254,9 @@ impl Checked {
     pub async fn clear(&self, slots: Vec<Slot>) {
         let (host, namespace) = (self.node().host(), namespace_of(slots[0]));
         let began = host.world.executor.now();
-        let version = self.node().clear(namespace).await.unwrap();
-        self.note(slots, version, Effect::Replaces, began).await;
+        if let Ok(version) = self.node().clear(namespace).await {
+            self.note(slots, version, Effect::Replaces, began).await;
+        }
     }
 
     async fn note(&self, slots: Vec<Slot>, version: KvVersion, effect: Effect, began: Duration) {

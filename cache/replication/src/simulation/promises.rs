@@ -1,8 +1,10 @@
 //! What clients have been promised, and the faults that excuse an older value.
 //!
-//! A read may show an older value than a write that returned before it began only if the reader has
-//! been out of touch with the writer, and with every node that had told the writer that the change
-//! was on its disk. After a fault has ended, nodes have [`MENDS_WITHIN`] to get back in touch.
+//! A read never shows an older value than a write that returned before it began, if the key is
+//! mutable and both nodes have had the same list of members since, of other than two. Otherwise it
+//! may, but only if the reader has been out of touch with the writer, and with every node that had
+//! told the writer that the change was on its disk. After a fault has ended, nodes have
+//! [`MENDS_WITHIN`] to get back in touch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -10,8 +12,9 @@ use std::time::Duration;
 
 use tierio_types::version::KvVersion;
 
-use super::network::Cut;
+use super::network::{Cut, TIMEOUT};
 use super::store::is_immutable;
+use crate::majority::lease_for;
 use crate::{Effect, Slot};
 
 /// Time for a call to fail, for a dial, and for a few late messages.
@@ -52,6 +55,7 @@ pub struct Promises {
     pub lists: BTreeMap<usize, (BTreeSet<usize>, Duration)>,
     /// By the writer's instance and the other node, how many of its changes are on that one's disk.
     saved: BTreeMap<(u64, usize), u64>,
+    pub replicas: usize,
     pub hits: u64,
 }
 
@@ -71,13 +75,6 @@ impl Promises {
                 *until = now.min(*until);
             }
         }
-    }
-
-    /// A put of a key that nobody knew of is not synced, so a power cut may undo it whole.
-    pub fn note_power_cut(&mut self, node: usize, now: Duration) {
-        let is_recent = |write: &Written| write.time.end + Duration::from_secs(7) > now;
-        self.written
-            .retain(|one| one.writer != node || one.effect == Effect::Replaces || !is_recent(one));
     }
 
     pub fn note_saved_by(&mut self, node: usize, instance: u64, head: u64) {
@@ -123,6 +120,24 @@ impl Promises {
         list == other && *a.max(b) <= since && !list.is_empty() && list.iter().all(reach)
     }
 
+    /// Whether some member must be among both those who took the write and those whom the node hears.
+    fn shares_a_member(&self, node: usize, write: &Written, began: Duration) -> bool {
+        let [(list, a), (other, b)] = [node, write.writer].map(|one| &self.lists[&one]);
+        let was_apart = |(trouble, until): &(Trouble, Duration)| match *trouble {
+            Trouble::Apart(one) => {
+                (one == node && *until >= began)
+                    || (one == write.writer && *until >= write.time.start)
+            }
+            _ => false,
+        };
+        let is_leased = list.len() > 2 * (self.replicas + 1);
+        list == other
+            && list.len() != 2
+            && *a.max(b) + MENDS_WITHIN <= write.time.start
+            && !self.troubles.iter().any(was_apart)
+            && (!is_leased || write.time.end + lease_for(TIMEOUT) < began)
+    }
+
     /// The time from which the node has had long enough to get back in touch, by `now`. It mends
     /// nothing while it is paused.
     fn time_to_mend(&self, node: usize, now: Duration) -> Duration {
@@ -158,6 +173,7 @@ impl Promises {
                 && write.time.end < began
                 && (write.effect > Effect::Adds || !(is_put || is_immutable(slot)))
                 && (write.writer == node
+                    || (!is_immutable(slot) && self.shares_a_member(node, write, began))
                     || self.is_in_touch(node, write.writer, self.time_to_mend(node, began))
                     || write.savers.iter().any(is_spread))
         };

@@ -9,7 +9,7 @@ use tierio_kv::mounts::spelling::key_of;
 use tierio_kv::policy::Slot;
 use tierio_kv::{ChangeMark, KeyIndex, Need, Now, OwnPins, Parent};
 use tierio_local::wire::kv::Refusal;
-use tierio_pool::kv::{Effect, KeyWrite, ReplicatedKv, Resolution};
+use tierio_pool::kv::{KeyWrite, ReplicatedKv, Resolution};
 use tierio_types::attributes::{self, Attributes};
 use tierio_types::error::{Error, Result};
 use tierio_types::version::Role;
@@ -227,15 +227,19 @@ impl NamespaceFiles {
                 {
                     index.relabel(slot);
                     self.kv.wake_writer_for_labels();
-                    if self.replicated.pool().is_some()
+                    if self.replicated.is_replicated()
                         && index.versions().tag(slot).role != Role::Private
                     {
-                        shared = Some(self.replicated.owe(&mut index, slot, Effect::Adds));
+                        shared = Some(self.replicated.owe_attributes(&mut index, slot));
                     }
                 }
             }
             (self.stat_in(&index, path), shared)
         };
+        if shared.is_some() {
+            // The journal is about to void the version that the file's record still has.
+            self.outlast_formers().await;
+        }
         self.share(shared).await?;
         let stat = stat.ok_or(Errno::NOENT)?;
         if stat.shape == Shape::Directory

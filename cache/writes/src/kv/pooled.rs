@@ -112,17 +112,15 @@ impl NamespaceFiles {
         let paths = [path];
         let (file, is_directory) =
             tokio::join!(self.query_versions(path), self.check_directories(&paths));
+        let is_unknown = file.is_cut_off && !self.is_private(path);
         let (found, mut index) = (file.remote.map(|remote| remote.found), self.kv.index());
         let mounted = index.mounted_mut(self.namespace);
         if is_directory == [true] && mounted.folders.get(path).is_none() {
             return Some(Stat::new(Shape::Directory, 0, mounted.directory_elsewhere(path), 0));
         }
-        if let (Some(slot), Some(found)) = (self.find(&index, path), &found)
-            && index.versions().tag(slot).role == Role::Spare
-        {
-            index.follow_attributes(slot, found);
-        }
-        self.stat_in(&index, path).or_else(|| found.as_ref().map(stat_elsewhere))
+        let own = self.stat_in(&index, path);
+        own.filter(|own| !is_unknown || own.shape == Shape::Directory)
+            .or_else(|| found.as_ref().map(stat_elsewhere))
     }
 
     /// Makes this node's copy the newest. Gives the file if that was fetched but cannot be kept.
@@ -131,7 +129,11 @@ impl NamespaceFiles {
             return Ok(None);
         };
         for _ in 0..MAX_PULLS {
-            let Some(remote) = self.query_versions(path).await.remote else { return Ok(None) };
+            let remote = match self.query_versions(path).await {
+                Resolution { is_cut_off: true, .. } => return Err(Errno::NOENT.into()),
+                Resolution { remote: None, .. } => return Ok(None),
+                Resolution { remote: Some(remote), .. } => remote,
+            };
             if self.find(&self.kv.index(), path).is_some() {
                 return Ok(None);
             }

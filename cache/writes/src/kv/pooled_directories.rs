@@ -6,7 +6,7 @@ use tierio_kv::Now;
 use tierio_kv::mounts::folders::join;
 use tierio_kv::mounts::spelling::key_of;
 use tierio_pool::Pool;
-use tierio_pool::kv::{DIRECTORIES, QueryPurpose, marker_of};
+use tierio_pool::kv::{DIRECTORIES, QueryPurpose, marker_of, names_in_pool};
 use tierio_types::entry::is_file_name;
 
 use super::NamespaceFiles;
@@ -59,7 +59,7 @@ impl NamespaceFiles {
 
     /// Lists a directory across the pool, in one page since several nodes may have the same name.
     pub(super) async fn list_pool(&self, pool: &Pool, directory: &str) -> Listed {
-        let theirs = self.replicated.names_in_pool(pool, &self.name, directory).await;
+        let theirs = names_in_pool(pool, &self.name, directory).await;
         let (subdirectories, files): (BTreeSet<_>, BTreeSet<_>) =
             theirs.iter().map(String::as_str).partition(|name| name.ends_with('/'));
         let subdirectories = subdirectories.iter().filter_map(|name| name.strip_suffix('/'));

@@ -92,6 +92,7 @@ impl KvFiles {
     async fn lock_new_name(&self, name: Name<'_>) -> Result<(PathGuard<'_>, PathBuf)> {
         let (turn, [path]) = self.lock(Reach::Itself, |table| Ok([table.path_of(name)?])).await?;
         self.values.check_name(&path)?;
+        self.values.replicated.check_majority().map_err(super::changes::disk_error)?;
         Ok((turn, path))
     }
 

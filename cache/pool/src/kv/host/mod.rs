@@ -1,6 +1,7 @@
 //! The node as the replication protocol sees it: its index (`store`), its connections (`network`),
 //! the file of its journal, and the clock.
 
+mod device_losses;
 mod journal_file;
 mod network;
 mod store;
@@ -21,6 +22,7 @@ use tierio_types::clock::Instant;
 use super::ReplicatedKv;
 use super::messages::ITEMS_BYTES;
 use crate::Pool;
+use device_losses::DeviceLosses;
 use journal_file::JournalFile;
 
 /// A generation of the journal has one change for so many bytes of the node's memory, within these
@@ -30,13 +32,14 @@ const CHANGES_PER_GENERATION: (usize, usize) = (1 << 17, 1 << 21);
 /// So many changes fit the head of one message, and so do the heads of so many writers.
 const CHANGES_PER_PAGE: usize = ITEMS_BYTES / MAX_CHANGE_BYTES;
 const MAX_WRITERS: usize = ITEMS_BYTES / MAX_WRITER_BYTES;
-const LOSSES_COUNTED_EVERY: Duration = Duration::from_secs(1);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct NodeHost {
     local: Arc<Kv>,
     /// The pool, if the node has members to use.
     pub pool: Option<Arc<Pool>>,
     owner: Weak<ReplicatedKv>,
+    pub device_losses: DeviceLosses,
     journal_file: JournalFile,
     started: Instant,
     was_read: AtomicBool,
@@ -93,16 +96,21 @@ pub fn start(
         local: kv.local.clone(),
         pool: pool.filter(|pool| pool.has_members()).cloned(),
         owner: Arc::downgrade(kv),
+        device_losses: DeviceLosses::default(),
         journal_file,
         started: Instant::now(),
         was_read: AtomicBool::new(false),
     });
     let replicator = Arc::new(Replicator::new(host, &settings, journal));
+    for (namespace, write) in store::latest_owed(&kv.local) {
+        replicator.note_interrupted(&namespace, &write.key, write.version);
+    }
     let this = replicator.clone();
     tokio::spawn(async move { this.run().await });
+    tokio::spawn(follow_devices(replicator.clone()));
     if let Some(pool) = replicator.host().pool.clone() {
         tokio::spawn(follow_members(replicator.clone(), pool));
-        tokio::spawn(follow_devices(replicator.clone()));
+        tokio::spawn(follow_majority(replicator.clone()));
     }
     Ok(replicator)
 }
@@ -116,14 +124,25 @@ async fn follow_members(replicator: Arc<Replicator<NodeHost>>, pool: Arc<Pool>) 
     }
 }
 
-async fn follow_devices(replicator: Arc<Replicator<NodeHost>>) {
-    let local = &replicator.host().local;
-    let mut before = 0;
+async fn follow_majority(replicator: Arc<Replicator<NodeHost>>) {
+    let mut had_majority = true;
     loop {
-        tokio::time::sleep(LOSSES_COUNTED_EVERY).await;
-        let now = local.device_losses();
-        if now > std::mem::replace(&mut before, now) {
-            replicator.note_loss();
+        tokio::time::sleep(LOOK_EVERY).await;
+        match (had_majority, replicator.check_majority()) {
+            (true, Err(cause)) => {
+                tracing::warn!("KV that is not immutable may miss, and cannot be changed: {cause}");
+            }
+            (false, Ok(())) => tracing::info!("this node reaches a majority of the members again"),
+            _ => continue,
         }
+        had_majority = !had_majority;
+    }
+}
+
+async fn follow_devices(replicator: Arc<Replicator<NodeHost>>) {
+    let host = replicator.host();
+    loop {
+        tokio::time::sleep(LOOK_EVERY).await;
+        host.device_losses.announce(&host.local, || replicator.note_loss());
     }
 }

@@ -10,7 +10,7 @@ use tierio_io::arena::Draft;
 use tierio_kv::ValueInfo;
 use tierio_net::{ConnectionPool, Lane, MAX_PAYLOAD_BYTES};
 use tierio_replication::{
-    Caller, Fetched, Listed, Listing, Network, Pull, Pulled, Push, Pushed, Reports, Taken,
+    Caller, Fetched, Intact, Listed, Listing, Network, Pull, Pulled, Push, Pushed, Reports, Taken,
 };
 
 use super::NodeHost;
@@ -75,7 +75,7 @@ impl Network for NodeHost {
             is_up: member.is_up(),
         };
         let members = membership.members.iter().map(list).collect();
-        Some(Listing { members, has_strangers: membership.has_strangers })
+        Some(Listing { members, has_strangers: membership.has_strangers, count: membership.count })
     }
 
     fn is_up(&self, route: &Route) -> bool {
@@ -157,8 +157,8 @@ impl Network for NodeHost {
         rooms.map(fill).buffered(PACKS_AT_ONCE).boxed()
     }
 
-    async fn flush(&self, route: &Route, instance: u64) -> Result<(), String> {
-        let answer = ask(route, Lane::Background, KvCall::Flush { instance }).await;
+    async fn flush(&self, route: &Route, since: Intact) -> Result<(), String> {
+        let answer = ask(route, Lane::Background, KvCall::Flush(since)).await;
         answer.unwrap_or_else(|error| Err(error.to_string()))
     }
 }

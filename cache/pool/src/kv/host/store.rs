@@ -1,5 +1,6 @@
 //! The node's index, as the protocol's store.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
@@ -17,6 +18,8 @@ use crate::kv::copies::{adopt, set_role};
 use crate::kv::messages::{Chain, KeyOffer, KeyWrite, QueryPurpose};
 use crate::kv::sharing::write_of;
 
+const MAX_INTERRUPTED_WRITES: usize = 1 << 14;
+
 /// The slots that have a value with this role. Blocks of files are no business of the protocol's.
 fn with_role(index: &KeyIndex, slots: Range<Slot>, role: Role) -> impl Iterator<Item = Slot> {
     let is_value = |slot: Slot| !index[slot].is_free() && !index[slot].is_block();
@@ -29,6 +32,17 @@ pub fn drop_spares(kv: &Kv) {
     for slot in Vec::from_iter(with_role(&index, 0..index.table().end(), Role::Spare)) {
         index.remove(slot);
     }
+}
+
+/// The values whose puts may have been under way when the last run ended. A node that was cut off
+/// may owe millions more, whose changes would crowd all others out of the journals.
+pub fn latest_owed(kv: &Kv) -> Vec<(String, KeyWrite)> {
+    let index = kv.index();
+    let mut owed = Vec::from_iter(with_role(&index, 0..index.table().end(), Role::Owed));
+    owed.sort_unstable_by_key(|&slot| Reverse(index.versions().tag(slot).version));
+    let name = |slot| index.table().namespace_name(slot).to_string();
+    let describe = |slot| (name(slot), write_of(&index, slot, Effect::MayReplace));
+    owed.into_iter().take(MAX_INTERRUPTED_WRITES).map(describe).collect()
 }
 
 fn settle(index: &mut KeyIndex, slot: Slot, settlement: Settlement) {
@@ -123,15 +137,11 @@ impl Store for NodeHost {
 
     fn keep_present(&self, namespace: &str, writes: &[KeyWrite]) -> Vec<bool> {
         let (mut index, now) = (self.local.index(), Now::read());
-        let keep = |&KeyWrite { ref key, version, value, effect }: &KeyWrite| {
+        let keep = |&KeyWrite { ref key, version, .. }: &KeyWrite| {
             let Some(slot) = index.find_named(namespace, key, now) else { return false };
             let own = index.versions().tag(slot);
             if own.version < version {
                 return false;
-            }
-            // Another replica's attributes may be older than these, unlike the writer's.
-            if let Some(value) = value.filter(|_| effect != Effect::Copies) {
-                index.follow_attributes(slot, &VersionedValue { version, value });
             }
             if own.role == Role::Spare {
                 set_role(&mut index, slot, Role::Kept);
