@@ -6,10 +6,13 @@ use std::time::Duration;
 use tierio_types::version::KvVersion;
 
 use super::attrition::Attrition;
+use super::node::weight_of;
 use super::pool::{Checked, Pool};
 use super::promises::MENDS_WITHIN;
+use super::store::fingerprint_of;
 use super::storm::Storm;
 use crate::Slot;
+use crate::placement::ranked;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
@@ -116,4 +119,22 @@ pub fn one_member_down(seed: u64) {
         let version = put(&pool, writer, slot);
         assert!(version.is_some() && get(&pool, reader, slot).is_some(), "key {slot}");
     }
+}
+
+/// The reader asks other members than the writer tells, and has just heard from half of them.
+pub fn a_reader_that_cannot_reach_the_quorum(seed: u64) {
+    let mut pool = settled(seed, 1, 9);
+    let weights = Vec::from_iter((0..9).map(weight_of));
+    let quorum = BTreeSet::from_iter(ranked(&weights, fingerprint_of(0), 2));
+    let mut others = Vec::from_iter((0..9).filter(|member| !quorum.contains(member)));
+    pool.random.shuffle(&mut others);
+    let [reader, writer] = [others[0], others[1]];
+    put(&pool, writer, 0);
+    pool.wait_for(reader, |client| async move { client.get(0, true).await });
+    pool.cut([[reader].into(), quorum], 20 * SECOND);
+    assert!(get(&pool, reader, 0).is_some());
+    pool.run_for(MENDS_WITHIN);
+    assert!(get(&pool, reader, 0).is_some());
+    pool.wait_for(writer, |client| async move { Checked(client).write(&[0], false).await });
+    assert_eq!(get(&pool, reader, 0), None);
 }

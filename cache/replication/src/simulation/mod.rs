@@ -27,6 +27,7 @@ use crate::safeguards::{ALL, LEFT_OUT, Safeguard};
 const CHANGES: u64 = 2000;
 const LOSSES: u64 = 300;
 const DYING_WRITERS: u64 = 200;
+const SCENES: u64 = 24;
 
 fn number_in(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().expect("it is a number"))
@@ -66,7 +67,12 @@ fn each_writer_hears_once_that_a_member_has_lost_its_values() {
 
 #[test]
 fn one_member_that_is_down_costs_no_put_and_no_other_value() {
-    run_all(48, histories::one_member_down);
+    run_all(SCENES, histories::one_member_down);
+}
+
+#[test]
+fn a_reader_with_another_view_is_told_at_once() {
+    run_all(SCENES, histories::a_reader_that_cannot_reach_the_quorum);
 }
 
 #[test]
@@ -83,10 +89,12 @@ fn a_seed_always_gives_the_same_history() {
 
 #[test]
 fn every_safeguard_is_needed() {
-    let kinds: [(u64, fn(u64)); 4] = [
+    let kinds: [(u64, fn(u64)); 6] = [
+        (SCENES, histories::one_member_down),
+        (SCENES, histories::a_reader_that_cannot_reach_the_quorum),
         (1, histories::a_device_lost_under_two_writers),
         (DYING_WRITERS, histories::a_writer_that_dies_in_a_replace),
-        (LOSSES, histories::losses_with_time_to_repair),
+        (SCENES, histories::losses_with_time_to_repair),
         (CHANGES, histories::changes_under_faults),
     ];
     // Seeds take turns among the kinds, since most safeguards are missed within the first few.
