@@ -57,6 +57,6 @@ impl Uncommitted {
 
     pub fn forget(&self, changes: &[Change]) {
         let mut all = self.0.lock();
-        changes.iter().for_each(|change| drop(all.remove(&(change.fingerprint, change.version))));
+        changes.iter().for_each(|change| _ = all.remove(&(change.fingerprint, change.version)));
     }
 }

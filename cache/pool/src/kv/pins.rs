@@ -158,7 +158,7 @@ impl Pins {
                         found.push(resolution);
                     }
                     // A pin ends with its value, and must not pass to a later one.
-                    _ => drop(pooled.values.remove(name)),
+                    _ => _ = pooled.values.remove(name),
                 }
             }
             self.apply(&mut pooled, &Batch::new(namespace, &keys), &found, PinAction::Keep).await;
