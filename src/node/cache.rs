@@ -186,7 +186,7 @@ mod tests {
         };
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let _entered = runtime.enter();
-        let cache = Cache::open(settings, given).unwrap();
+        let cache = Cache::open(settings, given, Stash::new().unwrap()).unwrap();
         cache.join_pool().unwrap();
         runtime.block_on(work(&cache))
     }

@@ -25,7 +25,11 @@ pub fn disturb(world: &World, mut goes_on: impl FnMut(usize) -> bool) -> usize {
     let (mut rng, mut rounds) = (fastrand::Rng::with_seed(seed), 0);
     while goes_on(rounds) {
         std::thread::sleep(Duration::from_millis(rng.u64(110..350)));
-        if rng.u8(..3) == 0 { world.upgrade() } else { world.crash() }
+        if rng.u8(..3) == 0 {
+            world.upgrade()
+        } else {
+            world.crash()
+        }
         rounds += 1;
     }
     rounds

@@ -15,7 +15,8 @@ use crate::support::*;
 fn files_directories_and_bind_mounts_stay_what_they_were() {
     let (world, bucket) = World::with_bucket();
     let bytes = bucket.put("d/f", 40 * MIB);
-    let mut names: Vec<_> = (0..400).map(|number| format!("{number:03}{}", "x".repeat(200))).collect();
+    let mut names: Vec<_> =
+        (0..400).map(|number| format!("{number:03}{}", "x".repeat(200))).collect();
     names.iter().for_each(|name| drop(bucket.put(&format!("many/{name}"), 1)));
     world.mount("s3://b", &["--disk", "0", "--memory", "32M", "--ttl", "0"]);
     let bound = world.root.join("bound");
@@ -23,7 +24,11 @@ fn files_directories_and_bind_mounts_stay_what_they_were() {
     rustix::mount::mount_bind(world.mnt.join("d"), &bound).unwrap();
     let file = File::open(bound.join("f")).unwrap();
     let mut listing = world.mnt.join("many").read_dir().unwrap().map(|it| it.unwrap().file_name());
-    let identity = || [bound.join("f"), bound.clone()].map(|it| it.metadata().unwrap()).map(|it| (it.ino(), it.mtime_nsec()));
+    let identity = || {
+        [bound.join("f"), bound.clone()]
+            .map(|it| it.metadata().unwrap())
+            .map(|it| (it.ino(), it.mtime_nsec()))
+    };
     let (before, mut offset) = (identity(), 0);
     assert_eq!(listing.next().unwrap(), *names.remove(0));
     on_both(&world, || {
@@ -92,12 +97,17 @@ fn a_file_keeps_its_number_and_its_pages_over_evict_and_restarts() {
                   ctypes.CDLL(None).mlockall(1); sys.stdin.read()";
     let holder = Process::start(python(script).arg(&path).stdin(std::process::Stdio::piped()));
     let status = format!("/proc/{}/status", holder.0.id());
-    eventually("the pages are locked", || !std::fs::read_to_string(&status).unwrap().contains("VmLck:\t       0 kB"));
+    eventually("the pages are locked", || {
+        !std::fs::read_to_string(&status).unwrap().contains("VmLck:\t       0 kB")
+    });
     let number = path.metadata().unwrap().ino();
     world.run(&["evict", "mnt/f"]);
     on_both(&world, || {
         assert_holds(&path, &bytes);
-        assert_eq!((path.metadata().unwrap().ino(), world.stat("/mounts/0/served_bytes")), (number, 0));
+        assert_eq!(
+            (path.metadata().unwrap().ino(), world.stat("/mounts/0/served_bytes")),
+            (number, 0)
+        );
     });
     drop(holder);
     world.unmount();
@@ -132,11 +142,19 @@ fn an_ordinary_user_and_a_foreground_mount_get_the_same() {
     let mut commands = ["mnt", "joined"].map(|path| {
         let before = world.mounts().len();
         let command = Process::start(&mut world.tierio(&["mount", "s3://b", path, "--foreground"]));
-        eventually("it is mounted", || world.mounts().len() > before && world.json("stats")["mounts"][before].is_object());
+        eventually("it is mounted", || {
+            world.mounts().len() > before && world.json("stats")["mounts"][before].is_object()
+        });
         command
     });
     world.adopt_node();
-    let read = || succeed(world.command("sh").args(["-c", "dd if=joined/f iflag=direct bs=1M status=none | cmp - truth"]));
+    let read = || {
+        succeed(
+            world
+                .command("sh")
+                .args(["-c", "dd if=joined/f iflag=direct bs=1M status=none | cmp - truth"]),
+        )
+    };
     on_both(&world, || drop(read()));
     assert!(commands.iter_mut().all(Process::is_running));
     world.run(&["unmount", "joined"]);

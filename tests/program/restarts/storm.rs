@@ -11,12 +11,17 @@ fn loaders_writers_and_find_see_no_error_and_no_wrong_byte() {
     let (world, bucket) = World::with_bucket();
     for number in 0..6 {
         let name = format!("model-0000{}-of-00006.safetensors", number + 1);
-        write(&world.root.join("truth").join(&name), &bucket.put(&format!("models/{name}"), 12 * MIB + number));
+        write(
+            &world.root.join("truth").join(&name),
+            &bucket.put(&format!("models/{name}"), 12 * MIB + number),
+        );
     }
     for name in (0..300).map(|number| format!("tree/{}/{number:0200}", number % 2)) {
         write(&world.root.join("truth").join(&name), &bucket.put(&format!("models/{name}"), 1));
     }
-    ["through", "back"].iter().for_each(|name| std::fs::create_dir(world.root.join(format!("{name}.origin"))).unwrap());
+    ["through", "back"]
+        .iter()
+        .for_each(|name| std::fs::create_dir(world.root.join(format!("{name}.origin"))).unwrap());
     bucket.put("written/.keep", 0);
     world.mount("s3://b/models", &["--memory", "64M", "--disk", "48M", "--ttl", "1s"]);
     world.run(&["mount", "through.origin", "through", "--write", "through"]);
@@ -36,8 +41,11 @@ fn loaders_writers_and_find_see_no_error_and_no_wrong_byte() {
     for name in ["through", "back"] {
         succeed(world.command("diff").args(["-r", name, &format!("{name}.origin")]));
     }
-    let keys = bucket.keys().into_iter().filter(|key| key.starts_with("written/") && !key.ends_with('/'));
-    let stored = keys.inspect(|key| assert_holds(&world.root.join(key.replace("written", "bucket")), &bucket.get(key).unwrap()));
+    let keys =
+        bucket.keys().into_iter().filter(|key| key.starts_with("written/") && !key.ends_with('/'));
+    let stored = keys.inspect(|key| {
+        assert_holds(&world.root.join(key.replace("written", "bucket")), &bucket.get(key).unwrap())
+    });
     assert_eq!(stored.count(), files_under(&world.root.join("bucket")).len());
     assert!(!world.log_so_far().contains("conflict"));
 }

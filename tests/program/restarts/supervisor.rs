@@ -19,7 +19,10 @@ fn a_node_that_keeps_crashing_is_given_up_and_its_readers_get_errors() {
         serving.signal(Signal::USR1);
         serving.await_exit();
     }
-    assert_eq!(errno(read_at(&file, 0, 4096)).map(|it| [Errno::NOTCONN, Errno::CONNABORTED].contains(&it)), Some(true));
+    assert_eq!(
+        errno(read_at(&file, 0, 4096)).map(|it| [Errno::NOTCONN, Errno::CONNABORTED].contains(&it)),
+        Some(true)
+    );
     world.await_logged("given up, since it has crashed 5 times in a row");
     eventually("the node is gone", || !world.has_node());
     drop(file);
@@ -33,10 +36,16 @@ fn a_program_that_waits_for_a_successor_can_be_killed() {
     bucket.put("f", MIB);
     world.mount("s3://b", &[]);
     bucket.server.misbehave(|request| request.is_read().then_some(Fault::Stall));
-    let mut reader = Process::start(world.command("dd").args(["if=mnt/f", "of=/dev/null", "iflag=direct", "bs=4k"]));
+    let mut reader = Process::start(world.command("dd").args([
+        "if=mnt/f",
+        "of=/dev/null",
+        "iflag=direct",
+        "bs=4k",
+    ]));
     eventually("the reader waits", || bucket.server.stalls() > 0);
     // The successor hangs on this as it starts.
-    let (supervisor, last_run) = (world.stat("/node/supervisor_pid"), world.cache.join("last-run.json"));
+    let (supervisor, last_run) =
+        (world.stat("/node/supervisor_pid"), world.cache.join("last-run.json"));
     std::fs::remove_file(&last_run).unwrap();
     succeed(world.command("mkfifo").arg(&last_run));
     world.kill_serving_process();

@@ -76,7 +76,8 @@ fn a_program_of_another_version_is_refused_by_name_and_disturbs_nothing() {
     use std::os::fd::OwnedFd;
     let (mut supervisor, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
     let world = World::new();
-    let mut successor = Process::start(world.tierio(&["serving-process"]).stdin(OwnedFd::from(theirs)));
+    let mut successor =
+        Process::start(world.tierio(&["serving-process"]).stdin(OwnedFd::from(theirs)));
     let order = br#"{"Prepare": {"version": "0.9.9", "plan": "of another form"}}"#;
     let len = u32::try_from(order.len()).unwrap().to_le_bytes();
     supervisor.write_all(&[&[0][..], &len, order].concat()).unwrap();
@@ -105,7 +106,13 @@ fn busy_clients_lose_no_value_and_see_no_error() {
             world.upgrade();
         }
     });
-    assert_eq!(disturb(&world, |rounds| { fill(&client, 0..4, MIB); rounds < 3 }), 3);
+    assert_eq!(
+        disturb(&world, |rounds| {
+            fill(&client, 0..4, MIB);
+            rounds < 3
+        }),
+        3
+    );
 }
 
 #[test]

@@ -72,7 +72,8 @@ pub fn open_direct(path: &Path) -> io::Result<File> {
 /// Reads from the node from now on, if nobody has the file mapped.
 pub fn drop_pages(path: &Path) {
     for path in if path.is_dir() { files_under(path) } else { vec![path.into()] } {
-        rustix::fs::fadvise(File::open(path).unwrap(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        rustix::fs::fadvise(File::open(path).unwrap(), 0, None, rustix::fs::Advice::DontNeed)
+            .unwrap();
     }
 }
 

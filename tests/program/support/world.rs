@@ -163,7 +163,8 @@ impl World {
     /// Makes sure that the running node ends with the test.
     pub fn adopt_node(&self) {
         let node = &self.json("stats")["node"];
-        let processes = ["supervisor_pid", "pid"].map(|name| Watched::new(node[name].as_u64().unwrap()));
+        let processes =
+            ["supervisor_pid", "pid"].map(|name| Watched::new(node[name].as_u64().unwrap()));
         self.nodes.borrow_mut().push(processes);
     }
 
@@ -213,7 +214,8 @@ impl World {
     pub fn send_node(&self, signal: Signal) {
         let nodes = self.nodes.borrow();
         let [supervisor, serving] = nodes.last().unwrap();
-        if [Signal::STOP, Signal::CONT].contains(&signal) { serving } else { supervisor }.signal(signal);
+        if [Signal::STOP, Signal::CONT].contains(&signal) { serving } else { supervisor }
+            .signal(signal);
     }
 
     /// Returns once every thread of the serving process has stopped.

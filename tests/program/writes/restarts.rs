@@ -53,7 +53,8 @@ fn open_files_keep_their_unsynced_writes_and_locks(mounted: &Mounted) {
 
 fn a_killed_writer_publishes_nothing(mounted: &Mounted) {
     mounted.python("with open('f', 'wb') as file: file.write(b'whole'); os.fsync(file.fileno())");
-    let writer = mounted.until_pause("file = open('f', 'wb', buffering=0); file.write(b'ha'); pause()");
+    let writer =
+        mounted.until_pause("file = open('f', 'wb', buffering=0); file.write(b'ha'); pause()");
     on_both(&mounted.world, || ());
     drop(writer);
     assert_eq!(mounted.stored("f").unwrap(), b"whole");
@@ -63,7 +64,8 @@ fn a_killed_writer_publishes_nothing(mounted: &Mounted) {
 fn without_a_disk_open_files_are_carried_over_in_memory() {
     for kind in [Kind::Kv, Kind::BucketThrough] {
         let mounted = Mounted::new(kind, &["--disk", "0", "--memory", "64M"]);
-        let (bytes, mut file) = (random_bytes(1, 9 * MIB + 5), File::create(mounted.path("f")).unwrap());
+        let (bytes, mut file) =
+            (random_bytes(1, 9 * MIB + 5), File::create(mounted.path("f")).unwrap());
         let mut parts = bytes.chunks(4 * MIB);
         file.write_all(parts.next().unwrap()).unwrap();
         on_both(&mounted.world, || file.write_all(parts.next().unwrap()).unwrap());
@@ -88,14 +90,18 @@ fn a_kv_reader_keeps_its_value_and_others_see_the_new_one() {
 #[test]
 fn a_close_that_waits_for_the_origin_is_answered_by_the_successor() {
     let mounted = Mounted::new(Kind::BucketThrough, &[]);
-    let mut writer = mounted.until_pause("file = open('f', 'wb'); file.write(b'once'); pause(); file.close()");
+    let mut writer =
+        mounted.until_pause("file = open('f', 'wb'); file.write(b'once'); pause(); file.close()");
     mounted.bucket.hold_writes();
     drop(writer.0.stdin.take());
     eventually("the upload is under way", || mounted.bucket.held_writes() > 0);
     on_both(&mounted.world, || assert!(writer.is_running()));
     mounted.bucket.release_writes();
     assert!(writer.finish().success());
-    assert_eq!((mounted.stored("f").unwrap(), mounted.bucket.keys()), (b"once".into(), vec!["f".into()]));
+    assert_eq!(
+        (mounted.stored("f").unwrap(), mounted.bucket.keys()),
+        (b"once".into(), vec!["f".into()])
+    );
 }
 
 #[test]
@@ -104,9 +110,14 @@ fn a_file_whose_bytes_are_gone_fails_its_writer_and_keeps_its_old_content() {
     write(&mounted.world.root.join("origin/f"), b"old");
     let mut file = File::create(mounted.path("f")).unwrap();
     file.write_all(b"new").unwrap();
-    files_under(&mounted.world.cache.join("writes")).iter().for_each(|it| std::fs::remove_file(it).unwrap());
+    files_under(&mounted.world.cache.join("writes"))
+        .iter()
+        .for_each(|it| std::fs::remove_file(it).unwrap());
     mounted.world.crash();
-    assert_eq!([errno(file.write_all(b"er")), errno(close(file))], [Some(rustix::io::Errno::IO); 2]);
+    assert_eq!(
+        [errno(file.write_all(b"er")), errno(close(file))],
+        [Some(rustix::io::Errno::IO); 2]
+    );
     mounted.world.await_logged("its descriptors fail");
     assert_holds(&mounted.path("f"), b"old");
     assert_eq!(mounted.stored("f").unwrap(), b"old");

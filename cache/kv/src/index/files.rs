@@ -78,20 +78,6 @@ impl KeyIndex {
         }
     }
 
-    /// Takes over the attributes that another node has for the same value.
-    pub fn follow_attributes(&mut self, slot: Slot, found: &VersionedValue) {
-        let tag = self.versions.tag(slot);
-        if tag.version == found.version
-            && tag.role != Role::Owed
-            && let Some(new) = found.value.file.filter(|&new| self.mounts.fields(slot) != Some(new))
-        {
-            let stamp = self.mounts.stamp(slot);
-            let stamp = stamp.unwrap_or(ValueStamp { version: 0, ..ValueStamp::of(found) });
-            self.mounts.set_stamp(slot, ValueStamp { attributes: attributes_of(new), ..stamp });
-            self.relabel(slot);
-        }
-    }
-
     /// The key's namespace must be mounted.
     pub fn stamp(&self, slot: Slot) -> ValueStamp {
         let default = || self.mounts.default_stamp(self.table[slot].namespace);
