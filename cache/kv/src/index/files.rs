@@ -1,11 +1,10 @@
 //! Following the keys of mounted namespaces, so that they show as files. See [`crate::mounts`].
 
 use tierio_types::attributes::Attributes;
-use tierio_types::version::Role;
 
 use super::{KeyIndex, VersionedValue};
 use crate::mounts::spelling::path_of;
-use crate::mounts::{MountedNamespace, ValueStamp, attributes_of};
+use crate::mounts::{MountedNamespace, ValueStamp};
 use crate::policy::{Group, Slot};
 
 impl KeyIndex {

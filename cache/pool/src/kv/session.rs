@@ -150,7 +150,7 @@ impl KvSession {
         batch.check()?;
         let resolutions = self.kv.query_batch_versions(&batch, QueryPurpose::Look).await;
         if is_cut_off(&resolutions) {
-            self.kv.local.index().events_mut().misses += batch.count() as u64;
+            self.kv.local.events.misses.add(batch.count());
             return Ok(KvResponse::Values(vec![None; batch.count()]));
         }
         let pool = self.kv.pool().map(|_| -> Box<dyn Elsewhere> {
@@ -164,7 +164,7 @@ impl KvSession {
         batch.check()?;
         let resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Lookup).await;
         if is_cut_off(&resolutions) {
-            self.kv.local.index().events_mut().lookup_misses += batch.count() as u64;
+            self.kv.local.events.lookup_misses.add(batch.count());
             return Ok(KvResponse::Lengths(vec![None; if until_miss { 0 } else { batch.count() }]));
         }
         let lengths =

@@ -35,7 +35,7 @@ impl ValueLocator<'_> {
         self.kv.local.pending_closes.wait_for_batch(batch).await;
         let mut resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Look).await;
         if is_cut_off(&resolutions) {
-            self.kv.local.index().events_mut().misses += batch.count() as u64;
+            self.kv.local.events.misses.add(batch.count());
             return Ok(resolutions.iter().map(|_| None).collect());
         }
         let elsewhere = |position: usize, is_here: bool| {

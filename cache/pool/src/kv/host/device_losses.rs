@@ -20,7 +20,7 @@ pub struct DeviceLosses(Mutex<Told>);
 impl DeviceLosses {
     /// Has `tell_pool` run if there is a new loss. No caller returns before it has.
     pub fn announce(&self, kv: &Kv, tell_pool: impl FnOnce()) {
-        let (mut told, count) = (self.0.lock(), kv.device_losses());
+        let (mut told, count) = (self.0.lock(), kv.disk_tier.device_losses());
         if count > std::mem::replace(&mut told.pool, count) {
             tell_pool();
         }
@@ -28,14 +28,14 @@ impl DeviceLosses {
 
     pub fn keep_report(&self, kv: &Kv, refusal: &Refusal) {
         let mut told = self.0.lock();
-        if kv.device_losses() > told.clients {
+        if kv.disk_tier.device_losses() > told.clients {
             told.report.get_or_insert_with(|| refusal.cause().into());
         }
     }
 
     /// Flushes for the node's own clients.
     pub async fn flush(&self, kv: &Kv) -> Result<(), Refusal> {
-        let (count, flushed) = (kv.device_losses(), kv.flush().await);
+        let (count, flushed) = (kv.disk_tier.device_losses(), kv.flush().await);
         let mut told = self.0.lock();
         told.clients = count.max(told.clients);
         told.report.take().map_or(flushed, |cause| Err(Refusal::Disk(cause)))
