@@ -160,7 +160,7 @@ impl Span {
         let range = start..object.block_range(last.key.1).end;
 
         link.counters.requests.add(1);
-        let asked = Instant::now();
+        let asked = tierio_types::clock::now();
         tracing::debug!(file = ?object.name, ?range, prefetch = slot.is_prefetch(), "reading the origin");
         let request = link.origin.read(source.file(), range.clone());
         let answer = retry.with_timeout(noting_silence(slot, request)).await;

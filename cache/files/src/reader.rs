@@ -71,7 +71,7 @@ impl Reader {
         Self {
             cache,
             member,
-            opened: Instant::now(),
+            opened: tierio_types::clock::now(),
             access: OnceCell::new(),
             hold: OnceLock::new(),
         }

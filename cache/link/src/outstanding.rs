@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tierio_types::clock::Instant;
 
 /// A request that has neither failed nor lasted this long may be merely slow.
 const SLOW_ANSWER: Duration = Duration::from_secs(1);

@@ -75,7 +75,7 @@ fn errno<T>(result: Result<T>) -> Option<Errno> {
     if let Err(Error::Refused { errno, .. }) = result { Some(errno) } else { None }
 }
 
-async fn open() -> (TempDir, Arc<Link>) {
+pub(crate) async fn open() -> (TempDir, Arc<Link>) {
     let root = TempDir::new().unwrap();
     let (address, usage) =
         (Address::Directory(root.path().into()), Use { private: true, writable: true });

@@ -9,6 +9,7 @@ use std::time::Instant;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tierio_origin::FileAt;
+use tierio_types::clock;
 use tierio_types::error::{Error, Result};
 use tierio_types::object::ObjectId;
 
@@ -86,7 +87,7 @@ impl Catalog {
     }
 
     async fn ask_if_readable(&self, file: FileAt<'_>) -> Result<Known<()>> {
-        let (link, asked) = (&self.link, Instant::now());
+        let (link, asked) = (&self.link, clock::now());
         let answer = link.ask(file.path, link.timeout, || link.origin.check_readable(file)).await;
         match answer {
             Ok(()) => self.note_granted(file, asked),

@@ -11,6 +11,8 @@ mod access;
 mod changes;
 mod record;
 mod remembered;
+#[cfg(test)]
+mod tests;
 
 use std::collections::btree_map;
 use std::ffi::{OsStr, OsString};
@@ -24,6 +26,7 @@ use lru::LruCache;
 use moka::Expiry;
 use moka::future::Cache;
 use parking_lot::Mutex;
+use tierio_types::clock;
 use tierio_types::counter::Counter;
 use tierio_types::entry::{Entry, Kind, Listing};
 use tierio_types::error::{Error, Result};
@@ -56,16 +59,30 @@ pub struct Known<T> {
 
 impl<T> Known<T> {
     pub fn time_left(&self) -> Duration {
-        self.valid_until.saturating_duration_since(Instant::now())
+        self.valid_until.saturating_duration_since(clock::now())
     }
 }
 
+/// Frees the memory of expired answers. The cache goes by a clock of its own, so [`valid`] decides.
 struct UntilInvalid;
 
 impl<T> Expiry<PathBuf, Known<T>> for UntilInvalid {
     fn expire_after_create(&self, _: &PathBuf, known: &Known<T>, _: Instant) -> Option<Duration> {
         Some(known.time_left())
     }
+}
+
+/// The cached answer, unless it has expired.
+async fn valid<T>(answers: &Cache<PathBuf, Known<T>>, path: &Path) -> Option<Known<T>>
+where
+    T: Clone + Send + Sync + 'static,
+{
+    let known = answers.get(path).await?;
+    if known.time_left().is_zero() {
+        answers.invalidate(path).await;
+        return None;
+    }
+    Some(known)
 }
 
 /// Returns the cached answer or joins the request in flight, and asks again if that was made before
@@ -80,6 +97,9 @@ where
     T: Clone + Send + Sync + 'static,
     F: Future<Output = Result<Known<T>>>,
 {
+    if let Some(known) = valid(answers, path).await.filter(|known| known.asked >= since) {
+        return Ok(known);
+    }
     loop {
         match answers.try_get_with_by_ref(path, request()).await {
             Ok(known) if known.asked < since => answers.invalidate(path).await,
@@ -144,7 +164,7 @@ impl Catalog {
     /// otherwise wait a round trip for each name.
     async fn look_ahead(self: &Arc<Self>, path: &Path) {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else { return };
-        let Some(listing) = self.listings.get(parent).await else { return };
+        let Some(listing) = valid(&self.listings, parent).await else { return };
         let before =
             listing.value.range::<OsStr, _>((Bound::Unbounded, Bound::Excluded(name))).next_back();
         if before.is_some_and(|(name, _)| self.entries.contains_key(&parent.join(name))) {
@@ -175,7 +195,8 @@ impl Catalog {
 
     pub async fn list(self: &Arc<Self>, path: &Path) -> Result<Known<Arc<Listing>>> {
         let since = self.changes.last(ChangeKind::Listing, path);
-        if let Some(known) = self.listings.get(path).await.filter(|known| known.asked >= since) {
+        if let Some(known) = valid(&self.listings, path).await.filter(|known| known.asked >= since)
+        {
             return Ok(known);
         }
         let (this, owned) = (self.clone(), path.to_owned());
@@ -189,7 +210,7 @@ impl Catalog {
 
     /// The directory's listing, if that can be had without a request.
     pub async fn cached_listing(&self, path: &Path) -> Option<Arc<Listing>> {
-        self.listings.get(path).await.map(|known| known.value)
+        valid(&self.listings, path).await.map(|known| known.value)
     }
 
     pub fn has_listing(&self, path: &Path) -> bool {
@@ -276,7 +297,7 @@ impl Catalog {
         self.outdate(path);
         self.changes.note(ChangeKind::Listing, path);
         self.remembered.note_entry(path, entry.clone());
-        let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
+        let (valid_until, asked) = (clock::now() + self.ttl, self.changes.now());
         match entry {
             None => drop(self.removed.lock().put(path.into(), asked)),
             Some(_) => drop(self.removed.lock().pop(path)),
@@ -289,12 +310,12 @@ impl Catalog {
     /// Returns the cached entry from a lookup or from the parent's listing, whichever is newer.
     pub async fn cached(&self, path: &Path) -> Option<Known<Option<Entry>>> {
         let since = self.changes.last(ChangeKind::Entry, path);
-        let looked_up = self.entries.get(path).await.filter(|known| known.asked >= since);
+        let looked_up = valid(&self.entries, path).await.filter(|known| known.asked >= since);
         let parent = path.parent().filter(|parent| self.link.origin.lists_all_of(parent));
         let (Some(parent), Some(name)) = (parent, path.file_name()) else {
             return looked_up;
         };
-        let listed = self.listings.get(parent).await.filter(|listing| listing.asked >= since);
+        let listed = valid(&self.listings, parent).await.filter(|listing| listing.asked >= since);
         let listed = listed.map(|listing| Known {
             value: listing.value.get(name).cloned(),
             valid_until: listing.valid_until,
@@ -323,7 +344,7 @@ impl Catalog {
             self.silence_of(path, silence).await;
             Some(value)
         };
-        let began = Instant::now();
+        let began = clock::now();
         let value = tokio::select! {
             biased;
             answer = tokio::spawn(asking) => {
@@ -331,7 +352,7 @@ impl Catalog {
                 match answer.map_err(Arc::unwrap_or_clone) {
                     Err(error) if error.is_outage() => {
                         let (silence, value) = recall().await.ok_or(error)?;
-                        tokio::time::sleep(silence.saturating_sub(began.elapsed())).await;
+                        tokio::time::sleep(silence.saturating_sub(clock::now() - began)).await;
                         value
                     }
                     answer => return answer,
@@ -341,7 +362,7 @@ impl Catalog {
         };
         self.link.counters.remembered_answers.add(1);
         tracing::debug!(?path, "the origin is down, so a remembered answer is used");
-        let valid_until = Instant::now() + self.ttl.min(REMEMBERED_TTL);
+        let valid_until = clock::now() + self.ttl.min(REMEMBERED_TTL);
         Ok(Known { value, valid_until, asked: self.changes.now() })
     }
 
@@ -352,7 +373,7 @@ impl Catalog {
     }
 
     async fn stat(&self, path: &Path) -> Result<Known<Option<Entry>>> {
-        let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
+        let (valid_until, asked) = (clock::now() + self.ttl, self.changes.now());
         let answer = self.link.stat(path).await;
         match &answer {
             Ok(entry) => self.remembered.note_entry(path, entry.clone()),
@@ -363,7 +384,7 @@ impl Catalog {
     }
 
     async fn read_pages(&self, path: &Path) -> Result<Known<Arc<Listing>>> {
-        let (valid_until, asked) = (Instant::now() + self.ttl, self.changes.now());
+        let (valid_until, asked) = (clock::now() + self.ttl, self.changes.now());
         let mut listing = Listing::new();
         let mut bookmark = None;
         loop {
@@ -390,7 +411,7 @@ impl Catalog {
                     listing.extend(self.remembered.directories_in(path).await);
                     return Ok(Known {
                         value: Arc::new(listing),
-                        valid_until: Instant::now(),
+                        valid_until: clock::now(),
                         asked,
                     });
                 }

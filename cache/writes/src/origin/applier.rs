@@ -9,6 +9,7 @@ use tierio_files::View;
 use tierio_link::{Committed, Expected, Sent, UploadBody};
 use tierio_local::report::{Conflict, ConflictCause};
 use tierio_types::attributes::{Attributes, Change};
+use tierio_types::clock;
 use tierio_types::counter::Counter;
 use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
@@ -265,7 +266,7 @@ impl Applier {
         entry
             .version()
             .iter()
-            .for_each(|it| self.view.catalog.note_readable(place, it.object, Instant::now()));
+            .for_each(|it| self.view.catalog.note_readable(place, it.object, clock::now()));
         self.note_entry(place, Some(entry.clone())).await;
         self.restore_times_around(serial).await;
         self.uploaded_files.add(1);
