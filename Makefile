@@ -23,7 +23,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
 .PHONY: test-ceph test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
-.PHONY: bench-simulation bench-cores bench-links bench-scale bench-vllm test-rust test-python release-build
+.PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python release-build
 
 test: test-rust $(if $(ONLY),,test-python)
 
@@ -45,6 +45,8 @@ test-ceph: tools
 
 soak: package
 	TIERIO_FSX_OPERATIONS=100000 $(MAKE) test ONLY=fsx
+	TIERIO_RESTART_ROUNDS=200 $(MAKE) test ONLY=restarts::storm
+	TIERIO_RESTART_ROUNDS=200 $(MAKE) test-frameworks ONLY=crashes_and_upgrades
 	TIERIO_HISTORIES=20 cargo test --locked --release -p tierio-replication nothing_that
 	TIERIO_MEMBERS=1000 cargo test --locked --release -p tierio-replication among_many
 	$(AS_ROOT) $(VENV)/bin/python -m tests.soak $(SOAK)
@@ -78,7 +80,7 @@ lint: tools
 	python -m benches.chart --check
 
 bench: bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-vllm bench-tensors bench-load
-bench: bench-links bench-cores bench-simulation
+bench: bench-links bench-restarts bench-cores bench-simulation
 
 bench-load: tools
 	cargo build --locked --release
@@ -92,6 +94,9 @@ bench-devices: package
 
 bench-writes: package
 	$(VENV)/bin/python -m benches.writes $(BENCH)
+
+bench-restarts: package
+	$(AS_ROOT) $(VENV)/bin/python -m benches.restarts $(BENCH)
 
 bench-scale: package
 	$(AS_ROOT) $(VENV)/bin/python -m benches.scale $(BENCH)

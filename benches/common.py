@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sysconfig
@@ -15,6 +16,8 @@ from typing import Any
 
 import numpy
 import tierio
+
+from .processes import awaiting_exit, child_of
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 KEY_BYTES = 100
@@ -37,8 +40,24 @@ class Served:
     def stats(self, section: str = "kv") -> Any:
         return json.loads(self.command("stats", "--json"))[section]
 
+    @property
+    def pid(self) -> int:
+        """The serving process. `process` is its supervisor."""
+        return child_of(self.process.pid)
+
+    def kill(self) -> None:
+        """Ends the whole node, as a failure of its machine does."""
+        if self.process.poll() is None:
+            with awaiting_exit(self.pid):
+                self.process.kill()
+        self.process.wait()
+
+    def crash(self) -> None:
+        with awaiting_exit(pid := self.pid):
+            os.kill(pid, signal.SIGKILL)
+
     def resident_bytes(self) -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split("RssAnon:")[1].split()[0]) * KIB
 
 
@@ -68,7 +87,11 @@ def served(
                 if process.poll() is not None:
                     raise
                 time.sleep(0.002)
-        yield Served(cache_dir, process, node)
+        started = Served(cache_dir, process, node)
+        try:
+            yield started
+        finally:
+            started.kill()
 
 
 def forget_settings() -> None:

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from .bucket import LINK_BYTES_PER_SECOND, Bucket, bucket_environment, slow_bucket
 from .host import back_free_memory
+from .processes import child_of
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TIERIO = REPOSITORY / "target/release/tierio"
@@ -103,7 +104,7 @@ def mounted(bench: Bench, command: Command) -> Iterator[int]:
             if server.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"{command[0]} did not mount:\n{bench.log.read_text()}")
             time.sleep(0.02)
-        yield server.pid
+        yield child_of(server.pid) if command[0] == TIERIO else server.pid
     finally:
         subprocess.run(["fusermount3", "-uqz", bench.mountpoint], check=False)
         try:

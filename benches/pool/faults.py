@@ -1,6 +1,7 @@
 """Four pooled nodes load one model, and one fails meanwhile. The others' reads are timed."""
 
 import os
+import os
 import signal
 import sys
 import time
@@ -20,8 +21,8 @@ STRIKE_AT_SHARE_OF_MODEL = 1 / 3
 NO_FAULT = "None"
 FAULTS: dict[str, Callable[[Loader], None]] = {
     NO_FAULT: lambda victim: None,
-    "Killed": lambda victim: victim.node.process.kill(),
-    "Frozen": lambda victim: victim.node.process.send_signal(signal.SIGSTOP),
+    "Killed": lambda victim: victim.node.kill(),
+    "Frozen": lambda victim: os.kill(victim.node.pid, signal.SIGSTOP),
     "Cut off": lambda victim: victim.host.cut_off(),
 }
 
@@ -76,7 +77,7 @@ def measure(hosts: Fleet, fault: Callable[[Loader], None], worst: Reads) -> None
                     worst.add(each.result())
             finally:
                 # Its reader cannot end while it is frozen.
-                victim.node.process.kill()
+                victim.node.kill()
         if not all(each.node.stats("pool")["received_bytes"] for each in others):
             raise SystemExit("a node got nothing from the pool")
     victim.host.connect()

@@ -49,8 +49,7 @@ def run(folder: Path, rounds: int) -> None:
         reader.seconds()  # Memory is touched for the first time.
         for number in range(2 * rounds):
             lost_bytes, began = victim.stats()["value_bytes"], time.monotonic()
-            victim.process.kill()
-            victim.process.wait()
+            victim.kill()
             if number % 2:
                 during += gets_during_repair(reader, survivors)
                 busy_seconds.append(time.monotonic() - began)

@@ -27,7 +27,7 @@ class Cost(NamedTuple):
 
 def cpu_seconds(node: Served) -> float:
     """By the process's own clock, which also counts threads that have ended."""
-    return time.clock_gettime(~node.process.pid << 3 | 2)
+    return time.clock_gettime(~node.pid << 3 | 2)
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Meter:
 
     def note(self, step: str, cost: Cost, node: Served) -> None:
         self.costs[step] = cost
-        self.peak_bytes = max(self.peak_bytes, peak := peak_resident_bytes(node.process.pid))
+        self.peak_bytes = max(self.peak_bytes, peak := peak_resident_bytes(node.pid))
         print(f"{self.size:,}: {step}: {cost}, {peak // MIB} MiB", file=sys.stderr, flush=True)
 
     @contextmanager

@@ -81,11 +81,9 @@ impl Callers {
         caller: Caller,
         work: impl Future<Output = T>,
     ) -> Result<T, Errno> {
-        self.unless(caller, work, |waited| {
-            match std::fs::read(format!("/proc/{}/status", caller.thread)) {
-                Ok(status) => should_stop(&String::from_utf8_lossy(&status), waited),
-                Err(_) => waited > ANY_SIGNAL_AFTER && self.is_interrupted(caller),
-            }
+        self.unless(caller, work, |waited| match status_of(caller.thread) {
+            Some(status) => should_stop(&status, waited),
+            None => waited > ANY_SIGNAL_AFTER && self.is_interrupted(caller),
         })
         .await
     }
@@ -158,6 +156,15 @@ impl Callers {
         }
         outcome
     }
+}
+
+fn status_of(thread: u32) -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{thread}/status")).ok()?).into())
+}
+
+/// Whether a thread that has waited for a while has a signal that should end its wait.
+pub fn is_told_to_stop(thread: u32) -> bool {
+    status_of(thread).is_some_and(|status| should_stop(&status, CTRL_C_AFTER))
 }
 
 fn should_stop(status: &str, waited: Duration) -> bool {

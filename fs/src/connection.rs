@@ -16,6 +16,8 @@ use tierio_io::mounts::DeviceNumber;
 const OPCODE_INIT: u32 = 26;
 /// A `fuse_in_header` and a `fuse_init_in`.
 const INIT_BYTES: u32 = 104;
+/// The answer goes nowhere, so any size will do.
+const READ_AHEAD_BYTES: u32 = 128 << 10;
 
 /// What the kernel offered when the mount was made. A successor is offered the same, and must ask
 /// for the same as its predecessor, since the kernel does not ask again.
@@ -48,7 +50,7 @@ impl KernelTerms {
         let capabilities = self.capabilities | InitFlags::FUSE_INIT_EXT.bits();
         let [low, high] = [0, 32].map(|shift| ((capabilities >> shift) & 0xffff_ffff) as u32);
         let header = [INIT_BYTES, OPCODE_INIT, 1, 0, 0, 0, 0, 0, 0, 0];
-        let body = [self.version.0, self.version.1, u32::MAX, low, high];
+        let body = [self.version.0, self.version.1, READ_AHEAD_BYTES, low, high];
         let mut bytes: Vec<_> = header.into_iter().chain(body).flat_map(u32::to_ne_bytes).collect();
         bytes.resize(INIT_BYTES as usize, 0);
         bytes
@@ -82,6 +84,8 @@ pub fn take_over<F: Filesystem>(
     )?;
     rustix::io::write(&kernel, &terms.init_request())?;
     let session = Session::from_fd(filesystem, own, config.acl, config.clone())?;
+    // A process may have been killed while it was standing in.
+    rustix::io::ioctl_fionbio(device, false)?;
     fuse::redirect(session.as_fd(), device)?;
     Ok(session)
 }

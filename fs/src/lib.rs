@@ -31,8 +31,10 @@ mod served_names;
 mod serving;
 mod session;
 pub mod signal_masks;
+mod stand_in;
 mod writable;
 
 pub use connection::{Attachment, KernelTerms};
 pub use probe::{Probed, probe};
 pub use session::{FileSystem, Mount, MountSource};
+pub use stand_in::StandIn;

@@ -14,7 +14,7 @@ use crate::connection::KernelTerms;
 use crate::handle_tokens::HandleTokens;
 
 /// The largest write that the kernel may send. The kernel limits reads to the same size.
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
+pub const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The limit on the kernel's background requests. It is high because read-ahead on a stalled file
 /// counts against it, and must not hold up read-ahead on other files.
 const BACKGROUND_REQUESTS: u16 = 4096;

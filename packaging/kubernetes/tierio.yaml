@@ -102,7 +102,7 @@ spec:
               containerPort: 7300
             - name: metrics
               containerPort: 9730
-          # There is no liveness probe, since a restart breaks the files that other pods have open.
+          # There is no liveness probe, since restarting the container breaks the files that other pods have open.
           readinessProbe:
             httpGet:
               path: /ready

@@ -69,6 +69,7 @@ impl Node {
         self: &Arc<Self>,
         Inheritance { stash, arenas, memory }: Inheritance,
     ) {
+        drop(self.supervision.stand_in.lock().take());
         memory.into_iter().for_each(|name| self.supervision.release(name));
         let arena_ids: Vec<_> = arenas.keys().copied().collect();
         let bytes = self.cache.writes.inherit_bytes(arenas);

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::process::Signal;
+use tierio_fs::StandIn;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
@@ -27,6 +28,8 @@ pub struct Supervision {
     pub crashes: u64,
     stops: Mutex<Option<UnboundedReceiver<Stop>>>,
     pub handover: CancellationToken,
+    /// It looks after the inherited mounts until they are about to be served.
+    pub stand_in: Mutex<Option<StandIn>>,
 }
 
 /// Runs the process that a supervisor has started, with its channel as the standard input.
@@ -72,7 +75,7 @@ fn read_plan(channel: &Channel) -> Result<Plan> {
 impl Supervision {
     /// Receives what is inherited, and goes on listening for orders.
     fn receive(channel: Arc<Channel>) -> Result<Self> {
-        let mut inherited = BTreeMap::new();
+        let mut inherited = BTreeMap::<_, OwnedFd>::new();
         let (crash, crashes) = loop {
             match channel.receive()? {
                 (Order::Inherit(name), Some(descriptor)) => {
@@ -82,6 +85,9 @@ impl Supervision {
                 _ => bail!("a descriptor did not arrive; are too many files open?"),
             }
         };
+        let devices = inherited.iter().filter(|(name, _)| matches!(name, Held::Mount(_)));
+        let devices = devices.map(|(_, device)| device.try_clone()).collect::<Result<_, _>>()?;
+        let stand_in = Some(StandIn::start(devices)?).into();
         let ((stop, stops), handover) = (unbounded_channel(), CancellationToken::new());
         let (orders, asked) = (channel.clone(), handover.clone());
         std::thread::Builder::new().name("orders".into()).spawn(move || {
@@ -97,7 +103,7 @@ impl Supervision {
         })?;
         let (channel, inherited, stops) =
             (Some(channel.into()), inherited.into(), Some(stops).into());
-        Ok(Self { channel, inherited, crash, crashes, stops, handover })
+        Ok(Self { channel, inherited, crash, crashes, stops, handover, stand_in })
     }
 
     pub fn supervisor_pid(&self) -> Option<u32> {

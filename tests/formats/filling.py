@@ -94,8 +94,7 @@ def fill(scene):
             node.node.kv(namespace).set_quota(size)
         draft = owe_files(scene, node)
         put_values(node, "directory")
-        node.process.kill()
-        node.process.wait()
+        node.kill()
         with contextlib.suppress(OSError):
             draft.close()
     away.rename(scene.device)

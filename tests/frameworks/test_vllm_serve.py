@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -25,7 +27,7 @@ from engines import (
 )
 from mounting import Mounts
 from pools import start_pool
-from serving import HANG_SECONDS, eventually
+from serving import HANG_SECONDS, SEED, eventually
 
 from benches.bucket import bucket_environment, slow_bucket
 from benches.frameworks.vllm_on_cpu.server import CPU_ENVIRONMENT, StartFailed
@@ -42,6 +44,14 @@ def restored(vllm, tokens=PROMPT, **fields):
     return vllm.complete(tokens, **fields)
 
 
+def assert_is_as_transformers_computes(answer, folder):
+    """What stands in for a GPU computes what transformers does."""
+    logits = transformers.LlamaForCausalLM.from_pretrained(folder)(torch.tensor([PROMPT])).logits
+    for token, logprob in answer.logprobs[0].items():
+        expected = logits[0, -1].float().log_softmax(0)[int(token.removeprefix("token_id:"))]
+        assert logprob == pytest.approx(expected.item(), abs=0.1)
+
+
 @pytest.fixture
 def bucket(network, tiny_llama, tmp_path, monkeypatch):
     with slow_bucket(tmp_path) as bucket:
@@ -56,13 +66,7 @@ def test_kv_outlasts_the_engine_and_the_node_at_any_mountpoint(serve, bucket, mo
     with serve(node, mounts.add("s3://models") / "llama", *tier_flags()) as vllm:
         own_hit = warm_up(vllm, node)
         warm_up(vllm, node, cache_salt="another tenant")
-    # What stands in for a GPU computes what transformers does.
-    logits = transformers.LlamaForCausalLM.from_pretrained(tiny_llama)(
-        torch.tensor([PROMPT])
-    ).logits
-    for token, logprob in own_hit.logprobs[0].items():
-        expected = logits[0, -1].float().log_softmax(0)[int(token.removeprefix("token_id:"))]
-        assert logprob == pytest.approx(expected.item(), abs=0.1)
+    assert_is_as_transformers_computes(own_hit, tiny_llama)
 
     mounts.restart_node()
     elsewhere = mounts.add("s3://models/llama")
@@ -75,6 +79,37 @@ def test_kv_outlasts_the_engine_and_the_node_at_any_mountpoint(serve, bucket, mo
     fine_tune(tiny_llama)
     with serve(node, mounts.add("s3://models") / "llama", *tier_flags()) as vllm:
         assert warm_up(vllm, node) != own_hit
+
+
+def test_crashes_and_upgrades_of_the_node_go_unnoticed(serve, bucket, mounts, tiny_llama):
+    node, model = mounts.server, mounts.add("s3://models") / "llama"
+    wanted, rng = int(os.environ.get("TIERIO_RESTART_ROUNDS", "10")), random.Random(SEED)
+    has_answered, is_over = threading.Event(), threading.Event()
+
+    def disturb():
+        """From before the engine reads its weights, and `wanted` more times once it serves."""
+        left = wanted
+        while left and not is_over.wait(rng.uniform(0.2, 0.6)):
+            rng.choice([node.crash, node.crash, node.upgrade])()
+            left -= has_answered.is_set()
+
+    with ThreadPoolExecutor() as threads:
+        disturbing = threads.submit(disturb)
+        try:
+            with serve(node, model, *tier_flags()) as vllm:
+                answers = [vllm.complete(PROMPT)]
+                own_hit = vllm.complete(PROMPT)
+                has_answered.set()
+                while not disturbing.done():
+                    answers.append(restored(vllm))
+                disturbing.result()
+        finally:
+            is_over.set()
+    # A crash may lose values that were not flushed, and the engine then computes them again.
+    hits = [answer for answer in answers if answer.cached_tokens == CACHED_TOKENS]
+    assert hits and all(answer == own_hit for answer in hits)
+    assert all(answer == answers[0] for answer in answers if answer.cached_tokens == 0)
+    assert_is_as_transformers_computes(own_hit, tiny_llama)
 
 
 def test_another_member_of_the_pool_hits(serve, mounts, new_server, tiny_llama, tmp_path):

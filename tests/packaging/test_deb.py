@@ -30,7 +30,7 @@ def test_a_purge_keeps_a_cache_that_is_in_use_or_holds_owed_files(boot):
     serve_bucket(machine)
     machine.write("/etc/tierio/credentials.env", CREDENTIALS)
     machine.run("mount -t tierio -o write=back s3://bucket /mnt/bucket")
-    node = json.loads(machine.run("tierio stats --json"))["node"]["pid"]
+    node = json.loads(machine.run("tierio stats --json"))["node"]["supervisor_pid"]
     machine.run("touch /mnt/bucket/checkpoint")
     stop_bucket(machine)
     write_checkpoint(machine, "/mnt/bucket")

@@ -1,5 +1,7 @@
 """The units, under a real systemd."""
 
+import json
+
 import pytest
 from bucket import CREDENTIALS, has_checkpoint, serve_bucket, write_checkpoint
 from machine import eventually
@@ -57,11 +59,23 @@ def test_the_mounts_come_back_after_a_restart_and_after_a_crash(machine):
         assert machine.mounts() == BOTH
 
 
-def test_an_upgrade_leaves_the_node_running_and_a_removal_stops_it(machine):
+def serving_pid(machine):
+    return json.loads(machine.run("tierio stats --json"))["node"]["pid"]
+
+
+def test_open_files_outlast_a_crash_and_an_upgrade_and_a_removal_stops_the_node(machine):
     machine.run("systemctl start mnt-bucket.mount tierio-mount@nfs")
-    old = node_pid(machine)
-    assert "restart tierio" in machine.run("dpkg --no-triggers --install /srv/dist/*.deb")
-    assert node_pid(machine) == old and both_answer(machine)
+    units = "systemctl show --value --property MainPID tierio tierio-mount@nfs"
+    before = machine.run(units)
+    for command in [
+        "dpkg --no-triggers --install /srv/dist/*.deb",
+        "systemctl reload tierio",
+        "kill -KILL {}",
+    ]:
+        old = serving_pid(machine)
+        opening = "exec 3</mnt/bucket/weights 4<'/mnt/the origin/weights'"
+        machine.run(f"{opening}; {command.format(old)} 3<&- 4<&- && cat <&3 && cat <&4")
+        assert serving_pid(machine) != old and machine.run(units) == before
 
     write_checkpoint(machine, "/mnt/bucket")
     machine.run("dpkg --no-triggers --remove tierio")

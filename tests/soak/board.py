@@ -28,7 +28,8 @@ class Spell(Structure):
 
 
 class Troubles(Structure):
-    """What lets a node's clients see errors. No other fault may reach them."""
+    """What lets a node's clients see errors. No other fault may reach them, not even a crash or
+    an upgrade of the serving process. `absence` is that of the whole node."""
 
     _fields_ = [("absence", Spell), ("unwritable_disk", Spell), ("dead_disk", Spell)]
 

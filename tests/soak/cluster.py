@@ -74,8 +74,8 @@ class Cluster:
                 assert process.exitcode is None, f"{client} ended with {process.exitcode}"
                 assert time.monotonic() - client.record.seen_at < HANG_SECONDS, f"{client} hangs"
         for node in self.nodes:
-            process = node.process
-            if process and process.poll() is not None and node.process is process:
+            served = node.served
+            if served and served.process.poll() is not None and node.served is served:
                 raise AssertionError(f"{node} ended by itself, with {process.returncode}")
 
     def wait(self, seconds):

@@ -1,8 +1,10 @@
 """Each fault lasts for the given seconds, and beyond them until it is seen to have struck."""
 
 import contextlib
+import os
 import signal
 import subprocess
+from functools import partial
 
 from benches.common import MIB
 
@@ -136,7 +138,17 @@ def restart(node, cluster, rng):
     cluster.await_whole_pool()
 
 
+def crash_node(node, cluster, rng, seconds):
+    """Only the serving process goes, again and again, and that excuses no error."""
+    for replace in rng.sample([node.served.crash, partial(node.command, "upgrade")] * 2, 4):
+        replace()
+        cluster.until(f"{node} serves again", lambda: ask(node, bool))
+        cluster.wait(seconds / 4)
+    cluster.await_whole_pool()
+
+
 def kill_node(node, cluster, rng, seconds):
+    """The supervisor goes too, as when the machine fails."""
     cluster.board.troubles[node.number].absence.begin()
     node.kill()
     cluster.wait(seconds / 2)
@@ -183,7 +195,7 @@ def cut_off(node, cluster, rng, seconds):
 
 
 def stop_node(node, cluster, rng, seconds):
-    send = node.process.send_signal
+    send = partial(os.kill, node.served.pid)
     try:
         divide(node, cluster, seconds, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT))
     finally:

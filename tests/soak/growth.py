@@ -38,7 +38,7 @@ NOISE = Footprint(8 * MIB, 64, 12, 8)
 
 def descriptors(node):
     targets = []
-    for path in Path(f"/proc/{node.process.pid}/fd").iterdir():
+    for path in Path(f"/proc/{node.served.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             targets.append(os.readlink(path))
     return targets
@@ -46,7 +46,7 @@ def descriptors(node):
 
 def passing_descriptors(node):
     """Without those that a node opens on demand and keeps: for its cache, and to other members."""
-    table = Path(f"/proc/{node.process.pid}/net/tcp").read_text().splitlines()[1:]
+    table = Path(f"/proc/{node.served.pid}/net/tcp").read_text().splitlines()[1:]
     rows = (line.split() for line in table if f":{PORT:04X} " in line)
     pooled = {f"socket:[{row[9]}]" for row in rows}
     kept = tuple(f"{node.home.cache_dir}/{folder}/" for folder in ("mirrors", "kv"))
@@ -58,7 +58,7 @@ def passing_descriptors(node):
 
 
 def footprint(node):
-    lines = Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
+    lines = Path(f"/proc/{node.served.pid}/status").read_text().splitlines()
     status = {name: value.split() for name, value in (line.split(":", 1) for line in lines)}
     heap_bytes = (int(status["RssAnon"][0]) + int(status["VmSwap"][0])) * KIB
     held = descriptors(node)
@@ -73,11 +73,11 @@ def median(footprints):
 class History:
     def __init__(self, node):
         self.node, self.unused = node, len(passing_descriptors(node))
-        self.process, self.rests = None, []
+        self.pid, self.rests = None, []
 
     def record(self):
-        if self.node.process is not self.process:
-            self.process, self.rests = self.node.process, []
+        if self.node.served.pid != self.pid:
+            self.pid, self.rests = self.node.served.pid, []
         self.rests.append(now := footprint(self.node))
         for name, value, limit in zip(Footprint._fields, now, LIMITS, strict=True):
             assert value <= limit, f"{self.node} is beyond its limit of {name}: {now}"

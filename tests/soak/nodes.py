@@ -63,7 +63,7 @@ class Node:
         self.disk = disks.FileSystem(home.disk, FILE_SYSTEM_BYTES)
         # One fault of the file system at a time.
         self.disk_lock = threading.Lock()
-        self.life, self.process = ExitStack(), None
+        self.life, self.served = ExitStack(), None
 
     def __str__(self):
         return f"node {self.number}"
@@ -84,7 +84,7 @@ class Node:
     def start(self, verifies_always):
         options = [*self.options, f"--verify={'always' if verifies_always else 'auto'}"]
         served = common.served(self.home.disk, *options, prefix=self.host.prefix, log=self.log)
-        self.process = self.life.enter_context(served).process
+        self.served = self.life.enter_context(served)
 
     def mount(self, mount):
         origin, *options = {
@@ -94,7 +94,7 @@ class Node:
         self.command("mount", origin, self.home.mountpoint(mount), "--ttl=2s", *options)
 
     def kill(self):
-        self.process = None
+        self.served = None
         self.life.close()
 
     def command(self, *arguments):

@@ -32,6 +32,7 @@ def plan(cluster, rng, is_early):
             ("rot", faults.rot_disks),
         ],
         [
+            on(victim, "crash and upgrade", faults.crash_node),
             on(victim, "kill", faults.kill_node),
             ("fail a disk", faults.fail_disk),
             on_any("cut off", faults.cut_off),

@@ -25,6 +25,17 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+def states_of(pid):
+    """The states of a process's threads, apart from io_uring's workers."""
+    states = set()
+    with contextlib.suppress(OSError):
+        for path in Path(f"/proc/{pid}/task").glob("*/stat"):
+            with contextlib.suppress(OSError):
+                name, _, rest = path.read_text().rpartition(") ")
+                states |= set() if "(iou-" in name else {rest[0]}
+    return states
+
+
 class Server:
     def __init__(self, cache_dir):
         self.cache_dir = cache_dir
@@ -36,15 +47,33 @@ class Server:
         assert self.process.poll() is None
 
     def stop(self, how=signal.SIGKILL):
+        """Ends the supervisor, and with it the whole node."""
+        serving = self._serving()
         self.process.send_signal(how)
         self.process.wait()
+        eventually(lambda: all(states_of(pid) <= {"Z", "X"} for pid in serving))
+
+    def crash(self):
+        """Kills the serving process alone, and returns once another serves."""
+        (pid,) = self._serving()
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: (stats := self.stats()) and stats["node"]["pid"] != pid)
+
+    def upgrade(self):
+        subprocess.run([PROGRAM, "upgrade", "--cache-dir", self.cache_dir], check=True)
 
     def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitpid(self.process.pid, os.WUNTRACED)
+        (pid,) = self._serving()
+        os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: states_of(pid) == {"T"})
 
     def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
+        os.kill(*self._serving(), signal.SIGCONT)
+
+    def _serving(self):
+        tasks = Path(f"/proc/{self.process.pid}/task")
+        lists = tasks.glob("*/children") if self.process.poll() is None else []
+        return [int(pid) for path in lists for pid in path.read_text().split()]
 
     def stats(self):
         command = [PROGRAM, "stats", "--json", "--cache-dir", self.cache_dir]
@@ -71,4 +100,4 @@ def temporary_server():
             if server.process:
                 server.stop()
             elif stats := server.stats():
-                os.kill(stats["node"]["pid"], signal.SIGKILL)
+                os.kill(stats["node"]["supervisor_pid"], signal.SIGKILL)

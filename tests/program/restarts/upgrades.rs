@@ -1,5 +1,8 @@
 //! `tierio upgrade`.
 
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use rustix::process::Signal;
@@ -62,7 +65,7 @@ fn the_old_program_goes_on_if_the_new_one_cannot_start() {
         scope.spawn(|| {
             let mut pipe = std::fs::File::create(&path).unwrap();
             std::fs::rename(&saved, &path).unwrap();
-            std::io::Write::write_all(&mut pipe, b"nonsense").unwrap();
+            pipe.write_all(b"nonsense").unwrap();
         });
         world.refused(&["upgrade"], &["not upgraded", "last-run.json is damaged"]);
     });
@@ -72,10 +75,8 @@ fn the_old_program_goes_on_if_the_new_one_cannot_start() {
 
 #[test]
 fn a_program_of_another_version_is_refused_by_name_and_disturbs_nothing() {
-    use std::io::{Read, Write};
-    use std::os::fd::OwnedFd;
-    let (mut supervisor, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
     let world = World::new();
+    let (mut supervisor, theirs) = UnixStream::pair().unwrap();
     let mut successor =
         Process::start(world.tierio(&["serving-process"]).stdin(OwnedFd::from(theirs)));
     let order = br#"{"Prepare": {"version": "0.9.9", "plan": "of another form"}}"#;

@@ -1,7 +1,9 @@
 //! A node under a service manager.
 
+use std::io::{BufRead, BufReader};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -87,10 +89,10 @@ fn unmount_waits_for_the_uploads_of_a_node_that_it_is_not_told_of() {
     world.mount("s3://b", &["--write", "back"]);
     bucket.hold_writes();
     write(&world.mnt.join("f"), b"owed");
-    let mut unmount = Process::start(&mut world.tierio(&["unmount", "mnt", "--cache-dir", "else"]));
-    eventually("it is unmounted", || world.mounts().is_empty());
-    std::thread::sleep(Duration::from_millis(300));
-    assert!(unmount.is_running());
+    let mut unmount = world.tierio(&["unmount", "mnt", "--cache-dir", "else"]);
+    let (mut unmount, mut said) = (Process::start(unmount.stderr(Stdio::piped())), String::new());
+    BufReader::new(unmount.0.stderr.as_mut().unwrap()).read_line(&mut said).unwrap();
+    assert!(said.contains("uploading") && world.mounts().is_empty() && unmount.is_running());
     bucket.release_writes();
     assert!(unmount.finish().success() && *bucket.get("f").unwrap() == b"owed");
 }

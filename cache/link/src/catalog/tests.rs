@@ -1,0 +1,55 @@
+//! The TTL, against a directory and on the test's clock.
+
+use std::fs;
+
+use tierio_origin::FileAt;
+
+use super::*;
+
+const TTL: Duration = Duration::from_secs(3600);
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// The clock runs on afterwards, or waiting for the origin's threads would count as a timeout.
+async fn skip(time: Duration) {
+    tokio::time::pause();
+    tokio::time::advance(time).await;
+    tokio::time::resume();
+}
+
+fn catalog_of(link: &Arc<Link>, names: &Path) -> Arc<Catalog> {
+    let remembered = Remembered::start(Folder::of(names, "test"), None, link.stop.clone());
+    Catalog::new(link.clone(), TTL, remembered)
+}
+
+#[tokio::test]
+async fn lookups_and_listings_hold_for_the_ttl_and_no_longer() {
+    let ((root, link), names) = (crate::tests::open().await, tempfile::tempdir().unwrap());
+    let catalog = catalog_of(&link, names.path());
+    fs::create_dir(root.path().join("listed")).unwrap();
+    let seen = async || {
+        let looked_up = catalog.lookup("f".as_ref()).await.unwrap().value.is_some();
+        (looked_up, catalog.list("listed".as_ref()).await.unwrap().value.len())
+    };
+    assert_eq!(seen().await, (false, 0));
+    ["f", "listed/f"].iter().for_each(|name| fs::write(root.path().join(name), "new").unwrap());
+    let requests = link.counters.requests.get();
+    skip(TTL - MINUTE).await;
+    assert_eq!((seen().await, link.counters.requests.get()), ((false, 0), requests));
+    skip(MINUTE).await;
+    assert_eq!(seen().await, (true, 1));
+}
+
+#[tokio::test]
+async fn the_right_to_read_is_asked_for_again_after_the_ttl() {
+    let ((root, link), names) = (crate::tests::open().await, tempfile::tempdir().unwrap());
+    let (catalog, path) = (catalog_of(&link, names.path()), Path::new("f"));
+    fs::write(root.path().join(path), "bytes").unwrap();
+    let entry = catalog.lookup(path).await.unwrap().value.unwrap();
+    let file = FileAt { path, version: entry.version().unwrap(), size: entry.size };
+    catalog.require_readable(file, clock::now()).await.unwrap();
+    fs::remove_file(root.path().join(path)).unwrap();
+    skip(TTL - MINUTE).await;
+    catalog.require_readable(file, clock::now()).await.unwrap();
+    skip(2 * MINUTE).await;
+    assert!(catalog.require_readable(file, clock::now()).await.is_err());
+}
