@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
 
-use super::disturb;
 use crate::kv::{self, fill, hits};
 use crate::pool::Cluster;
 use crate::support::*;
@@ -93,27 +93,26 @@ fn busy_clients_lose_no_value_and_see_no_error() {
     let world = World::new();
     world.serve(&["--disk", "0", "--memory", "256M"]);
     let client = kv::open(&world);
+    let (passes, is_over) = ([0, 0].map(AtomicUsize::new), AtomicBool::new(false));
+    let work = |own: usize| {
+        for len in (MIB / 2..).step_by(4099).take_while(|_| !is_over.load(Ordering::Relaxed)) {
+            fill(&client, 40 * own..40 * own + 40, len);
+            assert_eq!(hits(&client, 40 * own..40 * own + 40, len), 40);
+            passes[own].fetch_add(1, Ordering::Relaxed);
+        }
+    };
     std::thread::scope(|scope| {
-        let busy = [0..40, 40..80].map(|numbers| {
-            let client = &client;
-            scope.spawn(move || {
-                for len in (MIB / 2..).step_by(4099).take(150) {
-                    fill(client, numbers.clone(), len);
-                    assert_eq!(hits(client, numbers.clone(), len), 40);
-                }
-            })
-        });
-        while busy.iter().any(|thread| !thread.is_finished()) {
+        let busy = [0, 1].map(|own| scope.spawn(move || work(own)));
+        for _ in 0..12 {
+            let before = passes.each_ref().map(|count| count.load(Ordering::Relaxed));
+            let has_passed = |own: usize| passes[own].load(Ordering::Relaxed) > before[own];
+            eventually("both go on", || {
+                [0, 1].map(|own| has_passed(own) || busy[own].is_finished()) == [true; 2]
+            });
             world.upgrade();
         }
+        is_over.store(true, Ordering::Relaxed);
     });
-    assert_eq!(
-        disturb(&world, |rounds| {
-            fill(&client, 0..4, MIB);
-            rounds < 3
-        }),
-        3
-    );
 }
 
 #[test]

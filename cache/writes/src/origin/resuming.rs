@@ -195,7 +195,8 @@ impl<'a> Resumption<'a> {
         Ok(inode)
     }
 
-    /// Follows the files at and under `inode` to the versions that our own change has given them.
+    /// Follows the files at and under `inode` to the versions and link counts that our own change has
+    /// given them.
     async fn follow(&self, inode: &Arc<Inode>) {
         let tree = &self.files.tree;
         let under = inode.paths.first().map(|path| tree.lock().names.under(&path));
@@ -204,6 +205,11 @@ impl<'a> Resumption<'a> {
             let place = tree.lock().path_at_origin(&file);
             if let Some(place) = place.filter(|_| is_in_use && file.shape == Shape::File) {
                 self.files.applier().copies.follow_if_same(&file, &place).await;
+                let mut state = file.state.lock();
+                let details = state.remote.entry.as_ref().and_then(|entry| entry.details);
+                state.links = details.map_or(state.links, |details| details.links);
+                state.stash(&file.shape);
+                drop(state);
                 tree.lock().note_links(&file);
             }
         }
