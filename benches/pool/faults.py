@@ -1,7 +1,6 @@
 """Four pooled nodes load one model, and one fails meanwhile. The others' reads are timed."""
 
 import os
-import os
 import signal
 import sys
 import time

@@ -186,15 +186,15 @@ impl Kv {
 
     /// Waits until all that the node has taken so far is written to its disk and synced.
     pub fn flush(&self) -> Result<()> {
-        let mut has_begun = false;
+        let mut begun_in = None;
         self.node.call(|session| {
-            if has_begun {
+            if begun_in.is_some_and(|lineage| lineage != session.lineage) {
                 let message = "the node ended during the flush, so recent puts may be lost";
                 return Err(SessionError::Refused(Error::unavailable(message)));
             }
             session.send(&KvRequest::Flush)?;
             while let KvResponse::Waiting = session.receive()? {
-                has_begun = true;
+                begun_in = Some(session.lineage);
                 if self.node.should_stop() {
                     return Err(stopped());
                 }

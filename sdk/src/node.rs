@@ -226,10 +226,10 @@ impl Node {
         };
         client.set_waiting(waiting(timeout))?;
         client.send(&Request::KvSession)?;
-        let (instance, has_pool) = match client.receive()? {
-            Response::KvSession { instance, is_supervised, has_pool } => {
+        let (instance, lineage, has_pool) = match client.receive()? {
+            Response::KvSession { instance, lineage, is_supervised, has_pool } => {
                 self.0.was_supervised.store(is_supervised, Ordering::Relaxed);
-                (instance, has_pool)
+                (instance, lineage, has_pool)
             }
             Response::Ending => return client.receive::<Response>().map(|_| None),
             Response::Failed(cause) => return Err(io::Error::other(cause)),
@@ -243,7 +243,7 @@ impl Node {
         };
         pool.arena = (instance, Arc::downgrade(&arena));
         (pool.absent_since, pool.is_silent) = (None, false);
-        Ok(Some(NodeSession::new(client, arena, instance, has_pool)))
+        Ok(Some(NodeSession::new(client, arena, [instance, lineage], has_pool)))
     }
 
     fn unusable(&self, error: &io::Error) -> Error {

@@ -37,13 +37,19 @@ pub struct NodeSession {
     pub client: Client,
     pub arena: Arc<SharedArena>,
     pub instance: u64,
+    pub lineage: u64,
     pub has_pool: bool,
     opened_by_pid: u32,
 }
 
 impl NodeSession {
-    pub fn new(client: Client, arena: Arc<SharedArena>, instance: u64, has_pool: bool) -> Self {
-        Self { client, arena, instance, has_pool, opened_by_pid: std::process::id() }
+    pub fn new(
+        client: Client,
+        arena: Arc<SharedArena>,
+        [instance, lineage]: [u64; 2],
+        has_pool: bool,
+    ) -> Self {
+        Self { client, arena, instance, lineage, has_pool, opened_by_pid: std::process::id() }
     }
 
     pub fn send(&mut self, request: &KvRequest) -> SessionResult<()> {

@@ -41,6 +41,8 @@ pub struct Cache {
     pub kv: Arc<ReplicatedKv>,
     pub writes: Arc<WriteArea>,
     pub loans: Loans,
+    /// The memory tier is that of the last process.
+    pub has_inherited: bool,
     inheritance: Inheritance,
     pool_service: Option<Arc<PoolService>>,
     settings: CacheSettings,
@@ -72,7 +74,7 @@ impl Cache {
                 (memory, nics, None)
             }
         };
-        let health = Arc::new(Health::default());
+        let (health, has_inherited) = (Arc::new(Health::default()), keys.is_some());
         let wants_disk = settings.disk_bytes != Some(0);
         let devices = settings.serves_kv.then_some(&settings.devices);
         let found = RecoveredKv::read(
@@ -97,7 +99,8 @@ impl Cache {
                 .saturating_add(kv.local.disk_tier.device_bytes());
             PoolService::new(pool, directory, capacity_bytes, nics, &files, &kv)
         });
-        Ok(Self { files, kv, writes, loans: Loans::default(), inheritance, pool_service, settings })
+        let loans = Loans::default();
+        Ok(Self { files, kv, writes, loans, has_inherited, inheritance, pool_service, settings })
     }
 
     /// A node that has a pool may still have no members to use, and only serve others.

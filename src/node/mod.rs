@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tierio_io::stash::Stash;
+use tierio_io::stash::{Stash, StashEntry};
 use tierio_local::socket::Listener;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
@@ -60,6 +60,7 @@ struct Node {
     lifetime: NodeLifetime,
     started: Instant,
     instance: u64,
+    lineage: StashEntry,
     metrics: Option<Arc<metrics::MetricsServer>>,
     users: Mutex<Users>,
     user_left: Notify,
@@ -148,6 +149,7 @@ pub fn start(
     settings.disk_bytes.get_or_insert(cache.files.disk_stats().capacity_bytes);
     let (users, user_left, ending, answers_owed) = Default::default();
     let node = Arc::new(Node {
+        lineage: succession::lineage(&stash, &cache),
         cache,
         direct: DirectStorage::default(),
         stash,
@@ -166,7 +168,8 @@ pub fn start(
     runtime.block_on(node.resume(inheritance));
     // A node that is started for a mount says nothing before that has worked.
     if lifetime == NodeLifetime::UntilStopped || is_successor {
-        tracing::info!(options = ?node.settings.given(), "serving");
+        let version = env!("CARGO_PKG_VERSION");
+        tracing::info!(version, options = ?node.settings.given(), "serving");
     }
     Ok(Some(Started { node, listener, stop_signals, runtime, log, lock }))
 }

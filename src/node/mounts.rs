@@ -26,6 +26,7 @@ use crate::supervisor::channel::Held;
 
 /// A copy of the mount in another namespace keeps it alive after it has been unmounted here.
 const SESSION_ENDS_WITHIN: Duration = Duration::from_secs(3);
+const STARTS_LOOKED_AT_EVERY: Duration = Duration::from_millis(10);
 
 /// What a successor needs to open a mount again, with its credentials.
 #[derive(Serialize, Deserialize)]
@@ -93,6 +94,12 @@ impl Drop for Starting {
 impl Node {
     pub fn mounts(&self) -> Vec<Arc<Mount>> {
         self.users.lock().mounts.active.iter().map(|active| active.mount.clone()).collect()
+    }
+
+    pub async fn until_none_is_starting(&self) {
+        while !self.users.lock().mounts.starting.is_empty() {
+            tokio::time::sleep(STARTS_LOOKED_AT_EVERY).await;
+        }
     }
 
     /// Gives `None` if the node is ending.

@@ -1,7 +1,6 @@
 //! Answers one client of the local socket.
 
 use std::ffi::OsString;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +16,6 @@ use tierio_local::wire::{Action, Request, Response};
 use tierio_types::error::Error;
 
 use super::{Node, devices, mounting, sessions};
-use crate::supervisor::channel::Report;
 
 const FILES_PER_MESSAGE: usize = 1024;
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
@@ -25,9 +23,7 @@ pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     match connection.greet().await {
         Ok(Greeting::Client) => {}
-        Ok(Greeting::Upgrade) => {
-            return node.supervision.report(&Report::UpgradeAsked, Some(connection.as_fd()));
-        }
+        Ok(Greeting::Upgrade) => return node.pass_upgrade_on(&connection).await,
         Err(error) => return tracing::warn!("refused a client: {error}"),
     }
     loop {

@@ -26,7 +26,8 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     };
     let is_supervised = node.lifetime == NodeLifetime::UntilStopped;
     let has_pool = node.cache.kv.pool().is_some();
-    let welcome = Response::KvSession { instance: node.instance, is_supervised, has_pool };
+    let (instance, lineage) = (node.instance, node.lineage.word(0));
+    let welcome = Response::KvSession { instance, lineage, is_supervised, has_pool };
     let Ok(()) = connection.send(&welcome).await else { return };
     let Ok(peer) = connection.send_arena(node.cache.kv.local.memfd()).await else { return };
 

@@ -3,27 +3,32 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::{join, join_all};
+use serde::{Deserialize, Serialize};
 use tierio_fs::{Attachment, FileSystem};
-use tierio_io::stash::{Stash, StashEntry};
+use tierio_io::stash::{Stash, StashEntry, Stashed};
+use tierio_local::socket::Connection;
 use tierio_local::wire::{MountRequest, WriteMode};
 use tierio_origin::Address;
 use tierio_writes::{InheritedBytes, copy_open_bytes};
 use tokio::time::timeout;
 
 use super::Node;
+use super::cache::Cache;
 use super::mounts::StashedMount;
 use super::supervision::Supervision;
-use crate::supervisor::channel::Held;
+use crate::supervisor::channel::{Channel, Held, NOT_UPGRADED, Report, UpgradeStep};
 
 /// Opening a mount again asks its origin nothing, but a directory may be on a share that hangs.
 const REOPENED_WITHIN: Duration = Duration::from_secs(30);
+/// A mount that is being made is waited for, while the others are still served.
+const MOUNTS_START_WITHIN: Duration = Duration::from_secs(10);
 /// Requests that are still under way after this are left to be sent again.
 const REQUESTS_END_WITHIN: Duration = Duration::from_millis(200);
 
@@ -53,6 +58,21 @@ impl Inheritance {
         let (memory, descriptors) = parts.into_iter().unzip();
         Ok((Self { stash, arenas, memory }, descriptors))
     }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Lineage;
+
+impl Stashed for Lineage {
+    const KIND: [u8; 8] = *b"lineage ";
+}
+
+/// A number that changes whenever puts may have been lost, and the entry that keeps it. In a pool it
+/// always does, since the successor does not know which members a flush has to ask.
+pub fn lineage(stash: &Stash, cache: &Cache) -> StashEntry {
+    let inherited = stash.take::<Lineage>().pop().map(|(entry, _)| entry);
+    let kept = inherited.filter(|_| cache.has_inherited && cache.pool().is_none());
+    kept.unwrap_or_else(|| stash.add_with(&Lineage, [fastrand::u64(..), 0]))
 }
 
 /// A mount that the kernel still has.
@@ -128,17 +148,39 @@ impl Node {
                     ?mountpoint,
                     "its programs get errors until it is mounted again: {error:#}"
                 );
+                self.supervision.report(
+                    &Report::MountLost(format!("{}: {error:#}", mountpoint.display())),
+                    None,
+                );
                 self.supervision.release(Held::Mount(id));
             }
         }
+    }
+
+    /// Gives the connection of a `tierio upgrade` to the supervisor, unless a mount would be lost.
+    pub(super) async fn pass_upgrade_on(&self, command: &Connection) {
+        for mount in self.mounts() {
+            let Some(view) = mount.files.view() else { continue };
+            let Err(error) = view.check_resumable().await else { continue };
+            let path = mount.mountpoint.display();
+            let refusal =
+                format!("{NOT_UPGRADED}, since {path} could not be opened again: {error}");
+            let channel = command.as_fd().try_clone_to_owned().map(|it| Channel(it.into()));
+            return drop(channel.and_then(|it| it.send(&UpgradeStep::Done(Err(refusal)), None)));
+        }
+        self.supervision.report(&Report::UpgradeAsked, Some(command.as_fd()));
     }
 
     /// Gives the supervisor the memory tier. The process must exit next. Mounts need nothing more,
     /// since they are always ready for that.
     pub(super) async fn hand_over(&self) {
         tracing::info!("handing over to another program");
+        let _ = timeout(MOUNTS_START_WITHIN, self.until_none_is_starting()).await;
         let mounts = self.mounts();
-        let _ = timeout(REQUESTS_END_WITHIN, join_all(mounts.iter().map(|it| it.pause()))).await;
+        let views = mounts.iter().filter_map(|mount| mount.files.view());
+        let saving = join_all(views.map(|view| view.catalog.remembered.save()));
+        let pausing = join_all(mounts.iter().map(|mount| mount.pause()));
+        let _ = timeout(REQUESTS_END_WITHIN, join(pausing, saving)).await;
         match self.cache.hand_over().await {
             Ok(memory) => {
                 (0..).zip(memory).for_each(|(n, it)| self.supervision.hold(Held::Memory(n), it))

@@ -17,6 +17,7 @@ use tierio_local::socket::descriptors;
 use crate::node::{NodeLifetime, Stop};
 use crate::settings::NodeSettings;
 
+pub const NOT_UPGRADED: &str = "the node is not upgraded";
 const PROTOCOL_VERSION: u32 = 1;
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
 
@@ -75,6 +76,8 @@ pub enum Report {
     Started {
         is_serving: bool,
     },
+    /// A mount could not be opened again. It comes before [`Report::Started`].
+    MountLost(String),
     Failed(String),
     /// The node is ending for good.
     Stopping,
@@ -87,7 +90,7 @@ pub enum Report {
 pub enum UpgradeStep {
     Ready,
     Program,
-    /// The new process's id, or why the old program goes on.
+    /// The new process's id, or what has gone wrong. It may come in the place of `Ready`.
     Done(Result<u32, String>),
 }
 

@@ -30,10 +30,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use crate::node::log::NodeLog;
 use crate::node::{NodeLifetime, Stop, StopSignals};
 use crate::settings::limits;
-use channel::{Channel, Held, Order, Plan, Report, UpgradeStep};
+use channel::{Channel, Held, NOT_UPGRADED, Order, Plan, Report, UpgradeStep};
 use crashes::{Crashes, MAX_TRIES};
 pub use process::clean_environment;
 use process::{ANSWER_WITHIN, ServingProcess};
+
+/// How long the mounts wait for a new program, before the old one is brought back.
+const UPGRADE_STARTS_WITHIN: Duration = Duration::from_secs(120);
 
 enum Event {
     Report(Report, Option<OwnedFd>),
@@ -59,6 +62,8 @@ struct Supervisor {
     crashes: Crashes,
     /// Why the last process could not start, if it said.
     failure: Option<String>,
+    /// The mounts that the last process could not take over, each with the cause.
+    lost_mounts: Vec<String>,
     /// The node has been told to end, which each new process must hear.
     is_terminated: bool,
     is_stopping: bool,
@@ -103,7 +108,8 @@ impl Supervisor {
     fn start(plan: Plan) -> Result<Option<Self>> {
         let program = File::open("/proc/self/exe").context("cannot start a node")?;
         let process = ServingProcess::spawn(&program, &plan).context("cannot start a node")?;
-        let (held, upgrades, crashes, failure, is_terminated, is_stopping) = Default::default();
+        let (held, upgrades, crashes, failure, lost_mounts, is_terminated, is_stopping) =
+            Default::default();
         let mut this = Self {
             plan,
             program,
@@ -113,11 +119,12 @@ impl Supervisor {
             upgrades,
             crashes,
             failure,
+            lost_mounts,
             is_terminated,
             is_stopping,
         };
         this.start_process(None);
-        match this.until_started()? {
+        match this.until_started(None)? {
             Step::Started { is_serving: true } => {}
             Step::Ended(status) => {
                 bail!(this.failure.unwrap_or(format!("the node ended as it started ({status})")))
@@ -156,6 +163,7 @@ impl Supervisor {
     }
 
     fn start_process(&mut self, crash: Option<String>) {
+        self.lost_mounts.clear();
         let start = Order::Start { crash, crashes: self.crashes.total };
         self.process.start(&self.held, &start, self.events.0.clone());
         if self.is_terminated {
@@ -182,9 +190,9 @@ impl Supervisor {
         bail!(cause)
     }
 
-    fn until_started(&mut self) -> Result<Step> {
+    fn until_started(&mut self, deadline: Option<Instant>) -> Result<Step> {
         loop {
-            match self.next_step(None)? {
+            match self.next_step(deadline)? {
                 Step::UpgradeAsked => {}
                 step => return Ok(step),
             }
@@ -224,6 +232,7 @@ impl Supervisor {
         match report {
             Report::Prepared(outcome) => self.failure = outcome.err(),
             Report::Failed(cause) => self.failure = Some(cause),
+            Report::MountLost(cause) => self.lost_mounts.push(cause),
             Report::Hold(name) => self.held.extend(descriptor.map(|it| (name, it))),
             Report::Release(name) => drop(self.held.remove(&name)),
             Report::Stopping => {
@@ -262,7 +271,7 @@ impl Supervisor {
         let (program, successor) = match self.prepare_successor(command) {
             Ok(prepared) => prepared,
             Err(error) => {
-                answer(Err(error));
+                answer(Err(error.context(NOT_UPGRADED)));
                 return Ok(Step::UpgradeAsked);
             }
         };
@@ -281,9 +290,16 @@ impl Supervisor {
         }
         self.process = successor;
         self.start_process((!status.success()).then(|| status.to_string()));
-        let Step::Ended(status) = self.until_started()? else {
+        let deadline = Some(Instant::now() + UPGRADE_STARTS_WITHIN);
+        let Step::Ended(status) = self.until_started(deadline)? else {
             self.program = program;
-            answer(Ok(self.process.id()));
+            answer(match self.lost_mounts.is_empty() {
+                true => Ok(self.process.id()),
+                false => Err(anyhow!(
+                    "the node is upgraded, but has lost {}",
+                    self.lost_mounts.join("; ")
+                )),
+            });
             return Ok(Step::Started { is_serving: true });
         };
         if self.is_stopping {
@@ -291,8 +307,8 @@ impl Supervisor {
         }
         let cause = self.failure.take().unwrap_or(format!("it ended as it started ({status})"));
         self.restart(format!("an upgrade has failed: {cause}"))?;
-        let step = self.until_started();
-        answer(Err(anyhow!(cause)));
+        let step = self.until_started(None);
+        answer(Err(anyhow!(cause).context(NOT_UPGRADED)));
         step
     }
 

@@ -58,11 +58,14 @@ impl ServingProcess {
     }
 
     /// Waits until the process has said that it can take over.
-    pub fn prepared(self) -> Result<Self> {
+    pub fn prepared(mut self) -> Result<Self> {
         self.channel.0.set_read_timeout(Some(ANSWER_WITHIN))?;
         match self.channel.receive() {
             Ok((Report::Prepared(outcome), _)) => outcome.map_err(|cause| anyhow!(cause))?,
-            _ => bail!("the program does not start"),
+            _ => {
+                self.kill();
+                bail!("the program has not answered the supervisor ({})", self.wait()?);
+            }
         }
         self.channel.0.set_read_timeout(None)?;
         Ok(self)

@@ -11,7 +11,7 @@ use tierio_link::catalog::{Catalog, Folder, Known, Remembered};
 use tierio_link::{Link, Slots};
 use tierio_local::report::OriginStats;
 use tierio_local::wire::OriginCheck;
-use tierio_origin::{Address, Environment, Use};
+use tierio_origin::{Address, Environment, Origin, ResolvedRoot, Use};
 use tierio_types::entry::{Entry, Listing};
 use tierio_types::error::{Error, Result};
 use tierio_types::stashed::{StashedEntry, StashedTime};
@@ -57,6 +57,7 @@ pub struct View {
 #[derive(Serialize, Deserialize)]
 pub struct ViewRoot {
     commit: Option<String>,
+    directory: Option<ResolvedRoot>,
     entry: StashedEntry,
     opened_at: StashedTime,
 }
@@ -75,11 +76,13 @@ impl ViewOpening {
     }
 
     async fn connect(&self, commit: Option<&str>) -> Result<Arc<Link>> {
-        let Self { cache, address, environment, settings } = self;
-        let actual = commit.map_or_else(|| address.clone(), |commit| address.at_commit(commit));
-        let origin = tierio_origin::open(&actual, environment, self.usage()).await?;
-        let slots = Slots::new(settings.connections, cache.memory.capacity_blocks());
-        Ok(Arc::new(Link::new(address.to_string(), origin, slots, settings.timeout)))
+        let actual = commit.map_or_else(|| self.address.clone(), |it| self.address.at_commit(it));
+        Ok(self.link_to(tierio_origin::open(&actual, &self.environment, self.usage()).await?))
+    }
+
+    fn link_to(&self, origin: Box<dyn Origin>) -> Arc<Link> {
+        let slots = Slots::new(self.settings.connections, self.cache.memory.capacity_blocks());
+        Arc::new(Link::new(self.address.to_string(), origin, slots, self.settings.timeout))
     }
 
     fn folder(&self, link: &Link) -> Folder {
@@ -140,14 +143,20 @@ impl ViewOpening {
         let root = catalog.lookup(root_path).await?.value;
         let root = root.ok_or_else(|| Error::NotFound("it has just been removed".into()))?;
         unless_opened.disarm();
-        let root = ViewRoot { commit, entry: (&root).into(), opened_at: Utc::now().into() };
+        let (entry, opened_at) = ((&root).into(), Utc::now().into());
+        let root = ViewRoot { commit, directory: None, entry, opened_at };
         Ok(self.finish(link, catalog, root, outage_at_start))
     }
 
     /// Opens the view of a mount that an earlier process served. It asks the origin nothing, since
     /// programs are waiting and the mount must go on whatever the answer.
     pub async fn resume(self, root: ViewRoot) -> Result<View> {
-        let link = self.connect(root.commit.as_deref()).await?;
+        let link = match (&self.address, root.directory.clone()) {
+            (Address::Directory(path), Some(resolved)) => {
+                self.link_to(tierio_origin::reopen_directory(path, resolved, self.usage()))
+            }
+            _ => self.connect(root.commit.as_deref()).await?,
+        };
         let remembered =
             Remembered::start(self.folder(&link), root.commit.clone(), link.stop.clone());
         let catalog = Catalog::new(link.clone(), self.settings.ttl, remembered);
@@ -158,7 +167,7 @@ impl ViewOpening {
         self,
         link: Arc<Link>,
         catalog: Arc<Catalog>,
-        ViewRoot { commit, entry, opened_at }: ViewRoot,
+        ViewRoot { commit, entry, opened_at, .. }: ViewRoot,
         outage_at_start: Option<Error>,
     ) -> View {
         let usage = self.usage();
@@ -182,7 +191,18 @@ impl View {
     /// What [`ViewOpening::resume`] needs.
     pub fn describe_root(&self) -> ViewRoot {
         let (entry, opened_at) = ((&self.root).into(), self.opened_at.into());
-        ViewRoot { commit: self.commit.clone(), entry, opened_at }
+        let (commit, directory) = (self.commit.clone(), self.link.origin.resolved_root());
+        ViewRoot { commit, directory, entry, opened_at }
+    }
+
+    /// Fails if [`ViewOpening::resume`] would, as when a file with credentials has gone.
+    pub async fn check_resumable(&self) -> Result<()> {
+        match &self.opened_with {
+            (Address::Directory(_), ..) => Ok(()),
+            (address, environment, usage) => {
+                tierio_origin::open(address, environment, *usage).await.map(drop)
+            }
+        }
     }
 
     /// As [`check_origin`], with the view's own credentials.

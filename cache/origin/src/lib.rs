@@ -33,6 +33,7 @@ use tierio_types::entry::{Entry, Version};
 use tierio_types::error::Result;
 
 pub use address::Address;
+pub use directory::ResolvedRoot;
 pub use environment::Environment;
 use sink::Sink;
 
@@ -78,6 +79,11 @@ pub trait Origin: Send + Sync {
 
     /// The commit that `check` pinned the origin to, if any, as [`Address::at_commit`] takes it.
     fn commit(&self) -> Option<String> {
+        None
+    }
+
+    /// For a directory origin, what [`reopen_directory`] needs.
+    fn resolved_root(&self) -> Option<ResolvedRoot> {
         None
     }
 
@@ -130,6 +136,10 @@ pub struct Use {
     /// Only the node's own user can see the mount.
     pub private: bool,
     pub writable: bool,
+}
+
+pub fn reopen_directory(as_given: &Path, root: ResolvedRoot, usage: Use) -> Box<dyn Origin> {
+    Box::new(directory::Directory::at(as_given, root, usage))
 }
 
 pub async fn open(

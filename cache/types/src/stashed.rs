@@ -42,6 +42,20 @@ impl From<StashedAttributes> for Attributes {
     }
 }
 
+impl StashedAttributes {
+    /// The time of a write as one word, for a write that changes nothing else.
+    pub fn word_of_write(attributes: &Attributes) -> u64 {
+        attributes.modified.timestamp_nanos_opt().unwrap_or(0).cast_unsigned()
+    }
+
+    /// The attributes after that write. Zero stands for none.
+    pub fn after_write(self, word: u64) -> Attributes {
+        let (own, time) =
+            (Attributes::from(self), DateTime::from_timestamp_nanos(word.cast_signed()));
+        if word == 0 { own } else { Attributes { modified: time, changed: time, ..own } }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct StashedEntry {
     kind: Kind,

@@ -128,18 +128,15 @@ impl WritableState {
         intent: Intent,
     ) -> tierio_types::error::Result<(Found, Arc<dyn OpenFile>)> {
         let created = self.store.create(name, creation, intent).await;
-        if !attempt.was_done(&created, rustix::io::Errno::EXIST) {
-            return created;
-        }
-        let Some(found) = self.store.lookup(name, intent.thread).await? else { return created };
         // The kernel checks no rights now, so this must not be a file that another machine has made.
-        let is_ours = found.1.size == 0 && found.1.attributes.access.uid == creation.access.uid;
-        let opened = match is_ours && found.1.shape == Shape::File {
-            true => {
-                self.store.open(found.0, Intent { writes: true, truncates: false, ..intent }).await
-            }
-            false => Err(rustix::io::Errno::EXIST.into()),
+        let is_ours = |(_, it): &Found| {
+            (&it.shape, it.size, it.attributes.access.uid) == (&Shape::File, 0, creation.access.uid)
         };
+        let Some(found) = self.made_before(attempt, name, &created, is_ours).await? else {
+            return created;
+        };
+        let opened =
+            self.store.open(found.0, Intent { writes: true, truncates: false, ..intent }).await;
         opened.inspect_err(|_| self.store.forget(found.0, 1)).map(|file| (found, file))
     }
 

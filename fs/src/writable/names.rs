@@ -42,31 +42,55 @@ impl WritableState {
         if shape == Shape::File {
             return self.create_closed(attempt, name, creation).await;
         }
-        let mut made = self.store.make(name, shape.clone(), creation).await;
+        let made = self.store.make(name, shape.clone(), creation).await;
+        let owners = [creation.access.uid, rustix::process::geteuid().as_raw()];
+        let is_ours =
+            |(_, it): &Found| it.shape == shape && owners.contains(&it.attributes.access.uid);
+        let Some(found) = self.made_before(attempt, name, &made, is_ours).await? else {
+            return made;
+        };
         // The first attempt may not have got to the owner and the mode, so it is undone.
-        if attempt.was_done(&made, Errno::EXIST)
-            && shape == Shape::Directory
-            && self.store.remove(name, true).await.is_ok()
-        {
-            made = self.store.make(name, shape, creation).await;
+        if shape == Shape::Directory && self.store.remove(name, true).await.is_ok() {
+            self.store.forget(found.0, 1);
+            return self.store.make(name, shape, creation).await;
         }
-        self.or_made_before(attempt, name, made).await
+        Ok(found)
     }
 
     pub async fn link(&self, attempt: &Attempt, inode: INodeNo, name: Name<'_>) -> Result<Found> {
-        self.or_made_before(attempt, name, self.store.link(inode.0, name).await).await
+        let made = self.store.link(inode.0, name).await;
+        self.made_before(attempt, name, &made, |found| found.0 == inode.0).await?.map_or(made, Ok)
     }
 
-    async fn or_made_before(
+    /// What an earlier attempt has put at `name`, if that is why this one has failed. Another machine
+    /// may have taken the name during the pause, so `is_ours` must tell as far as it can.
+    pub async fn made_before<T>(
         &self,
         attempt: &Attempt,
         name: Name<'_>,
-        made: Result<Found>,
-    ) -> Result<Found> {
-        match attempt.was_done(&made, Errno::EXIST) {
-            true => self.store.lookup(name, 0).await?.map_or(made, Ok),
-            false => made,
+        outcome: &Result<T>,
+        is_ours: impl FnOnce(&Found) -> bool,
+    ) -> Result<Option<Found>> {
+        if !attempt.was_done(outcome, Errno::EXIST) {
+            return Ok(None);
         }
+        let Some(found) = self.store.lookup(name, 0).await? else { return Ok(None) };
+        if is_ours(&found) {
+            return Ok(Some(found));
+        }
+        self.store.forget(found.0, 1);
+        Ok(None)
+    }
+
+    /// Whether both names have files of one size and time, as a bucket's rename leaves them half way.
+    async fn are_alike(&self, names: [Name<'_>; 2]) -> Result<bool> {
+        let mut seen = Vec::new();
+        for name in names {
+            let Some((inode, stat)) = self.store.lookup(name, 0).await? else { return Ok(false) };
+            self.store.forget(inode, 1);
+            seen.push((stat.shape, stat.size, stat.attributes.modified));
+        }
+        Ok(seen[0] == seen[1] && seen[0].0 == Shape::File)
     }
 
     pub async fn remove(
@@ -87,8 +111,9 @@ impl WritableState {
         to: Name<'_>,
         may_replace: bool,
     ) -> Result<()> {
-        // A bucket's rename is a copy and a delete, so the first attempt may have made the target.
-        let renamed = self.store.rename(from, to, may_replace || attempt.is_repeated).await;
+        let may_replace =
+            may_replace || (attempt.is_repeated && self.are_alike([from, to]).await?);
+        let renamed = self.store.rename(from, to, may_replace).await;
         if attempt.was_done(&renamed, Errno::NOENT) {
             return Ok(());
         }

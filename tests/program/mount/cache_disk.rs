@@ -40,7 +40,7 @@ fn damage_done_while_the_node_is_down_is_found_refetched_and_counted() {
     for whole in [true, false] {
         for (name, damage) in damages {
             world.mount("s3://b", &[]);
-            world.run(&["evict", "mnt"]);
+            world.evict("mnt");
             assert_eq!(read_at(&File::open(&path).unwrap(), 0, 1).unwrap(), bytes[..1]);
             if whole {
                 world.run(&["warm", "mnt"]);
@@ -192,7 +192,7 @@ fn kill_9_while_filling_keeps_what_was_cached_and_nothing_else() {
         let bytes = bucket.put("f", 48 * MIB);
         bucket.server.always(Fault::Delay(Duration::from_millis(20)));
         world.mount("s3://b", &["--connections", "2"]);
-        world.run(&["evict", "mnt"]);
+        world.evict("mnt");
         let reader =
             Process::start(world.command("sh").args(["-c", "exec cat mnt/f >/dev/null 2>&1"]));
         let mut written = 0;

@@ -189,7 +189,7 @@ fn an_evicted_file_is_fetched_again_and_its_readers_go_on() {
         let held = File::open(&path).unwrap();
         assert_holds(&path, &bytes);
         assert_eq!(bucket.server.sent_bytes() - before, bytes.len());
-        world.run(&["evict", "mnt/f"]);
+        world.evict("mnt/f");
         assert_holds(&path, &bytes);
         assert_eq!(bucket.server.sent_bytes() - before, 2 * bytes.len());
         assert!(read_at(&held, 0, 3 * MIB).unwrap() == *bytes);

@@ -35,7 +35,7 @@ fn a_folder_follows_the_revision_and_a_branch_may_still_hold_a_slash() {
     world.mount("hf://o/open@release/v2/sub", &["--ttl", "0"]);
     assert_holds(&world.mnt.join("a #b"), &blob(4));
     hub.api.behave();
-    world.run(&["evict", "mnt"]);
+    world.evict("mnt");
     assert_holds(&world.mnt.join("a #b"), &blob(4));
 }
 

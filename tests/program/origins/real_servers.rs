@@ -45,7 +45,7 @@ fn compare_with_truth(world: &World, origin: &str, remote: &str) {
     succeed(world.command("diff").args(["-r", "-x", "many", "mnt", "truth"]));
     assert_eq!(world.stat("/mounts/0/origin/fetched_bytes"), 0);
 
-    world.run(&["evict", "mnt/big"]);
+    world.evict("mnt/big");
     let old = File::open(world.mnt.join("big")).unwrap();
     std::fs::remove_dir_all(truth.join("many")).unwrap();
     let new = random_bytes(99, 20 * MIB + 1);
@@ -96,7 +96,7 @@ fn writes_to(world: &World, origin: &str, remote: &str, directory_mode: &str) {
         assert_eq!(names[4..], ["e", "empty", "hollow", "模型"]);
         assert_holds(&folder.join("a#b"), b"theirs");
         assert_holds(&folder.join(&names[3]), b"ours");
-        world.run(&["evict", "mnt"]);
+        world.evict("mnt");
         assert_holds(&folder.join("a moved one"), &big);
         world.unmount();
     }

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
@@ -74,6 +75,24 @@ fn the_old_program_goes_on_if_the_new_one_cannot_start() {
 }
 
 #[test]
+fn an_upgrade_that_would_lose_a_mount_is_refused() {
+    let (mut world, bucket) = World::with_bucket();
+    let (bytes, profiles) = (bucket.put("f", MIB), world.root.join("credentials"));
+    write(&profiles, b"[own]\naws_access_key_id = tester\naws_secret_access_key = dummy-secret\n");
+    world.env.retain(|name, _| !name.contains("ACCESS_KEY"));
+    world.set("AWS_SHARED_CREDENTIALS_FILE", &profiles);
+    world.set("AWS_PROFILE", "own");
+    world.mount("s3://b", &[]);
+    world.upgrade();
+    std::fs::remove_file(&profiles).unwrap();
+    let before = world.stat("/node/pid");
+    world.refused(&["upgrade"], &["not upgraded", "mnt could not be opened again", "own"]);
+    assert_eq!(world.stat("/node/pid"), before);
+    write(&profiles, b"[own]\naws_access_key_id = tester\naws_secret_access_key = dummy-secret\n");
+    assert_holds(&world.mnt.join("f"), &bytes);
+}
+
+#[test]
 fn a_program_of_another_version_is_refused_by_name_and_disturbs_nothing() {
     let world = World::new();
     let (mut supervisor, theirs) = UnixStream::pair().unwrap();
@@ -113,6 +132,44 @@ fn busy_clients_lose_no_value_and_see_no_error() {
         }
         is_over.store(true, Ordering::Relaxed);
     });
+}
+
+#[test]
+fn a_flush_under_way_goes_on_after_an_upgrade_and_covers_what_was_put_before() {
+    let world = World::new();
+    world.serve(&["--memory", "128M"]);
+    let client = kv::open(&world);
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let flushing = scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                fill(&client, 0..30, MIB);
+                client.flush().unwrap();
+            }
+        });
+        for _ in 0..5 {
+            eventually("it has put more", || flushing.is_finished() || world.stat("/kv/puts") > 60);
+            world.upgrade();
+        }
+        is_over.store(true, Ordering::Relaxed);
+        flushing.join().unwrap();
+    });
+    world.crash();
+    assert_eq!(hits(&client, 0..30, MIB), 30);
+}
+
+#[test]
+fn upgrades_and_mounts_at_the_same_time_all_succeed() {
+    let world = World::new();
+    world.serve(&["--memory", "64M"]);
+    for round in 0..5 {
+        let mountpoint = format!("mnt-{round}");
+        let commands = [&["mount", "kv://files", &mountpoint][..], &["upgrade"], &["upgrade"]];
+        let mut running =
+            commands.map(|args| Process::start(world.tierio(args).stdout(Stdio::null())));
+        assert_eq!(running.each_mut().map(|it| it.finish().success()), [true; 3]);
+    }
+    assert_eq!(world.json("stats")["mounts"].as_array().unwrap().len(), 5);
 }
 
 #[test]

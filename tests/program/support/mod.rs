@@ -69,8 +69,7 @@ pub fn open_direct(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(direct).open(path)
 }
 
-/// Reads from the node from now on, if nobody has the file mapped.
-pub fn drop_pages(path: &Path) {
+fn drop_pages(path: &Path) {
     for path in if path.is_dir() { files_under(path) } else { vec![path.into()] } {
         rustix::fs::fadvise(File::open(path).unwrap(), 0, None, rustix::fs::Advice::DontNeed)
             .unwrap();

@@ -160,6 +160,13 @@ impl World {
         self.run(&["unmount", "mnt"]);
     }
 
+    /// Evicts files from the node and from the page cache, so that they are fetched again.
+    #[track_caller]
+    pub fn evict(&self, path: &str) {
+        super::drop_pages(&self.root.join(path));
+        self.run(&["evict", path]);
+    }
+
     /// Makes sure that the running node ends with the test.
     pub fn adopt_node(&self) {
         let node = &self.json("stats")["node"];

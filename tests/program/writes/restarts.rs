@@ -140,3 +140,58 @@ assert not names",
 }
 
 on_each_kind!(a_listing_goes_on_without_skipping_a_name by on_tmpfs);
+
+#[test]
+fn a_cached_file_that_is_removed_while_open_stays_readable() {
+    let mounted = Mounted::new(Kind::DirectoryThrough, &[]);
+    write(&mounted.world.root.join("origin/f"), b"cached");
+    mounted.world.run(&["warm", "mnt/f"]);
+    let file = open_direct(&mounted.path("f")).unwrap();
+    std::fs::remove_file(mounted.path("f")).unwrap();
+    on_both(&mounted.world, || assert_eq!(read_at(&file, 0, 4096).unwrap(), b"cached"));
+}
+
+#[test]
+fn a_link_to_the_origin_that_is_pointed_elsewhere_is_not_followed_again() {
+    let world = World::new();
+    ["v1/f", "v2/f"].iter().for_each(|name| write(&world.root.join(name), name.as_bytes()));
+    succeed(world.command("ln").args(["-s", "v1", "current"]));
+    world.mount("current", &["--write", "through"]);
+    let mut file = File::create(world.mnt.join("new")).unwrap();
+    file.write_all(b"new").unwrap();
+    succeed(world.command("ln").args(["-sfn", "v2", "current"]));
+    on_both(&world, || assert_holds(&world.mnt.join("f"), b"v1/f"));
+    close(file).unwrap();
+    assert_eq!(["v1", "v2"].map(|name| names_in(&world.root.join(name)).len()), [2, 1]);
+}
+
+#[test]
+fn a_log_that_another_machine_has_replaced_goes_on_beside_it() {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    let mut log = File::create(mounted.path("log")).unwrap();
+    log.write_all(b"one").and_then(|()| log.sync_all()).unwrap();
+    mounted.await_uploads();
+    mounted.bucket.put_bytes("log", b"theirs".into());
+    assert_holds(&mounted.path("log"), b"theirs");
+    mounted.world.crash();
+    log.write_all(b"two").and_then(|()| close(log)).unwrap();
+    assert_eq!(mounted.stored("log").unwrap(), b"theirs");
+    assert_eq!(mounted.stored(&mounted.bucket.keys()[1]).unwrap(), b"onetwo");
+}
+
+#[test]
+fn a_writer_whose_file_is_uploaded_goes_on_without_the_origin() {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    let mut log = File::create(mounted.path("log")).unwrap();
+    log.write_all(b"one").and_then(|()| log.sync_all()).unwrap();
+    mounted.await_uploads();
+    mounted.bucket.server.always(Fault::Reset);
+    on_both(&mounted.world, || log.write_all(b"two").and_then(|()| log.sync_all()).unwrap());
+    mounted.bucket.server.behave();
+    close(log).unwrap();
+    mounted.world.unmount();
+    assert_eq!(
+        (mounted.bucket.get("log").unwrap().to_vec(), mounted.bucket.keys().len()),
+        (b"onetwotwo".into(), 1)
+    );
+}

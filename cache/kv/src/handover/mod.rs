@@ -190,7 +190,7 @@ impl Snapshot {
         reads.room = in_use.without(&of_values.chain(of_blocks).collect());
 
         let (values, buffers) = memory.values.restore(&values, &runs, quarantines)?;
-        tracing::info!("took over {} KV values and {} blocks in memory", values.len(), runs.len());
+        tracing::info!(kv_values = values.len(), blocks = runs.len(), "took over the memory tier");
         for (SavedBlock { key, is_on_disk, .. }, buffer) in blocks.into_iter().zip(buffers) {
             let on_disk = if is_on_disk { OnDisk::Yes } else { OnDisk::No };
             memory.insert(key, Arc::new(buffer), on_disk, false);

@@ -17,6 +17,7 @@ mod tree;
 mod versions;
 mod xattrs;
 
+use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::StreamExt;
+use serde::{Deserialize, Serialize};
 use tierio_io::anchor::path_of;
 use tierio_io::to_usize;
 use tierio_types::entry::Entry;
@@ -44,8 +46,16 @@ pub struct Directory {
     threads: Arc<Threads>,
 }
 
+/// What a mount has found out about its directory, which holds for as long as the mount lasts.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ResolvedRoot {
+    path: OsString,
+    nonce: u64,
+    mounting: usize,
+}
+
 impl Directory {
-    pub async fn open(root: &Path, Use { private, writable }: Use) -> Self {
+    pub async fn open(root: &Path, usage: Use) -> Self {
         let threads = Threads::default();
         let given = root.to_owned();
         let resolving =
@@ -54,14 +64,21 @@ impl Directory {
             Ok(Ok(Ok(reached))) => reached.path,
             _ => root.to_owned(),
         };
+        let resolved =
+            ResolvedRoot { path: canonical.into(), nonce: fastrand::u64(..), mounting: 0 };
+        Self { threads: threads.into(), ..Self::at(root, resolved, usage) }
+    }
+
+    /// Follows no link, since one on the way may have been pointed elsewhere since the mount began.
+    pub fn at(as_given: &Path, root: ResolvedRoot, Use { private, writable }: Use) -> Self {
         let tree = DirectoryTree {
-            root: canonical,
+            root: root.path.into(),
             is_private: private,
             verbatim: writable,
-            nonce: fastrand::u64(..),
-            mounting: 0.into(),
+            nonce: root.nonce,
+            mounting: root.mounting.into(),
         };
-        Self { as_given: root.into(), tree: Arc::new(tree), threads: Arc::new(threads) }
+        Self { as_given: as_given.into(), tree: Arc::new(tree), threads: Arc::default() }
     }
 
     async fn run<T: Send + 'static>(
@@ -92,6 +109,11 @@ impl Origin for Directory {
 
     fn home(&self) -> String {
         format!("{:?}", self.tree.root)
+    }
+
+    fn resolved_root(&self) -> Option<ResolvedRoot> {
+        let (path, nonce) = (self.tree.root.clone().into(), self.tree.nonce);
+        Some(ResolvedRoot { path, nonce, mounting: self.mounting() })
     }
 
     fn sink(&self) -> Option<&dyn Sink> {

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use tierio_files::Piece;
 use tierio_io::stash::{Stash, StashEntry};
 use tierio_types::error::{Error, Result};
+use tierio_types::stashed::StashedAttributes;
 use tokio::sync::RwLock;
 
 use super::inodes::Dentry;
@@ -67,8 +68,7 @@ impl Status {
         if is_news {
             return self.stash();
         }
-        let time = self.stat.attributes.modified.timestamp_nanos_opt().unwrap_or(0);
-        self.entry.set_word(WRITTEN_AT, time.cast_unsigned());
+        self.entry.set_word(WRITTEN_AT, StashedAttributes::word_of_write(&self.stat.attributes));
     }
 
     /// Call this after each change that a program may be told of.

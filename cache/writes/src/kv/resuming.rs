@@ -7,7 +7,6 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use chrono::DateTime;
 use tierio_io::stash::StashEntry;
 use tierio_types::attributes::Attributes;
 use tierio_types::error::Result;
@@ -143,11 +142,7 @@ impl<'a> Resumption<'a> {
             Some(id) => Some(bytes.resume(id, Stage::in_memory(&self.files.values.staging)).await?),
             None => None,
         };
-        let mut attributes = Attributes::from(stashed.attributes);
-        if let time @ 1.. = entry.word(WRITTEN_AT) {
-            let time = DateTime::from_timestamp_nanos(time.cast_signed());
-            (attributes.modified, attributes.changed) = (time, time);
-        }
+        let attributes = stashed.attributes.after_write(entry.word(WRITTEN_AT));
         let stat = stat_of(Shape::File, stage.as_ref().map_or(0, Stage::size), attributes);
         let data = match stage {
             Some(stage) if stashed.is_written => Data::Staged(stage),

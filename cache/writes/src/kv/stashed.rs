@@ -10,7 +10,7 @@ use tierio_types::stashed::StashedAttributes;
 
 use crate::inodes::InodeId;
 
-/// A body's word with the time of a write since its entry was set, in nanoseconds, or zero.
+/// A body's word with the time of a write since its entry was set.
 pub const WRITTEN_AT: usize = 0;
 /// An open file's word that says whether it has been closed, and not written since.
 pub const WAS_CLOSED: usize = 0;

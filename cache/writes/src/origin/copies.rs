@@ -107,6 +107,13 @@ impl Copies {
             let reader = state.bytes.reader.as_ref().filter(|_| state.bytes.copy.is_none());
             reader.is_some_and(|it| self.view.cache.local.cached_bytes(it.object().id) < state.size)
         };
+        // Once the origin has lost the file, it can no longer say that the mount may read it.
+        let reader = inode.state.lock().bytes.reader.clone();
+        if let Some(reader) = reader
+            && reader.check_access().await.is_ok()
+        {
+            inode.stash();
+        }
         // A writer who holds the lock is making a copy already, or may be waiting for the caller.
         if is_at_risk()
             && let Ok(_turn) = inode.writing.try_lock()

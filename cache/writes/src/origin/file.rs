@@ -29,10 +29,8 @@ use crate::store::{Allocation, Caching, Close, Content, Intent, OpenFile, Positi
 /// for each transaction.
 const MAX_RECOPIED_BYTES: u64 = 1 << 20;
 
-/// The entry's word that says whether the origin has let the file be read.
-const HAS_READ: usize = 0;
 /// The entry's word with the two flags below.
-const FLAGS: usize = 1;
+const FLAGS: usize = 0;
 const IS_KEPT_WHOLE: u64 = 1;
 const HAS_FAILED: u64 = 2;
 
@@ -40,7 +38,7 @@ const HAS_FAILED: u64 = 2;
 pub struct StashedFile {
     /// The key of its inode.
     pub key: u64,
-    is_writer: bool,
+    pub is_writer: bool,
     caching: Caching,
 }
 
@@ -55,6 +53,7 @@ pub struct OriginFile {
     is_writer: bool,
     caching: Caching,
     is_kept_whole: AtomicBool,
+    has_read: AtomicBool,
     /// The error of the last write, if that failed.
     failure: Mutex<Option<Error>>,
     mapped_bytes: Counter,
@@ -118,15 +117,7 @@ impl OriginFile {
         entry: StashEntry,
         stashed: &StashedFile,
     ) -> Arc<Self> {
-        let mut state = inode.state.lock();
-        state.add_handle(stashed.is_writer, stashed.caching);
-        state
-            .bytes
-            .reader
-            .iter()
-            .filter(|_| entry.word(HAS_READ) != 0)
-            .for_each(|it| it.assume_access());
-        drop(state);
+        inode.state.lock().add_handle(stashed.is_writer, stashed.caching);
         Self::new(files, inode, entry, stashed)
     }
 
@@ -145,6 +136,7 @@ impl OriginFile {
             caching: stashed.caching,
             is_kept_whole: has_flag(IS_KEPT_WHOLE).into(),
             failure: has_flag(HAS_FAILED).then(failure).into(),
+            has_read: false.into(),
             mapped_bytes: Counter::default(),
             entry,
         })
@@ -245,10 +237,13 @@ impl OriginFile {
         copy.preserve(&stage, &range).await?;
         stage.may_overdraw = may_overdraw;
         stage.enter(Phase::Growing);
+        self.inode.state.lock().stash_changing(true);
         change(&mut stage, range.start).await?;
+        let mut state = self.inode.state.lock();
         if !range.is_empty() || stage.size() != old_size {
-            self.inode.state.lock().note_change(range.start.min(old_size), stage.size());
+            state.note_change(range.start.min(old_size), stage.size());
         }
+        state.stash_changing(false);
         Ok(())
     }
 }
@@ -307,8 +302,9 @@ impl OpenFile for OriginFile {
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>> {
         let pieces = Current(&self.files.applier().copies, &self.inode).read(offset, len).await?;
-        if !pieces.is_empty() {
-            self.entry.set_word(HAS_READ, 1);
+        // The first read may have been the check of access.
+        if !pieces.is_empty() && !self.has_read.swap(true, Ordering::Relaxed) {
+            self.inode.stash();
         }
         Ok(pieces)
     }

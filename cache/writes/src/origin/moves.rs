@@ -142,18 +142,21 @@ impl Mover<'_> {
             return self.rename_keys(from, to).await.map(|()| Vec::new());
         }
         let _turn = applier.at_origin.lock_all(&[from, to], Reach::Tree).await;
-        let Some(old) = link.stat(from).await? else {
+        let there = link.stat(from).await?;
+        let was_tried = self.queued.is_some() || applier.tree.lock().unsettled_moves.remove(from);
+        let Some(old) = there else {
             // An earlier attempt has done it, unless somebody else has removed the file.
             applier.view.catalog.outdate_all();
-            let serial = self.queued.ok_or(Errno::NOENT);
-            if inode.shape == Shape::File && serial.is_ok() {
+            if !was_tried {
+                return Err(Errno::NOENT.into());
+            } else if inode.shape == Shape::File {
                 applier.copies.follow_if_same(inode, to).await;
             }
-            self.finish(|_| ()).await;
-            if inode.is_directory() && serial.is_ok() {
+            self.finish(|tree| tree.rename(from, to)).await;
+            if inode.is_directory() {
                 self.follow_files_in(inode).await;
             }
-            return Ok(serial.map(|_| Vec::new())?);
+            return Ok(Vec::new());
         };
         let is_taken = self.is_taken(to, &old, inode, replaced).await?;
         let aside = is_taken.then(|| link.aside_path(to, CONFLICT, fastrand::u64(..)));

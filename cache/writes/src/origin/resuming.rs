@@ -18,7 +18,7 @@ use super::file::{OriginFile, StashedFile};
 use super::inode::{Inode, Presence, Unsaved};
 use super::pending::Order;
 use super::saving::Reason;
-use super::stashed::StashedInode;
+use super::stashed::{IS_CHANGING, StashedInode};
 use crate::inherited_names::{InheritedNames, MoveUnderWay};
 use crate::staging::{InheritedBytes, WorkingCopy};
 use crate::store::{OpenFiles, Shape};
@@ -61,16 +61,20 @@ impl<'a> Resumption<'a> {
             let subject = stashed.iter().find(|(_, inode)| inode.key == under_way.subject);
             let is_only_on_mount = subject.is_some_and(|(_, inode)| inode.is_only_on_mount());
             let has_happened = this.is_gone(under_way.from.as_ref(), is_only_on_mount).await;
-            this.names.settle(under_way, has_happened);
+            this.names.settle(under_way, has_happened == Some(true));
+            if has_happened.is_none() {
+                files.tree.lock().unsettled_moves.insert(under_way.from.clone().into());
+            }
         }
 
         let mut handles = stash.take::<StashedFile>();
         handles.retain(|(entry, _)| open_files.contains(&entry.id()));
-        let open_keys: HashSet<_> = handles.iter().map(|(_, file)| file.key).collect();
+        let mut has_writer = HashMap::new();
+        handles.iter().for_each(|(_, it)| *has_writer.entry(it.key).or_default() |= it.is_writer);
         let mut inodes = HashMap::new();
         for (entry, inode) in stashed {
             let (key, path) = (inode.key, this.names.paths(inode.key).first().cloned());
-            match this.restore(entry, inode, open_keys.contains(&key)).await {
+            match this.restore(entry, inode, has_writer.get(&key).copied()).await {
                 Ok(inode) => drop(inodes.insert(key, inode)),
                 Err(error) => tracing::error!(
                     file = ?files.view.name_of(&path.unwrap_or_default()),
@@ -102,18 +106,18 @@ impl<'a> Resumption<'a> {
         resumed
     }
 
-    /// Whether neither the journal nor the origin has anything at `path`.
-    async fn is_gone(&self, path: &Path, is_only_on_mount: bool) -> bool {
+    /// Whether neither the journal nor the origin has anything at `path`, if the origin answers.
+    async fn is_gone(&self, path: &Path, is_only_on_mount: bool) -> Option<bool> {
         let place = {
             let tree = self.files.tree.lock();
             if tree.names.get(path).is_some() {
-                return false;
+                return Some(false);
             }
             tree.queue.path_at_origin(path).filter(|_| !is_only_on_mount)
         };
-        let Some(place) = place else { return true };
+        let Some(place) = place else { return Some(true) };
         let answer = tokio::time::timeout(ANSWER_WITHIN, self.files.view.link.stat(&place)).await;
-        matches!(answer, Ok(Ok(None)))
+        Some(answer.ok()?.ok()?.is_none())
     }
 
     /// The journal's inode for the same file, if it has one.
@@ -136,11 +140,12 @@ impl<'a> Resumption<'a> {
         matches.into_iter().find(|inode| inode.state.lock().stashed.is_none())
     }
 
+    /// `has_writer` is `None` for a file that is not open.
     async fn restore(
         &mut self,
         entry: StashEntry,
         stashed: StashedInode,
-        is_open: bool,
+        has_writer: Option<bool>,
     ) -> Result<Arc<Inode>> {
         let (files, is_nameless) = (self.files, self.names.paths(stashed.key).is_empty());
         let new = || Inode::new(stashed.shape.clone(), stashed.attributes.into());
@@ -149,14 +154,17 @@ impl<'a> Resumption<'a> {
             files.tree.lock().queue.of_copy(id).next().and_then(|(_, it)| it.copy().cloned())
         });
         let is_unqueued = stashed.is_queued && journaled.is_none();
-        let is_unsaved = stashed.is_unsaved || is_unqueued;
-        // A copy that only repeats the origin's file may have gone to the cache.
+        let is_unsaved = stashed.is_unsaved || is_unqueued || entry.word(IS_CHANGING) != 0;
+        let is_open = has_writer.is_some();
         let is_needed = if is_nameless { is_open } else { is_unsaved };
-        let copy = match stashed.copy.filter(|_| is_needed && journaled.is_none()) {
-            Some(id) => {
-                let stage = self.bytes.resume(id, files.applier().copies.new_stage()).await?;
-                Some(WorkingCopy::new(stage))
-            }
+        // A copy that only repeats the origin's file spares a writer a download, unless it has just
+        // gone to the cache.
+        let is_wanted = (is_needed || has_writer == Some(true)) && journaled.is_none();
+        let copy = match stashed.copy.filter(|_| is_wanted) {
+            Some(id) => match self.bytes.resume(id, files.applier().copies.new_stage()).await {
+                Err(error) if is_needed => return Err(error),
+                stage => stage.ok().map(WorkingCopy::new),
+            },
             None => journaled.or(inode.state.lock().bytes.copy.clone()),
         };
         let size = match &copy {
@@ -169,14 +177,19 @@ impl<'a> Resumption<'a> {
 
         let mut tree = files.tree.lock();
         self.names.restore(stashed.key, &inode, &mut tree.names);
-        let (presence, read_from) = (stashed.presence, stashed.read_from.clone());
-        let place = read_from.map(PathBuf::from).or_else(|| tree.path_at_origin(&inode));
+        let (presence, has_access) = (stashed.presence, stashed.has_access);
+        let place =
+            stashed.read_from.clone().map(PathBuf::from).or_else(|| tree.path_at_origin(&inode));
         let is_queued = tree.queue.last_upload_of(&inode).is_some();
         let mut state = inode.state.lock();
         stashed.restore(entry, &mut state);
         if is_open && copy.is_none() {
             let (place, entry) = place.zip(state.remote.entry.as_ref()).ok_or(Error::Changed)?;
-            state.bytes.reader = Some(files.view.reader(&place, entry)?.into());
+            let reader = files.view.reader(&place, entry)?;
+            if has_access {
+                reader.assume_access();
+            }
+            state.bytes.reader = Some(reader.into());
         }
         let unsaved = Unsaved { since: Instant::now(), from: 0, order: Order::AfterAll };
         state.bytes.unsaved = Some(unsaved).filter(|_| is_unsaved && copy.is_some());
@@ -190,6 +203,7 @@ impl<'a> Resumption<'a> {
             tree.kept_directories.insert(&inode);
         }
         state.stash(&inode.shape);
+        state.stash_changing(false);
         drop(state);
         tree.note_links(&inode);
         Ok(inode)

@@ -8,7 +8,6 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use chrono::DateTime;
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::{Stash, StashEntry, Stashed};
 use tierio_link::Expected;
@@ -19,8 +18,11 @@ use tierio_types::xattrs::Xattrs;
 use super::inode::{AtOrigin, Inode, InodeState, Presence, Replaced};
 use crate::store::Shape;
 
-/// The entry's word with the time of a write since the entry was set, in nanoseconds, or zero.
+/// The entry's word with the time of a write since the entry was set.
 const WRITTEN_AT: usize = 0;
+/// The entry's word that says that the working copy is being changed, and so may differ from the
+/// origin's file although the entry says that all is saved.
+pub const IS_CHANGING: usize = 1;
 
 #[derive(Serialize, Deserialize)]
 pub struct StashedInode {
@@ -35,6 +37,8 @@ pub struct StashedInode {
     pub copy: Option<u64>,
     /// Where the origin had the file when it was last opened there.
     pub read_from: Option<OsString>,
+    /// The origin has let the mount read it, which it may not be able to say again.
+    pub has_access: bool,
     pub is_unsaved: bool,
     pub is_queued: bool,
     replaced: Option<(Option<u64>, StashedAttributes, Option<Arc<Xattrs>>, bool)>,
@@ -94,7 +98,9 @@ impl InodeState {
                 xattrs: remote.xattrs.clone(),
             },
             copy: bytes.copy.as_ref().map(|copy| copy.id),
-            read_from: bytes.reader.as_ref().map(|reader| reader.path().into()),
+            read_from: (bytes.reader.as_ref().filter(|_| bytes.copy.is_none()))
+                .map(|reader| reader.path().into()),
+            has_access: bytes.reader.as_ref().is_some_and(|reader| reader.has_access()),
             is_unsaved: bytes.unsaved.is_some(),
             is_queued: bytes.is_queued,
             replaced: (bytes.replaced.as_ref()).map(|old| {
@@ -116,9 +122,13 @@ impl InodeState {
         }
     }
 
+    pub fn stash_changing(&self, is_changing: bool) {
+        self.stashed.iter().for_each(|(_, entry)| entry.set_word(IS_CHANGING, is_changing.into()));
+    }
+
     /// Stashes a write that has changed nothing else. The working copy stashes its own size.
     pub fn stash_time_of_write(&self) {
-        let time = self.attributes.modified.timestamp_nanos_opt().unwrap_or(0).cast_unsigned();
+        let time = StashedAttributes::word_of_write(&self.attributes);
         self.stashed.iter().for_each(|(_, entry)| entry.set_word(WRITTEN_AT, time));
     }
 }
@@ -157,11 +167,7 @@ impl StashedInode {
         }
         (state.size, state.bytes.saved_size) = (self.size, self.saved_size);
         (state.attributes, state.links, state.xattrs) =
-            (self.attributes.into(), self.links, self.xattrs);
-        if let time @ 1.. = entry.word(WRITTEN_AT) {
-            let time = DateTime::from_timestamp_nanos(time.cast_signed());
-            (state.attributes.modified, state.attributes.changed) = (time, time);
-        }
+            (self.attributes.after_write(entry.word(WRITTEN_AT)), self.links, self.xattrs);
         state.bytes.replaced = self.replaced.map(|(size, attributes, xattrs, is_kept_whole)| {
             Replaced { size, attributes: attributes.into(), xattrs, is_kept_whole }.into()
         });

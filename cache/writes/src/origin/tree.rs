@@ -1,6 +1,6 @@
 //! All that a writable mount knows of an origin's names, under one lock. No I/O happens here.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -53,6 +53,8 @@ pub struct Tree {
     pub written: InodeSet,
     /// A bucket's directories that only this mount knows of, or keeps.
     pub kept_directories: InodeSet,
+    /// The sources of an earlier process's renames, of which it is not known whether they were made.
+    pub unsettled_moves: HashSet<PathBuf>,
     /// Inodes changed lately, kept alive so that they show their own times and not the origin's.
     recent: LruCache<usize, Arc<Inode>>,
     /// The inodes with hard links, by their device and number at the origin.
@@ -65,7 +67,7 @@ impl Tree {
         let (root, mut names) = (Inode::of(view.root.clone(), mounted_at), LiveNames::default());
         root.state.lock().kernel.id = Some(ROOT_INODE);
         names.insert(PathBuf::new(), &root);
-        let (queue, written, kept_directories, linked) = Default::default();
+        let (queue, written, kept_directories, unsettled_moves, linked) = Default::default();
         let (inodes, recent) = (Inodes::new(root, stash.clone()), LruCache::new(RECENT_INODES));
         Self {
             link,
@@ -76,6 +78,7 @@ impl Tree {
             queue,
             written,
             kept_directories,
+            unsettled_moves,
             recent,
             linked,
         }
@@ -135,6 +138,7 @@ impl Tree {
             }
             for (path, lost) in self.names.under(path) {
                 lost.state.lock().lost_name = Some(path);
+                lost.stash();
             }
             self.names.remove(path);
         }

@@ -76,7 +76,11 @@ impl Read for Socket {
 /// Connects to the node, which passes the connection on. Gives `None` if no node is there.
 pub fn connect_to_supervisor(cache_dir: &Path) -> io::Result<Option<UnixStream>> {
     match Socket::connect(cache_dir, Waiting::default()) {
-        Ok(Socket { mut stream, .. }) => stream.write_all(UPGRADE_GREETING).map(|()| Some(stream)),
+        Ok(Socket { mut stream, .. }) => {
+            // If this fails the node has hung up, which the caller sees as it reads.
+            let _ = stream.write_all(UPGRADE_GREETING);
+            Ok(Some(stream))
+        }
         Err(error) if is_absent(&error) => Ok(None),
         Err(error) => Err(error),
     }
