@@ -21,7 +21,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 	-W "ignore:Unknown config option"
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
-.PHONY: test-ceph test-packaging release-check check-aarch64 soak dist deb
+.PHONY: test-ceph test-old-kernel test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
 .PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python release-build
 
@@ -42,6 +42,10 @@ test-ceph: tools
 	@command -v radosgw ceph-mon ceph-osd >/dev/null || \
 		{ echo "Install Ceph first: apt-get install radosgw ceph-mon ceph-osd" >&2; exit 1; }
 	cargo test --locked --workspace $(RUNNER) -- --ignored on_ceph
+
+# Debian 12's own kernel cannot send FUSE requests again.
+test-old-kernel: tools
+	cargo test --locked --workspace $(RUNNER) -- --ignored linux_6_1
 
 soak: package
 	TIERIO_FSX_OPERATIONS=100000 $(MAKE) test ONLY=fsx

@@ -17,6 +17,10 @@ mod text;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tierio_io::allocator::NodeAllocator;
+
+#[global_allocator]
+static ALLOCATOR: NodeAllocator = NodeAllocator;
 
 fn main() -> ExitCode {
     match commands::run(cli::Cli::parse()) {

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use fuser::{Errno, ReplyData};
 use tierio_files::Piece;
+use tierio_io::arena::PAGE_BYTES;
 use tierio_types::counter::Counter;
 use tierio_types::error::Error;
 use tierio_types::timer::Timer;
@@ -60,6 +61,12 @@ impl MountCounters {
             Err(errno) => return reply.error(errno),
         };
         let slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
+        // If the process is killed while the kernel faults in a reply's pages, the read fails with
+        // `EIO` and is not sent again. Pages that a client or a predecessor wrote are not mapped yet.
+        for slice in &slices {
+            let pages = slice.iter().step_by(PAGE_BYTES).chain(slice.last());
+            std::hint::black_box(pages.fold(0, |all, byte| all | byte));
+        }
         self.served_bytes.add(slices.iter().map(|slice| slice.len()).sum());
         self.reads.note(asked.elapsed());
         reply.data_vectored(&slices);

@@ -13,8 +13,9 @@ use tokio::runtime::Handle;
 use crate::connection::KernelTerms;
 use crate::handle_tokens::HandleTokens;
 
-/// The largest write that the kernel may send. The kernel limits reads to the same size.
-pub const MAX_REQUEST_BYTES: u32 = 1 << 20;
+/// The largest write that the kernel may send. The kernel limits reads to the same size. It must
+/// agree with [`tierio_io::allocator::FUSE_REQUEST_BYTES`].
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The limit on the kernel's background requests. It is high because read-ahead on a stalled file
 /// counts against it, and must not hold up read-ahead on other files.
 const BACKGROUND_REQUESTS: u16 = 4096;

@@ -10,15 +10,13 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::io::{Errno, ioctl_fionbio};
+use tierio_io::allocator::FUSE_REQUEST_BYTES;
 use tierio_io::fuse;
 
 use crate::callers::is_told_to_stop;
-use crate::serving::MAX_REQUEST_BYTES;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const OPCODES_OF_READ_AND_WRITE: [u32; 2] = [15, 16];
-/// Room for a request's headers.
-const HEAD_BYTES: usize = 4096;
 
 /// It must be dropped before the mounts are served.
 pub struct StandIn(Option<(Sender<()>, JoinHandle<()>)>);
@@ -51,7 +49,8 @@ impl Drop for StandIn {
 
 /// Reads all queued requests, fails those of stopped callers, and queues the others again.
 fn free_stopped_callers(device: &OwnedFd) -> io::Result<()> {
-    let mut request = vec![0; MAX_REQUEST_BYTES as usize + HEAD_BYTES];
+    // Unlike zeros, ones make it resident. See `NodeAllocator` for why that matters.
+    let mut request = vec![1; FUSE_REQUEST_BYTES];
     ioctl_fionbio(device, true)?;
     while rustix::io::read(device, &mut request).is_ok() {
         // These are the offsets in a `fuse_in_header`.

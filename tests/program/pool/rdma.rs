@@ -20,7 +20,7 @@ fn the_guest_tests_pass_on_soft_roce() {
     guest.arg(std::env::current_exe().unwrap());
     let run = guest.args(["--ignored", "in_guest", "--test-threads", "1"]).output().unwrap();
     let log = String::from_utf8_lossy(&run.stdout) + String::from_utf8_lossy(&run.stderr);
-    assert!(run.status.success() && log.contains("test result: ok. 5 passed"), "{log}");
+    assert!(run.status.success() && log.contains("test result: ok. 4 passed"), "{log}");
 }
 
 /// Each node has the devices that are given for it. All but the last are storage servers.

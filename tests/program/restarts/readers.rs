@@ -176,13 +176,21 @@ fn a_direct_reader_carries_on_by_itself() {
     });
 }
 
-/// The guest has Debian's Linux 6.1.
 #[test]
-#[ignore = "the_guest_tests_pass_on_soft_roce runs it"]
-fn in_guest_a_kernel_that_cannot_resend_fails_only_the_calls_under_way() {
+#[ignore = "`make test-old-kernel` runs it"]
+fn linux_6_1_keeps_mounts_too() {
+    let mut guest = std::process::Command::new(repository().join("tools/rxe-vm"));
+    guest.env("RXE_VM_KERNEL", "linux-image-amd64").arg(std::env::current_exe().unwrap());
+    let log = succeed(guest.args(["--ignored", "a_kernel_that_cannot_resend"]));
+    assert!(log.contains("test result: ok. 1 passed"), "{log}");
+}
+
+#[test]
+#[ignore = "linux_6_1_keeps_mounts_too runs it"]
+fn a_kernel_that_cannot_resend_fails_only_the_calls_under_way() {
     let (world, bucket) = World::with_bucket();
     let bytes = bucket.put("f", 2 * MIB);
-    world.mount("s3://b", &["--disk", "0", "--memory", "32M"]);
+    world.mount("s3://b", &["--disk", "0", "--memory", "32M", "--timeout", "20s"]);
     let file = open_direct(&world.mnt.join("f")).unwrap();
     bucket.server.misbehave(|request| request.is_read().then_some(Fault::Stall));
     std::thread::scope(|scope| {
