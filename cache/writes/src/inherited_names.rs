@@ -4,7 +4,7 @@
 //! store too, and may have been cut short anywhere. So it is announced first, as a [`MoveUnderWay`].
 //! The successor asks the store whether it has happened, and puts all paths before or after it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,6 +24,8 @@ pub struct MoveUnderWay {
     pub to: Option<OsString>,
     /// The key of the file at `to`.
     pub replaced: Option<u64>,
+    /// The keys of all that was at `from` and under it. Others under `to` were there before.
+    movers: HashSet<u64>,
 }
 
 impl Stashed for MoveUnderWay {
@@ -40,7 +42,15 @@ impl MoveUnderWay {
     ) -> Option<StashEntry> {
         let key_at = |path| Some((*names.get(path)?).as_ref().key(stash));
         let (subject, replaced) = (key_at(from)?, to.and_then(key_at));
-        Some(stash.add(&Self { subject, from: from.into(), to: to.map(Into::into), replaced }))
+        let movers =
+            names.under(from).into_iter().map(|(_, it)| (*it).as_ref().key(stash)).collect();
+        Some(stash.add(&Self {
+            subject,
+            from: from.into(),
+            to: to.map(Into::into),
+            replaced,
+            movers,
+        }))
     }
 }
 
@@ -65,10 +75,13 @@ impl InheritedNames {
         let (loser, lost) =
             to.map_or((Some(under_way.subject), from), |to| (under_way.replaced, to));
         for (key, (_, paths)) in &mut self.0 {
+            if has_happened && !under_way.movers.contains(key) {
+                paths.retain(|path| !path.starts_with(lost));
+            }
             if Some(*key) == loser {
                 paths.retain(|path| path != lost);
                 paths.extend((!has_happened).then(|| lost.into()));
-            } else if let Some(to) = to {
+            } else if let Some(to) = to.filter(|_| has_happened || under_way.movers.contains(key)) {
                 let (old, new) = if has_happened { (from, to) } else { (to, from) };
                 for path in paths.iter_mut() {
                     *path = moved(path, old, new).unwrap_or(path.clone());
@@ -92,10 +105,10 @@ impl InheritedNames {
 mod tests {
     use super::*;
 
-    /// The paths of `old`, its child and `new`, after a kill that many steps into their rename.
-    fn settled(steps: usize, has_happened: bool) -> [Vec<PathBuf>; 3] {
+    /// The paths of `old`, `new` and a child of each, after a kill that many steps into their rename.
+    fn settled(steps: usize, has_happened: bool) -> [Vec<PathBuf>; 4] {
         let (stash, mut names) = (Stash::new().unwrap(), LiveNames::<Paths>::default());
-        let files = ["old", "old/child", "new"].map(|path| {
+        let files = ["old", "old/child", "new", "new/child"].map(|path| {
             let file = Arc::<Paths>::default();
             names.insert(path.into(), &file);
             file
@@ -122,8 +135,10 @@ mod tests {
     fn a_rename_that_was_cut_short_anywhere_ends_up_whole_or_undone() {
         let at = |path: &str| vec![PathBuf::from(path)];
         for steps in 0..=4 {
-            assert_eq!(settled(steps, true), [at("new"), at("new/child"), vec![]]);
-            assert_eq!(settled(steps, false), [at("old"), at("old/child"), at("new")]);
+            assert_eq!(settled(steps, true), [at("new"), at("new/child"), vec![], vec![]]);
+            assert_eq!(settled(steps, false)[..3], [at("old"), at("old/child"), at("new")]);
         }
+        // A rename onto a directory that is not empty fails, and must leave what is in there alone.
+        assert_eq!(settled(0, false)[3], at("new/child"));
     }
 }

@@ -23,7 +23,8 @@ fn loaders_writers_and_find_see_no_error_and_no_wrong_byte() {
         .iter()
         .for_each(|name| std::fs::create_dir(world.root.join(format!("{name}.origin"))).unwrap());
     bucket.put("written/.keep", 0);
-    world.mount("s3://b/models", &["--memory", "64M", "--disk", "48M", "--ttl", "1s"]);
+    // Half of the disk is four segments, the fewest in which pinned values can always be moved.
+    world.mount("s3://b/models", &["--memory", "64M", "--disk", "80M", "--ttl", "1s"]);
     world.run(&["mount", "through.origin", "through", "--write", "through"]);
     world.run(&["mount", "back.origin", "back", "--write", "back"]);
     world.run(&["mount", "s3://b/written", "bucket", "--write", "back"]);
