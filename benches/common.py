@@ -17,7 +17,7 @@ from typing import Any
 import numpy
 import tierio
 
-from .processes import awaiting_exit, child_of
+from .processes import await_exit, child_of
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 KEY_BYTES = 100
@@ -48,13 +48,14 @@ class Served:
     def kill(self) -> None:
         """Ends the whole node, as a failure of its machine does."""
         if self.process.poll() is None:
-            with awaiting_exit(self.pid):
-                self.process.kill()
+            serving = self.pid
+            self.process.kill()
+            await_exit(serving)
         self.process.wait()
 
     def crash(self) -> None:
-        with awaiting_exit(pid := self.pid):
-            os.kill(pid, signal.SIGKILL)
+        os.kill(serving := self.pid, signal.SIGKILL)
+        await_exit(serving)
 
     def resident_bytes(self) -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()

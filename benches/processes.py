@@ -1,9 +1,7 @@
 """A node is two processes: a supervisor, and the child that serves."""
 
-import os
-import select
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -13,14 +11,9 @@ def child_of(pid: int) -> int:
     return next((int(child) for text in lists for child in text.split()), pid)
 
 
-@contextmanager
-def awaiting_exit(pid: int) -> Iterator[None]:
-    """The block ends once the process has, which need not be a child of this one."""
-    pidfd = os.pidfd_open(pid)
-    try:
-        yield
-        poller = select.poll()
-        poller.register(pidfd, select.POLLIN)
-        poller.poll()
-    finally:
-        os.close(pidfd)
+def await_exit(pid: int) -> None:
+    """Waits for a process that need not be a child of this one, until its last thread has gone."""
+    status = Path(f"/proc/{pid}/status")
+    with suppress(FileNotFoundError, ProcessLookupError):
+        while "(zombie)" not in (text := status.read_text()) or "Threads:\t1\n" not in text:
+            time.sleep(0.001)
