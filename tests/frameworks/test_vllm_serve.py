@@ -33,6 +33,8 @@ from benches.bucket import bucket_environment, slow_bucket
 from benches.frameworks.vllm_on_cpu.server import CPU_ENVIRONMENT, StartFailed
 
 BLOCKS = 4
+# It is read now, since a fixture clears the settings from the environment.
+ROUNDS = int(os.environ.get("TIERIO_RESTART_ROUNDS", "10"))
 
 
 keys = partial(keys_in, "vllm")
@@ -83,12 +85,11 @@ def test_kv_outlasts_the_engine_and_the_node_at_any_mountpoint(serve, bucket, mo
 
 def test_crashes_and_upgrades_of_the_node_go_unnoticed(serve, bucket, mounts, tiny_llama):
     node, model = mounts.server, mounts.add("s3://models") / "llama"
-    wanted, rng = int(os.environ.get("TIERIO_RESTART_ROUNDS", "10")), random.Random(SEED)
-    has_answered, is_over = threading.Event(), threading.Event()
+    rng, has_answered, is_over = random.Random(SEED), threading.Event(), threading.Event()
 
     def disturb():
-        """From before the engine reads its weights, and `wanted` more times once it serves."""
-        left = wanted
+        """From before the engine reads its weights, and `ROUNDS` more times once it serves."""
+        left = ROUNDS
         while left and not is_over.wait(rng.uniform(0.2, 0.6)):
             rng.choice([node.crash, node.crash, node.upgrade])()
             left -= has_answered.is_set()

@@ -35,9 +35,13 @@ class Troubles(Structure):
 
 
 class Versions(Structure):
-    """Of a name with one writer: the last that was begun, and the oldest that may be read."""
+    """Of a name with one writer: the last that was begun, and the oldest that may be read.
 
-    _fields_ = [("begun", c_int64), ("floor", c_int64)]
+    A KV file is published only after its `close` has returned. So `closed` is the oldest that may
+    be read for as long as the count of its node's absences is still `absences`.
+    """
+
+    _fields_ = [("begun", c_int64), ("floor", c_int64), ("closed", c_int64), ("absences", c_int64)]
 
 
 class Client(Structure):

@@ -119,10 +119,15 @@ class KvFileWriter(Writer):
     MOUNT = "kv"
 
     def write(self, slot):
-        was_divided = self.board.division.watch()
+        was_divided, absence = self.board.division.watch(), self.troubles.absence
+        was_absent, absences = absence.watch(), absence.count
         try:
             versions = self.publish(slot)
-            versions.floor = versions.begun
+            versions.closed, versions.absences = versions.begun, absences
+            # A lookup waits until the file is published.
+            (self.folder / self.name_of(self.node, slot)).exists()
+            if not was_absent():
+                versions.floor = versions.begun
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -144,8 +149,10 @@ class KvFileWriter(Writer):
         owner, was_divided = self.rng.randrange(NODES), self.board.division.watch()
         name = self.name_of(owner, slot)
         versions = self.board.clients[self.peers[owner]].versions[slot]
-        floor = versions.floor
+        absences, closed, floor = versions.absences, versions.closed, versions.floor
         with contextlib.suppress(FileNotFoundError):
             data = (self.folder / name).read_bytes()
+            if absences % 2 == 0 and self.board.troubles[owner].absence.count == absences:
+                floor = max(floor, closed)
             content.check_value(name, data, 0 if was_divided() else floor, versions)
             self.count_check(data)

@@ -34,7 +34,8 @@ pub fn clone_device(device: impl AsFd) -> io::Result<OwnedFd> {
 /// Unregisters a backing file for passthrough. Handles that use it keep it.
 pub fn close_backing(device: impl AsFd, id: u32) -> io::Result<()> {
     // SAFETY: the call reads one 32-bit number.
-    Ok(unsafe { rustix::ioctl::ioctl(device, Setter::<BACKING_CLOSE, u32>::new(id))? })
+    unsafe { rustix::ioctl::ioctl(device, Setter::<BACKING_CLOSE, u32>::new(id)) }
+        .map_err(Into::into)
 }
 
 /// Makes a descriptor that a library owns refer to `device` instead.

@@ -41,7 +41,7 @@ pub struct StashedInode {
     pub has_access: bool,
     pub is_unsaved: bool,
     pub is_queued: bool,
-    replaced: Option<(Option<u64>, StashedAttributes, Option<Arc<Xattrs>>, bool)>,
+    replaced: Option<StashedReplaced>,
     pub presence: Presence,
     has_stale_pages: bool,
     lost_name: Option<OsString>,
@@ -56,6 +56,14 @@ struct StashedRemote {
     linked_as: Option<(u64, u64)>,
     access: Option<Access>,
     xattrs: Option<Arc<Xattrs>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StashedReplaced {
+    size: Option<u64>,
+    attributes: StashedAttributes,
+    xattrs: Option<Arc<Xattrs>>,
+    is_kept_whole: bool,
 }
 
 impl Stashed for StashedInode {
@@ -103,8 +111,11 @@ impl InodeState {
             has_access: bytes.reader.as_ref().is_some_and(|reader| reader.has_access()),
             is_unsaved: bytes.unsaved.is_some(),
             is_queued: bytes.is_queued,
-            replaced: (bytes.replaced.as_ref()).map(|old| {
-                (old.size, old.attributes.into(), old.xattrs.clone(), old.is_kept_whole)
+            replaced: (bytes.replaced.as_ref()).map(|old| StashedReplaced {
+                size: old.size,
+                attributes: old.attributes.into(),
+                xattrs: old.xattrs.clone(),
+                is_kept_whole: old.is_kept_whole,
             }),
             presence: self.presence,
             has_stale_pages: self.kernel.has_stale_pages,
@@ -168,9 +179,10 @@ impl StashedInode {
         (state.size, state.bytes.saved_size) = (self.size, self.saved_size);
         (state.attributes, state.links, state.xattrs) =
             (self.attributes.after_write(entry.word(WRITTEN_AT)), self.links, self.xattrs);
-        state.bytes.replaced = self.replaced.map(|(size, attributes, xattrs, is_kept_whole)| {
-            Replaced { size, attributes: attributes.into(), xattrs, is_kept_whole }.into()
-        });
+        state.bytes.replaced =
+            self.replaced.map(|StashedReplaced { size, attributes, xattrs, is_kept_whole }| {
+                Replaced { size, attributes: attributes.into(), xattrs, is_kept_whole }.into()
+            });
         (state.kernel.was_opened, state.kernel.has_stale_pages) = (true, self.has_stale_pages);
         (state.lost_name, state.diverted_to) =
             (self.lost_name.map(Into::into), self.diverted_to.map(Into::into));
