@@ -28,10 +28,15 @@ class Spell(Structure):
 
 
 class Troubles(Structure):
-    """What lets a node's clients see errors. No other fault may reach them, not even a crash or
-    an upgrade of the serving process. `absence` is that of the whole node."""
+    """What lets a node's clients see errors. No other fault may reach them. `absence` is that of
+    the whole node. The `replacement` of its serving process may fail nothing but a flush."""
 
-    _fields_ = [("absence", Spell), ("unwritable_disk", Spell), ("dead_disk", Spell)]
+    _fields_ = [
+        ("absence", Spell),
+        ("replacement", Spell),
+        ("unwritable_disk", Spell),
+        ("dead_disk", Spell),
+    ]
 
 
 class Versions(Structure):

@@ -139,10 +139,13 @@ def restart(node, cluster, rng):
 
 
 def crash_node(node, cluster, rng, seconds):
-    """Only the serving process goes, again and again, and that excuses no error."""
+    """Only the serving process goes, again and again."""
+    replacement = cluster.board.troubles[node.number].replacement
     for replace in rng.sample([node.served.crash, partial(node.command, "upgrade")] * 2, 4):
+        replacement.begin()
         replace()
         cluster.until(f"{node} serves again", lambda: ask(node, bool))
+        replacement.end()
         cluster.wait(seconds / 4)
     cluster.await_whole_pool()
 

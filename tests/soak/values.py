@@ -35,11 +35,12 @@ class KvClient(Client):
             self.board.troubles[node].absence.watch(),
             self.board.division.watch(),
         )
+        is_flush, was_replaced = 0.3 <= choice < 0.32, self.board.troubles[node].replacement.watch()
         try:
             kv = self.connection(node).kv("values")
             if choice < 0.3:
                 self.write(kv, slots)
-            elif choice < 0.32:
+            elif is_flush:
                 kv.flush()
             elif choice < 0.35:
                 kv.unpin_many(key_of(self.node, slot) for slot in range(KEYS))
@@ -49,10 +50,10 @@ class KvClient(Client):
             else:
                 self.read(kv, self.rng.randrange(NODES), slots)
         except tierio.Unavailable as error:
-            self.excuse(error, was_absent)
+            # A crash loses what a flush was to write, so that must not succeed.
+            self.excuse(error, was_absent, lambda: is_flush and was_replaced())
         except tierio.DiskError:
             # A flush tells of any member's fault since the last one, however long ago.
-            is_flush = 0.3 <= choice < 0.32
             # A change fails on a node that cannot reach a majority of the members.
             assert is_flush or (choice < 0.3 and was_divided()), "a call has failed for a disk"
             self.record.excused_errors += 1
