@@ -46,6 +46,8 @@ impl Stashed for StashedMount {
 pub struct Mounts {
     active: Vec<Active>,
     starting: Vec<PathBuf>,
+    /// A mount that began now could reach the kernel and never the supervisor.
+    is_handing_over: bool,
 }
 
 impl Mounts {
@@ -96,16 +98,18 @@ impl Node {
         self.users.lock().mounts.active.iter().map(|active| active.mount.clone()).collect()
     }
 
-    pub async fn until_none_is_starting(&self) {
+    /// Leaves new mounts to the successor, and waits for those that are being made.
+    pub async fn finish_mounting(&self) {
+        self.users.lock().mounts.is_handing_over = true;
         while !self.users.lock().mounts.starting.is_empty() {
             tokio::time::sleep(STARTS_LOOKED_AT_EVERY).await;
         }
     }
 
-    /// Gives `None` if the node is ending.
+    /// Gives `None` if this process is ending.
     pub fn begin_mount(self: &Arc<Self>, mountpoint: &Path) -> Result<Option<Starting>> {
         let mounts = &mut self.users.lock().mounts;
-        if !self.takes_users() {
+        if !self.takes_users() || mounts.is_handing_over {
             return Ok(None);
         }
         if mounts.starting.iter().any(|path| path == mountpoint) {

@@ -175,7 +175,7 @@ impl Node {
     /// since they are always ready for that.
     pub(super) async fn hand_over(&self) {
         tracing::info!("handing over to another program");
-        let _ = timeout(MOUNTS_START_WITHIN, self.until_none_is_starting()).await;
+        let _ = timeout(MOUNTS_START_WITHIN, self.finish_mounting()).await;
         let mounts = self.mounts();
         let views = mounts.iter().filter_map(|mount| mount.files.view());
         let saving = join_all(views.map(|view| view.catalog.remembered.save()));
