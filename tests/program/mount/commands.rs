@@ -30,17 +30,18 @@ fn mounts_share_one_node_and_one_copy_and_the_last_ends_it() {
 }
 
 #[test]
-fn the_buffers_of_idle_mounts_take_no_memory() {
+fn an_idle_mounts_buffers_take_memory_only_for_one_request_each() {
     let (world, _bucket) = World::with_bucket();
     world.mount("s3://b", &[]);
-    let with_one_kib = world.node_status("RssAnon:");
+    let (with_one_kib, threads) = (world.node_status("RssAnon:"), world.node_status("Threads:"));
     for name in ["m0", "m1", "m2", "m3", "m4", "m5", "m6", "m7"] {
         world.run(&["mount", "s3://b", name]);
         world.run(&["unmount", name]);
         world.run(&["mount", "s3://b", name]);
     }
-    // Each thread of a mount has a buffer of 16 MiB.
-    assert!(world.node_status("RssAnon:") < with_one_kib + 15 * 1024);
+    // Each thread of a mount has a buffer of 16 MiB, of which 1 MiB is made resident.
+    let resident_kib = (world.node_status("Threads:") - threads) * 1024;
+    assert!(world.node_status("RssAnon:") < with_one_kib + resident_kib + 15 * 1024);
 }
 
 #[test]
