@@ -71,7 +71,7 @@ fn a_foreground_mount_ends_on_a_signal_whoever_runs_its_node() {
             world.tierio(&["mount", "s3://b", "mnt", "--foreground"]).stderr(Stdio::null()),
         );
         eventually("it is mounted", || world.mounts().len() == 1 && world.mnt.read_dir().is_ok());
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        eventually("it awaits a signal", || mount.handles_interrupts());
         mount
     };
     let mut alone = foreground();
@@ -129,7 +129,7 @@ fn a_deleted_cache_directory_harms_neither_its_node_nor_the_next() {
     let (old, new) = (bucket.put("old", 3 * MIB), bucket.put("new", 3 * MIB));
     world.mount("s3://b", &[]);
     world.run(&["warm", "mnt/old"]);
-    std::thread::sleep(std::time::Duration::from_millis(500));
+    world.await_idle();
     std::fs::remove_dir_all(&world.cache).unwrap();
     assert_holds(&world.mnt.join("old"), &old);
     assert!(!world.cache.exists());

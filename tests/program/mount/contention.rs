@@ -18,8 +18,10 @@ fn commands_wait_for_one_that_holds_the_directory_and_does_not_answer_yet() {
         let lock = File::open(world.cache.join("node.lock")).unwrap();
         lock.lock().unwrap();
         let mut process = Process::start(world.tierio(&[command]).stdout(Stdio::null()));
-        std::thread::sleep(std::time::Duration::from_millis(500));
-        assert!(process.is_running(), "{command} has given up");
+        eventually("it pauses before another try", || {
+            assert!(process.is_running(), "{command} has given up");
+            process.describe("wchan").contains("nanosleep")
+        });
         lock.unlock().unwrap();
         process
     };

@@ -81,7 +81,7 @@ fn reading_headers_fetches_little() {
         assert_eq!(read_at(&file, 0, 8).unwrap(), bytes[..8]);
         assert_eq!(read_at(&file, 8, 50_000).unwrap(), bytes[8..50_008]);
     }
-    std::thread::sleep(Duration::from_millis(500));
+    world.await_idle();
     assert_eq!(bucket.server.sent_bytes(), 6 * MIB);
 
     let map_headers = "import mmap, sys\n\
@@ -89,7 +89,7 @@ fn reading_headers_fetches_little() {
         \tfile = open(path, 'rb')\n\
         \tmmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:500_000]";
     succeed(python(map_headers).args(shards.iter().map(|(name, _)| world.mnt.join(name))));
-    std::thread::sleep(Duration::from_millis(500));
+    world.await_idle();
     assert!(bucket.server.sent_bytes() <= 6 * 9 * MIB, "{}", bucket.server.sent_bytes() / MIB);
 }
 
@@ -170,19 +170,9 @@ fn an_idle_node_does_not_wake() {
     let bytes = bucket.put("f", 20 * MIB);
     world.mount("s3://b", &[]);
     assert_holds(&world.mnt.join("f"), &bytes);
-    let tasks = std::path::PathBuf::from(format!("/proc/{}/task", world.stat("/node/pid")));
-    let schedules = || {
-        let read = |task: String| std::fs::read_to_string(tasks.join(task).join("schedstat")).ok();
-        // The kernel keeps one io_uring worker, and wakes it every five seconds by itself.
-        let is_ours = |task: &String| {
-            std::fs::read(tasks.join(task).join("comm"))
-                .is_ok_and(|name| !name.starts_with(b"iou-wrk"))
-        };
-        names_in(&tasks).into_iter().filter(is_ours).map(read).collect::<Vec<_>>()
-    };
     eventually("no thread runs for five seconds", || {
-        let before = schedules();
+        let before = world.schedules();
         std::thread::sleep(Duration::from_secs(5));
-        schedules() == before
+        world.schedules() == before
     });
 }

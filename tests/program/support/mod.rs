@@ -153,6 +153,19 @@ impl Process {
         self.0.try_wait().unwrap().is_none()
     }
 
+    /// The text of one of its files in `/proc`.
+    pub fn describe(&self, file: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{file}", self.0.id())).unwrap()
+    }
+
+    /// Whether `SIGINT` would no longer simply end it.
+    pub fn handles_interrupts(&self) -> bool {
+        let status = self.describe("status");
+        let masks = status.lines().filter_map(|line| line.split_once(":\t"));
+        let mut masks = masks.filter(|(name, _)| ["SigBlk", "SigCgt"].contains(name));
+        masks.any(|(_, mask)| u64::from_str_radix(mask, 16).unwrap() & 2 != 0)
+    }
+
     #[track_caller]
     pub fn finish(&mut self) -> ExitStatus {
         eventually("the process ends", || !self.is_running());

@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 pub struct Watched {
-    pid: u64,
+    pub pid: u64,
     pidfd: OwnedFd,
     pub since: Instant,
 }

@@ -240,6 +240,30 @@ impl World {
         }
     }
 
+    /// Each of the serving process's threads, with its state and how long it has run.
+    pub fn schedules(&self) -> Vec<(bool, String)> {
+        let tasks =
+            PathBuf::from(format!("/proc/{}/task", self.nodes.borrow().last().unwrap()[1].pid));
+        let describe = |task: String| {
+            let read = |name| std::fs::read_to_string(tasks.join(&task).join(name)).ok();
+            // The kernel keeps one io_uring worker, and wakes it every five seconds by itself.
+            let stat = read("stat").filter(|stat| !stat.contains("(iou-wrk"))?;
+            Some((stat.contains(") S "), read("schedstat")?))
+        };
+        super::names_in(&tasks).into_iter().filter_map(describe).collect()
+    }
+
+    /// Returns once the node has done all that it is going to do unless it is prompted: every thread
+    /// sleeps, and none has run since the last look.
+    #[track_caller]
+    pub fn await_idle(&self) {
+        let mut before = Vec::new();
+        eventually("the node is idle", || {
+            let last = std::mem::replace(&mut before, self.schedules());
+            last == before && last.iter().all(|(is_asleep, _)| *is_asleep)
+        });
+    }
+
     pub fn has_node(&self) -> bool {
         File::open(self.cache.join("node.lock")).is_ok_and(|lock| lock.try_lock().is_err())
     }

@@ -103,12 +103,14 @@ fn the_rename_of_a_killed_process_does_not_undo_a_later_write() {
     let renamer = Process::start(renaming.current_dir(&mounted.world.mnt));
     eventually("its copy has begun", || bucket.held_writes() > 0);
     drop(renamer);
-    let path = mounted.path("f");
-    let writer = std::thread::spawn(move || write_and_close(&path, b"third").is_ok());
-    // An open that does not wait for the rename is over by then.
-    std::thread::sleep(std::time::Duration::from_millis(500));
+    let mut writing = python(
+        "import os; f = os.open('f', os.O_WRONLY | os.O_CREAT | os.O_TRUNC)\nos.write(f, b'third'); os.close(f)",
+    );
+    let mut writer = Process::start(writing.current_dir(&mounted.world.mnt));
+    eventually("it waits for the node", || writer.describe("wchan") == "request_wait_answer");
+    mounted.world.await_idle();
     bucket.release_writes();
-    assert!(writer.join().unwrap());
+    assert!(writer.finish().success());
     assert_eq!(mounted.stored("f").unwrap(), b"third");
     assert_eq!(bucket.keys(), ["f"]);
 }
