@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Waker};
 
 use fuser::{Errno, InitFlags, KernelConfig, ReplyStatfs, ReplyXattr};
+use tierio_io::allocator::FUSE_WRITE_BYTES;
 use tierio_types::entry::MAX_NAME_BYTES;
 use tierio_writes::Space;
 use tokio::runtime::Handle;
@@ -13,9 +14,6 @@ use tokio::runtime::Handle;
 use crate::connection::KernelTerms;
 use crate::handle_tokens::HandleTokens;
 
-/// The largest write that the kernel may send. The kernel limits reads to the same size. It must
-/// agree with [`tierio_io::allocator::FUSE_REQUEST_BYTES`].
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The limit on the kernel's background requests. It is high because read-ahead on a stalled file
 /// counts against it, and must not hold up read-ahead on other files.
 const BACKGROUND_REQUESTS: u16 = 4096;
@@ -63,7 +61,7 @@ impl Server {
         for capability in [InitFlags::FUSE_PARALLEL_DIROPS, InitFlags::FUSE_ASYNC_DIO] {
             let _ = config.add_capabilities(capability);
         }
-        let _ = config.set_max_write(MAX_REQUEST_BYTES);
+        let _ = config.set_max_write(FUSE_WRITE_BYTES);
         let _ = config.set_max_background(BACKGROUND_REQUESTS);
     }
 }

@@ -8,8 +8,10 @@ use crate::arena::PAGE_BYTES;
 
 /// The sizes of the buffers into which the FUSE library reads requests.
 const FUSE_BUFFER_BYTES: Range<usize> = 16 << 20..17 << 20;
-/// The largest request that the kernel sends, with its headers.
-pub const FUSE_REQUEST_BYTES: usize = (1 << 20) + PAGE_BYTES;
+/// The largest write that the kernel may send a mount. It limits reads to the same size.
+pub const FUSE_WRITE_BYTES: u32 = 1 << 20;
+/// The largest request, with its headers.
+pub const FUSE_REQUEST_BYTES: usize = FUSE_WRITE_BYTES as usize + PAGE_BYTES;
 
 /// The system's allocator, except that the used part of a FUSE buffer is resident from the start.
 ///
