@@ -14,6 +14,7 @@ use tierio_io::stash::Stash;
 use tierio_io::to_usize;
 use tierio_kv::handover::{self, Inheritance};
 use tierio_kv::{DeviceSettings, RecoveredKv};
+use tierio_pool::kv::PoolHandover;
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
 use tierio_store::memory::Memory;
@@ -44,6 +45,7 @@ pub struct Cache {
     /// The memory tier is that of the last process.
     pub has_inherited: bool,
     inheritance: Inheritance,
+    stash: Stash,
     pool_service: Option<Arc<PoolService>>,
     settings: CacheSettings,
 }
@@ -91,7 +93,7 @@ impl Cache {
         });
         let (directory, local) = (&settings.directory, found.start(memory.clone(), disk.clone()));
         let files = FileCache::new(directory, memory, disk.clone(), &local, settings.verify);
-        let writes = WriteArea::recover(directory, local.clone(), disk, stash)?;
+        let writes = WriteArea::recover(directory, local.clone(), disk, stash.clone())?;
         let kv = ReplicatedKv::new(local);
         let pool_service = settings.pool.clone().map(|pool| {
             let capacity_bytes = (settings.memory_bytes)
@@ -100,7 +102,17 @@ impl Cache {
             PoolService::new(pool, directory, capacity_bytes, nics, &files, &kv)
         });
         let loans = Loans::default();
-        Ok(Self { files, kv, writes, loans, has_inherited, inheritance, pool_service, settings })
+        Ok(Self {
+            files,
+            kv,
+            writes,
+            loans,
+            has_inherited,
+            inheritance,
+            stash,
+            pool_service,
+            settings,
+        })
     }
 
     /// A node that has a pool may still have no members to use, and only serve others.
@@ -112,12 +124,14 @@ impl Cache {
     pub fn join_pool(&self) -> io::Result<()> {
         self.inheritance.take_over(&self.kv.local)?;
         let directory = &self.settings.directory;
+        let inherited = self.stash.take::<PoolHandover>().pop().filter(|_| self.has_inherited);
+        let inherited = inherited.map(|(_, handover)| handover).unwrap_or_default();
         if let Some(pool) = self.pool() {
-            self.kv.start_replicating(directory, Some(pool))?;
+            self.kv.start_replicating(directory, Some(pool), inherited)?;
             return pool.start(directory);
         }
         if self.settings.serves_kv && tierio_pool::has_been_joined(directory) {
-            self.kv.start_replicating(directory, None)?;
+            self.kv.start_replicating(directory, None, inherited)?;
             tracing::warn!(
                 "this node has been in a pool and now has none; it may have values that the pool \
                  has replaced since, and the pool gets its changes once it is back"
@@ -129,7 +143,10 @@ impl Cache {
     /// Stops the cache for good, and gives what the next process needs to carry on with its memory.
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
-        handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await
+        let memory = handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await?;
+        // The entry must outlive this process.
+        std::mem::forget(self.kv.hand_over().map(|handover| self.stash.add(&handover)));
+        Ok(memory)
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.

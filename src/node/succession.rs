@@ -67,11 +67,10 @@ impl Stashed for Lineage {
     const KIND: [u8; 8] = *b"lineage ";
 }
 
-/// A number that changes whenever puts may have been lost, and the entry that keeps it. In a pool it
-/// always does, since the successor does not know which members a flush has to ask.
+/// A number that changes whenever puts may have been lost, and the entry that keeps it.
 pub fn lineage(stash: &Stash, cache: &Cache) -> StashEntry {
     let inherited = stash.take::<Lineage>().pop().map(|(entry, _)| entry);
-    let kept = inherited.filter(|_| cache.has_inherited && cache.pool().is_none());
+    let kept = inherited.filter(|_| cache.has_inherited);
     kept.unwrap_or_else(|| stash.add_with(&Lineage, [fastrand::u64(..), 0]))
 }
 

@@ -29,11 +29,12 @@ class Spell(Structure):
 
 class Troubles(Structure):
     """What lets a node's clients see errors. No other fault may reach them. `absence` is that of
-    the whole node. The `replacement` of its serving process may fail nothing but a flush."""
+    the whole node. A `crash` of its serving process fails nothing, but it loses unwritten values,
+    and a flush that is under way has to report that."""
 
     _fields_ = [
         ("absence", Spell),
-        ("replacement", Spell),
+        ("crash", Spell),
         ("unwritable_disk", Spell),
         ("dead_disk", Spell),
     ]
@@ -43,10 +44,10 @@ class Versions(Structure):
     """Of a name with one writer: the last that was begun, and the oldest that may be read.
 
     A KV file is published only after its `close` has returned. So `closed` is the oldest that may
-    be read for as long as the count of its node's absences is still `absences`.
+    be read for as long as its node has neither failed nor been cut off, which `outages` counts.
     """
 
-    _fields_ = [("begun", c_int64), ("floor", c_int64), ("closed", c_int64), ("absences", c_int64)]
+    _fields_ = [("begun", c_int64), ("floor", c_int64), ("closed", c_int64), ("outages", c_int64)]
 
 
 class Client(Structure):
@@ -64,7 +65,7 @@ class Client(Structure):
 class Board(Structure):
     _fields_ = [
         ("rest", Spell),
-        # While members cannot reach one another, gets may give older values.
+        # While members cannot reach one another, changes may be refused.
         ("division", Spell),
         ("is_ending", c_bool),
         ("troubles", Troubles * NODES),

@@ -140,12 +140,15 @@ def restart(node, cluster, rng):
 
 def crash_node(node, cluster, rng, seconds):
     """Only the serving process goes, again and again."""
-    replacement = cluster.board.troubles[node.number].replacement
-    for replace in rng.sample([node.served.crash, partial(node.command, "upgrade")] * 2, 4):
-        replacement.begin()
-        replace()
+    crash = cluster.board.troubles[node.number].crash
+    for is_upgrade in rng.sample([False, True] * 2, 4):
+        if is_upgrade:
+            node.command("upgrade")
+        else:
+            crash.begin()
+            node.served.crash()
         cluster.until(f"{node} serves again", lambda: ask(node, bool))
-        replacement.end()
+        crash.end()
         cluster.wait(seconds / 4)
     cluster.await_whole_pool()
 

@@ -35,7 +35,7 @@ class KvClient(Client):
             self.board.troubles[node].absence.watch(),
             self.board.division.watch(),
         )
-        is_flush, was_replaced = 0.3 <= choice < 0.32, self.board.troubles[node].replacement.watch()
+        is_flush, has_crashed = 0.3 <= choice < 0.32, self.board.troubles[node].crash.watch()
         try:
             kv = self.connection(node).kv("values")
             if choice < 0.3:
@@ -50,8 +50,8 @@ class KvClient(Client):
             else:
                 self.read(kv, self.rng.randrange(NODES), slots)
         except tierio.Unavailable as error:
-            # A crash loses what a flush was to write, so that must not succeed.
-            self.excuse(error, was_absent, lambda: is_flush and was_replaced())
+            reports_loss = is_flush and "recent puts may be lost" in str(error)
+            self.excuse(error, was_absent, lambda: reports_loss and has_crashed())
         except tierio.DiskError:
             # A flush tells of any member's fault since the last one, however long ago.
             # A change fails on a node that cannot reach a majority of the members.

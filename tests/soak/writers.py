@@ -119,14 +119,13 @@ class KvFileWriter(Writer):
     MOUNT = "kv"
 
     def write(self, slot):
-        was_divided, absence = self.board.division.watch(), self.troubles.absence
-        was_absent, absences = absence.watch(), absence.count
+        was_divided, outages = self.board.division.watch(), self.outages(self.node)
         try:
             versions = self.publish(slot)
-            versions.closed, versions.absences = versions.begun, absences
+            versions.closed, versions.outages = versions.begun, outages
             # A lookup waits until the file is published.
             (self.folder / self.name_of(self.node, slot)).exists()
-            if not was_absent():
+            if self.is_steady(self.node, outages):
                 versions.floor = versions.begun
         except FileNotFoundError:
             pass
@@ -135,6 +134,14 @@ class KvFileWriter(Writer):
             if error.errno != errno.EIO or not was_divided():
                 raise
             self.record.excused_errors += 1
+
+    def outages(self, node):
+        """A count that rises as the node fails or is cut off, or -1 while that lasts."""
+        counts = [self.board.troubles[node].absence.count, self.board.division.count]
+        return -1 if any(count % 2 for count in counts) else sum(counts)
+
+    def is_steady(self, node, outages):
+        return outages == self.outages(node) >= 0
 
     def sync(self, file):
         """It is a flush, which tells of any member's fault since the last one."""
@@ -146,13 +153,13 @@ class KvFileWriter(Writer):
             self.record.excused_errors += 1
 
     def read(self, slot):
-        owner, was_divided = self.rng.randrange(NODES), self.board.division.watch()
+        owner = self.rng.randrange(NODES)
         name = self.name_of(owner, slot)
         versions = self.board.clients[self.peers[owner]].versions[slot]
-        absences, closed, floor = versions.absences, versions.closed, versions.floor
+        outages, closed, floor = versions.outages, versions.closed, versions.floor
         with contextlib.suppress(FileNotFoundError):
             data = (self.folder / name).read_bytes()
-            if absences % 2 == 0 and self.board.troubles[owner].absence.count == absences:
+            if self.is_steady(owner, outages):
                 floor = max(floor, closed)
-            content.check_value(name, data, 0 if was_divided() else floor, versions)
+            content.check_value(name, data, floor, versions)
             self.count_check(data)

@@ -6,10 +6,10 @@
 use std::convert::Infallible;
 
 use tierio_local::wire::kv::Batch;
+use tierio_policy::Slot;
 use tierio_types::fingerprint::{fingerprint, seed_of};
 
 use crate::index::{KeyIndex, Now};
-use crate::policy::Slot;
 use crate::{KEYS_PER_STEP, Kv};
 
 impl Kv {

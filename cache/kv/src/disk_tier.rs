@@ -12,6 +12,7 @@ use tierio_io::on_thread;
 use tierio_io::shared_lock::SharedLock;
 use tierio_io::timeout::timeout_ignoring_pauses;
 use tierio_local::wire::kv::Refusal;
+use tierio_policy::RESERVED_SLOTS;
 use tierio_store::extents::{self, DeviceList, ExtentStore};
 use tierio_store::health::{Health, OVERDUE_AFTER};
 use tierio_store::mirror::Mirrors;
@@ -20,7 +21,6 @@ use tokio::sync::{Mutex, MutexGuard, OnceCell};
 use crate::KeyIndex;
 use crate::devices::{DeviceWatcher, Upkeep};
 use crate::disk::{Disk, LogSpace, Writer, only_in_memory};
-use crate::policy::RESERVED_SLOTS;
 
 /// All that is needed to start the disk, now or later.
 pub struct DiskSetup {

@@ -3,7 +3,7 @@
 //! A put copies a value into the arena and enters its key in the [`KeyIndex`]. From there a writer
 //! takes it to the log on the disk, and after that memory may drop it. A get lends the client the
 //! value in the arena, once it has been read back if need be. The larger of the two tiers holds
-//! every key, and a [`policy`] that learns from reuse says which key goes when that is full.
+//! every key, and a [policy](tierio_policy) that learns from reuse says which key goes when that is full.
 //!
 //! A value is whole or absent, and one that was replaced or deleted never comes back. The first
 //! holds because every read from the disk is checked. The second holds because a change is answered
@@ -28,7 +28,6 @@ mod load;
 mod memory;
 pub mod mounts;
 mod pending_closes;
-pub mod policy;
 mod put;
 mod quotas;
 mod recovery;
@@ -161,7 +160,7 @@ impl Kv {
 
     /// The next process knows of no change after the handover, so none may be confirmed. Whoever
     /// waits sees the node go, as in a crash.
-    async fn stall_if_handed_over(&self) {
+    pub async fn stall_if_handed_over(&self) {
         if self.is_handed_over.load(Ordering::SeqCst) {
             std::future::pending().await
         }

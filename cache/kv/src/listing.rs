@@ -2,10 +2,10 @@
 //! throughout a listing is in it.
 
 use tierio_local::wire::kv::ListedKey;
+use tierio_policy::Slot;
 
 use crate::Kv;
 use crate::index::Now;
-use crate::policy::Slot;
 
 /// Bounds both the time under the lock and the size of the answer.
 pub const SLOTS_PER_LISTING: Slot = 8192;

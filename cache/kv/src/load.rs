@@ -6,13 +6,13 @@ use std::time::Instant;
 use futures::FutureExt;
 use futures::future::Shared;
 use tierio_io::arena::{Draft, Lease};
+use tierio_policy::Slot;
 use tierio_store::extents::{Extents, Neighbours, ReadError};
 use tierio_types::usage::Tier;
 use tokio::sync::oneshot;
 
 use crate::Kv;
 use crate::index::KeyIndex;
-use crate::policy::Slot;
 
 #[derive(Clone)]
 pub enum Loaded {

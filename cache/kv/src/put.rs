@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use tierio_io::arena::{Draft, Heap, Runs};
 use tierio_local::wire::kv::{PutOutcome, PutRequest, Refusal};
+use tierio_policy::Slot;
 
 use crate::index::{Flag, KeyIndex, Lack, Need, Now, Parent, too_many_namespaces};
 use crate::memory::RoomWait;
-use crate::policy::Slot;
 use crate::{KEYS_PER_STEP, Kv};
 
 enum PutPlan {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tierio_io::shared_lock::{LockName, SharedLock};
+use tierio_policy::RESERVED_SLOTS;
 use tierio_store::extents::{
     DIRECTORY, DeviceId, DeviceList, ExtentStore, Log, SEGMENT_COST, device_of,
 };
@@ -19,7 +20,6 @@ use crate::disk::LogSpace;
 use crate::disk_tier::{DiskSetup, DiskTier};
 use crate::handover::InheritedKeys;
 use crate::index::{KeyIndex, Need, Now, Restoration, fingerprints_of_record};
-use crate::policy::RESERVED_SLOTS;
 use crate::{Kv, Quotas, quotas, window_bytes};
 
 /// What the disk and the devices hold, before the budget is known.
@@ -100,7 +100,8 @@ impl RecoveredKv {
             None => (None, None),
         };
         let Self { folder, mut index, health, daily_write_bytes, inherited, .. } = self;
-        if let Some(InheritedKeys { keys, values }) = inherited {
+        let left_unsynced = inherited.as_ref().and_then(|it| it.left_unsynced.clone());
+        if let Some(InheritedKeys { keys, values, .. }) = inherited {
             let store = disk.as_ref().map(|(_, store)| store);
             keys.restore(values, &mut index, |device| store.is_some_and(|it| it.is_up(device)));
             store.inspect(|store| store.ledger.write_soon());
@@ -116,7 +117,9 @@ impl RecoveredKv {
             why_no_disk,
         });
         if let Some((space, store)) = disk {
-            disk_tier.start(store, mirrors, space);
+            let disk = disk_tier.start(store, mirrors, space).clone();
+            *disk.left_unsynced.lock() = left_unsynced.map(Into::into);
+            tokio::spawn(async move { disk.allocator().await.restore_reserve().await });
         }
         let kv = Arc::new(Kv {
             pending_closes: Default::default(),

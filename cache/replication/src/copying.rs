@@ -71,7 +71,7 @@ impl Drop for Arriving<'_> {
 
 pub struct Copier<H: Host> {
     pub gossip: Gossip<H>,
-    pub unflushed: Unflushed<H::Route>,
+    pub unflushed: Unflushed,
     /// How long a member may be away before its values are copied again.
     pub repair_after: Duration,
     arriving: Mutex<BTreeSet<Arrival>>,
@@ -79,7 +79,7 @@ pub struct Copier<H: Host> {
 
 impl<H: Host> Copier<H> {
     pub fn new(gossip: Gossip<H>, repair_after: Duration) -> Self {
-        Self { gossip, unflushed: Unflushed::new(), repair_after, arriving: Mutex::default() }
+        Self { gossip, unflushed: Unflushed::default(), repair_after, arriving: Mutex::default() }
     }
 
     /// Offers this node's values to their replicas, and settles what becomes of them here. Gives
@@ -187,7 +187,7 @@ impl<H: Host> Copier<H> {
             let least_copies = positions.iter().map(|&position| outcomes[position].copies).min();
             let Some((route, copies)) = member.route.as_ref().zip(least_copies) else { continue };
             match urgency {
-                Urgency::Put => self.unflushed.note(since, route, copies),
+                Urgency::Put => self.unflushed.note(member.weight.id, since, copies),
                 Urgency::Background if Safeguard::FlushBeforeRelease.applies() => {
                     let flushing = self.gossip.host.flush(route, since);
                     flushes.push(async { (flushing.await, positions) });

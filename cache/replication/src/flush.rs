@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::gossip::each_at_once;
 use crate::host::Host;
 use crate::messages::Intact;
 
-#[derive(Clone)]
-struct Written<R> {
-    route: R,
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Written {
+    /// The member's id, by which it is found after either node has been upgraded.
+    member: u64,
     /// The member as it was before the first of those values.
     since: Intact,
     /// The fewest copies of any value that the member took. That many members must fail before one
@@ -20,59 +22,72 @@ struct Written<R> {
 }
 
 /// The members go by their instance.
-pub struct Unflushed<R>(Mutex<BTreeMap<u64, Written<R>>>);
+#[derive(Default)]
+pub struct Unflushed(Mutex<BTreeMap<u64, Written>>);
 
-impl<R: Clone> Unflushed<R> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    pub fn note(&self, since: Intact, route: &R, copies: usize) {
+impl Unflushed {
+    pub fn note(&self, member: u64, since: Intact, copies: usize) {
         let mut all = self.0.lock();
-        let first = || Written { route: route.clone(), since, least_copies: copies, serial: 0 };
-        let written = all.entry(since.instance).or_insert_with(first);
-        written.route = route.clone();
+        let first = Written { member, since, least_copies: copies, serial: 0 };
+        let written = all.entry(since.instance).or_insert(first);
         written.since.losses = since.losses.min(written.since.losses);
         written.least_copies = copies.min(written.least_copies);
         written.serial += 1;
     }
 
-    fn forget(&self, instance: u64, flushed: &Written<R>) {
-        let mut all = self.0.lock();
+    pub fn all(&self) -> Vec<Written> {
+        self.0.lock().values().copied().collect()
+    }
+
+    pub fn inherit(&self, all: Vec<Written>) {
+        all.into_iter().for_each(|one| self.note(one.member, one.since, one.least_copies));
+    }
+
+    fn forget(&self, flushed: Written) {
+        let (mut all, instance) = (self.0.lock(), flushed.since.instance);
         if all.get(&instance).is_some_and(|written| written.serial == flushed.serial) {
             all.remove(&instance);
         }
     }
 
     /// A failure is left for the next flush to report.
-    pub async fn flush_one(&self, host: &impl Host<Route = R>, instance: u64) {
-        let written = self.0.lock().get(&instance).cloned();
-        if let Some(written) = written
-            && host.flush(&written.route, written.since).await.is_ok()
-        {
-            self.forget(instance, &written);
-        }
+    pub async fn flush_one(&self, host: &impl Host, instance: u64) {
+        let written = self.0.lock().get(&instance).copied();
+        self.flush_each(host, Vec::from_iter(written), false).await;
     }
 
     /// Flushes the members, and fails if a value may have lost all its copies. With `is_reported`,
     /// that is said only once, as by `fsync`.
-    pub async fn flush(
-        &self,
-        host: &impl Host<Route = R>,
-        is_reported: bool,
-    ) -> Result<(), String> {
-        let all = self.0.lock().clone();
-        let flush = |(instance, written): (u64, Written<R>)| async move {
-            let outcome = host.flush(&written.route, written.since).await;
-            if outcome.is_ok() || is_reported {
-                self.forget(instance, &written);
-            }
-            outcome.err().map(|cause| (written.least_copies, cause))
-        };
-        let failures = each_at_once(all.into_iter().map(flush).collect()).await;
-        let failures = Vec::from_iter(failures.into_iter().flatten());
+    pub async fn flush(&self, host: &impl Host, is_reported: bool) -> Result<(), String> {
+        let failures = self.flush_each(host, self.all(), is_reported).await;
         let count = failures.len();
-        let loss = failures.into_iter().find(|&(least_copies, _)| least_copies <= count);
+        let loss = failures.into_iter().find(|(written, _)| written.least_copies <= count);
         loss.map_or(Ok(()), |(_, cause)| Err(cause))
+    }
+
+    /// Gives those that have failed, each with the cause.
+    async fn flush_each(
+        &self,
+        host: &impl Host,
+        all: Vec<Written>,
+        forgets_failures: bool,
+    ) -> Vec<(Written, String)> {
+        if all.is_empty() {
+            return Vec::new();
+        }
+        host.until_listed().await;
+        let members = host.listing().into_iter().flat_map(|listing| listing.members);
+        let routes = BTreeMap::from_iter(members.map(|one| (one.weight.id, one.route)));
+        let flush = async |written: Written| {
+            let outcome = match routes.get(&written.member) {
+                Some(Some(route)) => host.flush(route, written.since).await,
+                _ => Err("it is not in the pool".into()),
+            };
+            if outcome.is_ok() || forgets_failures {
+                self.forget(written);
+            }
+            outcome.err().map(|cause| (written, cause))
+        };
+        each_at_once(all.into_iter().map(flush).collect()).await.into_iter().flatten().collect()
     }
 }

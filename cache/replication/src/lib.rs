@@ -30,6 +30,7 @@
 mod copying;
 mod flush;
 mod gossip;
+mod handover;
 mod host;
 mod journal;
 mod majority;
@@ -49,8 +50,10 @@ mod uncommitted;
 mod voids;
 
 pub use gossip::{Screen, Ticket};
+pub use handover::Handover;
 pub use host::{Fetched, Host, Listed, Listing, Network, Settlement, Slot, Store};
 pub use journal::{Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Page, Saving};
+pub use majority::RETURNS_WITHIN;
 pub use messages::{
     Caller, Effect, Intact, Key, Offer, Pull, Pulled, Push, Pushed, Report, Reports, Taken, Write,
 };

@@ -5,10 +5,17 @@
 
 use std::time::Duration;
 
+use crate::gossip::Gossip;
+use crate::host::Host;
 use crate::safeguards::Safeguard;
 
+/// A member that has crashed or is being upgraded is back within this time. A call that cannot do
+/// without it waits so long, and so sees a pause instead of an error.
+pub const RETURNS_WITHIN: Duration = Duration::from_secs(3);
+const RETRY_EVERY: Duration = Duration::from_millis(50);
+
 /// Where a key's quorum is less than half of the members, reads share one round of pulls for this
-/// long. It is shorter than a writer takes to give up a silent member.
+/// long. So a writer tells all members there, and waits as long if a whole quorum may not know.
 pub fn lease_for(timeout: Duration) -> Duration {
     timeout.min(Duration::from_secs(1)) / 2
 }
@@ -26,12 +33,13 @@ impl Majority {
     }
 
     pub fn to_write(self) -> usize {
-        match self.listed.filter(|_| Safeguard::WriteToMajority.applies()) {
-            None => 0,
-            // Neither of two members can tell whether the other has died, and one must outlive that.
-            Some(2) => 1,
-            Some(listed) => listed / 2 + 1,
-        }
+        let listed = self.listed.filter(|_| Safeguard::WriteToMajority.applies());
+        listed.map_or(0, |listed| listed / 2 + 1)
+    }
+
+    /// Whether a key's quorum is too small for a read, which then rests on a [lease](lease_for).
+    pub fn needs_lease(self, replicas: usize) -> bool {
+        replicas + 1 < self.to_read()
     }
 
     /// Says why so many members are too few for a change, if they are.
@@ -45,5 +53,32 @@ impl Majority {
             "this node must reach {needed} of the pool's {listed} members and cannot; bring them \
              back, or take those that are gone for good out of --pool"
         )
+    }
+}
+
+/// One call's wait for members that have only just gone. See [`RETURNS_WITHIN`].
+pub struct Wait<'a, H: Host> {
+    gossip: &'a Gossip<H>,
+    /// This is fixed at the first failure, so that a member which keeps going cannot prolong it.
+    until: Option<Duration>,
+}
+
+impl<'a, H: Host> Wait<'a, H> {
+    pub fn for_members(gossip: &'a Gossip<H>) -> Self {
+        Self { gossip, until: None }
+    }
+
+    /// Call this after a failure. It pauses if the members may yet come back.
+    pub async fn is_worth_a_retry(&mut self) -> bool {
+        let (gossip, host) = (self.gossip, &self.gossip.host);
+        gossip.relist().await;
+        let from_loss = || gossip.peers().lost_member_at.map(|at| at + RETURNS_WITHIN);
+        let is_early =
+            host.now() < *self.until.get_or_insert_with(|| from_loss().unwrap_or_default());
+        if is_early {
+            host.sleep(RETRY_EVERY).await;
+            gossip.relist().await;
+        }
+        is_early
     }
 }

@@ -85,6 +85,8 @@ pub struct Peers<R> {
     pub majority: Majority,
     pub shifts: Shifts,
     pub listed_since: Option<Duration>,
+    /// When a member that was up was last found down, or found to have restarted.
+    pub lost_member_at: Option<Duration>,
     /// The last time that this node is known to have been running.
     awake_at: Option<Duration>,
     pub has_strangers: bool,
@@ -109,6 +111,7 @@ impl<R: Clone> Peers<R> {
             majority: Majority::default(),
             shifts: Shifts::default(),
             listed_since: None,
+            lost_member_at: None,
             awake_at: None,
             has_strangers: false,
             is_anyone_away: false,
@@ -145,6 +148,9 @@ impl<R: Clone> Peers<R> {
             }
         }
         let listed: BTreeSet<_> = up.iter().map(|member| member.instance).collect();
+        if self.ring.members.iter().any(|member| !listed.contains(&member.instance)) {
+            self.lost_member_at = Some(now);
+        }
         for (&instance, peer) in self.all.iter_mut().filter(|(one, _)| !listed.contains(one)) {
             peer.dialed = None;
             self.guests.insert(instance);

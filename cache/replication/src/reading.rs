@@ -11,7 +11,7 @@ use tierio_types::version::{KvVersion, Versioned};
 
 use crate::gossip::{Gossip, Ticket};
 use crate::host::Host;
-use crate::majority::lease_for;
+use crate::majority::{Majority, lease_for};
 use crate::messages::{Caller, Effect, Report, Reports};
 use crate::ring::{Member, Ring};
 use crate::safeguards::Safeguard;
@@ -122,10 +122,11 @@ impl<H: Host> Reader<'_, H> {
     ) -> Vec<Resolution<H::Details, H::Route>> {
         let (gossip, began) = (self.0, self.0.host.now());
         let mut ring = self.ring_to_read_under().await;
-        let needed = if is_immutable { 0 } else { gossip.peers().majority.to_read() };
+        let majority = if is_immutable { Majority::default() } else { gossip.peers().majority };
+        let needed = majority.to_read();
         let leased_since = began.saturating_sub(lease_for(gossip.timeout));
         // A change that was learnt after the answers would void them, and hide the new value too.
-        if ring.replicas + 1 < needed {
+        if majority.needs_lease(ring.replicas) {
             gossip.catch_up_with_half(leased_since).await;
             ring = self.ring_to_read_under().await;
         }

@@ -10,14 +10,15 @@ use tierio_types::version::KvVersion;
 
 use crate::copying::{Copier, Urgency};
 use crate::gossip::{Gossip, Screen, each_at_once};
+use crate::handover::{Handover, Predecessors};
 use crate::host::Host;
 use crate::journal::{Change, Journal};
+use crate::majority::Wait;
 use crate::messages::{
     Caller, Effect, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write,
 };
 use crate::reading::{Reader, Resolution};
 use crate::repair::{RepairState, Repairer};
-use crate::safeguards::Safeguard;
 use crate::telling::Teller;
 use crate::voids::Group;
 
@@ -61,18 +62,26 @@ pub struct Replicator<H: Host> {
     /// How many of this node's changes every member has.
     told_to_all: AtomicU64,
     own_changes: AtomicU64,
+    predecessors: Predecessors,
 }
 
 impl<H: Host> Replicator<H> {
-    pub fn new(host: Arc<H>, settings: &Settings, journal: Journal) -> Self {
-        let gossip = Gossip::new(host, settings, journal);
+    pub fn new(host: Arc<H>, settings: &Settings, journal: Journal, inherited: Handover) -> Self {
+        let copier = Copier::new(Gossip::new(host, settings, journal), settings.repair_after);
+        copier.unflushed.inherit(inherited.unflushed);
         let (repair, told_to_all, own_changes) = Default::default();
-        Self {
-            copier: Copier::new(gossip, settings.repair_after),
-            repair,
-            told_to_all,
-            own_changes,
-        }
+        Self { copier, repair, told_to_all, own_changes, predecessors: inherited.predecessors }
+    }
+
+    /// Call this once the node's values have been saved for the next process.
+    pub fn hand_over(&self) -> Handover {
+        let predecessors = self.predecessors.and(self.intact());
+        Handover { predecessors, unflushed: self.copier.unflushed.all() }
+    }
+
+    fn intact(&self) -> Intact {
+        let own = self.gossip().status();
+        Intact { instance: own.instance, losses: own.losses }
     }
 
     fn gossip(&self) -> &Gossip<H> {
@@ -157,7 +166,13 @@ impl<H: Host> Replicator<H> {
         purpose: H::Purpose,
         is_immutable: bool,
     ) -> Vec<Resolution<H::Details, H::Route>> {
-        Reader(self.gossip()).query(namespace, keys, purpose, is_immutable).await
+        let mut wait = Wait::for_members(self.gossip());
+        loop {
+            let found = Reader(self.gossip()).query(namespace, keys, purpose, is_immutable).await;
+            if !found.iter().any(|one| one.is_cut_off) || !wait.is_worth_a_retry().await {
+                return found;
+            }
+        }
     }
 
     /// Returns once this node's own copies in the namespace can be read without a query. From then
@@ -176,14 +191,21 @@ impl<H: Host> Replicator<H> {
         peers.majority.check(peers.ring.members.len())
     }
 
+    /// As [`Self::check_majority`], but waits for members that have only just gone.
+    pub async fn await_majority(&self) -> Result<(), String> {
+        let mut wait = Wait::for_members(self.gossip());
+        while self.check_majority().is_err() && wait.is_worth_a_retry().await {}
+        self.check_majority()
+    }
+
     /// Call this before a write that the resolutions are for, so that a refused one has no effect.
-    pub fn check_writable(
+    pub async fn check_writable(
         &self,
         resolutions: &[Resolution<H::Details, H::Route>],
     ) -> Result<(), String> {
-        match resolutions.iter().any(|one| one.is_read_only) {
+        match resolutions.iter().any(|one| one.is_cut_off) {
             true => Err(self.gossip().peers().majority.shortfall()),
-            false => Ok(()),
+            false => self.await_majority().await,
         }
     }
 
@@ -252,10 +274,10 @@ impl<H: Host> Replicator<H> {
         // That brings every peer's clock, so no value so far is newer than the change.
         let (gossip, began) = (self.gossip(), self.host().now());
         gossip.catch_up_with_all().await;
+        self.await_majority().await?;
         if !gossip.catch_up_with_half(began).await {
             return Err(gossip.peers().majority.shortfall());
         }
-        self.check_majority()?;
         let (fingerprint, group) = (fingerprint_of_namespace(namespace), Group::of(namespace));
         let version = self.host().next_version();
         let change = Change { fingerprint, version, group, is_clear: true };
@@ -285,13 +307,7 @@ impl<H: Host> Replicator<H> {
 
     /// Call this after a flush for another node. It fails if that node's values may have gone.
     pub fn check_nothing_lost(&self, since: Intact) -> Result<(), String> {
-        match self.gossip().status() {
-            own if own.instance != since.instance => Err("it has restarted".into()),
-            own if own.losses > since.losses && Safeguard::ReportLossToEachWriter.applies() => {
-                Err("it has lost values, as when a device leaves".into())
-            }
-            _ => Ok(()),
-        }
+        self.predecessors.check_nothing_lost(self.intact(), since)
     }
 
     /// From now on this node is no key's replica, and repair hands over all that it has.

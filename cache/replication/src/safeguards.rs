@@ -28,6 +28,8 @@ safeguards! {
     TellOtherViews,
     TellLocalReaders,
     TellAllAfterFailure,
+    TellLeasedReaders,
+    OutwaitLeases,
     Relay,
     ReadFromHalf,
     WriteToMajority,

@@ -8,6 +8,7 @@ use futures::future::join;
 use crate::gossip::{Gossip, each_at_once};
 use crate::host::Host;
 use crate::journal::{Change, Journal, Page, Run};
+use crate::majority::{Wait, lease_for};
 use crate::messages::{Push, Pushed};
 use crate::safeguards::Safeguard;
 use crate::voids::Groups;
@@ -32,12 +33,22 @@ impl<H: Host> Teller<'_, H> {
                 false => Ok(()),
             }
         };
-        let (saved, told) = join(saving, self.tell(changes, head)).await;
+        let telling = async {
+            let mut wait = Wait::for_members(gossip);
+            loop {
+                let told = self.tell(changes, head).await;
+                if told.is_ok() || !wait.is_worth_a_retry().await {
+                    return told;
+                }
+            }
+        };
+        let (saved, told) = join(saving, telling).await;
         told?;
         if gossip.peers().iter().any(|(_, peer)| peer.saved >= head) { Ok(()) } else { saved }
     }
 
     async fn tell(&self, changes: &[Change], head: u64) -> Result<(), String> {
+        let gossip = self.0;
         let groups = changes.iter().map(|one| Groups::only(one.group));
         let groups = groups.fold(Groups::default(), Groups::with);
         let (ring, majority, others, mut audience) = {
@@ -54,7 +65,10 @@ impl<H: Host> Teller<'_, H> {
                 .filter(|one| one.route.is_none() || peers.contains(&one.instance))
                 .count()
         };
-        let lacking = majority.to_write().saturating_sub(members_with(&audience));
+        let is_leased =
+            majority.needs_lease(ring.replicas) && Safeguard::TellLeasedReaders.applies();
+        let wanted = if is_leased { ring.members.len() } else { majority.to_write() };
+        let lacking = wanted.saturating_sub(members_with(&audience));
         let more = others.into_iter().filter(|one| !audience.contains(one)).take(lacking);
         audience.extend(Vec::from_iter(more));
         let (asked, mut told) = (members_with(&audience), self.push_to(audience, head, true).await);
@@ -75,7 +89,12 @@ impl<H: Host> Teller<'_, H> {
                 }
             }
         }
-        majority.check(members_with(&told))
+        majority.check(members_with(&told))?;
+        let untold = majority.listed.unwrap_or(0).saturating_sub(members_with(&told));
+        if is_leased && untold > ring.replicas && Safeguard::OutwaitLeases.applies() {
+            gossip.host.sleep(lease_for(gossip.timeout)).await;
+        }
+        Ok(())
     }
 
     /// Gives the peers that have answered.

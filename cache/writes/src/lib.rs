@@ -15,7 +15,6 @@ mod kv;
 mod live_names;
 mod origin;
 mod path_locks;
-mod staging;
 mod store;
 
 use std::collections::HashMap;
@@ -28,6 +27,8 @@ use tierio_files::View;
 use tierio_io::stash::Stash;
 use tierio_kv::Kv;
 use tierio_local::report::{OwedStats, OwedTo};
+use tierio_staging::Staging;
+pub use tierio_staging::{Allocation, InheritedBytes, copy_open_bytes, holds_owed_files};
 use tierio_store::mirror::Mirrors;
 
 pub use inodes::{InodeId, number_for};
@@ -35,11 +36,9 @@ pub use kv::KvFiles;
 pub use live_names::{LiveNames, Paths};
 use origin::Journal;
 pub use origin::OriginFiles;
-use staging::Staging;
-pub use staging::{InheritedBytes, copy_open_bytes, holds_owed_files};
 pub use store::{
-    Allocation, Caching, Close, Creation, Found, Intent, Name, Names, OpenFile, OpenFiles,
-    Position, Shape, Space, Stat, Store,
+    Caching, Close, Creation, Found, Intent, Name, Names, OpenFile, OpenFiles, Position, Shape,
+    Space, Stat, Store,
 };
 
 /// The room for files that are being written, and the journal of pending uploads.

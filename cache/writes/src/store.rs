@@ -12,14 +12,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use tierio_files::{Lendable, Piece, Reader};
+use tierio_files::{Lendable, Piece};
+use tierio_staging::{Allocation, InheritedBytes};
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Kind};
 use tierio_types::error::Result;
 use tierio_types::xattrs::Xattrs;
 
 use crate::inodes::InodeId;
-use crate::staging::InheritedBytes;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Shape {
@@ -68,20 +68,6 @@ pub type Name<'a> = (InodeId, &'a OsStr);
 /// An inode for the kernel, which will give it back with [`Store::forget`].
 pub type Found = (InodeId, Stat);
 
-/// Bytes that can be copied into a [`crate::staging::Stage`].
-#[async_trait]
-pub trait Content: Send + Sync {
-    fn size(&self) -> u64;
-
-    /// All `len` bytes at `offset`, or as many as there are.
-    async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>>;
-
-    /// The bytes in a form that a client can fetch by itself, if there is one.
-    fn lendable(&self) -> Option<Lendable> {
-        None
-    }
-}
-
 /// What an `open` asks for.
 #[derive(Clone, Copy)]
 pub struct Intent {
@@ -127,14 +113,6 @@ impl Position<'_> {
         };
         start..start.saturating_add(len as u64)
     }
-}
-
-/// What `fallocate` asks for.
-pub struct Allocation {
-    pub range: Range<u64>,
-    pub keeps_size: bool,
-    pub clears: bool,
-    pub reserves: bool,
 }
 
 /// The `close` of a process that has opened the file or written to it. More may follow.
@@ -283,15 +261,4 @@ pub trait Store: Send + Sync {
 
     /// Deals with the writers that are left when a mount ends. No write is taken after this.
     async fn stop_writers(&self);
-}
-
-#[async_trait]
-impl Content for Reader {
-    fn size(&self) -> u64 {
-        self.object().size
-    }
-
-    async fn read(&self, offset: u64, len: usize) -> Result<Vec<Piece>> {
-        Reader::read(self, offset, len).await
-    }
 }

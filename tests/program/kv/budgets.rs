@@ -126,3 +126,17 @@ fn a_node_that_mount_started_stays_for_its_kv_clients() {
     world.serve(&[]);
     assert_eq!(hits(&open(&world), 0..3, MIB), 3);
 }
+
+#[test]
+fn kv_keeps_its_free_segment_over_a_restart_and_can_still_move_pinned_values() {
+    let tiers = ["--memory", "32M", "--disk", "100M"];
+    let (world, kv) = served(&tiers);
+    fill(&kv, 0..200, MIB);
+    kv.flush().unwrap();
+    let before = world.stat("/kv/disk_bytes");
+    world.restart(Signal::KILL, &tiers);
+    eventually("it has as much as before", || world.stat("/kv/disk_bytes") >= before);
+    kv.pin_many(&Vec::from_iter(keys(0..200).into_iter().step_by(4))).unwrap();
+    fill(&kv, 200..300, MIB);
+    kv.flush().unwrap();
+}

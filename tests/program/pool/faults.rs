@@ -127,11 +127,11 @@ macro_rules! for_each_mishap {
 
 for_each_mishap!(fails_no_read, loses_no_flushed_value, brings_back_nothing_old);
 
-/// Two servers have 100 keys from their user, and then the second is killed.
+/// Three servers have 100 keys from their user, and then the second is killed.
 fn filled_with_a_server_down() -> (Cluster, tierio_sdk::Kv) {
-    let cluster = Cluster::on_loopback(3);
-    cluster[..2].iter().for_each(|server| server.start(&["--listen", &server.url()]));
-    let kv = cluster.start_user(2, 0..2, &[]).kv();
+    let cluster = Cluster::on_loopback(4);
+    cluster[..3].iter().for_each(|server| server.start(&["--listen", &server.url()]));
+    let kv = cluster.start_user(3, 0..3, &[]).kv();
     fill(&kv, 0..100, KIB);
     kv.flush().unwrap();
     cluster[1].kill();
@@ -142,34 +142,33 @@ fn filled_with_a_server_down() -> (Cluster, tierio_sdk::Kv) {
 fn a_member_is_told_what_it_missed_even_if_the_others_forget() {
     let (cluster, kv) = filled_with_a_server_down();
     kv.delete_many(&keys(0..100)).unwrap();
-    cluster[0].restart();
-    cluster[1].restart();
+    [0, 2, 1].iter().for_each(|&number| cluster[number].restart());
     eventually("it has dropped them", || cluster[1].stat("/kv/keys") == 0);
 }
 
 #[test]
 fn a_member_that_was_down_when_the_writer_started_is_told_too() {
     let (cluster, kv) = filled_with_a_server_down();
-    cluster[2].restart();
+    cluster[3].restart();
     kv.delete_many(&keys(0..100)).unwrap();
     cluster[1].restart();
     eventually("it has dropped them", || cluster[1].stat("/kv/keys") == 0);
-    eventually("nothing is owed", || cluster[2].stat("/pool/owed_changes") == 0);
+    eventually("nothing is owed", || cluster[3].stat("/pool/owed_changes") == 0);
 }
 
 #[test]
 fn a_member_that_never_answers_does_not_vouch_for_a_writers_old_copy() {
-    let cluster = Cluster::on_loopback(4);
-    cluster[0].start(&["--listen", &cluster[0].url()]);
-    for user in &cluster[2..] {
-        user.start(&["--pool", &cluster.list(0..2)]);
-        user.await_members(1);
+    let cluster = Cluster::on_loopback(5);
+    cluster[..2].iter().for_each(|server| server.start(&["--listen", &server.url()]));
+    for user in &cluster[3..] {
+        user.start(&["--pool", &cluster.list(0..3)]);
+        user.await_members(2);
     }
-    fill(&cluster[2].kv(), 0..8, KIB);
-    cluster[3].kv().delete_many(&keys(0..8)).unwrap();
-    cluster[0].restart();
-    cluster[2].await_members(1);
-    assert_eq!(hits(&cluster[2].kv(), 0..8, KIB), 0);
+    fill(&cluster[3].kv(), 0..16, KIB);
+    cluster[4].kv().delete_many(&keys(0..16)).unwrap();
+    cluster[..2].iter().for_each(Node::restart);
+    cluster[3].await_members(2);
+    assert_eq!(hits(&cluster[3].kv(), 0..16, KIB), 0);
 }
 
 #[test]

@@ -21,8 +21,8 @@ fn a_hit_on_the_node_itself_asks_no_other() {
 
 #[test]
 fn a_node_that_was_paused_catches_up_before_it_reads_its_own_copies() {
-    let cluster = Cluster::on_loopback(2).impatient();
-    cluster.start_members(0..2, &["--replicas", "2"]);
+    let cluster = Cluster::on_loopback(3).impatient();
+    cluster.start_members(0..3, &["--replicas", "3"]);
     let reader = cluster[1].kv().immutable();
     fill(&reader, 0..20, KIB);
     assert_eq!(hits(&reader, 0..20, KIB), 20);

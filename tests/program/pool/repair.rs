@@ -164,7 +164,7 @@ fn a_drain_says_what_the_others_have_no_room_for() {
         node.start(&["--listen", &node.url(), "--pool", &list, "--disk", "0", "--memory", memory]);
     };
     join(&cluster[0], "128M");
-    fill(&cluster[0].kv(), 0..1, 40 * MIB);
+    fill(&cluster[0].kv().immutable(), 0..1, 40 * MIB);
     join(&cluster[1], "32M");
     cluster[0].await_members(2);
     cluster[0].refused(&["pool", "drain"], &["not taken 1 of its values", "room"]);

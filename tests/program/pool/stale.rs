@@ -1,6 +1,7 @@
 //! The ways by which an old value could come back. `tierio-replication` simulates many more.
 
 use std::fs;
+use std::io::Write;
 
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -149,8 +150,8 @@ fn a_value_that_only_its_writer_has_goes_when_another_node_changes_its_key() {
 
 #[test]
 fn a_member_that_has_missed_more_than_the_pool_remembers_drops_that_namespace() {
-    let cluster = Cluster::on_loopback(2);
-    cluster.start_members(0..2, &[]);
+    let cluster = Cluster::on_loopback(3);
+    cluster.start_members(0..3, &[]);
     let other = crate::kv::connect(&cluster[0]).kv("other").unwrap();
     other.put_many(&keys(0..200), &[b"value"; 200], &Default::default()).unwrap();
     fill(&cluster[0].kv(), 0..200, KIB);
@@ -160,11 +161,10 @@ fn a_member_that_has_missed_more_than_the_pool_remembers_drops_that_namespace() 
     for start in [1000, 200_000] {
         cluster[0].kv().delete_many(&keys(start..start + 140_000)).unwrap();
     }
-    cluster[0].restart();
-    cluster[1].restart();
+    [0, 2, 1].iter().for_each(|&number| cluster[number].restart());
     assert_none_is_old(&cluster[1]);
     cluster[1].await_logged("has forgotten changes that this node missed");
-    cluster[0].await_members(2);
+    cluster[0].await_members(3);
     assert_eq!(other.longest_prefix(&keys(0..200)).unwrap(), 200);
 }
 
@@ -201,4 +201,22 @@ fn a_clear_empties_the_namespace_on_every_node_also_on_one_that_is_away() {
     let listed = cluster[2].kv().list("").unwrap();
     assert_eq!(Vec::from_iter(listed.iter().map(|one| one.len)), [2 * KIB]);
     assert_eq!(cluster[2].run(&["kv", "get", "other", "key"]), "stays");
+}
+
+#[test]
+fn neither_of_two_members_that_are_parted_takes_a_change_and_both_still_read() {
+    let cluster = Cluster::on_bridge(2).impatient();
+    cluster.start_members(0..2, &["--replicas", "2"]);
+    fill(&cluster[0].kv(), 0..20, KIB);
+    cluster[0].mount("kv://model", &[]);
+    let mut file = fs::File::create(cluster[0].mnt.join("key-0")).unwrap();
+    file.write_all(b"new").unwrap();
+
+    cluster[1].cut_off();
+    assert_eq!(nix::unistd::close(file), Err(nix::errno::Errno::EIO));
+    for node in cluster.iter() {
+        let error = node.kv().put("key-1", b"new").unwrap_err();
+        assert!(error.to_string().contains("2 of the pool's 2 members"), "{error}");
+        assert_eq!(hits(&node.kv(), 0..20, KIB), 20);
+    }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tierio_io::on_thread;
 use tierio_local::wire::devices::Class;
+use tierio_policy::Slot;
 use tierio_store::extents::{DIRECTORY, Device, DeviceId, SegmentId};
 use tierio_types::counter::Counter;
 use tierio_types::version::Role;
@@ -14,7 +15,6 @@ use tokio::task::JoinHandle;
 
 use crate::disk::{Disk, Move, ReclaimFor, WriteClass};
 use crate::index::{Flag, KeyIndex};
-use crate::policy::Slot;
 
 /// How many passes a drain makes. A value that changes during its move is retried in the next.
 const ROUNDS: usize = 3;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tierio_io::on_thread;
+use tierio_policy::Slot;
 use tierio_store::extents::{Device, Scanned, device_of};
 use tierio_store::placements::{Placement, Standing};
 use tierio_types::clock::Instant;
 
 use crate::disk::Disk;
 use crate::index::{KeyIndex, Now, fingerprints_of_record};
-use crate::policy::Slot;
 
 /// Idle devices are probed this often, so that lookups stop promising what a dead one held.
 const PROBES_APART: Duration = Duration::from_secs(3);

@@ -25,13 +25,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tierio_io::shared_lock::{SharedGuard, SharedLock};
 use tierio_local::wire::devices::Class;
+use tierio_policy::Slot;
 use tierio_store::extents::{DeviceId, Extent, ExtentStore, SEGMENT_BYTES, device_of};
 use tierio_store::mirror::Mirrors;
 use tierio_types::counter::Counter;
 use tokio::sync::{Notify, watch};
 
 use crate::index::{Flag, KeyIndex};
-use crate::policy::Slot;
 pub use allocator::{Allocator, devices_are_full, wanted_segments};
 pub use cleaner::Cleaner;
 pub use commit::WriteClass;

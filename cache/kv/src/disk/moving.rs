@@ -5,6 +5,7 @@ use std::io;
 
 use bytes::Bytes;
 use tierio_io::arena::MAX_SMALL_BYTES;
+use tierio_policy::Slot;
 use tierio_store::extents::{
     Commit, DIRECTORY, DeviceId, Extent, Extents, ReadError, RecordAt, SEGMENT_BYTES, SegmentId,
     Source,
@@ -16,7 +17,6 @@ use super::commit::{PendingCommit, Placed};
 use super::records::{EXTENT_BYTES, KeyLabel};
 use super::{Allocator, Disk, ReclaimFor, WriteClass, devices_are_full};
 use crate::index::KeyIndex;
-use crate::policy::Slot;
 
 struct Survivor {
     slot: Slot,

@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use tierio_io::arena::Lease;
+use tierio_policy::Slot;
 use tierio_store::extents::{Commit, Extents, FileFields, Record, RecordAt, Source};
 use tierio_store::placements::{Placement, disk_bytes};
 use tierio_types::version::Tag;
 
 use super::commit::Placed;
 use crate::index::{Flag, KeyIndex};
-use crate::policy::Slot;
 
 const MAX_COMMIT_VALUES: usize = 8192;
 const MAX_COMMIT_LABEL_BYTES: usize = 256 << 10;

@@ -103,6 +103,19 @@ impl Allocator<'_> {
         Ok(())
     }
 
+    /// A free segment has no summary, so a restart forgets it. Files would then take its room, and
+    /// with a pinned value in each of the others, none could be reclaimed.
+    pub async fn restore_reserve(&mut self) {
+        let disk = self.disk;
+        let Some(mirrors) = disk.mirrors.as_ref().filter(|_| disk.device_segments() == 0) else {
+            return;
+        };
+        if self.space.log.free_segments(OWN_FILE) == 0 && reserve_bytes(self.space.held() + 1) > 0 {
+            // The next commit meets the same failure, and reports it.
+            let _ = self.grow(mirrors).await;
+        }
+    }
+
     async fn grow(&mut self, mirrors: &Arc<Mirrors>) -> io::Result<bool> {
         let disk = self.disk;
         if disk.store.health.is_full() || !mirrors.lend(SEGMENT_COST).await {

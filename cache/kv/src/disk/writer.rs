@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tierio_io::arena::MAX_SMALL_BYTES;
+use tierio_policy::Slot;
 use tierio_store::extents::{Commit, RecordAt, SEGMENT_BYTES};
 use tokio::task::JoinSet;
 
 use super::commit::{PendingCommit, Placed};
 use super::records::{OutgoingValue, Relabel, Setback};
 use super::{Cleaner, Disk, ReclaimFor, WriteClass};
-use crate::policy::Slot;
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
 /// How long the writer waits for more values to write together. Each commit pads its data and its

@@ -14,6 +14,7 @@
 mod tests;
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -58,6 +59,8 @@ struct Snapshot {
     in_use: RangeSet,
     blocks: Vec<SavedBlock>,
     keys: SavedKeys,
+    /// A device that has left with unsynced values, of which no flush has told yet.
+    left_unsynced: Option<OsString>,
 }
 
 /// Stops KV and the memory tier for good. `loans` is the room that clients may still be copying.
@@ -96,8 +99,10 @@ pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedF
             descriptors.push(descriptor.try_clone()?);
         }
     }
-    let snapshot =
-        Snapshot { reserved_bytes: heap.reserved_bytes(), quarantines, in_use, blocks, keys };
+    let left_unsynced =
+        kv.disk().and_then(|disk| disk.left_unsynced.lock().clone()).map(Into::into);
+    let reserved_bytes = heap.reserved_bytes();
+    let snapshot = Snapshot { reserved_bytes, quarantines, in_use, blocks, keys, left_unsynced };
     let version = HANDOVER_VERSION.to_le_bytes().to_vec();
     file.write_all(&postcard::to_extend(&snapshot, version).map_err(io::Error::other)?)?;
 
@@ -112,6 +117,7 @@ pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedF
 pub struct InheritedKeys {
     pub(crate) keys: SavedKeys,
     pub(crate) values: Vec<Stored>,
+    pub(crate) left_unsynced: Option<OsString>,
 }
 
 /// The snapshot that a process was started with, if any.
@@ -172,7 +178,7 @@ impl Snapshot {
         memory: &Memory,
         mut descriptors: impl ExactSizeIterator<Item = OwnedFd>,
     ) -> io::Result<InheritedKeys> {
-        let Self { reserved_bytes, quarantines, in_use, blocks, keys } = self;
+        let Self { reserved_bytes, quarantines, in_use, blocks, keys, left_unsynced } = self;
         if memory.values.reserved_bytes() > reserved_bytes {
             return Err(io::Error::other("the pool's NICs now need a part of it"));
         }
@@ -195,6 +201,6 @@ impl Snapshot {
             let on_disk = if is_on_disk { OnDisk::Yes } else { OnDisk::No };
             memory.insert(key, Arc::new(buffer), on_disk, false);
         }
-        Ok(InheritedKeys { keys, values })
+        Ok(InheritedKeys { keys, values, left_unsynced })
     }
 }

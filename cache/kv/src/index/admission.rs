@@ -1,10 +1,10 @@
 //! Letting a key into the index, whoever brings it: a put, a file or another node. It has to fit
 //! its namespace's quota and the index's own limit, and other keys are evicted for that.
 
+use tierio_policy::Slot;
 use tierio_types::fingerprint::fingerprint_in;
 
 use super::{Flag, KeyIndex, Need, Now};
-use crate::policy::Slot;
 
 /// The index is outside the arena. It may take half the arena's size, within these bounds.
 const INDEX_BYTES: (usize, usize) = (512 << 20, 256 << 30);

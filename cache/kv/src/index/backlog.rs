@@ -7,9 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tierio_io::arena::Heap;
+use tierio_policy::Slot;
 use tierio_store::placements::Placement;
-
-use crate::policy::Slot;
 
 #[derive(Default)]
 pub struct Backlog {

@@ -7,11 +7,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use tierio_local::wire::kv::MAX_KEY_BYTES;
+use tierio_policy::Slot;
 use tierio_store::open_objects::OpenObjects;
 use tierio_types::load::LoadId;
 use tierio_types::object::{BlockKey, Object, ObjectId};
-
-use crate::policy::Slot;
 
 pub const BLOCKS: &str = "\0blocks";
 const NAME_AT: usize = 32;

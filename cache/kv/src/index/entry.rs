@@ -4,11 +4,11 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use tierio_io::arena::{Lease, Stored};
+use tierio_policy::{Group, Slot};
 use tierio_types::clock::{Instant, now_ms};
 
 use super::keys::KeyAt;
 use super::residents::Residence;
-use crate::policy::{Group, Slot};
 
 /// A lookup holds a key for at least this many seconds, and less than one more.
 pub const HOLD_SECONDS: u32 = 5;

@@ -3,9 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use tierio_policy::Slot;
 use tokio::sync::Notify;
-
-use crate::policy::Slot;
 
 const SLOTS_PER_STRETCH: u32 = 4096;
 

@@ -1,11 +1,11 @@
 //! Following the keys of mounted namespaces, so that they show as files. See [`crate::mounts`].
 
+use tierio_policy::{Group, Slot};
 use tierio_types::attributes::Attributes;
 
 use super::{KeyIndex, VersionedValue};
 use crate::mounts::spelling::path_of;
 use crate::mounts::{MountedNamespace, ValueStamp};
-use crate::policy::{Group, Slot};
 
 impl KeyIndex {
     /// The caller then shows [`Self::list_key`] each key that the namespace has. With `keeps`, no

@@ -10,13 +10,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::{Runs, Stored};
+use tierio_policy::{Group, Seniority, Slot};
 use tierio_store::extents::{DeviceId, Extents, FileFields, RecordAt, SegmentId, device_of};
 use tierio_store::placements::{FormerRecord, Placement};
 use tierio_types::clock::Instant;
 use tierio_types::version::{KvVersion, Tag};
 
 use super::KeyIndex;
-use crate::policy::{Group, Seniority, Slot};
 
 #[derive(Serialize, Deserialize)]
 struct SavedKey {

@@ -1,12 +1,12 @@
 //! Values in memory: finding room for one, lending it, and taking one in from the disk.
 
 use tierio_io::arena::{Draft, Heap, Lease, Shortage};
+use tierio_policy::Slot;
 
 use super::residents::List;
 use super::{Flag, KeyIndex, Need};
 use crate::KEYS_PER_STEP;
 use crate::load::Loading;
-use crate::policy::Slot;
 
 /// Why there is no memory for a value.
 #[derive(Clone, Copy, PartialEq)]

@@ -34,11 +34,11 @@ use std::ops::{Index, Range};
 use std::sync::Arc;
 
 use tierio_io::arena::{Draft, Heap};
+use tierio_policy::{Group, Policy, Slot};
 use tierio_store::placements::{Placement, Placements};
 use tierio_types::version::KvVersion;
 
 use crate::mounts::MountedNamespaces;
-use crate::policy::{Group, Policy, Slot};
 use crate::watches::LossWatches;
 pub use admission::Parent;
 use backlog::Backlog;

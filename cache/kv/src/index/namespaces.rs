@@ -5,9 +5,8 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use tierio_local::wire::kv::Refusal;
+use tierio_policy::Group;
 use tierio_types::fingerprint::seed_of;
-
-use crate::policy::Group;
 
 const MAX_NAMESPACES: usize = 4096;
 

@@ -5,9 +5,10 @@
 
 use std::collections::BTreeSet;
 
+use tierio_policy::{Group, Slot};
+
 use super::entry::{Flag, KeyEntry};
 use super::retention::slots_of;
-use crate::policy::{Group, Slot};
 
 #[derive(Default)]
 pub struct Orphans(BTreeSet<(Group, Slot)>);

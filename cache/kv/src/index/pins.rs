@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use tierio_policy::Slot;
+
 use super::{Flag, KeyIndex, Need, Now};
-use crate::policy::Slot;
 
 /// Tells the pinning of one key from that of a later key in the same slot.
 type PinId = u64;

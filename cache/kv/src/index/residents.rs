@@ -1,9 +1,9 @@
 //! The order of the values in memory: by arrival while they wait for the disk, then by last use.
 
+use tierio_policy::Slot;
 use tierio_store::placements::Placement;
 
 use super::table::KeyTable;
-use crate::policy::Slot;
 
 const END: Slot = Slot::MAX;
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use tierio_io::arena::Heap;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
+use tierio_policy::Slot;
 use tierio_store::extents::{Record, RecordAt, Scanned};
 use tierio_store::placements::{Placement, Placements};
 use tierio_types::fingerprint::{fingerprint_in, fingerprint_of_namespace};
 
 use super::{BLOCKS, Flag, KeyIndex, Need, Now};
-use crate::policy::Slot;
 
 /// The fingerprints whose change voids the record: its key's, its namespace's and that of all keys.
 pub fn fingerprints_of_record(record: &Record<'_>) -> [u64; 3] {

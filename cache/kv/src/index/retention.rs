@@ -5,12 +5,12 @@
 
 use std::ops::RangeInclusive;
 
+use tierio_policy::{Group, Slot};
 use tierio_types::load::LoadId;
 use tierio_types::object::ObjectId;
 
 use super::KeyIndex;
 use super::entry::{Flag, HOLD_SECONDS, Now};
-use crate::policy::{Group, Slot};
 
 /// What is known of whoever needs room, since that decides which keys may go for it.
 #[derive(Clone, Copy)]

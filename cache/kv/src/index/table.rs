@@ -4,12 +4,12 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use hashbrown::HashTable;
+use tierio_policy::{Group, RESERVED_SLOTS, Slot};
 use tierio_types::fingerprint::fingerprint;
 
 use super::entry::KeyEntry;
 use super::keys::Keys;
 use super::namespaces::Namespaces;
-use crate::policy::{Group, RESERVED_SLOTS, Slot};
 
 /// A table rehashes all at once when it grows, so many small ones keep the pauses short.
 const SHARDS: usize = 256;

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use tierio_policy::Slot;
 use tierio_store::extents::FileFields;
 use tierio_types::clock::{self, Instant};
 use tierio_types::version::{KvVersion, Role, Tag, Versioned};
-
-use crate::policy::Slot;
 
 /// All that is known of a value besides its bytes.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -1,12 +1,12 @@
 //! Keeping the disk in step with the index: queueing values for it, and giving up their records.
 
+use tierio_policy::Slot;
 use tierio_store::placements::{FormerRecord, Placement, Placements};
 use tierio_types::fingerprint::fingerprint_in;
 
 use super::backlog::Backlog;
 use super::{Flag, KeyIndex};
 use crate::disk::KeyLabel;
-use crate::policy::Slot;
 
 impl KeyIndex {
     pub(crate) fn placements(&self) -> &Placements {

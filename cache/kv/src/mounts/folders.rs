@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use chrono::Utc;
+use tierio_policy::Slot;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::Access;
-
-use crate::policy::Slot;
 
 pub struct Folder {
     pub files: BTreeSet<Slot>,

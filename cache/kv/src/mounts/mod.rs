@@ -13,12 +13,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use tierio_policy::{Group, Slot};
 use tierio_store::extents::FileFields;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::Access;
 
 use crate::index::{OwnPins, VersionedValue};
-use crate::policy::{Group, Slot};
 use directory_log::DirectoryLog;
 use folders::Folders;
 

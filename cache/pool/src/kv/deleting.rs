@@ -19,7 +19,7 @@ impl ReplicatedKv {
         let (mut flags, mut outcome) = (Vec::with_capacity(keys.len()), Ok(()));
         for keys in keys.chunks(KEYS_PER_STEP) {
             let resolutions = self.query_versions(namespace, keys, QueryPurpose::Look).await;
-            self.check_writable(&resolutions)?;
+            self.check_writable(&resolutions).await?;
             // The batch may name a key twice.
             let (mut deletions, mut seen) = (Vec::with_capacity(keys.len()), HashSet::new());
             {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use tierio_kv::mounts::spelling::path_of;
-use tierio_kv::policy::Slot;
 use tierio_kv::{Now, SLOTS_PER_LISTING};
 use tierio_local::wire::kv::{KvResponse, ListedKey, ListedNamespace, Refusal, check_namespace};
 use tierio_net::{ConnectionPool, Lane};
+use tierio_policy::Slot;
 use tierio_types::version::Role;
 
 use super::messages::{ITEMS_BYTES, KeyBytes, KvCall, ListScope, NamePage, item_bytes};

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tierio_kv::ValueInfo;
-use tierio_kv::policy::Slot;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
 use tierio_net::{ConnectionPool, MAX_HEAD_BYTES};
+use tierio_policy::Slot;
 use tierio_replication::{Caller, Intact, Offer, Pull, Push, Remote, Write};
 use tierio_types::version::KvVersion;
 

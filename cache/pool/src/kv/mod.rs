@@ -40,6 +40,7 @@ use copies::ReadCounts;
 pub use directories::{DIRECTORIES, marker_of};
 pub use draining::Drain;
 use host::NodeHost;
+pub use host::PoolHandover;
 pub use listing::names_in_pool;
 pub(crate) use messages::KvCall;
 pub use messages::{KeyWrite, QueryPurpose, RemoteValue, Resolution};
@@ -86,10 +87,16 @@ impl ReplicatedKv {
         self: &Arc<Self>,
         directory: &Path,
         pool: Option<&Arc<Pool>>,
+        inherited: PoolHandover,
     ) -> io::Result<()> {
-        let replicator = host::start(self, directory, pool)?;
+        let replicator = host::start(self, directory, pool, inherited)?;
         assert!(self.replicator.set(replicator).is_ok(), "a node starts once");
         Ok(())
+    }
+
+    /// Call this once the node's values have been saved for the next process.
+    pub fn hand_over(&self) -> Option<PoolHandover> {
+        self.replicator.get().map(|replicator| PoolHandover::of(replicator))
     }
 
     /// Whether changes have to be shared, now or once the node has its pool again.

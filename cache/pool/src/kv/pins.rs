@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tierio_kv::policy::Slot;
 use tierio_kv::{KeyIndex, Now, OwnPins};
 use tierio_local::wire::kv::{Batch, Refusal};
 use tierio_net::{ConnectionPool, Lane};
+use tierio_policy::Slot;
 use tierio_types::version::KvVersion;
 
 use super::messages::{KeyBytes, KvCall, PinAction, QueryPurpose, per_call};

@@ -7,9 +7,9 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tierio_io::arena::Lease;
-use tierio_kv::policy::Slot;
 use tierio_kv::{Getting, KeyIndex, Now};
 use tierio_net::{Call, Payload, Reply};
+use tierio_policy::Slot;
 use tierio_replication::{Intact, Replicator, Taken};
 
 use super::ReplicatedKv;
@@ -132,6 +132,7 @@ impl Replica {
         if has_formers {
             local.write_and_sync().await;
         }
+        local.stall_if_handed_over().await;
         taken
     }
 

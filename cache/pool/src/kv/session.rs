@@ -98,7 +98,7 @@ impl KvSession {
         let batch = &putting.request().batch;
         let resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Put).await;
         if !batch.is_immutable {
-            self.kv.check_writable(&resolutions)?;
+            self.kv.check_writable(&resolutions).await?;
         }
         putting.set_present_elsewhere(resolutions.iter().map(|one| one.remote.is_some()).collect());
         self.step(Underway::Put(putting, resolutions)).await

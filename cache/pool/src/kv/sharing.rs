@@ -6,9 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierio_kv::policy::Slot;
 use tierio_kv::{KeyIndex, may_be_undone};
 use tierio_local::wire::kv::Refusal;
+use tierio_policy::Slot;
 use tierio_replication::Effect;
 use tierio_types::version::{KvVersion, Tag};
 
@@ -54,14 +54,14 @@ impl ReplicatedKv {
     }
 
     /// Refuses to begin a change while too few members are up to take it.
-    pub fn check_majority(&self) -> Result<(), Refusal> {
-        self.replicator.get().map_or(Ok(()), |one| one.check_majority().map_err(Refusal::Disk))
+    pub async fn check_majority(&self) -> Result<(), Refusal> {
+        self.check_writable(&[]).await
     }
 
     /// Refuses a change that the resolutions are for, if too few members are there to take it.
-    pub fn check_writable(&self, resolutions: &[Resolution]) -> Result<(), Refusal> {
+    pub async fn check_writable(&self, resolutions: &[Resolution]) -> Result<(), Refusal> {
         let Some(replicator) = self.replicator.get() else { return Ok(()) };
-        replicator.check_writable(resolutions).map_err(Refusal::Disk)
+        replicator.check_writable(resolutions).await.map_err(Refusal::Disk)
     }
 
     pub fn deletion(index: &mut KeyIndex, key: &[u8]) -> KeyWrite {

@@ -9,7 +9,7 @@ use super::attrition::Attrition;
 use super::node::weight_of;
 use super::pool::{Checked, Pool};
 use super::promises::MENDS_WITHIN;
-use super::store::fingerprint_of;
+use super::store::{fingerprint_of, is_immutable};
 use super::storm::Storm;
 use crate::Slot;
 use crate::placement::ranked;
@@ -116,8 +116,10 @@ pub fn one_member_down(seed: u64) {
         if !pool.replicas_among(&all, slot).contains(&dead) {
             assert_eq!(get(&pool, reader, slot), version, "key {slot}");
         }
+        // One of two members is no majority.
         let version = put(&pool, writer, slot);
-        assert!(version.is_some() && get(&pool, reader, slot).is_some(), "key {slot}");
+        assert_eq!(version.is_some(), members > 2 || is_immutable(slot), "key {slot}");
+        assert!(version.is_none() || get(&pool, reader, slot).is_some(), "key {slot}");
     }
 }
 
@@ -135,6 +137,26 @@ pub fn a_reader_that_cannot_reach_the_quorum(seed: u64) {
     assert!(get(&pool, reader, 0).is_some());
     pool.run_for(MENDS_WITHIN);
     assert!(get(&pool, reader, 0).is_some());
+    pool.wait_for(writer, |client| async move { Checked(client).write(&[0], false).await });
+    assert_eq!(get(&pool, reader, 0), None);
+}
+
+/// The reader has just heard from half of the members, and the writer can reach neither it nor, on
+/// even seeds, the members that it asks. On odd ones it asks others than the writer would.
+pub fn a_reader_that_the_writer_cannot_reach(seed: u64) {
+    let (pool, reader) = (settled(seed, 1, 9), 9);
+    let weights = Vec::from_iter((0..9).map(weight_of));
+    let quorum = BTreeSet::from_iter(ranked(&weights, fingerprint_of(0), 2));
+    let writer = (0..9).find(|member| !quorum.contains(member)).unwrap();
+    put(&pool, reader, 0);
+    let hidden_from = if seed.is_multiple_of(2) { writer } else { reader };
+    pool.cut([[writer].into(), [reader].into()], 60 * SECOND);
+    pool.cut([[hidden_from].into(), quorum], 60 * SECOND);
+    for _ in 0..2 {
+        pool.run_for(MENDS_WITHIN);
+        put(&pool, writer, 1);
+        assert!(get(&pool, reader, 0).is_some());
+    }
     pool.wait_for(writer, |client| async move { Checked(client).write(&[0], false).await });
     assert_eq!(get(&pool, reader, 0), None);
 }

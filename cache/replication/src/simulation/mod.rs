@@ -76,6 +76,11 @@ fn a_reader_with_another_view_is_told_at_once() {
 }
 
 #[test]
+fn a_lease_hides_no_change_from_a_reader_that_is_out_of_reach() {
+    run_all(SCENES, histories::a_reader_that_the_writer_cannot_reach);
+}
+
+#[test]
 fn both_hold_among_many_members() {
     let members = number_in("TIERIO_MEMBERS").map_or(100, |count| count.try_into().unwrap());
     seeds(1).for_each(|seed| histories::among_many(seed, members));
@@ -89,9 +94,10 @@ fn a_seed_always_gives_the_same_history() {
 
 #[test]
 fn every_safeguard_is_needed() {
-    let kinds: [(u64, fn(u64)); 6] = [
+    let kinds: [(u64, fn(u64)); 7] = [
         (SCENES, histories::one_member_down),
         (SCENES, histories::a_reader_that_cannot_reach_the_quorum),
+        (SCENES, histories::a_reader_that_the_writer_cannot_reach),
         (1, histories::a_device_lost_under_two_writers),
         (DYING_WRITERS, histories::a_writer_that_dies_in_a_replace),
         (SCENES, histories::losses_with_time_to_repair),

@@ -233,7 +233,7 @@ impl Client {
             (Vec::from_iter(keys.iter().map(|key| &key[..])), is_put && is_immutable(slots[0]));
         let resolutions = node.query(namespace, &keys, (), only_adds).await;
         if !only_adds {
-            node.check_writable(&resolutions).ok()?;
+            node.check_writable(&resolutions).await.ok()?;
         }
         let mut writes = Vec::new();
         for (&slot, resolution) in slots.iter().zip(resolutions) {

@@ -31,7 +31,6 @@ impl Pool {
     pub fn new(seed: u64, replicas: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let world = World::new(random.u64(..));
-        world.promises.lock().replicas = replicas;
         Self {
             world,
             random,
@@ -107,7 +106,7 @@ impl Pool {
             repair_after: REPAIR_AFTER,
         };
         let journal = Journal::recover(self.limits, instance, pages);
-        let node = Arc::new(Replicator::new(host.into(), &settings, journal));
+        let node = Arc::new(Replicator::new(host.into(), &settings, journal, Default::default()));
         for (slot, version) in owed {
             node.note_interrupted(namespace_of(slot), &slot.to_le_bytes(), version);
         }

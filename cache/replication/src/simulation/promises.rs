@@ -1,7 +1,7 @@
 //! What clients have been promised, and the faults that excuse an older value.
 //!
 //! A read never shows an older value than a write that returned before it began, if the key is
-//! mutable and both nodes have had the same list of members since, of other than two. Otherwise it
+//! mutable and both nodes have had the same list of members since. Otherwise it
 //! may, but only if the reader has been out of touch with the writer, and with every node that had
 //! told the writer that the change was on its disk. After a fault has ended, nodes have
 //! [`MENDS_WITHIN`] to get back in touch.
@@ -12,9 +12,8 @@ use std::time::Duration;
 
 use tierio_types::version::KvVersion;
 
-use super::network::{Cut, TIMEOUT};
+use super::network::Cut;
 use super::store::is_immutable;
-use crate::majority::lease_for;
 use crate::{Effect, Slot};
 
 /// Time for a call to fail, for a dial, and for a few late messages.
@@ -55,7 +54,6 @@ pub struct Promises {
     pub lists: BTreeMap<usize, (BTreeSet<usize>, Duration)>,
     /// By the writer's instance and the other node, how many of its changes are on that one's disk.
     saved: BTreeMap<(u64, usize), u64>,
-    pub replicas: usize,
     pub hits: u64,
 }
 
@@ -130,12 +128,9 @@ impl Promises {
             }
             _ => false,
         };
-        let is_leased = list.len() > 2 * (self.replicas + 1);
         list == other
-            && list.len() != 2
             && *a.max(b) + MENDS_WITHIN <= write.time.start
             && !self.troubles.iter().any(was_apart)
-            && (!is_leased || write.time.end + lease_for(TIMEOUT) < began)
     }
 
     /// The time from which the node has had long enough to get back in touch, by `now`. It mends

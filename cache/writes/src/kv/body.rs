@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::Piece;
 use tierio_io::stash::{Stash, StashEntry};
+use tierio_staging::{Content, Stage, Staging};
 use tierio_types::error::{Error, Result};
 use tierio_types::stashed::StashedAttributes;
 use tokio::sync::RwLock;
@@ -13,8 +14,7 @@ use tokio::sync::RwLock;
 use super::inodes::Dentry;
 use super::stashed::{StashedBody, WRITTEN_AT};
 use super::value::OpenValue;
-use crate::staging::{Stage, Staging};
-use crate::store::{Content, Stat};
+use crate::store::Stat;
 
 pub enum Data {
     /// There are no bytes, since the file's writer has yet to publish it.

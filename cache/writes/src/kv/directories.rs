@@ -6,12 +6,12 @@ use rustix::io::Errno;
 use tierio_kv::mounts::directory_log::{DirectoryChange, DirectoryLog};
 use tierio_kv::mounts::folders::{join, split};
 use tierio_pool::kv::{DIRECTORIES, marker_of};
+use tierio_staging::blocking;
 use tierio_types::entry::Access;
 use tierio_types::error::{Error, Result};
 
 use super::NamespaceFiles;
 use super::changes::disk_error;
-use crate::staging::blocking;
 use crate::store::{Shape, Stat};
 
 /// The limit on a namespace's directories. vLLM makes up to a million for each rank.

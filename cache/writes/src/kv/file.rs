@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::{Lendable, Piece};
 use tierio_io::stash::StashEntry;
+use tierio_staging::{Allocation, Content, Stage};
 use tierio_types::error::{Error, Result};
 
 use super::body::{Data, FileBody};
@@ -22,8 +23,7 @@ use super::store::KvFiles;
 use super::text_of;
 use super::value::OpenValue;
 use crate::path_locks::Reach;
-use crate::staging::Stage;
-use crate::store::{Allocation, Caching, Close, Content, Intent, OpenFile, Position};
+use crate::store::{Caching, Close, Intent, OpenFile, Position};
 
 /// A close that was the last is followed by the release within this, even on a busy machine.
 const RELEASED_WITHIN: Duration = Duration::from_secs(1);
@@ -344,6 +344,8 @@ impl OpenFile for KvFile {
         if self.has_changes() {
             self.files.values.reserve_for(self.id, &path, size)?;
             self.hold_readers(RELEASED_WITHIN).await;
+            let reach = self.files.values.check_majority().await;
+            reach.inspect_err(|error| self.abandon(error.clone()))?;
         }
         failure.map_or(Ok(()), Err)
     }

@@ -29,15 +29,15 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use tierio_kv::mounts::ValueStamp;
 use tierio_kv::mounts::spelling::{self, key_of, path_of};
-use tierio_kv::policy::{Group, Slot};
 use tierio_kv::{KEYS_PER_STEP, KeyIndex, Kv, Now, too_many_namespaces};
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
+use tierio_policy::{Group, Slot};
 use tierio_pool::ReplicatedKv;
+use tierio_staging::Staging;
 use tierio_types::error::{Error, Result};
 
 use crate::WriteArea;
 use crate::path_locks::Reach;
-use crate::staging::Staging;
 use crate::store::{Shape, Space, Stat};
 use changes::{disk_error, no_room};
 pub use reading::Page;

@@ -8,15 +8,15 @@ use tierio_io::arena::Lease;
 use tierio_kv::mounts::ValueStamp;
 use tierio_kv::mounts::folders::split;
 use tierio_kv::mounts::spelling::key_of;
-use tierio_kv::policy::Slot;
 use tierio_kv::{KeyIndex, VersionedValue};
 use tierio_local::wire::kv::MAX_KEY_BYTES;
+use tierio_policy::Slot;
 use tierio_pool::kv::{KeyWrite, PRIVATE_FOR, QueryPurpose, Resolution};
 use tierio_types::clock::Instant;
 use tierio_types::error::{Error, Result};
 use tierio_types::version::Role;
 
-use super::changes::no_room;
+use super::changes::{disk_error, no_room};
 use super::{NamespaceFiles, stat_of};
 use crate::store::{Shape, Stat};
 
@@ -93,6 +93,11 @@ impl NamespaceFiles {
                 .query_key_versions(&self.name, &key, QueryPurpose::Closing { handle, timeout })
                 .await;
         }
+    }
+
+    /// Fails if too few members are up for a file to be published.
+    pub(super) async fn check_majority(&self) -> Result<()> {
+        self.replicated.check_majority().await.map_err(disk_error)
     }
 
     pub(super) fn is_private(&self, path: &str) -> bool {

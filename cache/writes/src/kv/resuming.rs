@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tierio_io::stash::StashEntry;
+use tierio_staging::{InheritedBytes, Stage};
 use tierio_types::attributes::Attributes;
 use tierio_types::error::Result;
 
@@ -19,7 +20,6 @@ use super::store::KvFiles;
 use super::text_of;
 use super::value::OpenValue;
 use crate::inherited_names::{InheritedNames, MoveUnderWay};
-use crate::staging::{InheritedBytes, Stage};
 use crate::store::{OpenFiles, Shape, Stat};
 
 pub struct Resumption<'a> {

@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use tierio_io::stash::{Stash, StashEntry};
 use tierio_kv::mounts::spelling;
 use tierio_pool::ReplicatedKv;
+use tierio_staging::{InheritedBytes, Stage};
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::counter::Counter;
 use tierio_types::entry::Access;
@@ -30,7 +31,6 @@ use crate::WriteArea;
 use crate::inherited_names::MoveUnderWay;
 use crate::inodes::{InodeId, number_at};
 use crate::path_locks::{PathGuard, PathLocks, Reach};
-use crate::staging::{InheritedBytes, Stage};
 use crate::store::{
     Creation, Cursor, Found, Intent, Name, Names, OpenFile, OpenFiles, Shape, Space, Stat, Store,
 };
@@ -101,7 +101,7 @@ impl KvFiles {
     async fn lock_new_name(&self, name: Name<'_>) -> Result<(PathGuard<'_>, PathBuf)> {
         let (turn, [path]) = self.lock(Reach::Itself, |table| Ok([table.path_of(name)?])).await?;
         self.values.check_name(&path)?;
-        self.values.replicated.check_majority().map_err(super::changes::disk_error)?;
+        self.values.check_majority().await?;
         Ok((turn, path))
     }
 

@@ -8,10 +8,8 @@ use tierio_io::arena::Lease;
 use tierio_io::stash::StashEntry;
 use tierio_io::to_usize;
 use tierio_kv::{Kv, OwnPins};
+use tierio_staging::{Content, Held, Stage, Staging};
 use tierio_types::error::Result;
-
-use crate::staging::{Held, Stage, Staging};
-use crate::store::Content;
 
 /// Keeps an open file's key from eviction. It must not be dropped under the lock.
 pub struct Pin(pub Arc<Kv>, pub OwnPins);

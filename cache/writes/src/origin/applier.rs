@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tierio_files::View;
 use tierio_link::{Committed, Expected, Sent, UploadBody};
 use tierio_local::report::{Conflict, ConflictCause};
+use tierio_staging::{Moving, Phase, Staging, blocking};
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::clock;
 use tierio_types::counter::Counter;
@@ -26,7 +27,6 @@ use super::recorder::{RecordSubject, Recorder};
 use super::tree::Tree;
 use crate::WriteArea;
 use crate::path_locks::PathLocks;
-use crate::staging::{Moving, Phase, Staging, blocking};
 
 const CONFLICTS_SHOWN: usize = 100;
 const OWNER_MAY_WRITE: u16 = 0o200;

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tierio_files::{Piece, View};
 use tierio_io::checksum::digest;
 use tierio_local::wire::WriteMode;
+use tierio_staging::{Content, Phase, Stage, Staging, WorkingCopy, blocking};
 use tierio_store::memory::OnDisk;
 use tierio_types::entry::Entry;
 use tierio_types::error::{Error, Result};
@@ -17,8 +18,6 @@ use tierio_types::object::Object;
 use super::inode::Inode;
 use super::tree::Tree;
 use crate::path_locks::PathLocks;
-use crate::staging::{Phase, Stage, Staging, WorkingCopy, blocking};
-use crate::store::Content;
 
 /// How long an edited file keeps its working copy after an upload. A log that is opened for each
 /// line would otherwise be copied again each time.

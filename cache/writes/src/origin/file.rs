@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tierio_files::{Lendable, Piece};
 use tierio_io::stash::{StashEntry, Stashed};
 use tierio_io::to_usize;
+use tierio_staging::{Allocation, Content, Phase, Stage, WorkingCopy};
 use tierio_types::counter::Counter;
 use tierio_types::error::{Error, Result};
 use tierio_types::xattrs::CAPABILITIES;
@@ -22,8 +23,7 @@ use super::inode::{Inode, InodeState, Replaced, Unsaved};
 use super::pending::Order;
 use super::recorder::Sealing;
 use super::saving::Reason;
-use crate::staging::{Phase, Stage, WorkingCopy};
-use crate::store::{Allocation, Caching, Close, Content, Intent, OpenFile, Position, Shape};
+use crate::store::{Caching, Close, Intent, OpenFile, Position, Shape};
 
 /// The largest file that is copied to keep uploads in order. A larger database could not be copied
 /// for each transaction.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tierio_files::Reader;
 use tierio_io::stash::StashEntry;
 use tierio_link::Expected;
+use tierio_staging::WorkingCopy;
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Entry};
 use tierio_types::xattrs::Xattrs;
@@ -17,7 +18,6 @@ use tierio_types::xattrs::Xattrs;
 use super::pending::Order;
 use crate::inodes::InodeId;
 use crate::live_names::Paths;
-use crate::staging::WorkingCopy;
 use crate::store::{Shape, Stat};
 
 pub struct Inode {

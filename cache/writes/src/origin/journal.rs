@@ -9,11 +9,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tierio_local::report::{OwedStats, OwedTo};
+use tierio_staging::{OWED, STAGED, Stage, Staging, WorkingCopy, inherited_sizes};
 
 use super::pending::Serial;
 use super::record::{self, Destination, JournalRecord, RECORD, Recorded, TRACE, Trace};
 use super::uploader::Uploader;
-use crate::staging::{OWED, STAGED, Stage, Staging, WorkingCopy, inherited_sizes};
 
 pub struct Journal {
     accounts: Mutex<BTreeMap<String, Arc<Account>>>,

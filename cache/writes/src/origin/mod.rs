@@ -55,6 +55,7 @@ use tierio_files::View;
 use tierio_io::stash::Stash;
 use tierio_local::report::{OwedTo, UploadStats};
 use tierio_local::wire::WriteMode;
+use tierio_staging::InheritedBytes;
 use tierio_types::attributes::Change;
 use tierio_types::counter::Counter;
 use tierio_types::error::{Error, Result};
@@ -64,7 +65,6 @@ use tokio::sync::Notify;
 use crate::WriteArea;
 use crate::inodes::{InodeId, number_at};
 use crate::path_locks::PathLocks;
-use crate::staging::InheritedBytes;
 use crate::store::{
     Creation, Cursor, Found, Intent, Name, Names, OpenFile, OpenFiles, Shape, Space, Stat, Store,
 };

@@ -12,6 +12,7 @@ use futures::StreamExt;
 use rustix::io::Errno;
 use tierio_io::stash::StashEntry;
 use tierio_local::wire::WriteMode;
+use tierio_staging::WorkingCopy;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::Result;
@@ -26,7 +27,6 @@ use super::tree::Tree;
 use crate::inherited_names::MoveUnderWay;
 use crate::inodes::InodeId;
 use crate::path_locks::{PathGuard, Reach};
-use crate::staging::WorkingCopy;
 use crate::store::{Creation, Name, Shape};
 
 const MARKERS_AT_ONCE: usize = 16;

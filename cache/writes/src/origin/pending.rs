@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tierio_link::UploadBody;
+use tierio_staging::{Snapshot, WorkingCopy};
 use tierio_types::attributes::Attributes;
 use tierio_types::error::Error;
 use tierio_types::xattrs::Xattrs;
 use tokio_util::sync::CancellationToken;
 
 use super::inode::Inode;
-use crate::staging::{Snapshot, WorkingCopy};
 
 /// How long an upload waits. A rename or change of attributes just after the close is then free.
 const LINGER: Duration = Duration::from_millis(250);

@@ -22,11 +22,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tierio_io::checksum::checksum;
 use tierio_link::Expected;
+use tierio_staging::{STAGED, Staging};
 use tierio_types::attributes::Attributes;
 use tierio_types::error::newer_format;
 use tierio_types::xattrs::Xattrs;
 
-use crate::staging::{STAGED, Staging};
 use crate::store::Shape;
 
 const FORMAT: u32 = 2;

@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use tierio_io::checksum::checksum;
 use tierio_link::Link;
+use tierio_staging::{OWED, STAGED, Staging, WorkingCopy, blocking};
 
 use super::journal::{Account, StoredChange};
 use super::pending::{Order, PendingAction, PendingChange, Serial, UploadProgress};
 use super::record::{self, JournalRecord, RECORD, Recorded};
 use super::tree::Tree;
-use crate::staging::{OWED, STAGED, Staging, WorkingCopy, blocking};
 
 pub struct Recorder {
     pub account: Arc<Account>,

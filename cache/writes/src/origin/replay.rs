@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use tierio_link::{Expected, UploadBody};
+use tierio_staging::Phase;
 
 use super::inode::{Inode, Presence};
 use super::journal::StoredChange;
 use super::pending::{Order, PendingAction, PendingChange, Upload, UploadProgress};
 use super::record::{JournalRecord, Recorded};
 use super::tree::Tree;
-use crate::staging::Phase;
 use crate::store::Shape;
 
 /// Makes each change to the mount's names again, and queues it.

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::{StashEntry, Stashed};
+use tierio_staging::{InheritedBytes, WorkingCopy};
 use tierio_types::error::{Error, Result};
 
 use super::OriginFiles;
@@ -20,7 +21,6 @@ use super::pending::Order;
 use super::saving::Reason;
 use super::stashed::{IS_CHANGING, StashedInode};
 use crate::inherited_names::{InheritedNames, MoveUnderWay};
-use crate::staging::{InheritedBytes, WorkingCopy};
 use crate::store::{OpenFiles, Shape};
 
 /// How long all programs on the node's mounts wait for the origin to say what became of a change.

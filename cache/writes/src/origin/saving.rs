@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use tierio_link::CONFLICT;
 use tierio_local::report::ConflictCause;
 use tierio_local::wire::WriteMode;
+use tierio_staging::{Phase, Snapshot};
 use tierio_types::error::{Error, Result};
 
 use super::OriginFiles;
@@ -19,7 +20,6 @@ use super::recorder::{Sealing, sync_data};
 use super::tree::Tree;
 use super::uploader::QueuedChange;
 use crate::path_locks::Reach;
-use crate::staging::{Phase, Snapshot};
 
 /// An open file is saved after this long, so that a log is at the origin within 30 s.
 const SAVE_OPEN_FILE_AFTER: Duration = Duration::from_secs(15);

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tierio_local::report::OwedTo;
+use tierio_staging::Phase;
 use tierio_types::error::{Error, Result};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -17,7 +18,6 @@ use super::coalescing;
 use super::pending::{Failure, LARGE_BYTES, PendingChange, Serial, UploadProgress};
 use super::recorder::{RecordSubject, Recorder};
 use super::tree::Tree;
-use crate::staging::Phase;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);

@@ -18,6 +18,15 @@ struct Told {
 pub struct DeviceLosses(Mutex<Told>);
 
 impl DeviceLosses {
+    pub fn with_report(report: Option<String>) -> Self {
+        Self(Mutex::new(Told { report, ..Told::default() }))
+    }
+
+    /// The report that the node's own clients have yet to get.
+    pub fn report(&self) -> Option<String> {
+        self.0.lock().report.clone()
+    }
+
     /// Has `tell_pool` run if there is a new loss. No caller returns before it has.
     pub fn announce(&self, kv: &Kv, tell_pool: impl FnOnce()) {
         let (mut told, count) = (self.0.lock(), kv.disk_tier.device_losses());

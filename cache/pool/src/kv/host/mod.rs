@@ -13,9 +13,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tierio_io::stash::Stashed;
 use tierio_kv::Kv;
 use tierio_replication::{
-    Host, Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Replicator, Settings,
+    Handover, Host, Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Replicator, Settings,
 };
 use tierio_types::clock::Instant;
 
@@ -33,6 +35,25 @@ const CHANGES_PER_GENERATION: (usize, usize) = (1 << 17, 1 << 21);
 const CHANGES_PER_PAGE: usize = ITEMS_BYTES / MAX_CHANGE_BYTES;
 const MAX_WRITERS: usize = ITEMS_BYTES / MAX_WRITER_BYTES;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// What the next process needs, beside the node's values, for its flushes to cover earlier puts.
+#[derive(Default, Serialize, Deserialize)]
+pub struct PoolHandover {
+    protocol: Handover,
+    loss_report: Option<String>,
+}
+
+impl Stashed for PoolHandover {
+    const KIND: [u8; 8] = *b"pool-kv ";
+}
+
+impl PoolHandover {
+    pub(super) fn of(replicator: &Replicator<NodeHost>) -> Self {
+        let NodeHost { local, device_losses, .. } = &**replicator.host();
+        device_losses.announce(local, || replicator.note_loss());
+        Self { protocol: replicator.hand_over(), loss_report: device_losses.report() }
+    }
+}
 
 pub struct NodeHost {
     local: Arc<Kv>,
@@ -75,6 +96,7 @@ pub fn start(
     kv: &Arc<ReplicatedKv>,
     directory: &Path,
     pool: Option<&Arc<Pool>>,
+    inherited: PoolHandover,
 ) -> io::Result<Arc<Replicator<NodeHost>>> {
     let (journal_file, saved) = JournalFile::open(directory)?;
     if saved.is_none() {
@@ -96,12 +118,12 @@ pub fn start(
         local: kv.local.clone(),
         pool: pool.filter(|pool| pool.has_members()).cloned(),
         owner: Arc::downgrade(kv),
-        device_losses: DeviceLosses::default(),
+        device_losses: DeviceLosses::with_report(inherited.loss_report),
         journal_file,
         started: Instant::now(),
         was_read: AtomicBool::new(false),
     });
-    let replicator = Arc::new(Replicator::new(host, &settings, journal));
+    let replicator = Arc::new(Replicator::new(host, &settings, journal, inherited.protocol));
     for (namespace, write) in store::latest_owed(&kv.local) {
         replicator.note_interrupted(&namespace, &write.key, write.version);
     }

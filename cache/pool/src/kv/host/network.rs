@@ -1,6 +1,7 @@
 //! The pool's connections, as the protocol's network.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::StreamExt;
@@ -10,8 +11,10 @@ use tierio_io::arena::Draft;
 use tierio_kv::ValueInfo;
 use tierio_net::{ConnectionPool, Lane, MAX_PAYLOAD_BYTES};
 use tierio_replication::{
-    Caller, Fetched, Intact, Listed, Listing, Network, Pull, Pulled, Push, Pushed, Reports, Taken,
+    Caller, Fetched, Intact, Listed, Listing, Network, Pull, Pulled, Push, Pushed, RETURNS_WITHIN,
+    Reports, Taken,
 };
+use tierio_types::clock::Instant;
 
 use super::NodeHost;
 use crate::kv::messages::{Chain, KeyOffer, KvCall, QueryPurpose, per_call};
@@ -20,6 +23,7 @@ use crate::messages::ask;
 use crate::ring::Member;
 
 const PACKS_AT_ONCE: usize = 8;
+const FLUSH_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
 type Route = Arc<ConnectionPool>;
 
@@ -158,7 +162,13 @@ impl Network for NodeHost {
     }
 
     async fn flush(&self, route: &Route, since: Intact) -> Result<(), String> {
-        let answer = ask(route, Lane::Background, KvCall::Flush(since)).await;
+        let mut answer = ask(route, Lane::Background, KvCall::Flush(since)).await;
+        // The member may be in an upgrade, and then its successor has the values.
+        let until = Instant::now() + RETURNS_WITHIN;
+        while answer.is_err() && Instant::now() < until {
+            tokio::time::sleep(FLUSH_AGAIN_AFTER).await;
+            answer = ask(route, Lane::Background, KvCall::Flush(since)).await;
+        }
         answer.unwrap_or_else(|error| Err(error.to_string()))
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tierio_io::arena::Draft;
-use tierio_kv::policy::Slot;
 use tierio_kv::{Flag, KeyIndex, Kv, Now, Parent, SLOTS_PER_LISTING, ValueInfo, VersionedValue};
+use tierio_policy::Slot;
 use tierio_replication::{Effect, Saving, Settlement, Store, Voids};
 use tierio_types::clock::Instant;
 use tierio_types::version::{KvVersion, Role, Tag};

@@ -10,6 +10,7 @@
 //! upload while the writer goes on. Start with [`Stage::write`].
 
 mod budget;
+mod content;
 mod data_file;
 mod in_memory;
 mod on_disk;
@@ -30,9 +31,10 @@ use tokio::runtime::Handle;
 
 use budget::Budget;
 pub use budget::{Moving, Phase};
+pub use content::Content;
 pub use data_file::{OWED, STAGED};
 pub use in_memory::Held;
-pub use stage::Stage;
+pub use stage::{Allocation, Stage};
 pub use stashed::{InheritedBytes, copy_open_bytes, inherited_sizes};
 pub use working_copy::{Snapshot, WorkingCopy};
 

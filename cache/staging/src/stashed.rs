@@ -78,7 +78,7 @@ pub struct InheritedBytes {
 }
 
 impl InheritedBytes {
-    pub(crate) fn take(staging: Arc<Staging>, arenas: HashMap<u64, File>) -> Self {
+    pub fn take(staging: Arc<Staging>, arenas: HashMap<u64, File>) -> Self {
         let mut all = staging.stash.take::<StashedBytes>();
         // The journal has taken up those that are owed.
         all.retain(|(_, bytes)| !staging.path_of(bytes.id, OWED).exists());
@@ -87,7 +87,7 @@ impl InheritedBytes {
     }
 
     /// The stage with this id, or a copy of it in `empty` if it was in memory.
-    pub(crate) async fn resume(&self, id: u64, mut empty: Stage) -> Result<Stage> {
+    pub async fn resume(&self, id: u64, mut empty: Stage) -> Result<Stage> {
         let gone = || Error::Invalid("its bytes were not kept".into());
         let (entry, bytes) = self.by_id.get(&id).ok_or_else(gone)?;
         let size = entry.word(SIZE);

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::super::clock::scramble;
-use super::super::history::{Evicted, GhostHistory};
-use super::super::{Policy, Slot};
 use super::replay::Tenant;
+use crate::clock::scramble;
+use crate::history::{Evicted, GhostHistory};
+use crate::{Policy, Slot};
 
 struct Cache {
     policy: Policy,

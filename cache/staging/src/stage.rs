@@ -22,11 +22,18 @@ use super::data_file::DataFile;
 use super::in_memory::InMemory;
 use super::on_disk::StagedOnDisk;
 use super::stashed::{FILLED, SIZE, StashedBytes};
-use super::{OWED, Phase, Staging, blocking};
-use crate::store::{Allocation, Content};
+use super::{Content, OWED, Phase, Staging, blocking};
 
 /// A larger file is probably scratch space, and should not push values out of memory.
 const SPILL_ABOVE_BYTES: u64 = 256 << 20;
+
+/// What `fallocate` asks for.
+pub struct Allocation {
+    pub range: Range<u64>,
+    pub keeps_size: bool,
+    pub clears: bool,
+    pub reserves: bool,
+}
 
 enum StagePlace {
     Memory(InMemory),
@@ -66,7 +73,7 @@ pub(super) fn require_sum(id: u64, block: &[u8], sum: Option<u64>) -> Result<()>
 
 impl Stage {
     /// An empty stage in memory, which spills to the disk when it must.
-    pub(crate) fn in_memory(staging: &Arc<Staging>) -> Self {
+    pub fn in_memory(staging: &Arc<Staging>) -> Self {
         let (id, place) = (fastrand::u64(..), StagePlace::Memory(InMemory::new(staging.clone())));
         Self::new(staging, id, 0, place, Some((staging.arena_id, Default::default())))
     }
@@ -92,7 +99,7 @@ impl Stage {
     }
 
     /// An empty stage on the disk, or in memory if the node has no disk.
-    pub(crate) fn on_disk(staging: &Arc<Staging>) -> Self {
+    pub fn on_disk(staging: &Arc<Staging>) -> Self {
         let mut stage = Self::in_memory(staging);
         if let Some(budget) = &staging.budget {
             stage.place =
@@ -102,7 +109,7 @@ impl Stage {
     }
 
     /// See [`StagedOnDisk::found`].
-    pub(crate) fn found(
+    pub fn found(
         staging: &Arc<Staging>,
         id: u64,
         extension: &'static str,
@@ -300,7 +307,7 @@ impl Stage {
     }
 
     /// Turns the file into a KV value. The stage is of no further use, unless this fails.
-    pub(crate) async fn take_value(&mut self) -> Result<Draft> {
+    pub async fn take_value(&mut self) -> Result<Draft> {
         let size = to_usize(self.size);
         let disk = match &mut self.place {
             StagePlace::Memory(memory) => return memory.take_value(size).await,

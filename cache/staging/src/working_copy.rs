@@ -165,7 +165,7 @@ mod tests {
     use tierio_store::mirror::Mirrors;
 
     use super::*;
-    use crate::staging::Staging;
+    use crate::Staging;
 
     fn staging_in(root: &std::path::Path) -> Arc<Staging> {
         ["mirrors", "writes"].iter().for_each(|name| std::fs::create_dir(root.join(name)).unwrap());

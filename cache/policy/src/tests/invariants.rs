@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::super::clock::scramble;
-use super::super::{Group, Policy, Slot};
+use crate::clock::scramble;
+use crate::{Group, Policy, Slot};
 
 const SLOTS: Slot = 24;
 const GROUPS: [Group; 4] = [0, 1, 2, 9];

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use super::super::clock::scramble;
-use super::super::{Group, Policy, Slot};
+use crate::clock::scramble;
+use crate::{Group, Policy, Slot};
 
 /// The keys of a prefix chain, head first.
 pub type Request = Vec<u64>;
