@@ -80,6 +80,9 @@ pub enum Command {
     /// Add, drain and list the running node's raw devices
     #[command(subcommand)]
     Device(DeviceCommand),
+    /// Let other users' programs use the running node, each kept from the rest
+    #[command(subcommand)]
+    Tenant(TenantCommand),
     /// Manage the running node's part in its pool
     #[command(subcommand)]
     Pool(PoolCommand),
@@ -169,6 +172,45 @@ pub enum DeviceCommand {
     },
     /// List the devices
     Ls(FormatArgs),
+}
+
+#[derive(Subcommand)]
+pub enum TenantCommand {
+    /// Give a tenant a socket and budgets, which the node keeps across restarts, or change them
+    Add(TenantArgs),
+    /// End a tenant's connections, and delete its socket and its values on this node
+    Rm {
+        /// The name that `tenant ls` shows
+        name: String,
+    },
+    /// List the tenants
+    Ls(FormatArgs),
+}
+
+#[derive(Args)]
+pub struct TenantArgs {
+    /// Up to 63 letters, digits and `._-`. Tenants of one name share their KV in a pool
+    pub name: String,
+
+    /// Where its programs connect, by TIERIO_SOCKET
+    #[arg(long, value_name = "PATH")]
+    pub socket: PathBuf,
+
+    /// The user who may connect [default: the node's]
+    #[arg(long, value_name = "UID", allow_hyphen_values = true)]
+    pub user: Option<String>,
+
+    /// A group whose members may connect too [default: none]
+    #[arg(long, value_name = "GID", allow_hyphen_values = true)]
+    pub group: Option<String>,
+
+    /// Memory for its values, beside the node's own [default: a quarter of the node's]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub memory: Option<String>,
+
+    /// The most that its values take of the node's disk and devices, 0 for none [default: a quarter]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub disk: Option<String>,
 }
 
 #[derive(Subcommand)]

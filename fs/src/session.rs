@@ -11,6 +11,7 @@ use tierio_io::mounts::{DeviceNumber, OwnMount};
 use tierio_io::stash::Stash;
 use tierio_local::report::{MountStats, OriginStats};
 use tierio_local::socket::handle_token::NodeIdentity;
+use tierio_local::wire::direct::OpenFile;
 use tierio_types::error::Error;
 use tierio_writes::{InheritedBytes, KvFiles, OriginFiles, Store};
 use tokio::runtime::Handle;
@@ -110,7 +111,7 @@ impl FileSystem {
             MountSource::Origin(files) => over(files.clone()).await,
             MountSource::Kv(files) => over(files.clone()).await,
         };
-        let server = Server::new(Handle::current(), HandleTokens { node, mount: id });
+        let server = Server::new(Handle::current(), HandleTokens::new(node, id, &stash));
         Self { files, state, server: server.into() }
     }
 
@@ -259,7 +260,8 @@ impl Mount {
 
     /// Returns the object or value behind a token's handle, if a client can read its bytes
     /// directly.
-    pub fn lendable(&self, handle: u64) -> Option<Lendable> {
+    pub fn lendable(&self, OpenFile { handle, proof, .. }: OpenFile) -> Option<Lendable> {
+        (proof == self.server.handle_tokens.proof_of(handle)).then_some(())?;
         match &self.state {
             MountState::ReadOnly(state) => state.lendable(FileHandle(handle)),
             MountState::Writable(state) => state.lendable(FileHandle(handle)),

@@ -148,7 +148,7 @@ impl Kv {
                         continue;
                     };
                     let len = session.measure(&runs)?;
-                    let value = Value { arena: &session.arena, runs: &runs, len };
+                    let value = Value { arena: session.memory(), runs: &runs, len };
                     results.push(Some(reader(results.len(), &value)));
                 }
                 if results.len() == count {

@@ -9,6 +9,18 @@ use tierio_local::location;
 
 use crate::{Error, ErrorKind, Options, Result};
 
+pub fn tenant_socket(options: &Options) -> Result<Option<PathBuf>> {
+    let names_node = options.cache_dir.is_some() || options.config.is_some();
+    if names_node && options.socket.is_some() {
+        let message =
+            "a socket names the node by itself; give no cache directory or config with it";
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    let socket = location::tenant_socket(options.socket.clone(), names_node).transpose();
+    socket
+        .map_err(|error| Error::new(ErrorKind::Invalid, format!("cannot use the socket: {error}")))
+}
+
 pub fn cache_dir(options: &Options) -> Result<PathBuf> {
     if let Some((path, Err(error))) = options.config.as_ref().map(|path| (path, path.metadata())) {
         let message = format!("cannot use {}: {error}", path.display());

@@ -58,7 +58,8 @@ impl Connections {
 
 struct NodeState {
     options: Options,
-    cache_dir: PathBuf,
+    /// The node's cache directory, or the tenant's socket.
+    path: PathBuf,
     was_supervised: AtomicBool,
     connections: PerProcess<Connections>,
 }
@@ -85,9 +86,14 @@ impl Node {
         if options.timeout.is_zero() {
             return Err(Error::new(ErrorKind::Invalid, "the timeout is zero"));
         }
-        options.config = options.config.or_else(|| system_config(options.cache_dir.as_deref()));
+        options.socket = launch::tenant_socket(&options)?;
+        match options.socket {
+            Some(_) => options.start = false,
+            None if options.config.is_some() => {}
+            None => options.config = system_config(options.cache_dir.as_deref()),
+        }
         let node = Self(Arc::new(NodeState {
-            cache_dir: launch::cache_dir(&options)?,
+            path: options.socket.clone().map_or_else(|| launch::cache_dir(&options), Ok)?,
             options,
             was_supervised: AtomicBool::new(false),
             connections: PerProcess::new(),
@@ -102,9 +108,9 @@ impl Node {
         Ok(Kv::new(self.clone(), namespace))
     }
 
-    /// The directory that names the node.
+    /// The directory that names the node, or for a tenant its socket.
     pub fn cache_dir(&self) -> &Path {
-        &self.0.cache_dir
+        &self.0.path
     }
 
     pub(crate) fn downgrade(&self) -> WeakNode {
@@ -174,13 +180,14 @@ impl Node {
                     return Err(self.unusable(&error));
                 }
             };
+            session.end_call();
             *place = Some(session);
             return result;
         }
     }
 
     fn open(&self, pool: &Mutex<SessionPool>) -> Result<NodeSession> {
-        let NodeState { options, cache_dir, was_supervised, .. } = &*self.0;
+        let NodeState { options, path, was_supervised, .. } = &*self.0;
         let mut first_start = None;
         loop {
             match self.try_open(pool) {
@@ -202,16 +209,19 @@ impl Node {
                 }
             };
             if !waits {
-                return Err(Error::unavailable(format!(
-                    "no node is running in {}; start one with `tierio serve`",
-                    cache_dir.display()
-                )));
+                let path = path.display();
+                return Err(Error::unavailable(match options.socket {
+                    Some(_) => format!(
+                        "no node listens at {path}; is that a tenant's socket, and is its node running?"
+                    ),
+                    None => format!("no node is running in {path}; start one with `tierio serve`"),
+                }));
             }
             if !starts_it || first_start.is_some() {
                 std::thread::sleep(PAUSE_BETWEEN_TRIES);
             }
             if starts_it {
-                launch::start_node(options, cache_dir)?;
+                launch::start_node(options, path)?;
                 first_start.get_or_insert_with(Instant::now);
             }
         }
@@ -221,9 +231,11 @@ impl Node {
         let Options { timeout, should_stop, .. } = self.0.options;
         let waiting = |timeout| Waiting { timeout: Some(timeout), should_stop };
         let at_first = waiting(if lock(pool).is_silent { WAKE_WITHIN } else { timeout });
-        let Some(mut client) = Client::connect(self.cache_dir(), at_first)? else {
-            return Ok(None);
+        let client = match &self.0.options.socket {
+            Some(socket) => Client::connect_as_tenant(socket, at_first),
+            None => Client::connect(self.cache_dir(), at_first),
         };
+        let Some(mut client) = client? else { return Ok(None) };
         client.set_waiting(waiting(timeout))?;
         client.send(&Request::KvSession)?;
         let (instance, lineage, has_pool) = match client.receive()? {
@@ -247,15 +259,16 @@ impl Node {
     }
 
     fn unusable(&self, error: &io::Error) -> Error {
-        let directory = self.cache_dir().display();
+        let preposition = if self.0.options.socket.is_some() { "at" } else { "in" };
+        let node = format!("the node {preposition} {}", self.cache_dir().display());
         Error::unavailable(match error.kind() {
             io::ErrorKind::ConnectionAborted => return Error::interrupted(),
             _ if is_timeout(error) => {
                 let timeout = self.0.options.timeout;
-                format!("the node in {directory} has not answered for {timeout:?}")
+                format!("{node} has not answered for {timeout:?}")
             }
-            _ if is_absent(error) => format!("the node in {directory} ended before it answered"),
-            _ => format!("cannot use the node in {directory}: {error}"),
+            _ if is_absent(error) => format!("{node} ended before it answered"),
+            _ => format!("cannot use {node}: {error}"),
         })
     }
 }

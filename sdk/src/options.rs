@@ -9,6 +9,9 @@ use std::time::Duration;
 pub struct Options {
     /// Names the node. By default it is the one that the `tierio` command would use.
     pub cache_dir: Option<PathBuf>,
+    /// A tenant's socket, in place of `cache_dir` and `config`. If none of the three is given, it is
+    /// `TIERIO_SOCKET` if that is set. A tenant starts no node.
+    pub socket: Option<PathBuf>,
     /// A file of settings, as for `--config`.
     pub config: Option<PathBuf>,
     /// Whether to start a node if none is there. On by default.
@@ -30,6 +33,7 @@ impl Default for Options {
         let timeout = Duration::from_secs(60);
         Self {
             cache_dir: None,
+            socket: None,
             config: None,
             start: true,
             program: None,

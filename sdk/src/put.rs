@@ -109,7 +109,7 @@ fn put(
                 return Err(protocol_error());
             }
         }
-        fill(&session.arena, results.len(), &room)?;
+        fill(session.memory(), results.len(), &room)?;
         response = session.ask(&KvRequest::Next)?;
     }
 }

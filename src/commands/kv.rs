@@ -15,9 +15,14 @@ use crate::settings::values;
 use crate::text;
 
 /// Exits 1 for a key that is not there, or for one that is where `put --if-absent` wants none.
-pub fn run(cache_dir: PathBuf, config: Option<PathBuf>, command: KvCommand) -> Result<ExitCode> {
+/// Without a cache directory it acts for the tenant that the environment names.
+pub fn run(
+    cache_dir: Option<PathBuf>,
+    config: Option<PathBuf>,
+    command: KvCommand,
+) -> Result<ExitCode> {
     let mut options = Options::default();
-    (options.cache_dir, options.config) = (Some(cache_dir), config);
+    (options.cache_dir, options.config) = (cache_dir, config);
     options.program = Some(std::env::current_exe()?);
     let connect = || Node::connect(options.clone());
     let open = |namespace: &str| anyhow::Ok(connect()?.kv(namespace)?);

@@ -24,6 +24,7 @@ mod pool;
 mod progress;
 mod stats;
 mod temp_node;
+mod tenants;
 mod top;
 mod unmount;
 mod upgrade;
@@ -34,7 +35,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tierio_local::location::system_config;
+use tierio_local::location::{system_config, tenant_socket};
 use tierio_local::socket::{Client, Waiting, is_absent};
 use tierio_local::wire::{Action, Request, Response};
 
@@ -50,9 +51,14 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 const OTHER_VERSION: &str = "the running node is another version of tierio; restart it";
 
 pub fn run(mut cli: Cli) -> Result<ExitCode> {
+    let socket = tenant_socket(None, cli.cache_dir.is_some() || cli.config.is_some());
     cli.config = cli.config.or_else(|| system_config(cli.cache_dir.as_deref()));
     let done = |outcome: Result<()>| outcome.map(|()| ExitCode::SUCCESS);
     match cli.command {
+        Command::Kv(command) if socket.is_some() => kv::run(None, None, command),
+        Command::Stats(format) if let Some(socket) = socket => {
+            done(tenants::own_stats(&socket?, format.json))
+        }
         Command::BackgroundNode => done(launch::run_background_node()),
         Command::ServingProcess => node::run_serving_process(),
         Command::Completions { shell } => done(manual::completions(shell)),
@@ -81,8 +87,9 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
         Command::Evict(args) => manage::run(&cache_dir, Action::Evict, &args.paths),
         Command::Digest { files } => digest::run(cache_dir, &files),
-        Command::Kv(command) => return kv::run(cache_dir, cli.config, command),
+        Command::Kv(command) => return kv::run(Some(cache_dir), cli.config, command),
         Command::Device(command) => devices::run(&cache_dir, command),
+        Command::Tenant(command) => tenants::run(&cache_dir, command),
         Command::Pool(PoolCommand::Drain) => pool::drain(&cache_dir),
         Command::StartNode(args) => {
             let settings = sources.node(cache_dir, &args)?;

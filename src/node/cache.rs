@@ -14,7 +14,7 @@ use tierio_io::stash::Stash;
 use tierio_io::to_usize;
 use tierio_kv::handover::{self, Inheritance};
 use tierio_kv::{DeviceSettings, RecoveredKv};
-use tierio_pool::kv::PoolHandover;
+use tierio_pool::kv::{PoolHandover, UntoldFailures};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
 use tierio_store::memory::Memory;
@@ -123,6 +123,9 @@ impl Cache {
     /// This is called once, before the cache is used. Blocks while it begins to listen.
     pub fn join_pool(&self) -> io::Result<()> {
         self.inheritance.take_over(&self.kv.local)?;
+        if let Some((_, untold)) = self.stash.take::<UntoldFailures>().pop() {
+            *self.kv.flushes.untold.lock() = untold;
+        }
         let directory = &self.settings.directory;
         let inherited = self.stash.take::<PoolHandover>().pop().filter(|_| self.has_inherited);
         let inherited = inherited.map(|(_, handover)| handover).unwrap_or_default();
@@ -144,7 +147,8 @@ impl Cache {
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
         let memory = handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await?;
-        // The entry must outlive this process.
+        // The entries must outlive this process.
+        std::mem::forget(self.stash.add(&*self.kv.flushes.untold.lock()));
         std::mem::forget(self.kv.hand_over().map(|handover| self.stash.add(&handover)));
         Ok(memory)
     }

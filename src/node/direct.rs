@@ -5,17 +5,21 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tierio_files::{BlockLender, Lendable};
+use tierio_files::{BlockLender, Lendable, TenantBorrower};
 use tierio_fs::Mount;
+use tierio_io::disk::reopen_read_only;
+use tierio_io::on_thread;
 use tierio_local::report::{DirectStats, DirectTraffic};
 use tierio_local::socket::Connection;
-use tierio_local::wire::direct::{DirectRequest, DirectResponse, OpenFile, Target};
+use tierio_local::wire::direct::{DirectRequest, DirectResponse, OpenFile, Place, Target};
 use tierio_local::wire::kv::{KvResponse, Refusal};
+use tierio_local::wire::tenant::stored_name;
 use tierio_pool::{ClientBuffers, RegisteredBuffer};
 use tierio_types::error::Error;
 
 use super::Node;
 use super::sessions::with_heartbeat;
+use super::tenants::Tenant;
 
 type Answer = Result<DirectResponse, Refusal>;
 
@@ -23,18 +27,32 @@ type Answer = Result<DirectResponse, Refusal>;
 #[derive(Default)]
 pub struct DirectStorage {
     buffers: Arc<ClientBuffers>,
-    traffic: Mutex<DirectTraffic>,
+    traffic: Arc<Mutex<DirectTraffic>>,
 }
 
 /// What one client has borrowed or registered, which goes back when this is dropped.
 pub struct DirectSession {
     pub lender: BlockLender,
     registrations: Vec<RegisteredBuffer>,
+    is_tenants: bool,
+    /// What a tenant reports is not trusted, and so is counted apart.
+    traffic: Arc<Mutex<DirectTraffic>>,
 }
 
 impl DirectSession {
-    pub fn new(node: &Node) -> Self {
-        Self { lender: BlockLender::new(node.cache.files.clone()), registrations: Vec::new() }
+    pub fn new(node: &Node, tenant: Option<&Tenant>, connection: &Connection) -> Self {
+        let owners = [0, rustix::process::geteuid().as_raw()];
+        let borrower = tenant.map(|tenant| TenantBorrower {
+            kv: node.cache.kv.local.clone(),
+            prefix: stored_name(&tenant.name, ""),
+            gets_descriptors: connection.peer().is_ok_and(|peer| !owners.contains(&peer.user)),
+        });
+        Self {
+            lender: BlockLender::new(node.cache.files.clone(), borrower),
+            registrations: Vec::new(),
+            is_tenants: tenant.is_some(),
+            traffic: tenant.map_or(&node.direct.traffic, |tenant| &tenant.traffic).clone(),
+        }
     }
 
     async fn register(&mut self, node: &Node, memory: Option<OwnedFd>) -> Answer {
@@ -65,14 +83,25 @@ pub async fn answer(
         DirectRequest::Report(traffic) => {
             // A report ends the call that the descriptors were lent for.
             session.lender.descriptors = Default::default();
-            *node.direct.traffic.lock() += traffic;
+            *session.traffic.lock() += traffic;
             return Ok(None);
         }
         DirectRequest::Descriptor(number) => {
-            let file = session.lender.descriptors.get(number);
+            let mut file = session.lender.descriptors.get(number);
+            // Flags and locks are shared by all who have the same open file.
+            if let Some(shared) = file.take_if(|_| session.is_tenants) {
+                file = on_thread(move || reopen_read_only(&shared)).await.ok().map(Arc::new);
+            }
             connection.send_descriptor(file.as_ref().map(AsFd::as_fd)).await?;
             return Ok(None);
         }
+        DirectRequest::Register | DirectRequest::Land { .. } if session.is_tenants => {
+            Err(Refusal::Invalid("a tenant cannot have the pool write to its buffers".into()))
+        }
+        // The log has everybody's values, so a tenant gets its own through the node.
+        DirectRequest::Values { batch, .. } if session.is_tenants => batch.check().map(|()| {
+            DirectResponse::Values((0..batch.count()).map(|_| Some((0, Place::WithNode))).collect())
+        }),
         DirectRequest::Register => {
             connection.send(&KvResponse::Direct(DirectResponse::Ready)).await?;
             let memory = connection.receive_descriptor().await?;
@@ -145,6 +174,6 @@ where
 
 async fn find(node: &Node, file: OpenFile) -> Option<(Arc<Mount>, Lendable)> {
     let mount = node.mounts().into_iter().find(|mount| mount.id() == file.mount)?;
-    let content = mount.lendable(file.handle)?;
+    let content = mount.lendable(file)?;
     Some((mount, content))
 }

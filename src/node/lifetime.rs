@@ -1,5 +1,5 @@
-//! When a node ends by itself, which depends on who started it and on whether mounts or clients
-//! still use it.
+//! When a node ends by itself, which depends on who started it and on whether mounts, clients or
+//! tenants still use it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -107,10 +107,15 @@ impl Node {
         Ok(Some(SessionUser(self.clone())))
     }
 
+    /// A tenant cannot start a node, so one that has tenants stays.
+    fn is_unused(&self, users: &Users) -> bool {
+        users.is_empty() && self.tenants.count() == 0
+    }
+
     pub fn note_user_left(&self) {
         let mut users = self.users.lock();
         users.last_left = Some(Instant::now());
-        if self.lifetime == NodeLifetime::WhileUsed && users.is_empty() {
+        if self.lifetime == NodeLifetime::WhileUsed && self.is_unused(&users) {
             self.ending.cancel();
         }
         self.user_left.notify_one();
@@ -136,10 +141,10 @@ impl Node {
             let ends_at = {
                 let users = self.users.lock();
                 let ends_at = users.last_left.unwrap_or(self.started) + stay;
-                if users.is_empty() && ends_at <= Instant::now() {
+                if self.is_unused(&users) && ends_at <= Instant::now() {
                     return self.ending.cancel();
                 }
-                users.is_empty().then_some(ends_at)
+                self.is_unused(&users).then_some(ends_at)
             };
             match ends_at {
                 Some(at) => tokio::time::sleep_until(at.into()).await,

@@ -4,10 +4,11 @@
 //! waits for the old socket to become readable, which a hang-up does too, or for the client's exit.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::net::Shutdown;
-use tierio_io::arena::{Quarantine, Run};
+use tierio_io::arena::{Heap, Loan, Quarantine, Run};
 use tierio_local::socket::{ClientProcess, Connection};
 use tierio_local::wire::direct::{DirectResponse, Place};
 use tierio_local::wire::kv::KvResponse;
@@ -17,31 +18,38 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 /// The room that one session's last answer has named.
 #[derive(Default)]
-pub struct Lent(Vec<Run>);
+pub struct Lent {
+    runs: Vec<Run>,
+    loan: Option<Loan>,
+}
 
 impl Lent {
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.runs.clear();
+        self.loan = None;
     }
 
-    pub fn note(&mut self, response: &KvResponse) {
-        let mut note_place = |place: &Place| {
+    /// Notes the room that an answer names. Returns whether clients may have that much more.
+    pub fn try_lend(&mut self, heap: &Arc<Heap>, response: &KvResponse) -> bool {
+        let note_place = |place: &Place| {
             if let Place::Memory(runs) = place {
-                self.0.extend(runs);
+                self.runs.extend(runs);
             }
         };
         match response {
             KvResponse::Direct(DirectResponse::Blocks(places)) => {
                 places.iter().for_each(note_place)
             }
-            KvResponse::Direct(DirectResponse::Values(values)) => {
-                values.iter().flatten().for_each(|(_, place)| note_place(place));
-            }
             KvResponse::Values(room) | KvResponse::Room { room, .. } => {
-                self.0.extend(room.iter().flatten().flatten());
+                self.runs.extend(room.iter().flatten().flatten());
             }
-            _ => {}
+            _ => return true,
         }
+        self.loan = heap.try_loan(self.runs.iter().map(|run| run.len).sum());
+        if self.loan.is_none() {
+            self.runs.clear();
+        }
+        self.loan.is_some()
     }
 }
 
@@ -49,7 +57,7 @@ impl Lent {
 pub struct Loans {
     handover: CancellationToken,
     borrowers: TaskTracker,
-    open: Mutex<Vec<Quarantine>>,
+    open: Mutex<Vec<(Arc<Heap>, Quarantine)>>,
 }
 
 impl Loans {
@@ -60,7 +68,7 @@ impl Loans {
     }
 
     /// Stops every session, and gives the loans that are still open.
-    pub async fn end_sessions(&self) -> Vec<Quarantine> {
+    pub async fn end_sessions(&self) -> Vec<(Arc<Heap>, Quarantine)> {
         self.handover.cancel();
         self.borrowers.close();
         self.borrowers.wait().await;
@@ -81,17 +89,22 @@ impl Borrower<'_> {
     }
 
     /// Nothing may be read from the connection afterwards.
-    pub fn hand_over(self, lent: &Lent, connection: &Connection, peer: &ClientProcess) {
-        if lent.0.is_empty() {
+    pub fn hand_over(
+        self,
+        heap: &Arc<Heap>,
+        lent: &Lent,
+        connection: &Connection,
+        peer: &ClientProcess,
+    ) {
+        if lent.runs.is_empty() {
             return;
         }
         // The socket outlives this process, and the client must still see the node go.
         let _ = rustix::net::shutdown(connection, Shutdown::Write);
         let signs = [Some(connection.as_fd()), peer.pidfd()].into_iter().flatten();
-        self.loans.open.lock().push(Quarantine {
-            room: lent.0.iter().map(|run| run.range()).collect(),
-            until: signs.filter_map(|sign| sign.try_clone_to_owned().ok()).collect(),
-        });
+        let room = lent.runs.iter().map(|run| run.range()).collect();
+        let until = signs.filter_map(|sign| sign.try_clone_to_owned().ok()).collect();
+        self.loans.open.lock().push((heap.clone(), Quarantine { room, until }));
     }
 }
 
@@ -123,11 +136,13 @@ mod tests {
         let mut client = connecting.await.unwrap();
 
         let (loans, mut lent) = (Loans::default(), Lent::default());
-        loans.borrower().hand_over(&lent, &connection, &peer);
-        lent.note(&KvResponse::Values(vec![None, Some([Run { offset: 16, len: 5 }].into())]));
-        loans.borrower().hand_over(&lent, &connection, &peer);
+        let (heap, values) =
+            (Heap::new(arena, 1 << 20), vec![None, Some([Run { offset: 16, len: 5 }].into())]);
+        loans.borrower().hand_over(&heap, &lent, &connection, &peer);
+        assert!(lent.try_lend(&heap, &KvResponse::Values(values)));
+        loans.borrower().hand_over(&heap, &lent, &connection, &peer);
         drop((connection, peer));
-        let [loan] = &loans.end_sessions().await[..] else { panic!("one loan is open") };
+        let [(_, loan)] = &loans.end_sessions().await[..] else { panic!("one loan is open") };
         assert_eq!(loan.room.iter().next(), Some(16..21));
 
         assert!(is_absent(&client.receive::<KvResponse>().unwrap_err()) && !has_ended(loan));

@@ -17,6 +17,7 @@ mod signals;
 mod stopping;
 mod succession;
 mod supervision;
+mod tenants;
 mod trimming;
 
 use std::path::Path;
@@ -46,12 +47,14 @@ use signals::NodeSignals;
 pub use signals::{Stop, StopSignals};
 use succession::Inheritance;
 pub use supervision::{Supervision, run_serving_process};
+use tenants::Tenants;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 struct Node {
     cache: Cache,
     direct: DirectStorage,
+    tenants: Tenants,
     stash: Stash,
     supervision: Arc<Supervision>,
     /// The settings have every default filled in.
@@ -137,6 +140,11 @@ pub fn start(
     let cache = Cache::open(cache_settings, memory, stash.clone())
         .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
     supervision.hold(Held::Arena(cache.writes.arena_id()), cache.kv.local.memfd());
+    // Before the pool can bring their values.
+    let tenants = match lifetime {
+        NodeLifetime::OneCommand => Tenants::default(),
+        _ => Tenants::recover(&cache.kv.local)?,
+    };
     cache.join_pool().map_err(|error| explain(error.into()))?;
     // That of a mount is saved once it has worked, so that a mistake in its flags does not last.
     let has_worked = !stash.peek::<mounts::StashedMount>().is_empty();
@@ -152,6 +160,7 @@ pub fn start(
         lineage: succession::lineage(&stash, &cache),
         cache,
         direct: DirectStorage::default(),
+        tenants,
         stash,
         supervision,
         settings,
@@ -166,6 +175,7 @@ pub fn start(
         answers_owed,
     });
     runtime.block_on(node.resume(inheritance));
+    runtime.block_on(tenants::listen_again(&node));
     // A node that is started for a mount says nothing before that has worked.
     if lifetime == NodeLifetime::UntilStopped || is_successor {
         let version = env!("CARGO_PKG_VERSION");

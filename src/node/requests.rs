@@ -15,7 +15,7 @@ use tierio_local::socket::{Connection, Greeting};
 use tierio_local::wire::{Action, Request, Response};
 use tierio_types::error::Error;
 
-use super::{Node, devices, mounting, sessions};
+use super::{Node, devices, mounting, sessions, tenants};
 
 const FILES_PER_MESSAGE: usize = 1024;
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
     loop {
         let request = connection.receive().await;
         if let Ok(Request::KvSession) = request {
-            return sessions::serve(node, connection).await;
+            return sessions::serve_owner(node, connection).await;
         }
         let _owed = node.answers_owed.token();
         let response = match request {
@@ -70,6 +70,8 @@ async fn answer(
         Request::DrainMember => {
             drain_member(node, connection).await.context("cannot drain the node")
         }
+        Request::AddTenant(request) => tenants::add(node, request).await,
+        Request::RemoveTenant { name } => tenants::remove(node, &name).await,
         Request::Stats => Ok(Response::Stats(serde_json::to_string(&node.stats())?)),
         Request::Settings => Ok(Response::Settings(serde_json::to_string(&node.settings)?)),
         Request::CheckOrigins => {
@@ -141,6 +143,7 @@ impl Node {
             owed: cache.writes.owed(),
             pool: cache.pool().map(|pool| pool.stats(&cache.kv.backlog())),
             mounts: self.mounts().iter().map(|mount| mount.stats()).collect(),
+            tenants: self.tenants.stats(&cache.kv.local, None),
         }
     }
 }

@@ -175,6 +175,7 @@ impl Node {
     pub(super) async fn hand_over(&self) {
         tracing::info!("handing over to another program");
         let _ = timeout(MOUNTS_START_WITHIN, self.finish_mounting()).await;
+        let _ = timeout(MOUNTS_START_WITHIN, self.tenants.stop_changes()).await;
         let mounts = self.mounts();
         let views = mounts.iter().filter_map(|mount| mount.files.view());
         let saving = join_all(views.map(|view| view.catalog.remembered.save()));

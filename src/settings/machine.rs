@@ -12,14 +12,18 @@ use crate::text;
 /// model needs the rest.
 const DEFAULT_SHARE: u64 = 8;
 const MAX_DEFAULT_BYTES: u64 = 8 << 30;
-const WHOLE_MEBIBYTES: u64 = !((1 << 20) - 1);
+pub const WHOLE_MEBIBYTES: u64 = !((1 << 20) - 1);
 
-pub fn memory_budget(asked_bytes: Option<u64>) -> Result<u64> {
+/// What the machine and its cgroup allow.
+pub fn available_bytes() -> u64 {
     let machine = rustix::system::sysinfo();
     let installed = machine.totalram.saturating_mul(machine.mem_unit.into());
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let available =
-        installed.min(cgroup_limit(&groups, "/sys/fs/cgroup".as_ref()).unwrap_or(u64::MAX));
+    installed.min(cgroup_limit(&groups, "/sys/fs/cgroup".as_ref()).unwrap_or(u64::MAX))
+}
+
+pub fn memory_budget(asked_bytes: Option<u64>) -> Result<u64> {
+    let available = available_bytes();
     let addressable = limits::max_memory_bytes()?;
     let Some(asked) = asked_bytes else {
         let share = (available / DEFAULT_SHARE).clamp(MIN_MEMORY_BYTES, MAX_DEFAULT_BYTES);

@@ -12,7 +12,7 @@ mod file;
 mod keys;
 mod lanes;
 pub mod limits;
-mod machine;
+pub mod machine;
 mod metrics;
 mod pool;
 mod ub;

@@ -129,6 +129,12 @@ pub fn between<T: TryFrom<u32>, const LEAST: u32, const MOST: u32>(text: &str) -
     number.ok_or_else(|| anyhow!("is not a number from {LEAST} to {MOST}"))
 }
 
+/// The highest number means "unchanged" to the kernel, and so is nobody's.
+pub fn user_or_group(text: &str) -> Result<u32> {
+    let id = text.parse().ok().filter(|&id| id != u32::MAX);
+    id.ok_or_else(|| anyhow!("is not a numeric id; `id NAME` shows a user's and its groups'"))
+}
+
 pub fn mtu(text: &str) -> Result<u16> {
     let bytes = text.parse().ok().filter(|bytes| [512, 1024, 2048, 4096].contains(bytes));
     bytes.ok_or_else(|| anyhow!("is not 512, 1024, 2048 or 4096"))

@@ -48,6 +48,8 @@ pub enum Held {
     Mount(u64),
     /// One of the descriptors by which an upgrade hands the memory tier over.
     Memory(usize),
+    /// A tenant's socket, by a hash of its path and of who may use it.
+    TenantSocket(u64),
 }
 
 #[derive(Serialize, Deserialize)]

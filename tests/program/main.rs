@@ -9,5 +9,6 @@ mod origins;
 mod pool;
 mod restarts;
 mod support;
+mod tenants;
 mod watch;
 mod writes;

@@ -106,10 +106,15 @@ impl FileTier {
     }
 
     /// Says where the block's bytes lie on the disk, for a client to read and check by itself.
-    pub async fn lend(&self, key: BlockKey) -> Option<Vec<lending::LentStretch>> {
+    pub async fn lend(
+        &self,
+        key: BlockKey,
+        with_devices: bool,
+    ) -> Option<Vec<lending::LentStretch>> {
         match self.mirrors.as_ref().filter(|mirrors| mirrors.has(key)) {
             Some(mirrors) => Some(vec![mirrors.lend_block(key).await?]),
-            None => self.devices.lend_block(key, self.block_len(key)?),
+            None if with_devices => self.devices.lend_block(key, self.block_len(key)?),
+            None => None,
         }
     }
 

@@ -2,12 +2,16 @@
 //!
 //! What is on the disk is lent as a descriptor with positions and checksums. That holds nothing
 //! back, since a client whose check fails asks again through memory.
+//!
+//! A tenant cannot see the node's memory, so blocks are copied to its own. Of the disk it is lent
+//! only mirrors, since a pack or a device has others' bytes too.
 
 use std::sync::Arc;
 
 use futures::FutureExt;
-use tierio_io::arena::{Lease, slice_runs};
+use tierio_io::arena::{Draft, Lease, slice_runs};
 use tierio_io::disk::reopen_read_only;
+use tierio_kv::Kv;
 use tierio_local::wire::direct::{DirectResponse, MAX_BLOCKS_PER_REQUEST, Place};
 use tierio_store::lending::Descriptors;
 use tierio_types::error::{Error, Result};
@@ -20,6 +24,8 @@ use crate::reader::Reader;
 /// How many blocks of memory a client may have, and so how many are asked of the origin at once
 /// before prefetch has taken over.
 const MAX_LENT_BLOCKS: usize = 8;
+/// One call reads one file, and may see it evicted and cached again.
+const MAX_TENANT_DESCRIPTORS: usize = 4;
 
 /// What a file that is open has its bytes in.
 #[derive(Clone)]
@@ -45,22 +51,37 @@ impl Lendable {
     }
 }
 
+pub struct TenantBorrower {
+    pub kv: Arc<Kv>,
+    /// The stored name that stands for the tenant.
+    pub prefix: String,
+    /// The node's own user, or root, could open a descriptor's file again to write it.
+    pub gets_descriptors: bool,
+}
+
 /// What one client has borrowed. It goes back when this is dropped.
 pub struct BlockLender {
     pub descriptors: Descriptors,
     cache: Arc<FileCache>,
+    tenant: Option<TenantBorrower>,
     lent_blocks: Vec<Block>,
-    lent_file: Option<Lendable>,
+    copies: Vec<Draft>,
+    lent_value: Option<Arc<Lease>>,
 }
 
 impl BlockLender {
-    pub fn new(cache: Arc<FileCache>) -> Self {
-        let (descriptors, lent_blocks, lent_file) = Default::default();
-        Self { descriptors, cache, lent_blocks, lent_file }
+    pub fn new(cache: Arc<FileCache>, tenant: Option<TenantBorrower>) -> Self {
+        let (descriptors, lent_blocks, copies, lent_value) = Default::default();
+        Self { descriptors, cache, tenant, lent_blocks, copies, lent_value }
+    }
+
+    fn may_lend_descriptor(&self) -> bool {
+        let has_room = self.descriptors.count() < MAX_TENANT_DESCRIPTORS;
+        self.tenant.as_ref().is_none_or(|tenant| tenant.gets_descriptors && has_room)
     }
 
     pub fn take_back_memory(&mut self) {
-        (self.lent_blocks, self.lent_file) = Default::default();
+        (self.lent_blocks, self.copies, self.lent_value) = Default::default();
     }
 
     /// Gives the places of as many blocks, from the first on, as can be had with one wait.
@@ -71,17 +92,30 @@ impl BlockLender {
         may_lend_disk: bool,
     ) -> Result<DirectResponse> {
         file.check(blocks.iter().copied())?;
-        Ok(DirectResponse::Blocks(match self.lent_file.insert(file).clone() {
+        let places = match file {
             Lendable::Object(reader) => self.locate_blocks(&reader, blocks, may_lend_disk).await?,
-            Lendable::Value(value) => {
-                let runs = value.runs();
-                let place = |index: &usize| {
-                    let start = index * BLOCK_BYTES;
-                    Place::Memory(slice_runs(&runs, start..start + BLOCK_BYTES).collect())
-                };
-                blocks.iter().map(place).collect()
-            }
-        }))
+            Lendable::Value(value) => self.locate_in_value(value, blocks).await,
+        };
+        Ok(if places.is_empty() {
+            DirectResponse::UseKernel
+        } else {
+            DirectResponse::Blocks(places)
+        })
+    }
+
+    async fn locate_in_value(&mut self, value: Arc<Lease>, blocks: &[usize]) -> Vec<Place> {
+        let (runs, mut places) = (value.runs(), Vec::new());
+        for start in blocks.iter().take(MAX_LENT_BLOCKS).map(|index| index * BLOCK_BYTES) {
+            let len = BLOCK_BYTES.min(value.bytes() - start);
+            let place = match self.tenant {
+                Some(_) => self.lend_copy(len, |room| room.copy_from(&value, start)).await,
+                None => Some(Place::Memory(slice_runs(&runs, start..start + len).collect())),
+            };
+            let Some(place) = place else { break };
+            places.push(place);
+        }
+        self.lent_value = self.tenant.is_none().then_some(value);
+        places
     }
 
     async fn locate_blocks(
@@ -91,7 +125,8 @@ impl BlockLender {
         may_lend_disk: bool,
     ) -> Result<Vec<Place>> {
         let (cache, id) = (self.cache.clone(), reader.object().id);
-        let disk = Some(&cache.local).filter(|_| may_lend_disk);
+        let disk = Some(&cache.local).filter(|_| may_lend_disk && self.may_lend_descriptor());
+        let with_devices = self.tenant.is_none();
         let most_lent = MAX_LENT_BLOCKS.min(cache.memory.capacity_blocks() / 16).max(1);
         for &index in blocks.iter().take(most_lent) {
             if !disk.is_some_and(|disk| disk.has((id, index))) {
@@ -103,9 +138,9 @@ impl BlockLender {
         let mut places = Vec::new();
         for &index in blocks {
             let in_memory = cache.memory.get((id, index));
-            let has_room = self.lent_blocks.len() < most_lent;
+            let has_room = self.lent_blocks.len() + self.copies.len() < most_lent;
             if let Some(disk) = disk.filter(|_| in_memory.is_none() || !has_room)
-                && let Some(on_disk) = disk.lend((id, index)).await
+                && let Some(on_disk) = disk.lend((id, index), with_devices).await
             {
                 let stretches = on_disk.into_iter().map(|one| self.descriptors.lend(one)).collect();
                 places.push(Place::Disk { start: 0, stretches });
@@ -119,20 +154,34 @@ impl BlockLender {
                 None if places.is_empty() => reader.block(index).await?,
                 _ => break,
             };
-            reader.note_served(index, block.len());
-            places.push(self.lend_block(block));
+            let len = block.len();
+            let Some(place) = self.lend_block(block).await else { break };
+            reader.note_served(index, len);
+            places.push(place);
         }
         Ok(places)
     }
 
-    fn lend_block(&mut self, block: Block) -> Place {
+    async fn lend_block(&mut self, block: Block) -> Option<Place> {
+        if self.tenant.is_some() {
+            return self.lend_copy(block.len(), |room| room.write_at(0, &block)).await;
+        }
         let run = self.cache.memory.values.arena().run_of(&block);
         self.lent_blocks.push(block);
-        Place::Memory([run].into())
+        Some(Place::Memory([run].into()))
+    }
+
+    async fn lend_copy(&mut self, len: usize, fill: impl FnOnce(&mut Draft)) -> Option<Place> {
+        let TenantBorrower { kv, prefix, .. } = self.tenant.as_ref()?;
+        let mut room = kv.allocate_for(prefix, len).await?;
+        fill(&mut room);
+        Some(Place::Memory(self.copies.push_mut(room).runs()))
     }
 
     pub async fn unchecked(&mut self, file: Lendable) -> DirectResponse {
-        let Lendable::Object(reader) = file else { return DirectResponse::UseKernel };
+        let (Lendable::Object(reader), true) = (file, self.may_lend_descriptor()) else {
+            return DirectResponse::UseKernel;
+        };
         let Some((file, _)) = reader.unchecked().await else { return DirectResponse::UseKernel };
         match tokio::task::spawn_blocking(move || reopen_read_only(&file)).await {
             Ok(Ok(file)) => DirectResponse::Lent(self.descriptors.number_of(file.into())),

@@ -24,7 +24,7 @@ mod view;
 pub use cache::{FileCache, Verify};
 pub use fetch::{BlockSource, Span};
 pub use in_flight_fetches::Claim;
-pub use lending::{BlockLender, Lendable};
+pub use lending::{BlockLender, Lendable, TenantBorrower};
 pub use manage::{Selection, Tally};
 pub use pool_tier::{BlockSharing, ClaimedBlocks, PoolTier};
 pub use reader::{Backing, Piece, Reader};

@@ -71,9 +71,18 @@ impl Kv {
 
     /// Deletes every key of the namespace, on a node that is in no pool.
     pub async fn clear(&self, namespace: &str) -> Result<(), Refusal> {
+        self.clear_all(namespace, |name| name == namespace).await
+    }
+
+    /// Deletes this node's keys of the namespaces that pass the test, for which `name` stands.
+    pub(crate) async fn clear_all(
+        &self,
+        name: &str,
+        is_cleared: impl Fn(&str) -> bool,
+    ) -> Result<(), Refusal> {
         let (mark, last) = (self.change_mark(), KvVersion { time_us: u64::MAX, writer: u32::MAX });
-        let version_for = |name: &str| if name == namespace { last } else { KvVersion::default() };
-        self.void_older(&[fingerprint_of_namespace(namespace)], version_for).await;
+        let version_for = |name: &str| if is_cleared(name) { last } else { KvVersion::default() };
+        self.void_older(&[fingerprint_of_namespace(name)], version_for).await;
         self.make_changes_last(mark).await
     }
 }

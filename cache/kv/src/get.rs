@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use tierio_io::arena::{Draft, Lease};
+use tierio_io::arena::{Heap, Lease};
 use tierio_local::wire::kv::{Batch, KvResponse, Refusal};
 use tierio_types::usage::Tier;
 
-use crate::index::{KeyIndex, Lack, Need, Now};
-use crate::load::{Loaded, Loader, Loading};
+use crate::index::{KeyIndex, Lack, Need, Now, OWNER};
+use crate::load::{Loaded, Loader, Loading, ReadRoom};
 use crate::memory::RoomWait;
-use crate::{KEYS_PER_STEP, Kv};
+use crate::{KEYS_PER_STEP, Kv, window_bytes};
 
 /// A value that keeps being replaced under its read is a miss in the end.
 const MAX_LOOKS: usize = 8;
@@ -28,7 +28,7 @@ pub trait Elsewhere: Send + Sync {
     fn len_of(&self, position: usize) -> Option<usize>;
 
     /// The read may wait for [`Self::start_reads`], so that several share a call.
-    fn read(&mut self, position: usize, key: &[u8], into: Draft) -> Loading;
+    fn read(&mut self, position: usize, key: &[u8], room: ReadRoom) -> Loading;
 
     fn start_reads(&mut self);
 
@@ -47,12 +47,16 @@ enum Fetch {
 pub struct Getting {
     kv: Arc<Kv>,
     batch: Batch,
+    /// The values are lent in this heap, which is the one that the client has mapped.
+    heap: Arc<Heap>,
     capacities: Vec<usize>,
     elsewhere: Option<Box<dyn Elsewhere>>,
     /// How many keys have been answered. `ahead` are the next, each with its length.
     done: usize,
     ahead: VecDeque<(Fetch, usize)>,
     ahead_bytes: usize,
+    /// The first key of the last step, and the values that it has lent.
+    step_start: usize,
     lent: Vec<Arc<Lease>>,
     room_wait: RoomWait,
     /// Whether the get counts, in the statistics and for eviction.
@@ -62,14 +66,17 @@ pub struct Getting {
 impl Getting {
     fn new(kv: Arc<Kv>, batch: Batch) -> Self {
         let (capacities, elsewhere, ahead, lent, room_wait) = Default::default();
+        let heap = kv.index().heap_for(&batch.namespace).clone();
         Self {
             kv,
             batch,
+            heap,
             capacities,
             elsewhere,
             done: 0,
             ahead,
             ahead_bytes: 0,
+            step_start: 0,
             lent,
             room_wait,
             is_use: true,
@@ -118,13 +125,32 @@ impl Getting {
         self.done == self.batch.count()
     }
 
-    pub async fn step(&mut self) -> Result<KvResponse, Refusal> {
-        let asked = Instant::now();
+    /// The values of the last step, in order and without its misses.
+    pub fn lent(&mut self) -> &mut Vec<Arc<Lease>> {
+        &mut self.lent
+    }
+
+    /// Gives up the values that have been made ready for the next step. That will get them again.
+    pub fn drop_read_ahead(&mut self) {
+        self.ahead.clear();
+        self.ahead_bytes = 0;
+    }
+
+    /// Undoes the last step, whose values the client has not been given.
+    pub fn take_step_back(&mut self) {
+        self.drop_read_ahead();
         self.lent.clear();
+        self.done = self.step_start;
+    }
+
+    pub async fn step(&mut self) -> Result<KvResponse, Refusal> {
+        let (asked, window_bytes) = (Instant::now(), window_bytes(&self.heap));
+        self.lent.clear();
+        self.step_start = self.done;
         self.fetch_ahead();
         let (mut values, mut lent_bytes) = (Vec::new(), 0);
         let mut hits = [0; 3];
-        while !self.is_finished() {
+        while !self.is_finished() && lent_bytes < window_bytes {
             let is_ready = match self.ahead.front() {
                 Some((Fetch::From(_, loading), _)) => {
                     matches!(
@@ -138,6 +164,8 @@ impl Getting {
                 break;
             }
             let (value, tier) = self.next_value().await;
+            // A read may have begun before the tenant got its heap.
+            let value = value.filter(|value| Arc::ptr_eq(value.heap(), &self.heap));
             if let Some(value) = &value {
                 self.check_size(self.done, value.bytes())?;
                 lent_bytes += value.bytes();
@@ -232,7 +260,8 @@ impl Getting {
                     self.room_wait = RoomWait::default();
                     return fetch;
                 }
-                Err(lack) if self.kv.wait_for_room(lack, &mut self.room_wait).await => {}
+                Err(lack) if self.kv.wait_for_room(&self.heap, lack, &mut self.room_wait).await => {
+                }
                 Err(_) => return Fetch::Miss,
             }
         }
@@ -250,10 +279,15 @@ impl Getting {
         }
         let (kv, now) = (self.kv.clone(), Now::read());
         let mut loader = Loader::new(kv.clone());
+        let mut window_bytes = window_bytes(&self.heap);
+        // A tenant's reads pass through the node's own heap, and must leave most of that to others.
+        if self.heap.is_untrusted() && kv.heap().lent_bytes() > kv.memory_bytes() / 4 {
+            window_bytes = window_bytes.min(kv.memory_bytes() / 64);
+        }
         let mut index = kv.index();
         for position in positions {
             let is_remote = self.len_elsewhere(position).is_some();
-            if self.ahead_bytes >= kv.window_bytes()
+            if self.ahead_bytes >= window_bytes
                 || (is_remote && self.ahead_bytes >= PULL_AHEAD_BYTES)
             {
                 break;
@@ -276,23 +310,33 @@ impl Getting {
         now: Now,
     ) -> Result<(Fetch, usize), Lack> {
         let (namespace, key) = (index.namespace(&self.batch.namespace), self.batch.key(position));
+        let limit_bytes = self.kv.memory_bytes().min(self.heap.limit_bytes());
+        let room_for = |index: &mut KeyIndex, len, need| {
+            let home = Some(index.home_of(&self.batch.namespace)).filter(|&home| home != OWNER);
+            let tenant_room = home.map(|home| index.try_allocate(home, len, need)).transpose()?;
+            Ok(ReadRoom { into: index.try_allocate(OWNER, len, need)?, tenant_room })
+        };
         let Some(slot) = index.find(namespace, key, now) else {
-            let len = self.len_elsewhere(position).filter(|&len| len <= self.kv.memory_bytes());
+            let len = self.len_elsewhere(position).filter(|&len| len <= limit_bytes);
             let Some((len, elsewhere)) = len.zip(self.elsewhere.as_mut()) else {
                 return Ok((Fetch::Miss, 0));
             };
-            let into = index.try_allocate(len, Need::plain(now))?;
-            return Ok((Fetch::From(Tier::Pool, elsewhere.read(position, key, into)), len));
+            let room = room_for(index, len, Need::plain(now))?;
+            return Ok((Fetch::From(Tier::Pool, elsewhere.read(position, key, room)), len));
         };
         let len = index[slot].len();
         let fetch = if let Some(lease) = index.lend(slot) {
             Fetch::InMemory(lease.into())
         } else if let Some(loading) = index.pending_load(slot) {
             Fetch::From(Tier::Disk, loading)
+        } else if len > limit_bytes {
+            // The tenant's memory has been made smaller. The key goes, or lookups would promise it.
+            index.evict(slot);
+            return Ok((Fetch::Miss, 0));
         } else {
-            let into =
-                index.try_allocate(len, Need { spared: [Some(slot), None], ..Need::plain(now) })?;
-            Fetch::From(Tier::Disk, loader.add(index, slot, into))
+            let room =
+                room_for(index, len, Need { spared: [Some(slot), None], ..Need::plain(now) })?;
+            Fetch::From(Tier::Disk, loader.add(index, slot, room))
         };
         if self.is_use {
             index.note_get(slot, now);

@@ -9,6 +9,9 @@
 //! holds because every read from the disk is checked. The second holds because a change is answered
 //! only once the old record has stopped counting there (see [`Kv::make_changes_last`]).
 //!
+//! A [tenant's](TenantKv) values lie in a heap of its own, which its programs map. The node only
+//! copies to and from that, so all that it checks, writes or sends is out of their reach.
+//!
 //! Nothing here talks to another node. The crate `tierio-pool` wraps a [`Kv`] for that, and keeps
 //! its versions in the index. Start with [`Putting`] and [`Getting`], then the modules `index` and
 //! `disk`.
@@ -32,6 +35,7 @@ mod put;
 mod quotas;
 mod recovery;
 mod stats;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod watches;
@@ -42,6 +46,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tierio_io::arena::Heap;
 use tierio_io::shared_lock::{SharedGuard, SharedLock};
 use tierio_local::wire::kv::Refusal;
 use tierio_store::memory::Memory;
@@ -55,29 +60,32 @@ use disk::Disk;
 pub use disk_tier::DiskTier;
 pub use get::{Elsewhere, Getting};
 pub use index::{
-    Flag, KeyIndex, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue, too_many_namespaces,
+    Flag, KeyIndex, MAX_TENANTS, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue,
+    too_many_namespaces,
 };
 pub use lending::{Located, wanted_range};
 pub use listing::SLOTS_PER_LISTING;
-pub use load::{Loaded, Loading};
+pub use load::{Loaded, Loading, ReadRoom};
 pub use pending_closes::PendingCloses;
 pub use put::{Putting, StoredKey};
 pub use quotas::Quotas;
 pub use recovery::RecoveredKv;
 pub use stats::Events;
+pub use tenants::TenantKv;
 pub use watches::LossWatch;
 
 /// Bounds the time under the index's lock, whatever the size of a batch.
 pub const KEYS_PER_STEP: usize = 1024;
-const MAX_WINDOW_BYTES: usize = 64 << 20;
+const WINDOW_BYTES: (usize, usize) = (1 << 20, 64 << 20);
 /// Sweeps can be this far apart since they only free room: an expired key is a miss at once.
 const SWEEPS_APART: Duration = Duration::from_millis(200);
 /// The sweeper wakes at least this often, since the calendar may jump.
 const SWEEPS_AT_MOST_APART: Duration = Duration::from_secs(600);
 
-/// How much one step of a batch borrows, so that a client which stalls holds little.
-fn window_bytes(memory: &Memory) -> usize {
-    MAX_WINDOW_BYTES.min(memory.values.limit_bytes() / 8)
+/// How much one step of a batch borrows, so that a client which stalls holds little. Steps get
+/// smaller as more is lent, so that many clients can share a small heap.
+fn window_bytes(heap: &Heap) -> usize {
+    (heap.limit_bytes() / 8).min(heap.loanable_bytes() / 2).clamp(WINDOW_BYTES.0, WINDOW_BYTES.1)
 }
 
 pub struct Kv {
@@ -88,8 +96,6 @@ pub struct Kv {
     pub quotas: Quotas,
     index: Arc<SharedLock<KeyIndex>>,
     memory: Arc<Memory>,
-    /// Puts that wait for the disk take their turns here.
-    puts_in_line: tokio::sync::Mutex<()>,
     is_backing: AtomicBool,
     is_handed_over: AtomicBool,
 }
@@ -137,10 +143,6 @@ impl Kv {
     /// The arena, for a client to map.
     pub fn memfd(&self) -> BorrowedFd<'_> {
         self.memory.values.arena().memfd()
-    }
-
-    fn window_bytes(&self) -> usize {
-        window_bytes(&self.memory)
     }
 
     /// Returns once the disk has all that was put, or says what it lacks.

@@ -24,10 +24,19 @@ pub enum Loaded {
 
 pub type Loading = Shared<oneshot::Receiver<Loaded>>;
 
+/// The memory for a value that is read from a disk or a network.
+pub struct ReadRoom {
+    /// This is always in the node's own heap. A read may bring anybody's bytes, until it is checked.
+    pub into: Draft,
+    /// Where a tenant's value is [copied](Kv::move_into) after that.
+    pub tenant_room: Option<Draft>,
+}
+
 struct LoadRequest {
     slot: Slot,
     serial: u64,
     extents: Extents,
+    tenant_room: Option<Draft>,
     outcome: oneshot::Sender<Loaded>,
 }
 
@@ -44,7 +53,8 @@ impl Loader {
         Self { kv, values: Neighbours::default(), waiting: Vec::new() }
     }
 
-    pub fn add(&mut self, index: &mut KeyIndex, slot: Slot, into: Draft) -> Loading {
+    pub fn add(&mut self, index: &mut KeyIndex, slot: Slot, room: ReadRoom) -> Loading {
+        let ReadRoom { into, tenant_room } = room;
         let extents = index.placements()[slot].extents();
         if !self.values.can_take(&extents, into.bytes()) {
             self.start();
@@ -54,7 +64,7 @@ impl Loader {
         let (outcome, loading) = oneshot::channel();
         let loading = loading.shared();
         let serial = index.begin_load(slot, loading.clone());
-        self.waiting.push(LoadRequest { slot, serial, extents, outcome });
+        self.waiting.push(LoadRequest { slot, serial, extents, tenant_room, outcome });
         loading
     }
 
@@ -74,15 +84,24 @@ impl Drop for Loader {
     }
 }
 
-async fn load(kv: Arc<Kv>, values: Neighbours, waiting: Vec<LoadRequest>) {
+async fn load(kv: Arc<Kv>, values: Neighbours, mut waiting: Vec<LoadRequest>) {
     let store = &kv.disk().expect("a value that is not in memory is on disk").store;
-    kv.back(values.runs()).await;
+    kv.back(kv.heap(), values.runs()).await;
     let asked = Instant::now();
     let reads = store.read_values(values).await;
     kv.usage.note_read(Tier::Disk, reads.iter().flatten().map(Draft::bytes).sum(), asked);
+    let mut values = Vec::with_capacity(reads.len());
+    for (read, request) in reads.into_iter().zip(&mut waiting) {
+        values.push(match read {
+            Ok(value) => Ok(kv.move_into(value, request.tenant_room.take()).await),
+            failure => failure,
+        });
+    }
 
     let mut index = kv.index();
-    for (LoadRequest { slot, serial, extents, outcome }, read) in waiting.into_iter().zip(reads) {
+    for (LoadRequest { slot, serial, extents, outcome, .. }, read) in
+        waiting.into_iter().zip(values)
+    {
         let is_current = index.end_load(slot, serial);
         let _ = outcome.send(match read {
             Ok(value) if is_current => Loaded::Value(index.keep_in_memory(slot, value).into()),

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use tierio_io::arena::{Draft, Heap, Runs};
 use tierio_local::wire::kv::{PutOutcome, PutRequest, Refusal};
+use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Slot;
 
 use crate::index::{Flag, KeyIndex, Lack, Need, Now, Parent, too_many_namespaces};
 use crate::memory::RoomWait;
-use crate::{KEYS_PER_STEP, Kv};
+use crate::{KEYS_PER_STEP, Kv, window_bytes};
 
 enum PutPlan {
     Copy(Draft),
@@ -29,6 +30,8 @@ pub struct StoredKey {
 pub struct Putting {
     kv: Arc<Kv>,
     request: PutRequest,
+    /// Room is lent in this heap, which is the one that the client has mapped.
+    heap: Arc<Heap>,
     /// How many keys have their outcome. `planned` are the next.
     done: usize,
     planned: Vec<PutPlan>,
@@ -41,9 +44,18 @@ pub struct Putting {
 
 impl Putting {
     pub fn begin(kv: Arc<Kv>, request: PutRequest) -> Result<Self, Refusal> {
-        Self::check(&kv, &request)?;
+        let heap = Self::check(&kv, &request)?;
         let (planned, room_wait, present_elsewhere) = Default::default();
-        Ok(Self { kv, request, done: 0, planned, is_broken: false, room_wait, present_elsewhere })
+        Ok(Self {
+            kv,
+            request,
+            heap,
+            done: 0,
+            planned,
+            is_broken: false,
+            room_wait,
+            present_elsewhere,
+        })
     }
 
     pub fn request(&self) -> &PutRequest {
@@ -55,19 +67,22 @@ impl Putting {
         self.present_elsewhere = flags;
     }
 
-    fn check(kv: &Kv, request: &PutRequest) -> Result<(), Refusal> {
+    /// Gives the heap that the values belong in.
+    fn check(kv: &Kv, request: &PutRequest) -> Result<Arc<Heap>, Refusal> {
         request.check()?;
         let limit_name = || "what KV can have of the node's --memory".into();
         request.check_lengths(kv.memory.values.limit_bytes(), limit_name)?;
         let (index, name) = (kv.index(), &request.batch.namespace);
-        let namespaces = &index.table().namespaces;
+        let (namespaces, heap) = (&index.table().namespaces, index.heap_for(name));
+        request.check_lengths(heap.limit_bytes(), || "the tenant's --memory".into())?;
         if !namespaces.has_room_for(name) {
-            return Err(too_many_namespaces());
+            return Err(too_many_namespaces(name));
         }
         if let Some(quota) = namespaces.find(name).and_then(|id| namespaces[id].quota_bytes) {
-            request.check_lengths(quota, || format!("the quota of {name:?}"))?;
+            request
+                .check_lengths(quota, || format!("the quota of {:?}", split_stored_name(name).1))?;
         }
-        Ok(())
+        Ok(heap.clone())
     }
 
     pub fn is_finished(&self) -> bool {
@@ -80,20 +95,32 @@ impl Putting {
         let room: Vec<Option<Runs>> = (self.planned.iter())
             .map(|plan| if let PutPlan::Copy(draft) = plan { Some(draft.runs()) } else { None })
             .collect();
-        self.kv.back(room.iter().flatten().flatten().copied()).await;
+        self.kv.back(&self.heap, room.iter().flatten().flatten().copied()).await;
         room
     }
 
+    /// The room that the last plan has given, for the caller to fill in the client's place.
+    pub fn drafts(&mut self) -> impl Iterator<Item = &mut Draft> {
+        let draft =
+            |plan| if let &mut PutPlan::Copy(ref mut draft) = plan { Some(draft) } else { None };
+        self.planned.iter_mut().filter_map(draft)
+    }
+
+    /// Frees the room of the last plan, which the client has not been given.
+    pub fn take_step_back(&mut self) {
+        self.planned.clear();
+    }
+
     async fn plan_or_wait(&mut self) {
-        let (kv, mut turn) = (self.kv.clone(), None);
+        let (kv, heap, mut turn) = (self.kv.clone(), self.heap.clone(), None);
         while let Err(lack) = self.try_plan(turn.is_some()) {
             // Puts wait in turn, or small values would take each freed page before a large one.
             if lack == Lack::Disk && turn.is_none() {
-                turn = Some(kv.puts_in_line.lock().await);
+                turn = Some(heap.line.lock().await);
                 continue;
             }
             turn.take_if(|_| lack != Lack::Disk);
-            if !kv.wait_for_room(lack, &mut self.room_wait).await {
+            if !kv.wait_for_room(&heap, lack, &mut self.room_wait).await {
                 let namespace = &self.request.batch.namespace;
                 tracing::debug!(?namespace, "refusing a put, since {}", lack.cause());
                 return self.planned.push(PutPlan::Skip(PutOutcome::NoRoom));
@@ -104,11 +131,15 @@ impl Putting {
     /// Plans at least one key, or says why not.
     fn try_plan(&mut self, has_turn: bool) -> Result<(), Lack> {
         let (kv, request, now) = (&self.kv, &self.request, Now::read());
-        let may_pass = has_turn || kv.puts_in_line.try_lock().is_ok();
+        let (heap, window_bytes) = (&self.heap, window_bytes(&self.heap));
+        let may_pass = has_turn || heap.line.try_lock().is_ok();
         // If a value does not fit beside the old one, that has to go before this is copied in.
         let fits_beside =
-            |old_len, room_bytes| Heap::room_for(old_len) + room_bytes <= kv.memory_bytes();
+            |old_len, room_bytes| Heap::room_for(old_len) + room_bytes <= heap.limit_bytes();
         let mut index = kv.index();
+        let home = index.home_of(&request.batch.namespace);
+        // The tenant has been given other memory, which this client has not mapped.
+        self.is_broken |= !Arc::ptr_eq(index.heap_at(home), heap);
         let (mut parent, mut planned_bytes) = (self.parent(&index, now).slot(), 0);
         index.end_holds_up_to(parent);
         for position in (self.done..request.lengths.len()).take(KEYS_PER_STEP) {
@@ -123,16 +154,16 @@ impl Putting {
                 self.planned.push(PutPlan::Skip(PutOutcome::Present));
             } else if request.if_absent && self.present_elsewhere.get(position) == Some(&true) {
                 self.planned.push(PutPlan::Skip(PutOutcome::Present));
-            } else if planned_bytes > 0 && planned_bytes + room_bytes > kv.window_bytes() {
+            } else if planned_bytes > 0 && planned_bytes + room_bytes > window_bytes {
                 break;
             } else {
                 let chained_keys = if request.chain { position } else { 0 };
                 let replaced = existing.filter(|&slot| fits_beside(index[slot].len(), room_bytes));
                 let need = Need { now, spared: [replaced, parent], chained_keys };
-                let is_behind = !may_pass || index.is_behind(planned_bytes + room_bytes);
+                let is_behind = !may_pass || index.is_behind(home, planned_bytes + room_bytes);
                 let allocated = match is_behind {
                     true => Err(Lack::Disk),
-                    false => index.try_allocate(request.lengths[position], need),
+                    false => index.try_allocate(home, request.lengths[position], need),
                 };
                 match allocated {
                     Ok(draft) => {
@@ -177,6 +208,7 @@ impl Putting {
         }
         let (kv, now) = (self.kv.clone(), Now::read());
         let (mut index, mut stored) = (kv.index(), 0);
+        self.is_broken |= !Arc::ptr_eq(index.heap_for(&self.request.batch.namespace), &self.heap);
         for plan in std::mem::take(&mut self.planned) {
             let outcome = match plan {
                 PutPlan::Skip(outcome) => outcome,
@@ -218,7 +250,7 @@ impl Putting {
         let chained_keys = if *chain { self.done } else { 0 };
         let need = Need { now, spared: [existing, parent.slot()], chained_keys };
         let Some(slot) = index.admit(&batch.namespace, key, value.bytes(), parent, need) else {
-            let cause = "its quota or the index is full of keys that may not be evicted";
+            let cause = "its quota, its tenant's budget or the index is full of keys that may not be evicted";
             let (namespace, key) = (&batch.namespace, key.escape_ascii());
             tracing::debug!(?namespace, %key, "refusing a put, since {cause}");
             return PutOutcome::NoRoom;

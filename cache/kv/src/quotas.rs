@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::shared_lock::SharedLock;
-use tierio_local::wire::kv::{Refusal, check_namespace};
+use tierio_local::wire::kv::{Refusal, check_stored_name};
 use tierio_types::durable;
 use tierio_types::error::newer_format;
 
@@ -54,13 +54,13 @@ impl Quotas {
 
     /// The quota is saved first, so that one which a restart would forget evicts nothing.
     pub async fn set(&self, name: String, bytes: Option<usize>) -> Result<(), Refusal> {
-        check_namespace(&name)?;
+        check_stored_name(&name)?;
         let _turn = self.changes.lock().await;
         let mut quotas: BTreeMap<String, usize> = {
             let index = self.index.lock();
             let namespaces = &index.table().namespaces;
             if bytes.is_some() && !namespaces.has_room_for(&name) {
-                return Err(too_many_namespaces());
+                return Err(too_many_namespaces(&name));
             }
             let all = namespaces.all();
             all.filter_map(|one| Some((one.name.to_string(), one.quota_bytes?))).collect()
@@ -76,6 +76,6 @@ impl Quotas {
         let saved = self.disk_tier.in_folder(save).await;
         saved.map_err(|error| Refusal::Disk(format!("cannot save the quota: {error}")))?;
         let has_room = self.index.lock().apply_quota(&name, bytes);
-        has_room.then_some(()).ok_or_else(too_many_namespaces)
+        has_room.then_some(()).ok_or_else(|| too_many_namespaces(&name))
     }
 }

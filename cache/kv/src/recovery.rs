@@ -101,13 +101,16 @@ impl RecoveredKv {
         };
         let Self { folder, mut index, health, daily_write_bytes, inherited, .. } = self;
         let left_unsynced = inherited.as_ref().and_then(|it| it.left_unsynced.clone());
-        if let Some(InheritedKeys { keys, values, .. }) = inherited {
+        if let Some(InheritedKeys { keys, values, budgets, .. }) = inherited {
+            for (tenant, budget) in budgets {
+                assert!(index.set_budget(&tenant, Some(budget)), "accounts are kept for tenants");
+            }
             let store = disk.as_ref().map(|(_, store)| store);
             keys.restore(values, &mut index, |device| store.is_some_and(|it| it.is_up(device)));
             store.inspect(|store| store.ledger.write_soon());
         }
         let (index, window_bytes) =
-            (Arc::new(SharedLock::new(LockName::Keys, index)), window_bytes(&memory));
+            (Arc::new(SharedLock::new(LockName::Keys, index)), window_bytes(&memory.values));
         let disk_tier = DiskTier::new(DiskSetup {
             folder,
             health,
@@ -129,7 +132,6 @@ impl RecoveredKv {
             disk_tier,
             index,
             memory,
-            puts_in_line: Default::default(),
             is_backing: Default::default(),
             is_handed_over: Default::default(),
         });

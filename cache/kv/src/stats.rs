@@ -1,6 +1,7 @@
 //! What `stats` shows of KV.
 
 use tierio_local::report::{KvEvents, KvStats, NamespaceStats};
+use tierio_local::wire::tenant::split_stored_name;
 use tierio_types::counter::Counter;
 
 use crate::Kv;
@@ -18,9 +19,33 @@ pub struct Events {
     pub refused_puts: Counter,
 }
 
+/// Internal namespaces begin with a NUL, which no client can use.
+fn is_hidden(name: &str) -> bool {
+    name.starts_with('\0')
+}
+
 impl Kv {
+    /// The namespaces of a tenant or of the node's owner, by the names that their clients know.
+    pub fn namespaces(&self, tenant: Option<&str>) -> Vec<NamespaceStats> {
+        let index = self.index();
+        let all = index.table().namespaces.all().filter(|one| !is_hidden(&one.name));
+        let own = all.filter(|one| split_stored_name(&one.name).0 == tenant);
+        Vec::from_iter(own.map(|namespace| NamespaceStats {
+            name: split_stored_name(&namespace.name).1.into(),
+            keys: namespace.keys as u64,
+            value_bytes: namespace.value_bytes as u64,
+            quota_bytes: namespace.quota_bytes.map(|bytes| bytes as u64),
+        }))
+    }
+
+    /// The tenants that this node serves.
+    pub fn tenants(&self) -> Vec<String> {
+        self.index().table().namespaces.accounts.served().map(|(name, ..)| name.into()).collect()
+    }
+
     /// The connections and latencies are left for whoever serves the clients to fill in.
     pub fn stats(&self) -> KvStats {
+        let namespaces = self.namespaces(None);
         let (index, heap) = (self.index(), &self.memory.values);
         let events = KvEvents {
             lookup_hits: self.events.lookup_hits.get(),
@@ -33,16 +58,8 @@ impl Kv {
             evictions: index.evictions(),
             expirations: index.expirations(),
         };
-        // Internal namespaces begin with a NUL, which no client can use.
-        let (hidden, namespaces): (Vec<_>, _) =
-            index.table().namespaces.all().partition(|one| one.name.starts_with('\0'));
-        let hidden_keys: usize = hidden.iter().map(|namespace| namespace.keys).sum();
-        let namespaces = namespaces.into_iter().map(|namespace| NamespaceStats {
-            name: namespace.name.to_string(),
-            keys: namespace.keys as u64,
-            value_bytes: namespace.value_bytes as u64,
-            quota_bytes: namespace.quota_bytes.map(|bytes| bytes as u64),
-        });
+        let hidden = index.table().namespaces.all().filter(|one| is_hidden(&one.name));
+        let hidden_keys: usize = hidden.map(|namespace| namespace.keys).sum();
         let of_disk = |count: fn(&Disk) -> u64| self.disk().map_or(0, |disk| count(disk));
         KvStats {
             keys: (index.table().len() - hidden_keys) as u64,
@@ -57,7 +74,7 @@ impl Kv {
             written_bytes: of_disk(|disk| disk.written_bytes.get()),
             rewritten_bytes: of_disk(|disk| disk.rewritten_bytes.get()),
             events,
-            namespaces: namespaces.collect(),
+            namespaces,
             ..KvStats::default()
         }
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tierio_local::wire::kv::{KvResponse, Refusal, check_namespace};
+use tierio_local::wire::kv::{KvResponse, Refusal, check_stored_name};
 use tokio::sync::Notify;
 
 use crate::Kv;
@@ -43,7 +43,7 @@ impl LossWatch {
         own: &mut Option<Arc<LossWatch>>,
         namespace: String,
     ) -> Result<KvResponse, Refusal> {
-        check_namespace(&namespace)?;
+        check_stored_name(&namespace)?;
         let Some(watch) = own.as_ref().filter(|watch| watch.namespace == namespace) else {
             let watch = LossWatch { namespace, untold: Mutex::default(), has_news: Notify::new() };
             let watch = Arc::downgrade(own.insert(Arc::new(watch)));

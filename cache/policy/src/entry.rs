@@ -12,8 +12,8 @@ pub fn promoted(class: ReuseClass) -> ReuseClass {
     class + ReuseClass::from(usize::from(class) + 1 < CLASSES)
 }
 
-/// Leaves 51 bits for a tick: seventy years at a million inserts a second.
-const GROUP_BITS: u32 = 13;
+/// Leaves 48 bits for a tick: nine years of one process at a million inserts a second.
+const GROUP_BITS: u32 = Group::BITS;
 const STATE_BITS: u32 = 8;
 const CLASS_MASK: u64 = 0x0f;
 const QUEUED: u64 = 0x10;
@@ -44,7 +44,6 @@ impl PolicyEntry {
     };
 
     pub fn new(now: Tick, group: Group, class: ReuseClass, parent: Option<Slot>) -> Self {
-        debug_assert!(group >> GROUP_BITS == 0);
         Self {
             parent: parent.unwrap_or(NO_SLOT),
             born_and_group: now << GROUP_BITS | u64::from(group),
@@ -67,7 +66,7 @@ impl PolicyEntry {
     }
 
     pub fn group(&self) -> Group {
-        (self.born_and_group & !(u64::MAX << GROUP_BITS) & 0xffff) as Group
+        (self.born_and_group & 0xffff) as Group
     }
 
     pub fn class(&self) -> ReuseClass {

@@ -35,8 +35,27 @@ use queues::Queues;
 
 /// A dense index that the caller allocates and may reuse.
 pub type Slot = u32;
-/// A namespace's dense index, at most 4096.
+/// A namespace's index. Memory grows with the highest in use.
 pub type Group = u16;
+/// A range of groups, of which both ends are in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Groups {
+    pub first: Group,
+    pub last: Group,
+}
+
+impl Groups {
+    pub const ALL: Self = Self { first: 0, last: Group::MAX };
+
+    pub fn only(group: Group) -> Self {
+        Self { first: group, last: group }
+    }
+
+    pub fn contains(self, group: Group) -> bool {
+        (self.first..=self.last).contains(&group)
+    }
+}
+
 /// An array by slot starts this large. Untouched it costs nothing, and it is then beyond the size
 /// up to which the allocator would grow it by copying and keep the old copies.
 pub const RESERVED_SLOTS: usize = 1 << 20;

@@ -1,7 +1,7 @@
 //! The entries of one class in order of last use, one queue for each group.
 
 use super::entry::{NO_SLOT, PolicyEntry};
-use super::{Group, Slot, Tick};
+use super::{Group, Groups, Slot, Tick};
 
 #[derive(Clone, Copy)]
 struct Ends {
@@ -22,12 +22,22 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn oldest(&self, group: Option<Group>) -> Option<Slot> {
-        let slot = match group {
-            Some(group) => self.ends.get(usize::from(group))?.oldest,
-            None => self.tournament.get(1)?.1,
-        };
-        (slot != NO_SLOT).then_some(slot)
+    pub fn oldest(&self, Groups { first, last }: Groups) -> Option<Slot> {
+        let leaves = self.ends.len();
+        let (mut start, mut end) =
+            (leaves + usize::from(first), leaves + leaves.min(usize::from(last) + 1));
+        let mut oldest = NO_CONTENDER;
+        // A node at either end counts by itself if its sibling is outside the range.
+        while start < end {
+            if start % 2 == 1 {
+                oldest = oldest.min(self.tournament[start]);
+            }
+            if end % 2 == 1 {
+                oldest = oldest.min(self.tournament[end - 1]);
+            }
+            (start, end) = (start.div_ceil(2), end / 2);
+        }
+        Some(oldest.1).filter(|&slot| slot != NO_SLOT)
     }
 
     pub fn push_newest(&mut self, entries: &mut [PolicyEntry], slot: Slot) {
@@ -42,7 +52,7 @@ impl Queues {
     /// would take a search.
     pub fn put_back(&mut self, entries: &mut [PolicyEntry], slot: Slot, now: Tick) {
         let age = |slot: Slot| now - entries[slot as usize].last_used();
-        match self.oldest(Some(entries[slot as usize].group())) {
+        match self.oldest(Groups::only(entries[slot as usize].group())) {
             Some(oldest) if age(slot) >= age(oldest) => self.link(entries, slot, NO_SLOT, oldest),
             // Behind the oldest, or a run of ever younger entries would reverse the queue.
             Some(oldest) if age(slot) > age(oldest) / 2 => {

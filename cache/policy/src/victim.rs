@@ -1,28 +1,28 @@
 //! Picks the victim from among the oldest entries of the classes.
 
 use super::entry::CLASSES;
-use super::{Group, Policy, Slot};
+use super::{Groups, Policy, Slot};
 
 /// Millions of parents can stand at the front of a queue. While another class has a fair victim,
 /// parking them is spread over many evictions.
 const PARKS_PER_REMOVAL: usize = 1024;
 
 impl Policy {
-    /// The next entry to go, of one group or of all. It has no child and is not set aside.
-    pub fn victim(&mut self, group: Option<Group>) -> Option<Slot> {
-        self.least_worth(group, PARKS_PER_REMOVAL)
+    /// The next entry to go, of those in the groups. It has no child and is not set aside.
+    pub fn victim(&mut self, groups: Groups) -> Option<Slot> {
+        self.least_worth(groups, PARKS_PER_REMOVAL)
             .filter(|(_, worth)| worth.is_finite())
-            .or_else(|| self.least_worth(group, usize::MAX))
+            .or_else(|| self.least_worth(groups, usize::MAX))
             .map(|(slot, _)| slot)
     }
 
     /// A protected entry's worth is infinite. Between equals, the older goes.
-    fn least_worth(&mut self, group: Option<Group>, park_limit: usize) -> Option<(Slot, f64)> {
+    fn least_worth(&mut self, groups: Groups, park_limit: usize) -> Option<(Slot, f64)> {
         let candidates: [_; CLASSES] =
-            std::array::from_fn(|class| self.oldest_evictable(class, group, park_limit));
-        let population = match group {
-            Some(group) => self.groups.get(usize::from(group))?,
-            None => &self.everyone,
+            std::array::from_fn(|class| self.oldest_evictable(class, groups, park_limit));
+        let population = match groups.first == groups.last {
+            true => self.groups.get(usize::from(groups.first))?,
+            false => &self.everyone,
         };
         let appraised = candidates.into_iter().flatten().map(|slot| {
             let entry = &self.entries[slot as usize];
@@ -41,11 +41,11 @@ impl Policy {
     fn oldest_evictable(
         &mut self,
         class: usize,
-        group: Option<Group>,
+        groups: Groups,
         park_limit: usize,
     ) -> Option<Slot> {
         loop {
-            let slot = self.queues[class].oldest(group)?;
+            let slot = self.queues[class].oldest(groups)?;
             if self.entries[slot as usize].is_evictable() {
                 return Some(slot);
             }

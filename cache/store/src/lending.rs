@@ -23,6 +23,10 @@ impl Descriptors {
         self.0.get(number).cloned()
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn number_of(&mut self, file: Arc<File>) -> usize {
         self.0.iter().rposition(|known| Arc::ptr_eq(known, &file)).unwrap_or_else(|| {
             self.0.push(file);

@@ -182,7 +182,9 @@ impl WritableState {
     }
 
     pub fn lendable(&self, handle: FileHandle) -> Option<Lendable> {
-        self.files.get(handle).ok()?.file.lendable()
+        // Whoever may only write a file must not read it by its token.
+        let may_read = |handle: &Arc<OpenHandle>| !handle.is_writer || handle.may_map_to_write;
+        self.files.get(handle).ok().filter(may_read)?.file.lendable()
     }
 
     pub async fn change(

@@ -52,6 +52,7 @@ impl PyNode {
 pub fn connect(
     py: Python<'_>,
     cache_dir: Option<PathBuf>,
+    socket: Option<PathBuf>,
     config: Option<PathBuf>,
     start: bool,
     timeout: f64,
@@ -60,6 +61,7 @@ pub fn connect(
     let mut options = Options::default();
     (options.cache_dir, options.config, options.program) = (cache_dir, config, program);
     (options.start, options.timeout) = (start, arguments::seconds("timeout", timeout)?);
+    options.socket = socket;
     options.should_stop = Some(should_stop);
     detached(py, || tierio_sdk::Node::connect(options)).map(PyNode)
 }

@@ -62,6 +62,7 @@ else:
 def connect(
     cache_dir: str | os.PathLike[str] | None = None,
     *,
+    socket: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | None = None,
     start: bool = True,
     timeout: float = 60.0,
@@ -70,8 +71,10 @@ def connect(
 
     If none is running and `start` is true, one is started with the settings of the `TIERIO_*`
     variables and the file `config`. A call gives up on a node that is silent for `timeout` seconds.
+
+    A tenant gives its `socket` instead, or sets `TIERIO_SOCKET`. It starts no node.
     """
-    return _native.connect(cache_dir, config, start, timeout, _program())
+    return _native.connect(cache_dir, socket, config, start, timeout, _program())
 
 
 def _program() -> Path | None:

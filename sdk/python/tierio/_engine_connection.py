@@ -32,7 +32,7 @@ class Connection:
             self._open()
         except Unavailable as error:
             # A node that we could not start has bad settings. One that is silent may yet wake.
-            if settings.start and time.monotonic() - began < settings.timeout:
+            if settings.starts_node and time.monotonic() - began < settings.timeout:
                 raise
             self._lose(error)
 

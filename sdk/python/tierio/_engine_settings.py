@@ -29,6 +29,12 @@ class Settings:
         values: dict[str, Any] = {"namespace": default_namespace, **given}
         return cls(**values)
 
+    @property
+    def starts_node(self) -> bool:
+        """A tenant can only wait for its node."""
+        is_tenant = self.cache_dir is None and bool(os.environ.get("TIERIO_SOCKET"))
+        return self.start and not is_tenant
+
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, wanted: str) -> None:
             if not holds:

@@ -43,6 +43,7 @@ VERSION: str
 
 def connect(
     cache_dir: _Path | None,
+    socket: _Path | None,
     config: _Path | None,
     start: bool,
     timeout: float,

@@ -61,7 +61,8 @@ impl NodeReader {
                 let connect = |cache_dir| {
                     Node::connect(Options { cache_dir, start: false, ..options.clone() })
                 };
-                // In a container, the node's directory may not be where the node itself has it.
+                // In a container, the node's directory may not be where the node itself has it, and
+                // a tenant has only its socket.
                 let directories = [Some(handle_token.node.cache_dir.clone().into()), None];
                 let node = directories.into_iter().flat_map(connect).find(is_it)?;
                 let mut found = lock(&found);
@@ -219,7 +220,7 @@ impl ReadAttempt<'_> {
             let mut into = &mut **into;
             for run in slice_runs(runs, *at..*at + into.len()) {
                 let bytes = into.split_off_mut(..run.len).expect("the runs add up to the part");
-                copier.copy(bytes, self.session.arena.read(run));
+                copier.copy(bytes, self.session.memory().read(run));
             }
         }
         Ok(())

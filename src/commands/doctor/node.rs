@@ -92,8 +92,16 @@ pub fn troubles(stats: &Stats) -> Vec<Check> {
     checks
 }
 
-fn own_troubles(Stats { disk, devices, owed, mounts, .. }: &Stats) -> Vec<Check> {
+fn own_troubles(Stats { disk, devices, owed, mounts, tenants, .. }: &Stats) -> Vec<Check> {
     let mut checks = Vec::new();
+    for (name, cause) in tenants.iter().filter_map(|one| Some((&one.name, one.error.as_ref()?))) {
+        let finding = format!("the tenant {name} is not served: {cause}");
+        let cure = "mend that, and run its `tierio tenant add` again";
+        checks.push(
+            Check::new("tenant", CheckStatus::Failed, finding)
+                .costs("its programs get no KV", cure),
+        );
+    }
     if disk.failing {
         checks.push(
             Check::new("disk", CheckStatus::Failed, "the cache disk takes no writes").costs(

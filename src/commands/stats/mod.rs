@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tierio_local::report::{
     DirectStats, DirectTraffic, DiskStats, KvEvents, KvStats, Latency, MountStats, NamespaceStats,
-    NodeStats, OwedStats, Stats,
+    NodeStats, OwedStats, Stats, TenantEvents, TenantStats,
 };
 use tierio_local::wire::{Request, Response, WriteMode};
 
@@ -45,16 +45,17 @@ pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
         return print(&format!("{:#}", serde_json::from_str::<serde_json::Value>(&text)?));
     }
     let stats = fetch(cache_dir)?;
-    let lines = |rows: &[Row]| {
-        let line = |(label, text): &Row| wrapped(&format!("{label:8}"), &printable(text));
-        Vec::from_iter(rows.iter().map(line)).join("\n")
-    };
     let mut node = vec![("node", describe_node(&stats.node))];
     node.extend(
         stats.node.metrics.iter().map(|at| ("", format!("metrics at http://{at}/metrics"))),
     );
     let parts = [lines(&node), tiers::table(&stats).join("\n"), lines(&details(&stats))];
     print(parts.join("\n\n").trim_end())
+}
+
+pub fn lines(rows: &[Row]) -> String {
+    let line = |(label, text): &Row| wrapped(&format!("{label:8}"), &printable(text));
+    Vec::from_iter(rows.iter().map(line)).join("\n")
 }
 
 pub fn describe_node(node: &NodeStats) -> String {
@@ -72,6 +73,7 @@ fn details(stats: &Stats) -> Vec<Row> {
     rows.extend(describe_disk(&stats.disk, stats.memory.unwritten_bytes));
     rows.extend(stats.devices.iter().flat_map(devices::describe));
     rows.extend(describe_kv(stats));
+    rows.extend(stats.tenants.iter().flat_map(describe_tenant));
     rows.extend(describe_direct(&stats.direct));
     rows.extend(describe_owed(&stats.owed));
     rows.extend(stats.pool.iter().flat_map(pool::describe));
@@ -88,6 +90,7 @@ pub fn summary(stats: &Stats) -> Vec<Row> {
     rows.extend(describe_owed(&stats.owed).into_iter().filter(|(label, _)| !label.is_empty()));
     rows.extend(stats.mounts.iter().map(describe_mount).filter_map(first));
     rows.extend(stats.devices.iter().map(devices::describe).filter_map(first));
+    rows.extend(stats.tenants.iter().map(describe_tenant).filter_map(first));
     rows.extend(stats.kv.namespaces.iter().map(|one| ("kv", describe_namespace(one))));
     rows.extend(stats.pool.iter().flat_map(pool::describe_members));
     rows
@@ -225,6 +228,31 @@ fn describe_kv(stats: &Stats) -> Vec<Row> {
         lines.push(format!("{evictions} evicted, {expirations} expired"));
     }
     under("kv", lines.into_iter().chain(kv.namespaces.iter().map(describe_namespace)))
+}
+
+pub fn describe_tenant(tenant: &TenantStats) -> Vec<Row> {
+    let [values, pinned, in_memory, memory, disk] = [
+        tenant.value_bytes,
+        tenant.pinned_bytes,
+        tenant.memory_used_bytes,
+        tenant.memory_capacity_bytes,
+        tenant.disk_capacity_bytes,
+    ]
+    .map(size);
+    let (keys, connections) = (count(tenant.keys, "key"), count(tenant.connections, "connection"));
+    let TenantEvents { hits, misses, puts, refused_puts } = tenant.events;
+    let (gets, found) = (count(hits + misses, "key"), percent(hits, hits + misses));
+    let lines = [
+        format!("{}: {values} in {keys}, {pinned} pinned, {connections}", tenant.name),
+        format!("{in_memory} of its {memory} of memory, and up to {disk} of disk"),
+        format!("gets: {gets}, {found} found"),
+        format!("puts: {puts} stored, {refused_puts} refused; {} evicted", tenant.evictions),
+    ];
+    let error = tenant.error.iter().map(|error| format!("NOT LISTENING: {error}"));
+    under(
+        "tenant",
+        lines.into_iter().chain(error).chain(tenant.namespaces.iter().map(describe_namespace)),
+    )
 }
 
 fn describe_namespace(namespace: &NamespaceStats) -> String {

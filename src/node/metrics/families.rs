@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use tierio_local::report::{
-    BlockDeviceStats, DeviceState, DirectTraffic, MountStats, PoolStats, Stats,
+    BlockDeviceStats, DeviceState, DirectTraffic, MountStats, PoolStats, Stats, TenantStats,
 };
 
 use super::exposition::Exposition;
@@ -27,6 +27,7 @@ pub fn render(stats: &Stats, is_ready: bool, started: SystemTime) -> String {
     // same path.
     stats.mounts.iter().rev().for_each(|one| mount(out, one));
     stats.devices.iter().for_each(|one| device(out, one));
+    stats.tenants.iter().for_each(|one| tenant(out, one));
     stats.pool.iter().for_each(|one| pool(out, one));
     std::mem::take(out).finish()
 }
@@ -102,6 +103,24 @@ fn kv(out: &mut Exposition, stats: &Stats) {
             out.add("kv_namespace_quota_bytes", "The namespace's limit", labels, bytes);
         }
     }
+}
+
+#[rustfmt::skip]
+fn tenant(out: &mut Exposition, tenant: &TenantStats) {
+    out.add_all(&[("tenant", &*tenant.name)], &[
+        ("tenant_listening", "Whether the tenant's socket takes clients", tenant.error.is_none().into()),
+        ("tenant_connections", "Connections of the tenant's clients", tenant.connections),
+        ("tenant_memory_capacity_bytes", "The tenant's budget of memory", tenant.memory_capacity_bytes),
+        ("tenant_memory_used_bytes", "What the tenant uses of its memory", tenant.memory_used_bytes),
+        ("tenant_disk_capacity_bytes", "The tenant's budget of disk", tenant.disk_capacity_bytes),
+        ("tenant_keys", "Keys in the tenant's namespaces", tenant.keys),
+        ("tenant_value_bytes", "Size of the values in the tenant's namespaces", tenant.value_bytes),
+        ("tenant_hits_total", "Keys that the tenant's gets found", tenant.events.hits),
+        ("tenant_misses_total", "Keys that the tenant's gets missed", tenant.events.misses),
+        ("tenant_puts_total", "Values that the tenant stored", tenant.events.puts),
+        ("tenant_refused_puts_total", "Values of the tenant's that had no room", tenant.events.refused_puts),
+        ("tenant_evictions_total", "Keys of the tenant's that were evicted", tenant.evictions),
+    ]);
 }
 
 #[rustfmt::skip]

@@ -3,61 +3,14 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use tierio_io::arena::{Runs, SharedArena};
-use tierio_io::copy::Copier;
-use tierio_local::socket::Client;
-use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PutRequest};
-use tierio_local::wire::{Request, Response};
+use tierio_local::wire::Request;
+use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PART_BYTES, PutOutcome};
 use tierio_sdk::ErrorKind;
 
+use super::stepper::{Stepper, get_request, put_request};
 use super::*;
 
 const NO_DISK: [&str; 4] = ["--memory", "32M", "--disk", "0"];
-
-/// A client that takes the protocol's steps one at a time.
-struct Stepper {
-    client: Client,
-    arena: SharedArena,
-}
-
-impl Stepper {
-    fn connect(world: &World) -> Self {
-        let mut client = Client::connect(&world.cache, Default::default()).unwrap().unwrap();
-        client.send(&Request::KvSession).unwrap();
-        assert!(matches!(client.receive().unwrap(), Response::KvSession { .. }));
-        let arena = SharedArena::map(client.receive_arena().unwrap()).unwrap();
-        Self { client, arena }
-    }
-
-    fn ask(&mut self, request: &KvRequest) -> KvResponse {
-        self.client.send(request).unwrap();
-        self.client.receive().unwrap()
-    }
-
-    fn begin_put(&mut self, key: &str, len: usize) -> Runs {
-        match self.ask(&put_request(key, vec![len])) {
-            KvResponse::Room { mut room, .. } => room.remove(0).unwrap(),
-            other => panic!("{other:?}"),
-        }
-    }
-
-    fn scribble(&self, runs: &Runs, byte: u8) {
-        let copier = &mut Copier::for_value(0);
-        runs.iter().for_each(|&run| self.arena.write(run, &vec![byte; run.len], copier));
-    }
-}
-
-fn put_request(key: &str, lengths: Vec<usize>) -> KvRequest {
-    let batch = Batch::new("model", &[key]);
-    KvRequest::Put(PutRequest {
-        batch,
-        lengths,
-        after: None,
-        chain: true,
-        ttl: None,
-        if_absent: false,
-    })
-}
 
 #[test]
 fn a_writer_that_stops_half_way_leaves_the_old_value_and_no_leak() {
@@ -91,8 +44,7 @@ fn what_a_stalled_client_has_borrowed_is_never_reused() {
     let (world, kv) = served(&NO_DISK);
     fill(&kv, 0..1, MIB);
     let (mut reader, mut writer) = (Stepper::connect(&world), Stepper::connect(&world));
-    let get = KvRequest::Get { batch: Batch::new("model", &["key-0"]), capacities: Vec::new() };
-    let KvResponse::Values(values) = reader.ask(&get) else { panic!() };
+    let KvResponse::Values(values) = reader.ask(&get_request(&["key-0"])) else { panic!() };
     let room = writer.begin_put("late", 2 * MIB);
     // Even a request that ends the session must not free the room under the client.
     writer.client.send(&Request::AwaitUnmount { mountpoint: "?".into() }).unwrap();
@@ -110,16 +62,59 @@ fn what_a_stalled_client_has_borrowed_is_never_reused() {
 }
 
 #[test]
-fn memory_that_stalled_clients_hold_refuses_a_put_without_evicting_or_hanging() {
+fn clients_that_stall_at_any_step_keep_half_of_memory_at_most() {
+    let (world, kv) = served(&["--memory", "32M", "--disk", "256M"]);
+    fill(&kv, 0..12, 4 * MIB);
+    let stall = |request: KvRequest| {
+        let mut client = Stepper::connect(&world);
+        client.ask(&request);
+        client
+    };
+    let mut stalled = Vec::new();
+    for number in 0..3 {
+        stalled.push(stall(get_request(&keys(4 * number..4 * number + 4))));
+        stalled.push(stall(put_request("never", vec![4 * MIB])));
+    }
+    eventually("the rest is taken back", || world.stat("/kv/lent_bytes") == 12 * MIB);
+    for len in [0, 1, 3000, MIB, 11 * MIB] {
+        fill(&kv, 20..24, len);
+        assert_eq!((hits(&kv, 20..24, len), hits(&kv, 0..12, 4 * MIB)), (4, 12));
+    }
+}
+
+#[test]
+fn a_streamed_step_that_was_taken_back_is_offered_again() {
     let (world, kv) = served(&NO_DISK);
-    fill(&kv, 0..4, MIB);
-    let mut stalled = Stepper::connect(&world);
-    stalled.begin_put("never", 20 * MIB);
-    // More keys than the client's timeout would allow if each had its own wait.
-    let unrelated = options(|o| o.chain = false);
-    let puts = kv.put_many(&keys(10..30), &[&vec![0; 5 * MIB]; 20], &unrelated).unwrap();
-    assert_eq!(puts, [Put::NoRoom; 20]);
-    assert_eq!(hits(&kv, 0..4, MIB), 4);
+    let (mut client, bytes) = (Stepper::connect(&world), value(0, 13 * MIB));
+    let send = |client: &mut Stepper, bytes: &[u8]| {
+        bytes
+            .chunks(PART_BYTES)
+            .for_each(|it| client.client.send(&KvRequest::Part(it.into())).unwrap());
+    };
+    let is_asked_for =
+        |answer| matches!(answer, KvResponse::RoomToStream { outcomes, .. } if outcomes.is_empty());
+    assert!(is_asked_for(client.ask(&put_request("key-0", vec![bytes.len()]))));
+    send(&mut client, &bytes[..MIB]);
+    eventually("its room is taken back", || world.stat("/kv/memory_bytes") == 0);
+    send(&mut client, &bytes[MIB..]);
+    assert!(is_asked_for(client.ask(&KvRequest::Next)));
+    // Nor is a value published of which a part is missing.
+    send(&mut client, &bytes[1..]);
+    assert!(is_asked_for(client.ask(&KvRequest::Next)) && !kv.exists("key-0").unwrap());
+    send(&mut client, &bytes);
+    let done = client.ask(&KvRequest::Next);
+    assert!(matches!(done, KvResponse::Room { outcomes, .. } if outcomes == [PutOutcome::Stored]));
+
+    client.client.send(&get_request(&["key-0"])).unwrap();
+    eventually("it is asked for", || world.stat("/kv/memory_hits") == 1);
+    eventually("the value is taken back", || world.stat("/kv/lent_bytes") == 0);
+    let (mut got, mut starts) = (Vec::new(), 0);
+    while let KvResponse::Part { offset, bytes, .. } = client.client.receive().unwrap() {
+        starts += usize::from(offset == 0);
+        got.truncate(offset);
+        got.extend(bytes);
+    }
+    assert!(starts == 2 && got == bytes);
 }
 
 #[test]
@@ -146,7 +141,7 @@ fn bad_requests_are_refused_and_change_nothing() {
     for _ in 0..300 {
         let mut socket = UnixStream::connect(world.cache.join("node.sock")).unwrap();
         for (send, answer_bytes) in
-            [(&b"TIOL\x03\0\0\0"[..], 8), (b"\x01\0\0\0\x06", 64), (b"\0", 1), (b"", 1)]
+            [(&b"TIOL\x04\0\0\0"[..], 8), (b"\x01\0\0\0\x06", 64), (b"\0", 1), (b"", 1)]
         {
             socket.write_all(send).unwrap();
             assert!(socket.read(&mut vec![0; answer_bytes]).unwrap() > 0);

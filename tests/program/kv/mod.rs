@@ -10,6 +10,7 @@ mod eviction;
 mod interface;
 mod last_run;
 mod restarts;
+pub mod stepper;
 mod ubs_io;
 
 use std::ops::Range;

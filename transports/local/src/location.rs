@@ -1,4 +1,4 @@
-//! Which cache directory, and so which node, the environment names.
+//! Which node the environment names: by its cache directory, or by a tenant's socket.
 
 use std::ffi::OsString;
 use std::io;
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 pub const CACHE_DIR_VARIABLE: &str = "TIERIO_CACHE_DIR";
 pub const CONFIG_VARIABLE: &str = "TIERIO_CONFIG";
+pub const SOCKET_VARIABLE: &str = "TIERIO_SOCKET";
 const SYSTEM_CONFIG: &str = "/etc/tierio/tierio.toml";
 
 /// An empty variable is unset.
@@ -29,6 +30,13 @@ pub fn expand(path: &Path, base: &Path) -> io::Result<PathBuf> {
 pub fn given(path: Option<PathBuf>) -> Option<io::Result<PathBuf>> {
     let path = path.or_else(|| variable(CACHE_DIR_VARIABLE).map(PathBuf::from))?;
     Some(expand(&path, Path::new("")))
+}
+
+/// The tenant's socket that an argument gives. Otherwise it is the variable's, unless an argument
+/// names a node.
+pub fn tenant_socket(given: Option<PathBuf>, names_node: bool) -> Option<io::Result<PathBuf>> {
+    let of_variable = || variable(SOCKET_VARIABLE).filter(|_| !names_node).map(PathBuf::from);
+    Some(expand(&given.or_else(of_variable)?, Path::new("")))
 }
 
 /// The system's configuration file, if it applies. It does for root, unless a file or a cache

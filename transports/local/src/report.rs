@@ -22,6 +22,7 @@ pub struct Stats {
     pub owed: OwedStats,
     pub pool: Option<PoolStats>,
     pub mounts: Vec<MountStats>,
+    pub tenants: Vec<TenantStats>,
 }
 
 impl Stats {
@@ -247,6 +248,37 @@ pub struct NamespaceStats {
     pub keys: u64,
     pub value_bytes: u64,
     pub quota_bytes: Option<u64>,
+}
+
+/// This is also all that a tenant is told of its node.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct TenantStats {
+    pub name: String,
+    pub socket: String,
+    pub user: Option<u32>,
+    pub group: Option<u32>,
+    /// Why the socket does not listen.
+    pub error: Option<String>,
+    pub memory_capacity_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub disk_capacity_bytes: u64,
+    pub keys: u64,
+    pub value_bytes: u64,
+    pub pinned_bytes: u64,
+    pub evictions: u64,
+    pub connections: u64,
+    #[serde(flatten)]
+    pub events: TenantEvents,
+    pub direct: DirectTraffic,
+    pub namespaces: Vec<NamespaceStats>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct TenantEvents {
+    pub hits: u64,
+    pub misses: u64,
+    pub puts: u64,
+    pub refused_puts: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

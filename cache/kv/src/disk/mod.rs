@@ -15,6 +15,7 @@ mod flush;
 mod moving;
 mod reclaim;
 mod records;
+mod snapshots;
 mod space;
 mod writer;
 

@@ -83,7 +83,7 @@ impl SegmentSearch<'_> {
     /// Makes the policy's next victim evictable if it is in `segment`, since moving it would be
     /// wasted work. Returns whether it was there.
     fn give_up_next_if_in(&mut self, segment: SegmentId) -> bool {
-        let victim = self.index.next_victim(None, Need::plain(self.now));
+        let victim = self.index.next_disk_victim(Need::plain(self.now));
         let is_in =
             |&slot: &Slot| self.index.placements().segments_of(slot).any(|one| one == segment);
         victim.filter(is_in).map(|slot| self.index.make_evictable(slot)).is_some()
@@ -137,7 +137,7 @@ impl SegmentSearch<'_> {
                     other => other,
                 };
             }
-            let victim = self.index.next_victim(None, Need::plain(now));
+            let victim = self.index.next_disk_victim(Need::plain(now));
             match victim
                 .filter(|&slot| !(purpose.spares_hot_keys() && self.index[slot].is_hot(now)))
             {

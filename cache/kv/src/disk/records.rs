@@ -56,6 +56,8 @@ pub struct OutgoingValue {
     slot: Slot,
     pub label: KeyLabel,
     pub value: Arc<Lease>,
+    /// This is written in place of a tenant's value.
+    pub snapshot: Option<Source>,
 }
 
 impl OutgoingValue {
@@ -69,7 +71,7 @@ impl OutgoingValue {
             }
             bytes += needed_bytes;
             let value = index.lend(slot).expect("a queued value is in memory").into();
-            batch.push(Self { slot, label: index.label(slot), value });
+            batch.push(Self { slot, label: index.label(slot), value, snapshot: None });
             index.backlog_mut().cancel_relabel(slot);
             index.place(slot, Placement::Writing);
         }
@@ -77,7 +79,8 @@ impl OutgoingValue {
     }
 
     pub fn add_to(&self, commit: &mut Commit<'_>) -> Placed {
-        let extents = commit.add_whole(&Source::Value(self.value.clone()))?;
+        let source = self.snapshot.clone().unwrap_or_else(|| Source::Value(self.value.clone()));
+        let extents = commit.add_whole(&source)?;
         Ok((commit.add_record(self.label.record(&extents))?, extents))
     }
 
@@ -90,7 +93,7 @@ impl OutgoingValue {
     ) -> Option<(Slot, RecordAt)> {
         let slot = self.slot;
         // Our lease keeps the address from being reused, so a later value cannot pass for this one.
-        if !(matches!(index.placements()[slot], Placement::Writing) && index[slot].has(&self.value))
+        if !(matches!(index.placements()[slot], Placement::Writing) && index.has(slot, &self.value))
         {
             return None;
         }

@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use super::commit::{PendingCommit, Placed};
 use super::records::{OutgoingValue, Relabel, Setback};
+use super::snapshots::Snapshots;
 use super::{Cleaner, Disk, ReclaimFor, WriteClass};
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
@@ -40,13 +41,15 @@ pub struct Writer {
     /// the newest value is left for the next.
     batch_bytes: usize,
     was_failing: AtomicBool,
+    snapshots: Snapshots,
 }
 
 impl Writer {
     /// `window_bytes` is how much one step of a put may bring.
     pub fn start(disk: Arc<Disk>, window_bytes: usize) -> Arc<Self> {
         let batch_bytes = (2 * MAX_COMMIT_BYTES).min(window_bytes);
-        let writer = Arc::new(Self { disk, batch_bytes, was_failing: AtomicBool::new(false) });
+        let (was_failing, snapshots) = Default::default();
+        let writer = Arc::new(Self { disk, batch_bytes, was_failing, snapshots });
         tokio::spawn(writer.clone().keep_writing());
         writer
     }
@@ -118,6 +121,15 @@ impl Writer {
             let taken = OutgoingValue::take(&mut index, limit_bytes);
             (from, taken, if with_relabels { Relabel::due(&index) } else { Default::default() })
         };
+        if values.iter().any(|one| one.value.heap().is_untrusted()) {
+            // The log is not held up by the copying.
+            drop(allocator);
+            let of_tenants = values.iter_mut().filter(|one| one.value.heap().is_untrusted());
+            tokio::task::block_in_place(|| {
+                of_tenants.for_each(|one| one.snapshot = Some(self.snapshots.of(&one.value)));
+            });
+            allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
+        }
         // Sorted so that small values share pages, and adjacent records share a namespace's name.
         values
             .sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));

@@ -7,13 +7,14 @@
 //! neither arena nor snapshot before [`Inheritance::take_over`], so until then a third process can
 //! have both instead.
 //!
-//! The descriptors are the snapshot, the arena, and then those of each [`Quarantine`] in turn. The
+//! The descriptors are the snapshot, and then each arena with those of its [`Quarantine`]s: first the
+//! node's, and then the tenants'. The
 //! snapshot is [`HANDOVER_VERSION`] in four little-endian bytes, and a `Snapshot` in postcard.
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -26,7 +27,7 @@ use std::time::Duration;
 use futures::future::join;
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
-use tierio_io::arena::{Arena, Quarantine, RangeSet, Run, Stored, footprint};
+use tierio_io::arena::{Arena, Heap, Quarantine, RangeSet, Run, Stored, footprint};
 use tierio_io::disk::end_of_operations;
 use tierio_io::to_usize;
 use tierio_store::memory::{Memory, OnDisk};
@@ -35,10 +36,10 @@ use tokio::time::timeout;
 
 use crate::Kv;
 use crate::devices::save_devices;
-use crate::index::SavedKeys;
+use crate::index::{AccountId, Budget, OWNER, SavedKeys};
 
 /// This changes with the encoding or the meaning of anything that is handed over.
-pub const HANDOVER_VERSION: u32 = 1;
+pub const HANDOVER_VERSION: u32 = 2;
 /// The disk gets this long to end its commits, and as long again to write its ledger. One that is
 /// slower is left as a crash would leave it.
 const DISK_STOPS_WITHIN: Duration = Duration::from_millis(200);
@@ -50,11 +51,24 @@ struct SavedBlock {
     is_on_disk: bool,
 }
 
+/// The room of each quarantine of a heap, and how many descriptors it has.
+#[derive(Serialize, Deserialize)]
+struct SavedQuarantines(Vec<(RangeSet, usize)>);
+
+#[derive(Serialize, Deserialize)]
+struct SavedTenant {
+    name: String,
+    account: AccountId,
+    memory_bytes: usize,
+    disk_bytes: usize,
+    quarantines: SavedQuarantines,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Snapshot {
     reserved_bytes: usize,
-    /// The room of each quarantine, and how many descriptors it has.
-    quarantines: Vec<(RangeSet, usize)>,
+    quarantines: SavedQuarantines,
+    tenants: Vec<SavedTenant>,
     /// All room that had an owner, of which some may still be the target of a read.
     in_use: RangeSet,
     blocks: Vec<SavedBlock>,
@@ -63,8 +77,37 @@ struct Snapshot {
     left_unsynced: Option<OsString>,
 }
 
+impl SavedQuarantines {
+    fn save<'a>(
+        all: impl Iterator<Item = &'a Quarantine>,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<Self> {
+        let mut saved = Vec::new();
+        for Quarantine { room, until } in all {
+            saved.push((room.clone(), until.len()));
+            for descriptor in until {
+                descriptors.push(descriptor.try_clone()?);
+            }
+        }
+        Ok(Self(saved))
+    }
+
+    fn restore(
+        self,
+        descriptors: &mut impl Iterator<Item = OwnedFd>,
+    ) -> io::Result<Vec<Quarantine>> {
+        let restore = |(room, count)| {
+            let until = Vec::from_iter(descriptors.take(count));
+            (until.len() == count)
+                .then_some(Quarantine { room, until })
+                .ok_or_else(missing_descriptor)
+        };
+        self.0.into_iter().map(restore).collect()
+    }
+}
+
 /// Stops KV and the memory tier for good. `loans` is the room that clients may still be copying.
-pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedFd>> {
+pub async fn hand_over(kv: &Kv, loans: Vec<(Arc<Heap>, Quarantine)>) -> io::Result<Vec<OwnedFd>> {
     let heap = &kv.memory.values;
     let mut file = File::from(rustix::fs::memfd_create("tierio-handover", MemfdFlags::CLOEXEC)?);
     let mut descriptors = vec![file.try_clone()?.into(), kv.memfd().try_clone_to_owned()?];
@@ -75,10 +118,15 @@ pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedF
 
     // The blocks are held until the arena is frozen, so that their room cannot be reused.
     let mut blocks = kv.memory.blocks();
-    let (keys, (in_use, earlier)) = {
+    let (keys, (in_use, earlier), served) = {
         let mut index = kv.index();
         kv.is_handed_over.store(true, Ordering::SeqCst);
-        (SavedKeys::of(&mut index), heap.freeze())
+        let served = index.table().namespaces.accounts.served();
+        let freeze = |(name, id, budget): (&str, _, &Budget)| {
+            (name.to_owned(), id, budget.clone(), budget.heap.freeze().1)
+        };
+        let served = Vec::from_iter(served.map(freeze));
+        (SavedKeys::of(&mut index), heap.freeze(), served)
     };
     let mut offsets = HashSet::new();
     blocks.retain(|(_, block, _)| offsets.insert(block.offset()));
@@ -90,19 +138,24 @@ pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedF
 
     let reads =
         Quarantine { room: RangeSet::default(), until: Vec::from_iter(end_of_operations()) };
-    let mut quarantines = Vec::new();
-    for Quarantine { room, until } in
-        [&reads].into_iter().chain(&loans).chain(earlier.iter().map(Arc::as_ref))
-    {
-        quarantines.push((room.clone(), until.len()));
-        for descriptor in until {
-            descriptors.push(descriptor.try_clone()?);
-        }
+    let loans_in = |heap: &Arc<Heap>| {
+        let own = loans.iter().filter(|(other, _)| Arc::ptr_eq(other, heap));
+        Vec::from_iter(own.map(|(_, loan)| loan))
+    };
+    let all = [&reads].into_iter().chain(loans_in(heap)).chain(earlier.iter().map(Arc::as_ref));
+    let (quarantines, mut tenants) = (SavedQuarantines::save(all, &mut descriptors)?, Vec::new());
+    for (name, account, Budget { heap, disk_bytes }, earlier) in served {
+        descriptors.push(heap.arena().memfd().try_clone_to_owned()?);
+        let all = loans_in(&heap).into_iter().chain(earlier.iter().map(Arc::as_ref));
+        let quarantines = SavedQuarantines::save(all, &mut descriptors)?;
+        let memory_bytes = heap.arena().capacity_bytes();
+        tenants.push(SavedTenant { name, account, memory_bytes, disk_bytes, quarantines });
     }
     let left_unsynced =
         kv.disk().and_then(|disk| disk.left_unsynced.lock().clone()).map(Into::into);
     let reserved_bytes = heap.reserved_bytes();
-    let snapshot = Snapshot { reserved_bytes, quarantines, in_use, blocks, keys, left_unsynced };
+    let snapshot =
+        Snapshot { reserved_bytes, quarantines, tenants, in_use, blocks, keys, left_unsynced };
     let version = HANDOVER_VERSION.to_le_bytes().to_vec();
     file.write_all(&postcard::to_extend(&snapshot, version).map_err(io::Error::other)?)?;
 
@@ -116,7 +169,8 @@ pub async fn hand_over(kv: &Kv, loans: Vec<Quarantine>) -> io::Result<Vec<OwnedF
 /// The keys of a snapshot, with the values that they have in memory.
 pub struct InheritedKeys {
     pub(crate) keys: SavedKeys,
-    pub(crate) values: Vec<Stored>,
+    pub(crate) values: BTreeMap<AccountId, VecDeque<Stored>>,
+    pub(crate) budgets: Vec<(String, Budget)>,
     pub(crate) left_unsynced: Option<OsString>,
 }
 
@@ -150,6 +204,7 @@ impl Inheritance {
     pub fn take_over(&self, kv: &Kv) -> io::Result<()> {
         self.0.iter().try_for_each(|file| file.set_len(0))?;
         kv.memory.values.thaw();
+        kv.index().table().namespaces.accounts.served().for_each(|(.., budget)| budget.heap.thaw());
         Ok(())
     }
 }
@@ -176,19 +231,16 @@ impl Snapshot {
     fn restore(
         self,
         memory: &Memory,
-        mut descriptors: impl ExactSizeIterator<Item = OwnedFd>,
+        mut descriptors: impl Iterator<Item = OwnedFd>,
     ) -> io::Result<InheritedKeys> {
-        let Self { reserved_bytes, quarantines, in_use, blocks, keys, left_unsynced } = self;
+        let Self { reserved_bytes, quarantines, tenants, in_use, blocks, keys, left_unsynced } =
+            self;
         if memory.values.reserved_bytes() > reserved_bytes {
             return Err(io::Error::other("the pool's NICs now need a part of it"));
         }
-        if quarantines.iter().map(|(_, count)| count).sum::<usize>() != descriptors.len() {
-            return Err(missing_descriptor());
-        }
-        let mut quarantines = Vec::from_iter(quarantines.into_iter().map(|(room, count)| {
-            Quarantine { room, until: descriptors.by_ref().take(count).collect() }
-        }));
-        let (values, runs) = (keys.values(), Vec::from_iter(blocks.iter().map(|block| block.run)));
+        let mut quarantines = quarantines.restore(&mut descriptors)?;
+        let (values, runs) =
+            (keys.values(OWNER), Vec::from_iter(blocks.iter().map(|block| block.run)));
         // The first quarantine waits for the last process's reads, which go to no finished value.
         let of_values = values.iter().flat_map(|(_, room)| room.iter().map(|run| run.range()));
         let of_blocks = runs.iter().map(|run| run.offset..run.offset + footprint(run.len));
@@ -196,11 +248,21 @@ impl Snapshot {
         reads.room = in_use.without(&of_values.chain(of_blocks).collect());
 
         let (values, buffers) = memory.values.restore(&values, &runs, quarantines)?;
-        tracing::info!(kv_values = values.len(), blocks = runs.len(), "took over the memory tier");
+        let (mut values, mut budgets) =
+            (BTreeMap::from([(OWNER, VecDeque::from(values))]), Vec::new());
+        for SavedTenant { name, account, memory_bytes, disk_bytes, quarantines } in tenants {
+            let memfd = descriptors.next().ok_or_else(missing_descriptor)?;
+            let heap = Heap::untrusted(Arena::inherit(memfd, memory_bytes)?);
+            let quarantines = quarantines.restore(&mut descriptors)?;
+            values.insert(account, heap.restore(&keys.values(account), &[], quarantines)?.0.into());
+            budgets.push((name, Budget { heap, disk_bytes }));
+        }
+        let kv_values: usize = values.values().map(VecDeque::len).sum();
+        tracing::info!(kv_values, blocks = runs.len(), "took over the memory tier");
         for (SavedBlock { key, is_on_disk, .. }, buffer) in blocks.into_iter().zip(buffers) {
             let on_disk = if is_on_disk { OnDisk::Yes } else { OnDisk::No };
             memory.insert(key, Arc::new(buffer), on_disk, false);
         }
-        Ok(InheritedKeys { keys, values, left_unsynced })
+        Ok(InheritedKeys { keys, values, budgets, left_unsynced })
     }
 }

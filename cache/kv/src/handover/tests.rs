@@ -259,7 +259,8 @@ fn keys_go_in_the_order_of_their_last_use_and_chains_from_their_ends() {
         for key in ["tail", "head", "new", "used"] {
             let mut index = kv.index();
             assert!(
-                slot_of(&index, key).is_some() && index.evict_one(None, Need::plain(Now::read()))
+                slot_of(&index, key).is_some()
+                    && index.evict_at_home(OWNER, Need::plain(Now::read()))
             );
             assert!(slot_of(&index, key).is_none(), "{key} should have gone");
         }
@@ -302,7 +303,7 @@ fn room_that_a_client_has_borrowed_is_not_reused_until_it_hangs_up() {
         let runs = (lease.runs(), draft.runs());
         // Only the loan is to protect the room, and not the wait for this process's reads.
         drop(draft);
-        (runs.0, runs.1, hand_over(kv, vec![loan]).await.unwrap())
+        (runs.0, runs.1, hand_over(kv, vec![(kv.memory.values.clone(), loan)]).await.unwrap())
     });
     let mapped = SharedArena::map(&given[1]).unwrap();
     let given = machine.run_and_hand_over(&given, async |kv| kv.clear(NAMESPACE).await.unwrap());

@@ -1,9 +1,11 @@
 //! Letting a key into the index, whoever brings it: a put, a file or another node. It has to fit
-//! its namespace's quota and the index's own limit, and other keys are evicted for that.
+//! its namespace's quota, its tenant's budget and the index's own limit, and other keys are evicted
+//! for that.
 
-use tierio_policy::Slot;
+use tierio_policy::{Groups, Slot};
 use tierio_types::fingerprint::fingerprint_in;
 
+use super::accounts::{AccountId, OWNER, charge, groups_of, index_charge};
 use super::{Flag, KeyIndex, Need, Now};
 
 /// The index is outside the arena. It may take half the arena's size, within these bounds.
@@ -49,12 +51,15 @@ impl KeyIndex {
         need: Need,
     ) -> Option<Slot> {
         let [existing, _] = need.spared;
+        let home = self.table.namespaces.home_named(name);
         self.fit_quota(name, existing, len, need).then_some(())?;
+        self.fit_budget(home, existing, [key.len(), len], need).then_some(())?;
         if let Some(slot) = existing {
             self.note_put(slot);
             return existing;
         }
-        self.fit_index(need).then_some(())?;
+        let is_crowded = home != OWNER && self.table.is_crowded_at(fingerprint_in(name, key));
+        (!is_crowded && self.fit_index(need)).then_some(())?;
         let namespace = self.table.namespaces.find_or_add(name)?;
         let (slot, fingerprint) = self.table.insert(namespace, key);
         let live_parent = parent.slot().filter(|&one| self.readmit(one) || self.policy.has(one));
@@ -66,12 +71,47 @@ impl KeyIndex {
     pub(crate) fn fit_index(&mut self, need: Need) -> bool {
         let limit_bytes =
             (self.heap.arena().capacity_bytes() / 2).clamp(INDEX_BYTES.0, INDEX_BYTES.1);
-        while self.charged_bytes() > limit_bytes {
-            if !self.evict_one(None, need) {
+        // Tenants have limits of their own.
+        let of_tenants = self.table.namespaces.accounts.total_of_served(|one| one.index_bytes);
+        while self.charged_bytes() > limit_bytes + of_tenants {
+            if !self.evict_at_home(OWNER, need) {
                 return false;
             }
         }
         true
+    }
+
+    /// Evicts a tenant's keys until it has room for a key and a value of these lengths, in place of
+    /// `replaced`.
+    pub(super) fn fit_budget(
+        &mut self,
+        home: AccountId,
+        replaced: Option<Slot>,
+        [key_len, len]: [usize; 2],
+        need: Need,
+    ) -> bool {
+        let account = &self.table.namespaces.accounts[home];
+        let Some(budget) = &account.budget else { return true };
+        let (limit_bytes, index_limit_bytes) = (self.capacity_of(budget), budget.index_bytes());
+        let freed_bytes = replaced.map_or(0, |slot| charge(self.table[slot].len()));
+        let new_index_bytes = if replaced.is_some() { 0 } else { index_charge(key_len) };
+        // A pinned key's next value is pinned too, and so has to fit what may be pinned.
+        let pinned = replaced.map(|slot| &self.table[slot]).filter(|entry| entry.is(Flag::Pinned));
+        let fits = match pinned {
+            Some(entry) => len <= entry.len() || self.may_pin(entry, len - entry.len()),
+            None => len == 0 || account.pinned_bytes + charge(len) <= limit_bytes,
+        };
+        let is_over = |index: &Self| {
+            let account = &index.table.namespaces.accounts[home];
+            account.charged_bytes - freed_bytes + charge(len) > limit_bytes
+                || account.index_bytes + new_index_bytes > index_limit_bytes
+        };
+        while fits && is_over(self) {
+            if !self.evict_one(groups_of(home), need) {
+                return false;
+            }
+        }
+        fits
     }
 
     /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.
@@ -94,7 +134,7 @@ impl KeyIndex {
         }
         while self.table.namespaces[id].value_bytes - freed_bytes + len > quota_bytes {
             tracing::debug!(namespace = ?name, "the quota is full, so a key has to go");
-            if !self.evict_one(Some(id), need) {
+            if !self.evict_one(Groups::only(id), need) {
                 return false;
             }
         }

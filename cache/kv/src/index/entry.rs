@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use tierio_io::arena::{Lease, Stored};
+use tierio_io::arena::Stored;
 use tierio_policy::{Group, Slot};
 use tierio_types::clock::{Instant, now_ms};
 
@@ -90,11 +90,6 @@ impl KeyEntry {
 
     pub fn is_in_memory(&self) -> bool {
         self.memory.is_some()
-    }
-
-    /// Whether the lease is of the entry's present value.
-    pub(crate) fn has(&self, lease: &Lease) -> bool {
-        self.memory.as_ref().is_some_and(|stored| lease.is_of(stored))
     }
 
     /// The length of the value.

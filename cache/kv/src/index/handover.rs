@@ -6,7 +6,7 @@
 //! successor that then failed. So a saved position is used only while its segment has not been
 //! reused, and a value in memory that is in doubt is written again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::{Runs, Stored};
@@ -16,7 +16,7 @@ use tierio_store::placements::{FormerRecord, Placement};
 use tierio_types::clock::Instant;
 use tierio_types::version::{KvVersion, Tag};
 
-use super::KeyIndex;
+use super::{AccountId, KeyIndex};
 
 #[derive(Serialize, Deserialize)]
 struct SavedKey {
@@ -26,6 +26,8 @@ struct SavedKey {
     len: usize,
     /// This is empty unless the value is in memory.
     room: Runs,
+    /// The account whose heap that room is in, as the old process numbered it.
+    home: AccountId,
     expires_at_ms: Option<u64>,
     file: Option<FileFields>,
     tag: Tag,
@@ -65,7 +67,7 @@ impl SavedKeys {
                     || backlog.has_old_label(slot)
                     || placements.has_formers(slot))
         });
-        let all = residents.settled.iter(table).chain(unlisted).chain(residents.queued.iter(table));
+        let all = residents.all_settled(table).chain(unlisted).chain(residents.queued.iter(table));
         all.filter(|&slot| !table[slot].is_block()).for_each(|slot| saved.add(index, slot));
         saved
     }
@@ -78,7 +80,12 @@ impl SavedKeys {
             namespace: entry.namespace,
             key: index.table.key(slot).into(),
             len: entry.len(),
-            room: entry.memory.as_ref().map(|value| index.heap.room_of(value)).unwrap_or_default(),
+            room: entry
+                .memory
+                .as_ref()
+                .map(|it| index.heap_of(slot).room_of(it))
+                .unwrap_or_default(),
+            home: index.table.namespaces.home_of(entry.namespace),
             expires_at_ms: entry.expires_at_ms(),
             file: index.mounts.fields(slot),
             tag: index.versions.tag(slot),
@@ -100,24 +107,26 @@ impl SavedKeys {
         self.keys.push(saved);
     }
 
-    /// The length and room of each value in memory.
-    pub fn values(&self) -> Vec<(usize, &Runs)> {
-        let in_memory = self.keys.iter().filter(|saved| !saved.room.is_empty());
+    /// The length and room of each value in one heap.
+    pub fn values(&self, home: AccountId) -> Vec<(usize, &Runs)> {
+        let in_memory = self.keys.iter().filter(|one| !one.room.is_empty() && one.home == home);
         in_memory.map(|saved| (saved.len, &saved.room)).collect()
     }
 
-    /// `values` are those of [`Self::values`], and `index` has what the disk says.
+    /// `values` are those of [`Self::values`], for each heap. `index` has those heaps, and what
+    /// the disk says.
     pub fn restore(
         &self,
-        values: Vec<Stored>,
+        mut values: BTreeMap<AccountId, VecDeque<Stored>>,
         index: &mut KeyIndex,
         is_up: impl Fn(DeviceId) -> bool,
     ) {
         index.versions.observe(self.latest_version);
         let mut formers = self.take_old_records(index);
-        let (mut values, mut restored) = (values.into_iter(), Vec::with_capacity(self.keys.len()));
+        let mut restored = Vec::with_capacity(self.keys.len());
         for (position, saved) in self.keys.iter().enumerate() {
-            let value = if saved.room.is_empty() { None } else { values.next() };
+            let of_home = values.get_mut(&saved.home).filter(|_| !saved.room.is_empty());
+            let value = of_home.and_then(VecDeque::pop_front);
             let record = saved.outdated_record.filter(|record| {
                 let segments = saved.extents.iter().map(|extent| extent.segment);
                 let is_there = |one| self.is_unchanged(index, one) && is_up(device_of(one));
@@ -190,7 +199,7 @@ impl SavedKey {
         };
         let has_bytes = value.is_some() || record.is_some() || is_written;
         let Some(slot) = has_bytes.then(|| found.or_else(|| add(index))).flatten() else {
-            value.into_iter().for_each(|value| index.heap.free(value));
+            value.into_iter().for_each(|value| index.heap_for(name).free(value));
             formers.iter().for_each(|former| index.placements.release(former));
             return None;
         };

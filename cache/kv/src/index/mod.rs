@@ -10,6 +10,7 @@
 //! so that every change goes through it. Start with [`KeyIndex::set_value`] and `unlink`, which
 //! between them touch every part.
 
+mod accounts;
 mod admission;
 mod backlog;
 mod blocks;
@@ -40,6 +41,8 @@ use tierio_types::version::KvVersion;
 
 use crate::mounts::MountedNamespaces;
 use crate::watches::LossWatches;
+use accounts::charge;
+pub use accounts::{AccountId, Budget, MAX_TENANTS, OWNER};
 pub use admission::Parent;
 use backlog::Backlog;
 pub use blocks::{BLOCKS, BlockIndex, key_of_block};
@@ -86,6 +89,7 @@ pub struct KeyIndex {
     entry_bytes: usize,
     /// What the disk is sure to hold, with the room that reclaiming needs taken off.
     disk_holds_bytes: usize,
+    /// The node's own heap.
     heap: Arc<Heap>,
 }
 
@@ -223,15 +227,18 @@ impl KeyIndex {
         VersionedValue { version: self.versions.tag(slot).version, value }
     }
 
-    /// Gives the key a value in memory, in place of any other.
+    /// Gives the key a value in memory, in place of any other. It must be [at home](Self::heap_for).
     pub fn set_value(&mut self, slot: Slot, value: Draft, expires_at_ms: Option<u64>) {
+        assert!(Arc::ptr_eq(value.heap(), self.heap_of(slot)), "a value is in another's memory");
         self.note_change_of(slot);
         // A queued key keeps its turn, so one that is often replaced still reaches the disk.
         let keeps_turn = matches!(self.placements[slot], Placement::Queued { .. });
         if keeps_turn {
             self.placements.release_formers(slot);
+            let backlog_bytes = self.backlog.bytes();
             self.backlog.resize(self.table[slot].len(), value.bytes());
-            self.heap.free(self.table[slot].memory.take().expect("a queued value is in memory"));
+            self.charge_backlog(slot, backlog_bytes);
+            value.heap().free(self.table[slot].memory.take().expect("a queued value is in memory"));
         } else {
             self.drop_value(slot);
         }
@@ -258,7 +265,10 @@ impl KeyIndex {
         if is_pinned {
             resize(&mut namespace.pinned_bytes);
             resize(&mut self.pins.bytes);
+            resize(&mut self.table.account_mut(slot).pinned_bytes);
         }
+        let account = self.table.account_mut(slot);
+        account.charged_bytes = account.charged_bytes - charge(old_len) + charge(len);
         if let Some(at_ms) = expires_at_ms {
             self.expiry.note(slot, at_ms);
         }
@@ -329,6 +339,7 @@ impl KeyIndex {
         let (namespace, key) = (self.table.namespace_name(slot), self.table.key(slot));
         tracing::debug!(?namespace, key = %key.escape_ascii(), "evicting a key to make room");
         self.give_up_record(slot);
+        self.table.account_mut(slot).evictions += 1;
         let fingerprint = self.unlink(slot);
         if self.policy.has(slot) {
             self.policy.evict(slot, fingerprint);

@@ -5,15 +5,21 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use tierio_local::wire::kv::Refusal;
+use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Group;
 use tierio_types::fingerprint::seed_of;
 
-const MAX_NAMESPACES: usize = 4096;
+use super::accounts::{
+    AccountId, Accounts, MAX_OWN_NAMESPACES, MAX_TENANT_NAMESPACES, OWNER, account_of,
+};
 
-pub fn too_many_namespaces() -> Refusal {
-    Refusal::TooLarge(format!(
-        "the node has {MAX_NAMESPACES} namespaces in use, which is the limit"
-    ))
+/// The refusal of a new namespace with this name.
+pub fn too_many_namespaces(name: &str) -> Refusal {
+    let (who, limit) = match split_stored_name(name).0 {
+        Some(_) => ("tenant", MAX_TENANT_NAMESPACES),
+        None => ("node", MAX_OWN_NAMESPACES),
+    };
+    Refusal::TooLarge(format!("the {who} has {limit} namespaces in use, which is the limit"))
 }
 
 #[derive(Default)]
@@ -31,7 +37,7 @@ pub struct Namespace {
 pub struct Namespaces {
     by_id: Vec<Namespace>,
     ids: BTreeMap<Arc<str>, Group>,
-    free: Vec<Group>,
+    pub accounts: Accounts,
 }
 
 impl Namespaces {
@@ -40,7 +46,8 @@ impl Namespaces {
     }
 
     pub fn has_room_for(&self, name: &str) -> bool {
-        self.ids.len() < MAX_NAMESPACES || self.ids.contains_key(name)
+        self.ids.contains_key(name)
+            || self.accounts.has_room_for_namespace(split_stored_name(name).0)
     }
 
     /// The caller gives a new namespace a key, a quota or a mount at once.
@@ -48,14 +55,8 @@ impl Namespaces {
         if let Some(id) = self.find(name) {
             return Some(id);
         }
-        let id = match self.free.pop() {
-            Some(id) => id,
-            None if self.by_id.len() == MAX_NAMESPACES => return None,
-            None => {
-                self.by_id.push(Namespace::default());
-                Group::try_from(self.by_id.len() - 1).ok()?
-            }
-        };
+        let id = self.accounts.add_namespace(split_stored_name(name).0)?;
+        self.by_id.resize_with(self.by_id.len().max(usize::from(id) + 1), Namespace::default);
         self[id] = Namespace { name: name.into(), seed: seed_of(name), ..Namespace::default() };
         self.ids.insert(name.into(), id);
         Some(id)
@@ -65,8 +66,18 @@ impl Namespaces {
         if self[id].keys + self[id].mounts == 0 && self[id].quota_bytes.is_none() {
             let name = std::mem::take(&mut self[id].name);
             self.ids.remove(&name);
-            self.free.push(id);
+            self.accounts.remove_namespace(id);
         }
+    }
+
+    /// The account whose heap has the namespace's values.
+    pub fn home_of(&self, id: Group) -> AccountId {
+        self.accounts.home_of(account_of(id))
+    }
+
+    /// As [`Self::home_of`], for a namespace that may have no keys yet.
+    pub fn home_named(&self, name: &str) -> AccountId {
+        self.accounts.find(split_stored_name(name).0).map_or(OWNER, |id| self.accounts.home_of(id))
     }
 
     /// All namespaces, sorted by name.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use tierio_policy::{Group, Slot};
+use tierio_policy::{Group, Groups, Slot};
 
 use super::entry::{Flag, KeyEntry};
 use super::retention::slots_of;
@@ -24,8 +24,7 @@ impl Orphans {
         }
     }
 
-    /// The orphans of one namespace, or of all if it is `None`.
-    pub fn within(&self, namespace: Option<Group>) -> impl Iterator<Item = Slot> {
-        self.0.range(slots_of(namespace)).map(|&(_, slot)| slot)
+    pub fn within(&self, groups: Groups) -> impl Iterator<Item = Slot> {
+        self.0.range(slots_of(groups)).map(|&(_, slot)| slot)
     }
 }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use tierio_policy::Slot;
 
-use super::{Flag, KeyIndex, Need, Now};
+use super::accounts::{AccountId, OWNER, account_of};
+use super::{Flag, KeyEntry, KeyIndex, Need, Now};
 
 /// Tells the pinning of one key from that of a later key in the same slot.
 type PinId = u64;
@@ -39,15 +40,37 @@ impl KeyIndex {
         self.pins.by_slot.len()
     }
 
+    /// What is pinned of the node's larger tier.
     pub fn pinned_bytes(&self) -> usize {
-        self.pins.bytes
+        if self.disk_is_larger() { self.pins.bytes } else { self.pinned_bytes_at(OWNER) }
     }
 
-    /// Pins the key unless that would exceed the capacity. With more pinned than that, values that
-    /// only memory has could leave no room to load the others.
+    pub(super) fn pinned_bytes_at(&self, home: AccountId) -> usize {
+        self.part_at(home, self.pins.bytes, |account| account.pinned_bytes)
+    }
+
+    /// Whether the entry's account may have `more_bytes` pinned. With more than the capacity, values
+    /// that only memory has could leave no room to load the others. A tenant gets half of its own,
+    /// and all tenants together half of the disk, so that pins stop nobody's puts.
+    pub(super) fn may_pin(&self, entry: &KeyEntry, more_bytes: usize) -> bool {
+        let (accounts, id) = (&self.table.namespaces.accounts, account_of(entry.namespace));
+        let of_tenants = self.pins.bytes - accounts[OWNER].pinned_bytes + more_bytes;
+        match &accounts[id].budget {
+            None if id == OWNER => self.pinned_bytes() + more_bytes <= self.capacity_bytes(),
+            None => of_tenants <= self.capacity_bytes() / 2,
+            Some(budget) => {
+                let own_bytes = accounts[id].pinned_bytes + more_bytes;
+                own_bytes <= self.capacity_of(budget) / 2
+                    && (own_bytes <= budget.heap.limit_bytes() / 2
+                        || of_tenants <= self.disk_holds_bytes / 2)
+            }
+        }
+    }
+
+    /// Returns whether there was room for the pin.
     pub fn pin(&mut self, slot: Slot, own: &mut OwnPins) -> bool {
         let entry = &self.table[slot];
-        let fits = entry.is(Flag::Pinned) || self.pins.bytes + entry.len() <= self.capacity_bytes();
+        let fits = entry.is(Flag::Pinned) || self.may_pin(entry, entry.len());
         if fits {
             self.pin_regardless(slot, own);
         }
@@ -110,9 +133,11 @@ impl KeyIndex {
         entry.set(Flag::Pinned, is_pinned);
         entry.set(Flag::SetAside, false);
         let (len, namespace) = (entry.len(), entry.namespace);
-        for total in [&mut self.pins.bytes, &mut self.table.namespaces[namespace].pinned_bytes] {
-            *total = if is_pinned { *total + len } else { *total - len };
-        }
+        let count =
+            |total: &mut usize| *total = if is_pinned { *total + len } else { *total - len };
+        count(&mut self.pins.bytes);
+        count(&mut self.table.namespaces[namespace].pinned_bytes);
+        count(&mut self.table.account_mut(slot).pinned_bytes);
         if is_pinned { self.policy.set_aside(slot) } else { self.policy.restore(slot) }
     }
 }

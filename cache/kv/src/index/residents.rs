@@ -1,8 +1,10 @@
-//! The order of the values in memory: by arrival while they wait for the disk, then by last use.
+//! The order of the values in memory: by arrival while they wait for the disk, then by last use
+//! within their heap.
 
 use tierio_policy::Slot;
 use tierio_store::placements::Placement;
 
+use super::accounts::AccountId;
 use super::table::KeyTable;
 
 const END: Slot = Slot::MAX;
@@ -63,7 +65,8 @@ impl List {
 #[derive(Default)]
 pub struct Residents {
     pub queued: List,
-    pub settled: List,
+    /// There is a list for each account that has had values in a heap of its own.
+    settled: Vec<List>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,10 +76,21 @@ pub enum Residence {
 }
 
 impl Residents {
-    fn list(&mut self, residence: Residence) -> &mut List {
+    pub fn settled(&mut self, home: AccountId) -> &mut List {
+        if self.settled.len() <= home.into() {
+            self.settled.resize_with(usize::from(home) + 1, List::default);
+        }
+        &mut self.settled[usize::from(home)]
+    }
+
+    pub fn all_settled(&self, table: &KeyTable) -> impl Iterator<Item = Slot> {
+        self.settled.iter().flat_map(|list| list.iter(table))
+    }
+
+    fn list(&mut self, table: &KeyTable, slot: Slot, residence: Residence) -> &mut List {
         match residence {
             Residence::Queued => &mut self.queued,
-            Residence::Settled => &mut self.settled,
+            Residence::Settled => self.settled(table.namespaces.home_of(table[slot].namespace)),
         }
     }
 
@@ -89,20 +103,21 @@ impl Residents {
             _ => Residence::Settled,
         };
         table[slot].residence = Some(residence);
-        self.list(residence).push(table, slot);
+        self.list(table, slot, residence).push(table, slot);
     }
 
     /// Unlinks the entry. Call it before any change to the entry's memory or placement.
     pub fn remove(&mut self, table: &mut KeyTable, slot: Slot) {
         if let Some(residence) = table[slot].residence.take() {
-            self.list(residence).remove(table, slot);
+            self.list(table, slot, residence).remove(table, slot);
         }
     }
 
     pub fn note_use(&mut self, table: &mut KeyTable, slot: Slot) {
         if table[slot].residence == Some(Residence::Settled) {
-            self.settled.remove(table, slot);
-            self.settled.push(table, slot);
+            let list = self.list(table, slot, Residence::Settled);
+            list.remove(table, slot);
+            list.push(table, slot);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tierio_io::arena::Heap;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
+use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Slot;
 use tierio_store::extents::{Record, RecordAt, Scanned};
 use tierio_store::placements::{Placement, Placements};
@@ -11,13 +12,16 @@ use tierio_types::fingerprint::{fingerprint_in, fingerprint_of_namespace};
 
 use super::{BLOCKS, Flag, KeyIndex, Need, Now};
 
-/// The fingerprints whose change voids the record: its key's, its namespace's and that of all keys.
-pub fn fingerprints_of_record(record: &Record<'_>) -> [u64; 3] {
+/// The fingerprints whose change voids the record: its key's, its namespace's, its tenant's and that
+/// of all keys.
+pub fn fingerprints_of_record(record: &Record<'_>) -> [u64; 4] {
     let namespace = record.namespace.unwrap_or_default();
     let own = fingerprint_in(namespace, record.key);
+    let tenant = namespace.strip_suffix(split_stored_name(namespace).1).unwrap_or_default();
+    let [of_namespace, of_tenant, of_all] = [namespace, tenant, ""].map(fingerprint_of_namespace);
     match namespace {
-        BLOCKS => [own; 3],
-        _ => [own, fingerprint_of_namespace(namespace), fingerprint_of_namespace("")],
+        BLOCKS => [own; 4],
+        _ => [own, of_namespace, of_tenant, of_all],
     }
 }
 
@@ -137,6 +141,12 @@ impl KeyIndex {
         record.namespace.is_some()
             && self.is_worth_restoring(record, now)
             && self.fit_quota(name, None, record.value_bytes(), need)
+            && self.fit_budget(
+                self.home_of(name),
+                None,
+                [record.key.len(), record.value_bytes()],
+                need,
+            )
             && self.fit_index(need)
             && self.insert_record(at, record)
     }

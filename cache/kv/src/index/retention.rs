@@ -5,11 +5,12 @@
 
 use std::ops::RangeInclusive;
 
-use tierio_policy::{Group, Slot};
+use tierio_policy::{Group, Groups, Slot};
 use tierio_types::load::LoadId;
 use tierio_types::object::ObjectId;
 
 use super::KeyIndex;
+use super::accounts::{Account, AccountId, OWNER, account_of, groups_of};
 use super::entry::{Flag, HOLD_SECONDS, Now};
 
 /// What is known of whoever needs room, since that decides which keys may go for it.
@@ -32,9 +33,8 @@ impl Need {
     }
 }
 
-/// The bounds of one namespace's keys, or of all, in a set that is ordered by namespace.
-pub fn slots_of(namespace: Option<Group>) -> RangeInclusive<(Group, Slot)> {
-    let (first, last) = namespace.map_or((0, Group::MAX), |id| (id, id));
+/// The bounds of some namespaces' keys, in a set that is ordered by namespace.
+pub fn slots_of(Groups { first, last }: Groups) -> RangeInclusive<(Group, Slot)> {
     (first, 0)..=(last, Slot::MAX)
 }
 
@@ -89,18 +89,44 @@ impl KeyIndex {
         }
     }
 
-    /// Returns whether there was a key to evict.
-    pub(crate) fn evict_one(&mut self, namespace: Option<Group>, need: Need) -> bool {
-        let mut evictable = self.evictable.range(slots_of(namespace)).map(|(key, _)| key.1);
+    /// The accounts that pass the test, in the order in which they give way.
+    fn givers(
+        &self,
+        is_candidate: fn(&Account) -> bool,
+    ) -> impl Iterator<Item = AccountId> + use<> {
+        let bytes_of = |id, account: &Account| {
+            let of_files = if id == OWNER { self.blocks.bytes() } else { 0 };
+            is_candidate(account).then(|| account.charged_bytes.saturating_sub(of_files))
+        };
+        self.table.namespaces.accounts.fullest_first(bytes_of).into_iter().map(|(_, id)| id)
+    }
+
+    /// Evicts one of the keys whose values belong in this account's heap, if there is one.
+    pub(crate) fn evict_at_home(&mut self, home: AccountId, need: Need) -> bool {
+        match home {
+            OWNER => (self.givers(|account| account.budget.is_none()))
+                .any(|account| self.evict_one(groups_of(account), need)),
+            tenant => self.evict_one(groups_of(tenant), need),
+        }
+    }
+
+    /// The key that goes next for lack of room on the disk.
+    pub(crate) fn next_disk_victim(&mut self, need: Need) -> Option<Slot> {
+        self.givers(Account::uses_disk).find_map(|id| self.next_victim(groups_of(id), need))
+    }
+
+    /// Returns whether there was a key to evict. The groups are one namespace, or an account's.
+    pub(super) fn evict_one(&mut self, groups: Groups, need: Need) -> bool {
+        let mut evictable = self.evictable.range(slots_of(groups)).map(|(key, _)| key.1);
         evictable
             .find(|&slot| !need.spares(slot))
-            .or_else(|| self.next_victim(namespace, need))
+            .or_else(|| self.next_victim(groups, need))
             .map(|slot| self.evict(slot))
             .is_some()
     }
 
-    pub(crate) fn next_victim(&mut self, namespace: Option<Group>, need: Need) -> Option<Slot> {
-        if let Some(orphan) = self.orphans.within(namespace).find(|&slot| !need.spares(slot)) {
+    fn next_victim(&mut self, groups: Groups, need: Need) -> Option<Slot> {
+        if let Some(orphan) = self.orphans.within(groups).find(|&slot| !need.spares(slot)) {
             return Some(orphan);
         }
         while let Some(&(slot, until)) = self.set_aside.front()
@@ -111,8 +137,8 @@ impl KeyIndex {
         }
         let mut has_spared = false;
         let victim = loop {
-            let Some(slot) = self.policy.victim(namespace) else {
-                break self.give_up_hold(namespace, need);
+            let Some(slot) = self.policy.victim(groups) else {
+                break self.give_up_hold(groups, need);
             };
             if need.spares(slot) {
                 has_spared = true;
@@ -200,15 +226,19 @@ impl KeyIndex {
     /// Picks a victim when every candidate is held. Holds must not stop puts, so the oldest gives
     /// way, unless the put itself has filled half the cache: the end of so long a chain is worth
     /// less.
-    fn give_up_hold(&mut self, namespace: Option<Group>, need: Need) -> Option<Slot> {
-        let keys = namespace.map_or(self.table.len(), |id| self.table.namespaces[id].keys);
+    fn give_up_hold(&mut self, groups: Groups, need: Need) -> Option<Slot> {
+        let namespaces = &self.table.namespaces;
+        let keys = match groups.first == groups.last {
+            true => namespaces[groups.first].keys,
+            false => namespaces.accounts[account_of(groups.first)].keys,
+        };
         if need.chained_keys * 2 >= keys {
             return None;
         }
         self.set_aside.iter().map(|&(slot, _)| slot).find(|&slot| {
             let entry = &self.table[slot];
             entry.is(Flag::SetAside)
-                && namespace.is_none_or(|id| id == entry.namespace)
+                && groups.contains(entry.namespace)
                 && !need.spares(slot)
                 && !self.policy.has_children(slot)
         })

@@ -1,12 +1,14 @@
 //! Finds a key's entry, through hash tables that are sharded by the key's fingerprint.
 
+use std::hash::{BuildHasher, RandomState};
 use std::ops::{Index, IndexMut};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use hashbrown::HashTable;
 use tierio_policy::{Group, RESERVED_SLOTS, Slot};
 use tierio_types::fingerprint::fingerprint;
 
+use super::accounts::{Account, account_of, index_charge};
 use super::entry::KeyEntry;
 use super::keys::Keys;
 use super::namespaces::Namespaces;
@@ -15,6 +17,8 @@ use super::namespaces::Namespaces;
 const SHARDS: usize = 256;
 /// A key's part of the hash tables and of its segment's list.
 const OVERHEAD_BYTES: usize = 24;
+/// So many keys do not share 40 bits of their fingerprints by chance.
+const MAX_KEYS_PER_TAG: usize = 8;
 
 pub struct KeyTable {
     pub namespaces: Namespaces,
@@ -36,9 +40,12 @@ fn split(fingerprint: u64) -> (usize, u32) {
     (shard.into(), u32::from_le_bytes([a, b, c, d]))
 }
 
-/// Copies the tag into both halves of the hash, since the table uses both high and low bits.
+/// Makes a hash whose high and low bits both vary, as the table needs. Anyone can compute a
+/// fingerprint, so a secret keeps a tenant from choosing keys that all probe one place.
 fn spread(tag: u32) -> u64 {
-    u64::from(tag) << 32 | u64::from(tag)
+    static SECRET: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0) | 1);
+    let product = u64::from(tag).wrapping_mul(*SECRET);
+    product ^ product >> 32
 }
 
 impl Default for KeyTable {
@@ -99,6 +106,22 @@ impl KeyTable {
         self.probe(hash, |slot| self.fingerprint_of(slot) == hash && is_wanted(slot))
     }
 
+    /// Whether keys have been chosen to collide with this fingerprint, to make every probe slow.
+    pub fn is_crowded_at(&self, hash: u64) -> bool {
+        let (shard, tag) = split(hash);
+        let alike = self.shards[shard].iter_hash(spread(tag)).filter(|one| one.tag == tag);
+        alike.count() >= MAX_KEYS_PER_TAG
+    }
+
+    pub fn account(&self, slot: Slot) -> &Account {
+        &self.namespaces.accounts[account_of(self[slot].namespace)]
+    }
+
+    pub fn account_mut(&mut self, slot: Slot) -> &mut Account {
+        let id = account_of(self[slot].namespace);
+        &mut self.namespaces.accounts[id]
+    }
+
     fn find_hashed(&self, namespace: Group, key: &[u8], hash: u64) -> Option<Slot> {
         self.probe(hash, |slot| self.is_at(slot, namespace, key))
     }
@@ -125,6 +148,8 @@ impl KeyTable {
         self.remove_bucket(slot);
         let new = self.keys.add(key);
         let old = std::mem::replace(&mut self[slot].key, new);
+        let account = self.account_mut(slot);
+        account.index_bytes = account.index_bytes - old.len() + key.len();
         self.keys.remove(old);
         self.add_bucket(slot, self.fingerprint_of(slot));
     }
@@ -153,6 +178,9 @@ impl KeyTable {
         });
         self[slot] = KeyEntry::new(namespace, self.keys.add(key));
         self.namespaces[namespace].keys += 1;
+        let account = self.account_mut(slot);
+        account.keys += 1;
+        account.index_bytes += index_charge(key.len());
         (slot, fingerprint(self.namespaces[namespace].seed, key))
     }
 
@@ -187,7 +215,10 @@ impl KeyTable {
 
     /// Returns the key's fingerprint.
     pub fn remove(&mut self, slot: Slot) -> u64 {
-        let hash = self.remove_bucket(slot);
+        let (hash, key_len) = (self.remove_bucket(slot), self[slot].key.len());
+        let account = self.account_mut(slot);
+        account.keys -= 1;
+        account.index_bytes -= index_charge(key_len);
         let entry = std::mem::take(&mut self[slot]);
         self.free.push(slot);
         self.keys.remove(entry.key);

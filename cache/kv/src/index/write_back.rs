@@ -73,9 +73,17 @@ impl KeyIndex {
         self.readmit(slot);
         self.residents.remove(&mut self.table, slot);
         let old = self.placements.replace(slot, placement, self.table[slot].key.len());
+        let backlog_bytes = self.backlog.bytes();
         self.backlog.follow(self.table[slot].len(), &old, &self.placements[slot]);
+        self.charge_backlog(slot, backlog_bytes);
         self.residents.add(&mut self.table, slot, &self.placements[slot]);
         old
+    }
+
+    /// Charges the key's account with the change since the backlog had `old_bytes`.
+    pub(super) fn charge_backlog(&mut self, slot: Slot, old_bytes: usize) {
+        let account = self.table.account_mut(slot);
+        account.unwritten_bytes = account.unwritten_bytes + self.backlog.bytes() - old_bytes;
     }
 
     pub(crate) fn drop_from_disk(&mut self, slot: Slot) {
@@ -98,7 +106,7 @@ impl KeyIndex {
 
     /// Puts a value that is in memory in line for the disk, if there is one.
     pub(crate) fn queue(&mut self, slot: Slot) {
-        if self.placements.has_disk() {
+        if self.placements.has_disk() && self.table.account(slot).uses_disk() {
             let serial = self.backlog.next_serial();
             self.place(slot, Placement::Queued { serial });
         }
@@ -112,7 +120,7 @@ impl KeyIndex {
 
     /// Queues the values in memory whose placement passes the test.
     pub(crate) fn queue_all(&mut self, is_wanted: impl Fn(&Placement) -> bool) {
-        let settled = self.residents.settled.iter(&self.table);
+        let settled = self.residents.all_settled(&self.table);
         let wanted: Vec<_> = settled.filter(|&slot| is_wanted(&self.placements[slot])).collect();
         wanted.into_iter().for_each(|slot| self.queue(slot));
     }
@@ -144,13 +152,6 @@ impl KeyIndex {
     /// The serial of the first value or relabel that the disk has neither taken nor refused.
     pub(crate) fn first_unsettled(&self) -> Option<u64> {
         self.backlog.first_being_written().into_iter().chain(self.first_waiting()).min()
-    }
-
-    /// Whether `more_bytes` must wait for the disk. A quarter of memory is left to values that are
-    /// being read, however slow the disk.
-    pub(crate) fn is_behind(&self, more_bytes: usize) -> bool {
-        let (bytes, limit_bytes) = (self.backlog.bytes(), self.heap.limit_bytes() / 4 * 3);
-        self.disk_is_larger() && bytes > 0 && bytes + more_bytes > limit_bytes
     }
 
     /// Takes the key off the disk while its records go on counting. The caller gives it another

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::replay::Tenant;
 use crate::clock::scramble;
 use crate::history::{Evicted, GhostHistory};
-use crate::{Policy, Slot};
+use crate::{Groups, Policy, Slot};
 
 struct Cache {
     policy: Policy,
@@ -35,7 +35,7 @@ fn unrelated_entries(count: Slot, groups: u16) -> Policy {
 }
 
 fn drain(policy: &mut Policy) -> Vec<Slot> {
-    std::iter::from_fn(|| policy.victim(None).inspect(|&slot| policy.remove(slot))).collect()
+    std::iter::from_fn(|| policy.victim(Groups::ALL).inspect(|&slot| policy.remove(slot))).collect()
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_chain_goes_tail_first_and_ranks_by_its_tail() {
 fn entries_passed_over_while_set_aside_roughly_keep_their_rank() {
     let mut policy = unrelated_entries(100, 1);
     (0..100).for_each(|slot| policy.set_aside(slot));
-    assert_eq!(policy.victim(None), None);
+    assert_eq!(policy.victim(Groups::ALL), None);
     (0..100).for_each(|slot| policy.restore(slot));
     let order = drain(&mut policy);
     assert_eq!(order[0], 0);
@@ -69,7 +69,7 @@ fn a_long_run_of_parents_is_parked_a_part_at_a_time() {
         policy.reuse(head);
         policy.insert(5000 + head, 0, scramble((5000 + head).into()), Some(head));
     }
-    assert_eq!([policy.victim(None), policy.victim(None)], [Some(5000); 2]);
+    assert_eq!([policy.victim(Groups::ALL), policy.victim(Groups::ALL)], [Some(5000); 2]);
     assert!(policy.entries[2500].is_queued());
     assert_eq!(drain(&mut policy).len(), 10_000);
 }

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::clock::scramble;
-use crate::{Group, Policy, Slot};
+use crate::{Group, Groups, Policy, Slot};
 
 const SLOTS: Slot = 24;
 const GROUPS: [Group; 4] = [0, 1, 2, 9];
@@ -20,7 +20,7 @@ enum Operation {
     Restore,
     Evict,
     Remove,
-    EvictVictim(Option<Group>),
+    EvictVictim(Groups),
 }
 
 struct Modelled {
@@ -79,19 +79,19 @@ impl Pair {
         }
     }
 
-    fn checked_victim(&mut self, group: Option<Group>) -> Option<Slot> {
+    fn checked_victim(&mut self, groups: Groups) -> Option<Slot> {
         let may_go = |slot: Slot| {
             let entry = &self.model[&slot];
             !entry.set_aside
-                && group.is_none_or(|group| group == entry.group)
+                && groups.contains(entry.group)
                 && self.model.values().all(|other| other.parent != Some(slot))
         };
-        let victim = self.policy.victim(group);
+        let victim = self.policy.victim(groups);
         match victim {
             Some(victim) => assert!(may_go(victim)),
             None => assert!(!self.model.keys().copied().any(may_go)),
         }
-        assert_eq!(self.policy.victim(group), victim);
+        assert_eq!(self.policy.victim(groups), victim);
         victim
     }
 }
@@ -107,7 +107,8 @@ fn operation() -> impl Strategy<Value = Operation> {
         2 => Just(Operation::Restore),
         1 => Just(Operation::Evict),
         1 => Just(Operation::Remove),
-        2 => prop::option::of(group()).prop_map(Operation::EvictVictim),
+        2 => (group(), group())
+            .prop_map(|(a, b)| Operation::EvictVictim(Groups { first: a.min(b), last: a.max(b) })),
     ]
 }
 
@@ -133,7 +134,7 @@ proptest! {
             }
         }
         (0..SLOTS).for_each(|slot| pair.apply(slot, Operation::Restore));
-        while let Some(victim) = pair.checked_victim(None) {
+        while let Some(victim) = pair.checked_victim(Groups::ALL) {
             pair.apply(victim, Operation::Evict);
         }
         prop_assert!(pair.model.is_empty());

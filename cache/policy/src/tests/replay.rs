@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use crate::clock::scramble;
-use crate::{Group, Policy, Slot};
+use crate::{Group, Groups, Policy, Slot};
 
 /// The keys of a prefix chain, head first.
 pub type Request = Vec<u64>;
@@ -54,7 +54,7 @@ impl Tenant {
 
     fn evict(&mut self, policy: &mut Policy, parent: Option<Slot>) -> Option<Slot> {
         parent.inspect(|&parent| policy.set_aside(parent));
-        let victim = policy.victim(self.group);
+        let victim = policy.victim(self.group.map_or(Groups::ALL, Groups::only));
         if let Some(victim) = victim {
             let key = self.keys[&victim];
             policy.evict(victim, self.fingerprint(key));

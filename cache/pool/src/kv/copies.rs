@@ -57,6 +57,9 @@ pub fn adopt(
     role: Role,
     parent: Parent,
 ) -> Result<Slot, Draft> {
+    if !Arc::ptr_eq(value.heap(), index.heap_for(namespace)) {
+        return Err(value);
+    }
     let now = Now::read();
     let existing = index.find_to_replace(namespace, key, now);
     if existing.is_some_and(|slot| index.versions().tag(slot).version >= found.version) {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use tierio_kv::{KEYS_PER_STEP, Now};
-use tierio_local::wire::kv::{Refusal, check_namespace};
+use tierio_local::wire::kv::{Refusal, check_stored_name};
 
 use super::sharing::to_its_end;
 use super::{QueryPurpose, ReplicatedKv};
@@ -36,7 +36,7 @@ impl ReplicatedKv {
     }
 
     pub(super) async fn clear(&self, namespace: String) -> Result<(), Refusal> {
-        check_namespace(&namespace)?;
+        check_stored_name(&namespace)?;
         let (local, replicator) = (self.local.clone(), self.replicator.get().cloned());
         let clearing = async move {
             match replicator {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tierio_kv::mounts::spelling::path_of;
 use tierio_kv::{Now, Parent, ValueInfo, VersionedValue};
+use tierio_local::wire::tenant::split_stored_name;
 use tierio_types::version::Role;
 
 use super::ReplicatedKv;
@@ -29,7 +30,9 @@ impl ReplicatedKv {
         keys: Vec<&[u8]>,
     ) {
         let mut markers = BTreeSet::new();
-        for key in keys.into_iter().filter(|_| namespace != DIRECTORIES && self.pool().is_some()) {
+        // A tenant's namespace cannot be mounted.
+        let is_mountable = namespace != DIRECTORIES && split_stored_name(namespace).0.is_none();
+        for key in keys.into_iter().filter(|_| is_mountable && self.pool().is_some()) {
             let path = path_of(key);
             for (end, _) in path.rmatch_indices('/') {
                 if !markers.insert(marker_of(namespace, &path[..end])) {

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::join_all;
 use tierio_kv::mounts::spelling::path_of;
 use tierio_kv::{Now, SLOTS_PER_LISTING};
-use tierio_local::wire::kv::{KvResponse, ListedKey, ListedNamespace, Refusal, check_namespace};
+use tierio_local::wire::kv::{KvResponse, ListedKey, ListedNamespace, Refusal, check_stored_name};
+use tierio_local::wire::tenant::{split_stored_name, stored_name};
 use tierio_net::{ConnectionPool, Lane};
 use tierio_policy::Slot;
 use tierio_types::version::Role;
@@ -60,9 +61,11 @@ impl Replica {
 pub(super) struct Lister<'a>(pub &'a ReplicatedKv);
 
 impl Lister<'_> {
-    /// This node's first few namespaces that have keys, and whose names come after `after`.
+    /// This node's first few namespaces that have keys, that have the same tenant as the stored name
+    /// `after`, and that come after it.
     fn own_namespaces(&self, after: &str, most: usize) -> Vec<ListedNamespace> {
-        let all = self.0.local.stats().namespaces.into_iter();
+        let (tenant, after) = split_stored_name(after);
+        let all = self.0.local.namespaces(tenant).into_iter();
         let wanted = all.filter(|one| one.keys > 0 && *one.name > *after).take(most);
         wanted
             .map(|one| ListedNamespace {
@@ -73,14 +76,17 @@ impl Lister<'_> {
             .collect()
     }
 
-    /// The namespaces of this node and of the members that are up, sorted.
-    pub async fn namespaces(&self) -> Vec<ListedNamespace> {
-        let mut found = self.own_namespaces("", usize::MAX);
+    /// A tenant's or the owner's namespaces, on this node and on the members that are up, sorted.
+    pub async fn namespaces(&self, tenant: Option<&str>) -> Vec<ListedNamespace> {
+        let prefix = tenant.map(|tenant| stored_name(tenant, "")).unwrap_or_default();
+        let mut found = self.own_namespaces(&prefix, usize::MAX);
         if let Some(pool) = self.0.pool() {
             let ring = pool.ring().await;
             let others = ring.members.iter().filter_map(|member| member.connection_pool());
             found.extend(
-                join_all(Vec::from_iter(others.map(|other| namespaces_of(other)))).await.concat(),
+                join_all(Vec::from_iter(others.map(|other| namespaces_of(other, &prefix))))
+                    .await
+                    .concat(),
             );
         }
         let mut sums = BTreeMap::<String, (u64, u64)>::new();
@@ -100,7 +106,7 @@ impl Lister<'_> {
         prefix: &[u8],
         cursor: u64,
     ) -> Result<KvResponse, Refusal> {
-        check_namespace(namespace)?;
+        check_stored_name(namespace)?;
         if let Some(pool) = self.0.pool() {
             return Ok(self.list_pool(pool, namespace, prefix, cursor).await);
         }
@@ -182,10 +188,10 @@ fn name_in(scope: &ListScope, key: &[u8]) -> Option<KeyBytes> {
 }
 
 /// A failure counts as the end of the member's namespaces.
-async fn namespaces_of(member: &ConnectionPool) -> Vec<ListedNamespace> {
+async fn namespaces_of(member: &ConnectionPool, prefix: &str) -> Vec<ListedNamespace> {
     let mut all = Vec::<ListedNamespace>::new();
     loop {
-        let after = all.last().map(|last| last.name.clone()).unwrap_or_default();
+        let after = format!("{prefix}{}", all.last().map_or("", |last| &last.name));
         let page: Vec<_> =
             ask(member, Lane::Demand, KvCall::Namespaces { after }).await.unwrap_or_default();
         let is_last = page.len() < NAMESPACES_PER_PAGE;

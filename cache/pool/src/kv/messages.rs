@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tierio_kv::ValueInfo;
-use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
+use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_stored_name};
 use tierio_net::{ConnectionPool, MAX_HEAD_BYTES};
 use tierio_policy::Slot;
 use tierio_replication::{Caller, Intact, Offer, Pull, Push, Remote, Write};
@@ -137,7 +137,7 @@ impl KvCall {
             | Self::EndPins { .. }
             | Self::Namespaces { .. } => return true,
         };
-        is_sound && (namespace == DIRECTORIES || check_namespace(namespace).is_ok())
+        is_sound && (namespace == DIRECTORIES || check_stored_name(namespace).is_ok())
     }
 }
 

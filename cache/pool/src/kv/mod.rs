@@ -13,6 +13,7 @@ mod copies;
 mod deleting;
 mod directories;
 mod draining;
+mod flushing;
 mod host;
 mod listing;
 mod messages;
@@ -39,6 +40,7 @@ use crate::Pool;
 use copies::ReadCounts;
 pub use directories::{DIRECTORIES, marker_of};
 pub use draining::Drain;
+pub use flushing::{Flushes, UntoldFailures};
 use host::NodeHost;
 pub use host::PoolHandover;
 pub use listing::names_in_pool;
@@ -60,6 +62,7 @@ struct Timers {
 
 pub struct ReplicatedKv {
     pub local: Arc<Kv>,
+    pub flushes: Flushes,
     /// This is set if the node has a pool, or has had one.
     replicator: OnceLock<Arc<Replicator<NodeHost>>>,
     remote_reads: ReadCounts,
@@ -77,8 +80,8 @@ pub struct Backlog {
 
 impl ReplicatedKv {
     pub fn new(local: Arc<Kv>) -> Arc<Self> {
-        let (replicator, remote_reads, sessions, timers) = Default::default();
-        Arc::new(Self { local, replicator, remote_reads, sessions, timers })
+        let (flushes, replicator, remote_reads, sessions, timers) = Default::default();
+        Arc::new(Self { local, flushes, replicator, remote_reads, sessions, timers })
     }
 
     /// Blocks while it reads the journal. A node that has been in a pool calls this even without

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::{FutureExt, StreamExt};
 use smallvec::SmallVec;
 use tierio_io::arena::Draft;
-use tierio_kv::{Elsewhere, Kv, Loaded, Loading};
+use tierio_kv::{Elsewhere, Kv, Loaded, Loading, ReadRoom};
 use tierio_local::wire::kv::Batch;
 use tierio_net::{ConnectionPool, Filling, Lane, MAX_PAYLOAD_BYTES, Room};
 use tierio_replication::Caller;
@@ -200,12 +200,19 @@ async fn pull_once(
     }
 }
 
+/// Who waits for one value.
+struct Waiter {
+    outcome: oneshot::Sender<Loaded>,
+    tenant_room: Option<Draft>,
+    /// What is known of the value, if it is to be kept here.
+    kept: Option<RemoteValue>,
+}
+
 #[derive(Default)]
 struct Pack {
     holders: SmallVec<[Arc<ConnectionPool>; 2]>,
     values: Vec<Incoming>,
-    /// For each value, who waits for it, and what is known of it if it is to be kept here.
-    outcomes: Vec<(oneshot::Sender<Loaded>, Option<RemoteValue>)>,
+    waiters: Vec<Waiter>,
     bytes: usize,
 }
 
@@ -226,7 +233,8 @@ impl Elsewhere for Puller {
         remote_len(self.resolutions.get(position)?)
     }
 
-    fn read(&mut self, position: usize, key: &[u8], into: Draft) -> Loading {
+    fn read(&mut self, position: usize, key: &[u8], room: ReadRoom) -> Loading {
+        let ReadRoom { into, tenant_room } = room;
         let remote = self.resolutions[position].remote.as_ref();
         let remote @ RemoteValue { found, holders, .. } =
             remote.expect("only a value with a length is read");
@@ -241,7 +249,7 @@ impl Elsewhere for Puller {
         let (outcome, loading) = oneshot::channel();
         pack.bytes += into.bytes();
         pack.values.push(Incoming::new(key.to_vec().into(), found.version, into));
-        pack.outcomes.push((outcome, is_hot.then(|| remote.clone())));
+        pack.waiters.push(Waiter { outcome, tenant_room, kept: is_hot.then(|| remote.clone()) });
         match pack.bytes + found.value.len > MAX_PAYLOAD_BYTES {
             true => self.start(pack),
             false => self.packs.push(pack),
@@ -270,21 +278,27 @@ impl Puller {
         Self { kv, namespace, is_immutable, resolutions, packs: Vec::new() }
     }
 
-    fn start(&self, Pack { holders, mut values, outcomes, .. }: Pack) {
+    fn start(&self, Pack { holders, mut values, waiters, .. }: Pack) {
         let (kv, namespace) = (self.kv.clone(), self.namespace.clone());
         tokio::spawn(async move {
             let runs = values.iter().flat_map(|value| &value.room).flat_map(Draft::runs);
-            kv.local.back(runs.collect::<Vec<_>>().into_iter()).await;
+            kv.local.back(kv.local.heap(), runs.collect::<Vec<_>>().into_iter()).await;
             pull_for_reader(&kv.local, &holders, &namespace, &mut values).await;
-            for (mut value, (outcome, kept)) in values.into_iter().zip(outcomes) {
+            for (mut value, Waiter { outcome, tenant_room, kept }) in
+                values.into_iter().zip(waiters)
+            {
                 let key = std::mem::take(&mut value.key);
-                let _ = outcome.send(match (value.into_value(), kept) {
-                    (None, _) => Loaded::LookAgain,
-                    (Some(value), None) => Loaded::Value(value.into_lease().into()),
-                    (Some(value), Some(remote)) => Loaded::Value(
-                        kv.keep_spare(&namespace, &key, &remote, value, |_| true).await.0,
-                    ),
-                });
+                let Some(value) = value.into_value() else {
+                    let _ = outcome.send(Loaded::LookAgain);
+                    continue;
+                };
+                let value = kv.local.move_into(value, tenant_room).await;
+                let _ = outcome.send(Loaded::Value(match kept {
+                    Some(remote) => {
+                        kv.keep_spare(&namespace, &key, &remote, value, |_| true).await.0
+                    }
+                    None => value.into_lease().into(),
+                }));
             }
         });
     }

@@ -155,12 +155,17 @@ impl Replica {
         for (&place, value) in on_disk.iter().zip(join_all(loads.collect::<Vec<_>>()).await) {
             values[place] = value;
         }
-        let (present, mut payload) =
-            (values.iter().map(Option::is_some).collect::<Vec<_>>(), Payload::default());
-        if !present.contains(&false) {
-            for (value, part) in values.iter().flatten().zip(parts) {
-                payload.push_value(value, part.offset..part.offset + part.len);
-            }
+        let (mut present, mut payload) = (Vec::with_capacity(parts.len()), Payload::default());
+        for (value, part) in values.into_iter().zip(parts) {
+            let range = part.offset..part.offset + part.len;
+            let sent = match value {
+                Some(value) => self.kv.local.out_of_reach(value, range).await,
+                None => None,
+            };
+            present.push(sent.map(|(value, range)| payload.push_value(&value, range)).is_some());
+        }
+        if present.contains(&false) {
+            payload = Payload::default();
         }
         Reply { payload, ..reply(&present) }
     }

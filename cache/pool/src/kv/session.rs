@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use tierio_io::arena::{Draft, Lease};
 use tierio_io::to_usize;
 use tierio_kv::{Elsewhere, Getting, LossWatch, Putting, StoredKey};
 use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PutRequest, Refusal};
@@ -23,6 +24,8 @@ enum Underway {
 
 pub struct KvSession {
     kv: Arc<ReplicatedKv>,
+    /// The caller has given this tenant's requests their stored names.
+    tenant: Option<String>,
     underway: Option<Underway>,
     /// When the last request came that began something.
     asked: Instant,
@@ -31,10 +34,51 @@ pub struct KvSession {
 }
 
 impl KvSession {
-    pub fn new(kv: Arc<ReplicatedKv>) -> Self {
+    pub fn new(kv: Arc<ReplicatedKv>, tenant: Option<String>) -> Self {
         kv.sessions.fetch_add(1, Ordering::Relaxed);
         let pins = ClientPins::new(kv.clone());
-        Self { kv, underway: None, asked: Instant::now(), pins, watch: None }
+        Self { kv, tenant, underway: None, asked: Instant::now(), pins, watch: None }
+    }
+
+    pub fn is_in_batch(&self) -> bool {
+        self.underway.is_some()
+    }
+
+    pub fn end_batch(&mut self) {
+        self.underway = None;
+    }
+
+    /// Takes the values that the last step of a get has lent.
+    pub fn take_lent(&mut self) -> Vec<Arc<Lease>> {
+        match &mut self.underway {
+            Some(Underway::Get(getting)) => std::mem::take(getting.lent()),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The room that the last step of a put has given.
+    pub fn drafts(&mut self) -> Vec<&mut Draft> {
+        match &mut self.underway {
+            Some(Underway::Put(putting, _)) => putting.drafts().collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Frees what the batch holds beyond its last step.
+    pub fn drop_read_ahead(&mut self) {
+        if let Some(Underway::Get(getting)) = &mut self.underway {
+            getting.drop_read_ahead();
+        }
+    }
+
+    /// Frees all that the batch holds, if the client has not been told where that is. The next step
+    /// is then for the same keys.
+    pub fn take_step_back(&mut self) {
+        match &mut self.underway {
+            Some(Underway::Put(putting, _)) => putting.take_step_back(),
+            Some(Underway::Get(getting)) => getting.take_step_back(),
+            None => {}
+        }
     }
 
     /// Gives `None` for a request that has no answer.
@@ -46,7 +90,7 @@ impl KvSession {
         let kv = self.kv.clone();
         self.await_closes(&request).await;
         let answer = match request {
-            KvRequest::Release => return None,
+            KvRequest::Release | KvRequest::Part(_) => return None,
             KvRequest::Direct(_) => unreachable!("it is for the direct session"),
             KvRequest::Next => match underway {
                 Some(underway) => self.step(underway).await,
@@ -57,7 +101,9 @@ impl KvSession {
             KvRequest::Lookup { batch, until_miss } => self.lookup(&batch, until_miss).await,
             KvRequest::Delete(batch) => self.delete(&batch).await,
             KvRequest::Clear { namespace } => kv.clear(namespace).await.map(|()| KvResponse::Done),
-            KvRequest::Namespaces => Ok(KvResponse::Namespaces(Lister(&kv).namespaces().await)),
+            KvRequest::Namespaces => {
+                Ok(KvResponse::Namespaces(Lister(&kv).namespaces(self.tenant.as_deref()).await))
+            }
             KvRequest::Pin(batch) => self.pins.pin(&batch).await.map(KvResponse::Flags),
             KvRequest::Unpin(batch) => self.pins.unpin(&batch).await.map(KvResponse::Flags),
             KvRequest::List { namespace, prefix, cursor } => {
@@ -66,7 +112,7 @@ impl KvSession {
             KvRequest::Losses { namespace } => {
                 LossWatch::losses(&kv.local, &mut self.watch, namespace).await
             }
-            KvRequest::Flush => kv.flush_everywhere().await.map(|()| KvResponse::Done),
+            KvRequest::Flush => kv.flush_for(self.tenant.clone()).await.map(|()| KvResponse::Done),
             KvRequest::SetQuota { namespace, quota_bytes } => kv
                 .local
                 .quotas
@@ -88,7 +134,7 @@ impl KvSession {
             KvRequest::List { namespace, .. } | KvRequest::Clear { namespace } => {
                 closes.wait_for(|other, _| other == namespace).await
             }
-            KvRequest::Flush => closes.wait_for(|_, _| true).await,
+            KvRequest::Flush if self.tenant.is_none() => closes.wait_for(|_, _| true).await,
             _ => {}
         }
     }

@@ -97,23 +97,6 @@ impl ReplicatedKv {
         to_its_end(sharing).await.map_err(may_be_undone)
     }
 
-    /// Flushes this node and the members that it has written to. As with `fsync`, a loss is
-    /// reported only once.
-    pub async fn flush_everywhere(self: &Arc<Self>) -> Result<(), Refusal> {
-        let Some(replicator) = self.replicator.get() else { return self.local.flush().await };
-        let offerer = replicator.clone();
-        to_its_end(async move { offerer.offer_due(Some(PRIVATE_FOR)).await }).await;
-        let (own, journal, members) = tokio::join!(
-            replicator.host().device_losses.flush(&self.local),
-            replicator.sync_journal(),
-            replicator.flush_members()
-        );
-        let cause = "some values may be lost, since a member of the pool did not flush them";
-        members.map_err(|error| Refusal::Disk(format!("{cause}: {error}")))?;
-        own?;
-        journal.map_err(|error| Refusal::Disk(format!("cannot save the pool's journal: {error}")))
-    }
-
     /// Hands over what it owes if that takes a few seconds, for a node that is about to stop.
     pub async fn share_before_stopping(&self) {
         let Some(replicator) = self.replicator.get() else { return };

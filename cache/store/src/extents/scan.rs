@@ -42,7 +42,7 @@ impl ExtentStore {
     pub fn still_counts(
         &self,
         found: &Scanned<'_>,
-        fingerprints: impl FnOnce() -> [u64; 3],
+        fingerprints: impl FnOnce() -> [u64; 4],
     ) -> bool {
         let (bitmap, Scanned { at, record, sequence, .. }) = (self.ledger.bitmap(), found);
         let is_intact = |segment| {

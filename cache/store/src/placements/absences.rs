@@ -85,7 +85,7 @@ impl Placements {
         &mut self,
         store: &ExtentStore,
         found: &Scanned<'_>,
-        fingerprints: impl FnOnce() -> [u64; 3],
+        fingerprints: impl FnOnce() -> [u64; 4],
     ) -> Standing {
         if !store.still_counts(found, fingerprints) {
             Standing::Void

@@ -129,7 +129,7 @@ impl NamespaceFiles {
     }
 
     pub(super) async fn flush(&self) -> Result<()> {
-        self.replicated.flush_everywhere().await.map_err(disk_error)
+        self.replicated.flush_for(None).await.map_err(disk_error)
     }
 
     /// Makes sure that the values replaced since `mark` never come back.

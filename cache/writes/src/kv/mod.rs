@@ -80,7 +80,7 @@ impl NamespaceFiles {
         let (namespace, end) = {
             let mut index = kv.index();
             let namespace = index.mount(name, keeps);
-            let namespace = namespace.ok_or_else(|| disk_error(too_many_namespaces()))?;
+            let namespace = namespace.ok_or_else(|| disk_error(too_many_namespaces(name)))?;
             (namespace, index.table().end())
         };
         let files = Self { replicated, kv, staging, name: name.into(), namespace, keeps };

@@ -5,6 +5,7 @@
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -148,17 +149,35 @@ pub struct Heap {
     /// This is locked before `space`.
     pub(super) quarantines: Mutex<Vec<Arc<Quarantine>>>,
     pub(super) space: SharedLock<HeapSpace>,
+    pub(super) loaned_bytes: AtomicUsize,
+    is_untrusted: bool,
     returned: Notify,
+    /// Those who wait for room can take their turns here.
+    pub line: tokio::sync::Mutex<()>,
 }
 
 impl Heap {
     pub fn new(arena: Arc<Arena>, limit_bytes: usize) -> Arc<Self> {
+        Self::with_trust(arena, limit_bytes, false)
+    }
+
+    /// A heap of a whole arena that is mapped by programs which may change any byte at any time.
+    /// Nothing may be done with its bytes but to copy them: no checksum, and no I/O.
+    pub fn untrusted(arena: Arc<Arena>) -> Arc<Self> {
+        let limit_bytes = arena.capacity_bytes();
+        Self::with_trust(arena, limit_bytes, true)
+    }
+
+    fn with_trust(arena: Arc<Arena>, limit_bytes: usize, is_untrusted: bool) -> Arc<Self> {
         Arc::new(Self {
             max_slabs: limit_bytes / SLAB_BYTES,
             reserved_bytes: arena.used_bytes(),
             quarantines: Mutex::default(),
             space: SharedLock::new(LockName::Heap, HeapSpace::default()),
+            loaned_bytes: AtomicUsize::new(0),
+            is_untrusted,
             returned: Notify::new(),
+            line: Default::default(),
             arena,
         })
     }
@@ -271,6 +290,10 @@ impl Heap {
 
     pub fn arena(&self) -> &Arc<Arena> {
         &self.arena
+    }
+
+    pub fn is_untrusted(&self) -> bool {
+        self.is_untrusted
     }
 
     pub fn limit_bytes(&self) -> usize {

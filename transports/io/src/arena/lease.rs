@@ -30,6 +30,11 @@ impl Lease {
         self.pointers(range).map(|chunk| unsafe { &*chunk })
     }
 
+    pub fn heap(&self) -> &Arc<Heap> {
+        &self.heap
+    }
+
+    /// `stored` must be of the same heap.
     pub fn is_of(&self, stored: &Stored) -> bool {
         self.room[0].offset == stored.offset()
     }
@@ -82,6 +87,20 @@ impl Draft {
             let part = bytes.split_off(..chunk.len()).expect("the chunks add up to the bytes");
             copier.copy(chunk, part);
         }
+    }
+
+    /// Fills the draft with the value's bytes from `start` on, which may be in another heap.
+    pub fn copy_from(&mut self, value: &Lease, start: usize) {
+        let mut offset = 0;
+        for chunk in value.chunks(start..start + self.bytes()) {
+            self.write_at(offset, chunk);
+            offset += chunk.len();
+        }
+        self.clear_padding();
+    }
+
+    pub fn heap(&self) -> &Arc<Heap> {
+        &self.0.heap
     }
 
     /// Keeps the bytes of the room's last user from reaching a disk as padding.

@@ -14,6 +14,7 @@ mod client_memory;
 mod handover;
 mod heap;
 mod lease;
+mod loan;
 mod mapping;
 mod range_set;
 mod regions;
@@ -35,6 +36,7 @@ pub use client_memory::{ClientMemory, CpuAccess, MemoryHandle};
 pub use handover::Quarantine;
 pub use heap::{Heap, MAX_SMALL_BYTES, Shortage, Stored};
 pub use lease::{Draft, Lease};
+pub use loan::Loan;
 use mapping::Mapping;
 pub use range_set::RangeSet;
 use regions::Regions;
@@ -121,8 +123,8 @@ impl Arena {
         Some(Buffer { arena: self.clone(), offset, len })
     }
 
-    /// Ask this under the allocator's lock, so that [`Heap::freeze`] misses no allocation.
-    fn is_frozen(&self) -> bool {
+    /// An allocator asks this under its lock, so that [`Heap::freeze`] misses no allocation.
+    pub fn is_frozen(&self) -> bool {
         self.is_frozen.load(Ordering::SeqCst)
     }
 

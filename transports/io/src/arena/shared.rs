@@ -4,9 +4,9 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use super::Run;
 use super::mapping::Mapping;
 use super::regions::Regions;
+use super::{Run, sealed_memfd};
 use crate::copy::Copier;
 use crate::to_usize;
 
@@ -21,6 +21,11 @@ impl SharedArena {
     pub fn map(memfd: impl AsFd) -> io::Result<Self> {
         let len = to_usize(rustix::fs::fstat(&memfd)?.st_size.cast_unsigned());
         Ok(Self { mapping: Mapping::new(memfd, len)?, populated: Regions::new(len) })
+    }
+
+    /// Memory of the client's own, for values that pass through the socket.
+    pub fn private(len: usize) -> io::Result<Self> {
+        Self::map(sealed_memfd("tierio-streamed", len)?)
     }
 
     pub fn contains(&self, run: Run) -> bool {

@@ -7,13 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use tierio_io::anchor::Anchor;
+use tierio_io::anchor::{Anchor, path_of};
 
 use super::peer::{await_exit, own_pidfd, require_same_user};
 use super::{UPGRADE_GREETING, version_in};
-use super::{address, body_for, decode, descriptors, encode, greeting, invalid, is_absent};
+use super::{address, decode, descriptors, encode, greeting, invalid, is_absent, length_in};
 use crate::wire::{Message, PROTOCOL_VERSION};
 
 /// A process that dies takes the connections that it has accepted along. Its successor has the rest.
@@ -31,20 +32,31 @@ pub struct Waiting {
 struct Socket {
     stream: UnixStream,
     waiting: Waiting,
+    is_tenants: bool,
 }
 
 impl Socket {
     fn connect(cache_dir: &Path, waiting: Waiting) -> io::Result<Self> {
+        let socket = Self::connect_to(&address(&Anchor::open(cache_dir)?), waiting, false)?;
+        require_same_user(&socket.stream)?;
+        Ok(socket)
+    }
+
+    /// It goes through a descriptor, since the path may be too long for an address.
+    fn connect_as_tenant(path: &Path, waiting: Waiting) -> io::Result<Self> {
+        let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        Self::connect_to(&path_of(&file), waiting, true)
+    }
+
+    fn connect_to(address: &Path, waiting: Waiting, is_tenants: bool) -> io::Result<Self> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
         let stream = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?.into();
-        let mut socket = Socket { stream, waiting };
+        let mut socket = Socket { stream, waiting, is_tenants };
         // The timeout is set first, since connecting to a node that has stopped accepting can wait
         // too.
         socket.set_waiting(waiting)?;
-        let directory = Anchor::open(cache_dir)?;
-        let address = SocketAddrUnix::new(address(&directory))?;
+        let address = SocketAddrUnix::new(address)?;
         socket.call(|stream| rustix::net::connect(stream, &address))?;
-        require_same_user(&socket.stream)?;
         Ok(socket)
     }
 
@@ -94,7 +106,16 @@ pub struct Client {
 impl Client {
     /// Gives `None` if no node is there, or it ended before it answered.
     pub fn connect(cache_dir: &Path, waiting: Waiting) -> io::Result<Option<Self>> {
-        let mut tries = (0..TRIES_TO_CONNECT).map(|_| Self::greet(cache_dir, waiting));
+        Self::keep_trying(|| Socket::connect(cache_dir, waiting))
+    }
+
+    /// As [`Self::connect`], to a tenant's socket.
+    pub fn connect_as_tenant(socket: &Path, waiting: Waiting) -> io::Result<Option<Self>> {
+        Self::keep_trying(|| Socket::connect_as_tenant(socket, waiting))
+    }
+
+    fn keep_trying(connect: impl Fn() -> io::Result<Socket>) -> io::Result<Option<Self>> {
+        let mut tries = (0..TRIES_TO_CONNECT).map(|_| Self::greet(connect()?));
         tries.find(|outcome| !outcome.as_ref().is_err_and(is_absent)).transpose()
     }
 
@@ -102,9 +123,8 @@ impl Client {
         self.socket.get_mut().set_waiting(waiting)
     }
 
-    fn greet(cache_dir: &Path, waiting: Waiting) -> io::Result<Self> {
-        let socket = BufReader::new(Socket::connect(cache_dir, waiting)?);
-        let mut client = Self { socket, node_process: None };
+    fn greet(socket: Socket) -> io::Result<Self> {
+        let mut client = Self { socket: BufReader::new(socket), node_process: None };
         client.write_all(&greeting())?;
         let mut answer = [0; 8];
         client.socket.read_exact(&mut answer)?;
@@ -123,7 +143,7 @@ impl Client {
     pub fn receive<T: Message>(&mut self) -> io::Result<T> {
         let mut header = [0; 4];
         self.socket.read_exact(&mut header)?;
-        let mut body = body_for(header)?;
+        let mut body = vec![0; length_in(header)?];
         self.socket.read_exact(&mut body)?;
         decode(&body)
     }
@@ -131,7 +151,8 @@ impl Client {
     /// Receives the arena after `Response::KvSession`. It first sends the node a pidfd by which to
     /// see this process end, since a forked child may keep the socket open, and gets one in return.
     pub fn receive_arena(&mut self) -> io::Result<OwnedFd> {
-        self.send_descriptor(own_pidfd().as_ref().map(AsFd::as_fd))?;
+        let process = own_pidfd().filter(|_| !self.socket.get_ref().is_tenants);
+        self.send_descriptor(process.as_ref().map(AsFd::as_fd))?;
         let arena = self.receive_descriptor()?;
         self.node_process = self.receive_descriptor()?;
         arena.ok_or_else(|| io::Error::other("its memory did not arrive; are too many files open?"))

@@ -1,17 +1,19 @@
-//! The Unix socket in a cache directory, by which its user reaches the node.
+//! The Unix sockets of a node: the one in its cache directory, and one for each tenant.
 //!
-//! Each side checks that the other runs as the same user, and opens with a magic number and its
+//! On the first, each side checks that the other runs as the same user. A tenant's socket is guarded
+//! by its owner and mode. Each side opens with a magic number and its
 //! protocol version. Any other version is refused. After that a message is a little-endian 32-bit
 //! length and that many bytes.
 //!
 //! [`Client`] blocks, so that programs which use the SDK need no async runtime. The node's end is
-//! [`Listener`] and [`Connection`].
+//! [`Listener`] or [`TenantListener`], and [`Connection`].
 
 mod client;
 pub mod descriptors;
 pub mod handle_token;
 mod peer;
 mod server;
+mod tenant;
 
 use std::io;
 use std::path::PathBuf;
@@ -22,7 +24,9 @@ use tierio_io::anchor::Anchor;
 
 use crate::wire::PROTOCOL_VERSION;
 pub use client::{Client, Waiting, connect_to_supervisor};
+pub use peer::Peer;
 pub use server::{ClientProcess, Connection, Greeting, Listener};
+pub use tenant::{NewSocket, TenantListener};
 
 const SOCKET_NAME: &str = "node.sock";
 const MAGIC: &[u8; 4] = b"TIOL";
@@ -63,9 +67,8 @@ fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(frame)
 }
 
-fn body_for(header: [u8; 4]) -> io::Result<Vec<u8>> {
-    let length = checked_length(u32::from_le_bytes(header) as usize)?;
-    Ok(vec![0; length as usize])
+fn length_in(header: [u8; 4]) -> io::Result<usize> {
+    Ok(checked_length(u32::from_le_bytes(header) as usize)? as usize)
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -12,22 +12,55 @@ const EXIT_WITHIN: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 /// A process that cannot be watched is assumed to have exited after this long.
 const EXIT_TAKES: Duration = Duration::from_secs(1);
 
-/// Reads `SO_PEERCRED`. rustix's call misreads the pid of 0 that a peer outside our PID namespace
-/// has.
-fn credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let mut len = size_of_val(&peer).try_into().map_err(io::Error::other)?;
-    let (socket, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: the socket is open, and the kernel writes no more than `len` bytes of `peer`.
-    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
-        0 => Ok(peer),
+const SO_PEERPIDFD: libc::c_int = 77;
+const SO_PASSRIGHTS: libc::c_int = 83;
+
+/// The process that has connected, as this process's namespaces show it.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    /// This is zero for a process outside our PID namespace.
+    pub pid: i32,
+    pub user: u32,
+}
+
+/// `value` is made of integers alone, and is of the type that the option has.
+fn read_option<T>(socket: impl AsFd, option: libc::c_int, mut value: T) -> io::Result<T> {
+    let mut len = size_of_val(&value).try_into().map_err(io::Error::other)?;
+    let (socket, into) = (socket.as_fd().as_raw_fd(), (&raw mut value).cast());
+    // SAFETY: the socket is open, and the kernel writes no more than `len` bytes of `value`.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, option, into, &mut len) } {
+        0 => Ok(value),
         _ => Err(io::Error::last_os_error()),
     }
 }
 
+impl Peer {
+    /// rustix's call for `SO_PEERCRED` misreads a pid of 0.
+    pub(super) fn of(socket: impl AsFd) -> io::Result<Self> {
+        let nobody = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+        let peer = read_option(socket, libc::SO_PEERCRED, nobody)?;
+        Ok(Self { pid: peer.pid, user: peer.uid })
+    }
+}
+
+/// The kernel's own pidfd for the process that has connected, which it gives from Linux 6.5 on.
+pub fn peer_pidfd(socket: impl AsFd) -> Option<OwnedFd> {
+    // SAFETY: the kernel has made the descriptor for this call.
+    read_option(socket, SO_PEERPIDFD, -1).ok().map(|pidfd| unsafe { OwnedFd::from_raw_fd(pidfd) })
+}
+
+/// Keeps peers from sending descriptors, from Linux 6.16 on. Even closing one can block.
+pub fn refuse_descriptors(socket: impl AsFd) {
+    let (socket, off): (_, libc::c_int) = (socket.as_fd().as_raw_fd(), 0);
+    // SAFETY: the socket is open, and the kernel reads the four bytes of `off`.
+    unsafe {
+        libc::setsockopt(socket, libc::SOL_SOCKET, SO_PASSRIGHTS, (&raw const off).cast(), 4)
+    };
+}
+
 /// Credentials and cached bytes cross the socket, so both ends must be the same user.
 pub fn require_same_user(socket: impl AsFd) -> io::Result<()> {
-    let user = credentials(socket)?.uid;
+    let user = Peer::of(socket)?.user;
     if user == rustix::process::geteuid().as_raw() {
         return Ok(());
     }

@@ -4,15 +4,19 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tierio_io::anchor::Anchor;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::net::UnixStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::peer::{own_pidfd, require_same_user};
+use super::peer::{Peer, own_pidfd, peer_pidfd, require_same_user};
 use super::{UPGRADE_GREETING, version_in};
-use super::{address, body_for, decode, descriptors, encode, greeting, invalid};
+use super::{address, decode, descriptors, encode, greeting, invalid, length_in};
+use crate::wire::tenant::MAX_TENANT_REQUEST_BYTES;
 use crate::wire::{Message, PROTOCOL_VERSION, Response};
 
 pub struct Listener {
@@ -38,7 +42,7 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> io::Result<Connection> {
-        Ok(Connection { socket: BufReader::new(self.socket.accept().await?.0) })
+        Ok(Connection::new(self.socket.accept().await?.0, None))
     }
 
     /// Removes the socket, for a node that has no successor.
@@ -61,18 +65,38 @@ pub enum Greeting {
 }
 
 const REFUSAL_READ_WITHIN: Duration = Duration::from_secs(2);
+/// A tenant's request of up to this size is not counted, so large ones cannot keep it out.
+const SMALL_REQUEST_BYTES: usize = 256 << 10;
+const ROOM_FOR_REQUEST_WITHIN: Duration = Duration::from_secs(5);
 
 /// The node's end of a client's connection.
 pub struct Connection {
-    socket: BufReader<tokio::net::UnixStream>,
+    socket: BufReader<UnixStream>,
+    /// What is left for the large requests of the connection's tenant, if it has one.
+    tenant_request_bytes: Option<Arc<Semaphore>>,
+    request_room: Option<OwnedSemaphorePermit>,
 }
 
 impl Connection {
+    pub(super) fn new(socket: UnixStream, tenant_request_bytes: Option<Arc<Semaphore>>) -> Self {
+        Self { socket: BufReader::new(socket), tenant_request_bytes, request_room: None }
+    }
+
+    fn is_tenants(&self) -> bool {
+        self.tenant_request_bytes.is_some()
+    }
+
+    pub fn peer(&self) -> io::Result<Peer> {
+        Peer::of(self)
+    }
+
     pub async fn greet(&mut self) -> io::Result<Greeting> {
-        require_same_user(self.socket.get_ref())?;
+        if !self.is_tenants() {
+            require_same_user(&*self)?;
+        }
         let mut theirs = [0; 8];
         self.socket.read_exact(&mut theirs).await?;
-        if theirs == *UPGRADE_GREETING {
+        if theirs == *UPGRADE_GREETING && !self.is_tenants() {
             return Ok(Greeting::Upgrade);
         }
         self.socket.write_all(&greeting()).await?;
@@ -92,12 +116,38 @@ impl Connection {
         }
     }
 
+    /// A request that a tenant has no room for is skipped, and gives `QuotaExceeded`.
     pub async fn receive<T: Message>(&mut self) -> io::Result<T> {
         let mut header = [0; 4];
         self.socket.read_exact(&mut header).await?;
-        let mut body = body_for(header)?;
+        let len = length_in(header)?;
+        if let Err(cause) = self.take_room_for(len).await {
+            let mut body = (&mut self.socket).take(len as u64);
+            tokio::io::copy(&mut body, &mut tokio::io::sink()).await?;
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+        }
+        let mut body = vec![0; len];
         self.socket.read_exact(&mut body).await?;
         decode(&body)
+    }
+
+    async fn take_room_for(&mut self, len: usize) -> Result<(), String> {
+        let left = self.tenant_request_bytes.clone().filter(|_| len > SMALL_REQUEST_BYTES);
+        let Some(left) = left else { return Ok(()) };
+        let permits = u32::try_from(len).ok().filter(|_| len <= MAX_TENANT_REQUEST_BYTES);
+        let limit = MAX_TENANT_REQUEST_BYTES;
+        let permits = permits
+            .ok_or_else(|| format!("the call has {len} bytes, and a tenant's limit is {limit}"))?;
+        self.forget_request();
+        let room = tokio::time::timeout(ROOM_FOR_REQUEST_WITHIN, left.acquire_many_owned(permits));
+        let cause = "the tenant has too many large calls under way; use smaller batches";
+        self.request_room = Some(room.await.ok().and_then(Result::ok).ok_or(cause)?);
+        Ok(())
+    }
+
+    /// Says that nothing is kept of the last request, which a batch needs for all its steps.
+    pub fn forget_request(&mut self) {
+        self.request_room = None;
     }
 
     pub async fn send(&mut self, response: &impl Message) -> io::Result<()> {
@@ -116,9 +166,13 @@ impl Connection {
 
     /// The other half of [`super::Client::receive_arena`].
     pub async fn send_arena(&mut self, memfd: BorrowedFd<'_>) -> io::Result<ClientProcess> {
-        let process = self.receive_descriptor().await?;
+        // No descriptor is taken from a tenant, and it gets none but its memory's.
+        let (process, own_process) = match self.is_tenants() {
+            true => (self.socket.read_u8().await.map(|_| peer_pidfd(&*self))?, None),
+            false => (self.receive_descriptor().await?, own_pidfd()),
+        };
         self.send_descriptor(Some(memfd)).await?;
-        self.send_descriptor(own_pidfd().as_ref().map(AsFd::as_fd)).await?;
+        self.send_descriptor(own_process.as_ref().map(AsFd::as_fd)).await?;
         Ok(ClientProcess::watch(process))
     }
 
@@ -202,7 +256,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_oversized_message_is_refused_unread() {
-        let (mut connection, _client) = connection_after(b"TIOL\x03\0\0\0\xff\xff\xff\xff").await;
+        let (mut connection, _client) = connection_after(b"TIOL\x04\0\0\0\xff\xff\xff\xff").await;
         connection.greet().await.unwrap();
         let error = connection.receive::<Request>().await.err().unwrap();
         assert!(error.to_string().contains("exceeds the limit"), "{error}");

@@ -21,6 +21,8 @@ pub const MAX_BLOCKS_PER_REQUEST: usize = 1024;
 pub struct OpenFile {
     pub mount: u64,
     pub handle: u64,
+    /// Only the mount can make this, so it shows that the client has had the file open.
+    pub proof: u128,
 }
 
 /// Room in a registered buffer, in order.

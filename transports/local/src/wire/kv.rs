@@ -1,7 +1,11 @@
-//! The messages of a KV session. Values are not in them: they pass through the arena.
+//! The messages of a KV session. Values are seldom in them: they pass through the arena.
 //!
 //! A put or a get takes steps. In each the node lends room for the next few keys, and the client
 //! copies and sends `Next`. Any other request ends the batch and gives back what was lent.
+//!
+//! When clients hold all that the node will lend, a step's values are *streamed* through the socket
+//! instead, in `Part`s. The node can take such a step back from a client that stalls. It then
+//! offers the same keys again.
 
 use std::time::Duration;
 
@@ -9,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tierio_io::arena::Runs;
 
 use super::direct::{DirectRequest, DirectResponse};
+use super::tenant::split_stored_name;
 
 /// The longest name of a namespace.
 pub const MAX_NAMESPACE_BYTES: usize = 255;
@@ -20,6 +25,8 @@ pub const MAX_VALUE_BYTES: usize = 2 << 30;
 pub const MAX_BATCH_KEYS: usize = 1 << 18;
 /// The most bytes of one call's keys together.
 pub const MAX_BATCH_KEY_BYTES: usize = 48 << 20;
+/// The most bytes of streamed values in one message.
+pub const PART_BYTES: usize = 128 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub enum KvRequest {
@@ -64,6 +71,35 @@ pub enum KvRequest {
         namespace: String,
     },
     Namespaces,
+    /// The next bytes of the values that `RoomToStream` has asked for. It has no answer.
+    Part(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+impl KvRequest {
+    pub fn namespace_mut(&mut self) -> Option<&mut String> {
+        match self {
+            Self::Lookup { batch, .. }
+            | Self::Get { batch, .. }
+            | Self::Put(PutRequest { batch, .. })
+            | Self::Delete(batch)
+            | Self::Pin(batch)
+            | Self::Unpin(batch)
+            | Self::Direct(DirectRequest::Values { batch, .. }) => Some(&mut batch.namespace),
+            Self::List { namespace, .. }
+            | Self::SetQuota { namespace, .. }
+            | Self::Losses { namespace }
+            | Self::Clear { namespace } => Some(namespace),
+            Self::Direct(
+                DirectRequest::Locate { .. }
+                | DirectRequest::Land { .. }
+                | DirectRequest::Unchecked { .. }
+                | DirectRequest::Descriptor(_)
+                | DirectRequest::Register
+                | DirectRequest::Report(_),
+            ) => None,
+            Self::Next | Self::Release | Self::Flush | Self::Namespaces | Self::Part(_) => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,6 +134,20 @@ pub enum KvResponse {
     Lost(Option<Vec<Vec<u8>>>),
     Direct(DirectResponse),
     Namespaces(Vec<ListedNamespace>),
+    /// Some of the bytes of a step's values, which lie end to end. A step may begin again.
+    Part {
+        offset: usize,
+        total_bytes: usize,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// It stands for `Values`, and has the lengths of those that the parts have brought.
+    StreamedValues(Vec<Option<usize>>),
+    /// It stands for `Room`. The client sends the values that have a length, and then `Next`.
+    RoomToStream {
+        outcomes: Vec<PutOutcome>,
+        lengths: Vec<Option<usize>>,
+    },
 }
 
 /// In a pool, each copy of a key counts.
@@ -162,6 +212,11 @@ pub fn check_namespace(name: &str) -> Result<(), Refusal> {
     }
 }
 
+/// As [`check_namespace`], for a name that may be a tenant's.
+pub fn check_stored_name(name: &str) -> Result<(), Refusal> {
+    check_namespace(split_stored_name(name).1)
+}
+
 fn check_key(key: &[u8], which: impl Fn() -> String) -> Result<(), Refusal> {
     match key.len() {
         0 => Err(Refusal::Invalid(format!("{} is empty", which()))),
@@ -211,7 +266,7 @@ impl Batch {
     }
 
     pub fn check(&self) -> Result<(), Refusal> {
-        check_namespace(&self.namespace)?;
+        check_stored_name(&self.namespace)?;
         let (count, bytes) = (self.count(), self.bytes.len());
         if count > MAX_BATCH_KEYS {
             let problem = format!("the batch has {count} keys, and the limit is {MAX_BATCH_KEYS}");

@@ -2,7 +2,7 @@
 //!
 //! A client sends a [`Request`] and reads [`Response`]s until the final one. The commands need no
 //! more than that. The SDK sends [`Request::KvSession`], after which the connection speaks [`kv`]
-//! and [`direct`] instead.
+//! and [`direct`] instead. A tenant's socket takes only that request and [`Request::Stats`].
 //!
 //! Messages are encoded with postcard, which numbers variants and fields by position. Within one
 //! protocol version, variants may be added at the end of an enum and nothing else may change.
@@ -10,6 +10,7 @@
 pub mod devices;
 pub mod direct;
 pub mod kv;
+pub mod tenant;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -20,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::report::CachedFile;
 
-pub const PROTOCOL_VERSION: u32 = 3;
+pub const PROTOCOL_VERSION: u32 = 4;
 
 pub trait Message: Serialize + DeserializeOwned {}
 
@@ -65,6 +66,10 @@ pub enum Request {
     CheckOrigins,
     /// Has the other members of the pool take over this node's values.
     DrainMember,
+    AddTenant(tenant::TenantRequest),
+    RemoveTenant {
+        name: String,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -125,7 +130,7 @@ pub enum Response {
         files: u64,
         bytes: u64,
     },
-    /// A [`crate::report::Stats`] as JSON, so that it can gain fields.
+    /// A [`crate::report::Stats`], or a tenant's part of it, as JSON, so that it can gain fields.
     Stats(String),
     Unmounted {
         node_is_ending: bool,

@@ -152,11 +152,18 @@ impl Network for NodeHost {
         let rooms = packs.then(move |pack| self.make_room(offer, pack)).boxed();
         let fill = move |(pack, mut values): (Vec<usize>, Vec<Incoming>)| async move {
             pull(std::slice::from_ref(route), Some(caller), &offer.namespace, &mut values).await;
-            let mut values =
-                values.into_iter().map(|value| value.into_value().ok_or(Taken::NotNow));
-            pack.into_iter()
-                .map(|place| (place, values.next().unwrap_or(Err(Taken::NoRoom))))
-                .collect()
+            let (mut values, mut fetched) = (values.into_iter(), Vec::with_capacity(pack.len()));
+            for place in pack {
+                let value = match values.next().map(Incoming::into_value) {
+                    Some(Some(value)) => {
+                        self.local.bring_home(&offer.namespace, value).await.ok_or(Taken::NoRoom)
+                    }
+                    Some(None) => Err(Taken::NotNow),
+                    None => Err(Taken::NoRoom),
+                };
+                fetched.push((place, value));
+            }
+            fetched
         };
         rooms.map(fill).buffered(PACKS_AT_ONCE).boxed()
     }

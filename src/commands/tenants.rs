@@ -1,0 +1,103 @@
+//! `tenant add`, `rm` and `ls`, and a tenant's own `stats`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tierio_local::location::expand;
+use tierio_local::report::TenantStats;
+use tierio_local::socket::{Client, Waiting};
+use tierio_local::wire::tenant::TenantRequest;
+use tierio_local::wire::{Request, Response};
+
+use super::{ANSWER_WITHIN, OTHER_VERSION, connect, receive, send, stats, unexpected};
+use crate::cli::{TenantArgs, TenantCommand};
+use crate::settings::values;
+use crate::text::{print, printable, size};
+
+pub fn run(cache_dir: &Path, command: TenantCommand) -> Result<()> {
+    match command {
+        TenantCommand::Add(args) => add(cache_dir, args),
+        TenantCommand::Rm { name } => change(cache_dir, &Request::RemoveTenant { name }),
+        TenantCommand::Ls(format) => list(cache_dir, format.json),
+    }
+}
+
+fn read<T>(flag: &str, text: Option<String>, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
+    text.map(|text| values::read(flag, &text, parse)).transpose()
+}
+
+fn add(
+    cache_dir: &Path,
+    TenantArgs { name, socket, user, group, memory, disk }: TenantArgs,
+) -> Result<()> {
+    let socket = expand(&socket, Path::new("")).context("cannot use --socket")?;
+    let request = TenantRequest {
+        name: name.clone(),
+        socket: socket.to_str().context("--socket is not UTF-8; choose another path")?.into(),
+        user: read("--user", user, values::user_or_group)?,
+        group: read("--group", group, values::user_or_group)?,
+        memory_bytes: read("--memory", memory, values::memory)?,
+        disk_bytes: read("--disk", disk, values::disk)?,
+    };
+    change(cache_dir, &Request::AddTenant(request))?;
+    let added = stats::fetch(cache_dir)?.tenants.into_iter().find(|tenant| tenant.name == name);
+    let added = added.context("the tenant has been removed meanwhile")?;
+    let [memory, disk] = [added.memory_capacity_bytes, added.disk_capacity_bytes].map(size);
+    let socket = printable(&added.socket);
+    print(&format!("{name} has {memory} of memory and {disk} of disk, at TIERIO_SOCKET={socket}"))
+}
+
+fn change(cache_dir: &Path, request: &Request) -> Result<()> {
+    let mut client = connect(cache_dir)?;
+    send(&mut client, request)?;
+    match receive(&mut client)? {
+        Response::Done => Ok(()),
+        other => Err(unexpected(&other)),
+    }
+}
+
+fn list(cache_dir: &Path, json: bool) -> Result<()> {
+    let tenants = stats::fetch(cache_dir)?.tenants;
+    if json {
+        return print(&serde_json::to_string_pretty(&tenants)?);
+    }
+    let width = tenants.iter().map(|tenant| tenant.name.len()).fold(4, usize::max);
+    let row = |name: &str, [user, group, memory, disk, used]: [String; 5], socket: &str| {
+        print(&format!(
+            "{name:width$}  {user:>6}  {group:>6}  {memory:>10}  {disk:>10}  {used:>10}  {socket}"
+        ))
+    };
+    row("NAME", ["USER", "GROUP", "MEMORY", "DISK", "VALUES"].map(String::from), "SOCKET")?;
+    for tenant in tenants {
+        let [user, group] =
+            [tenant.user, tenant.group].map(|id| id.map_or("-".into(), |id| id.to_string()));
+        let [memory, disk, used] =
+            [tenant.memory_capacity_bytes, tenant.disk_capacity_bytes, tenant.value_bytes]
+                .map(size);
+        let cause = tenant.error.map(|error| format!(" ({error})")).unwrap_or_default();
+        row(
+            &tenant.name,
+            [user, group, memory, disk, used],
+            &printable(&(tenant.socket + &cause)),
+        )?;
+    }
+    Ok(())
+}
+
+pub fn own_stats(socket: &Path, json: bool) -> Result<()> {
+    let (waiting, place) =
+        (Waiting { timeout: Some(ANSWER_WITHIN), should_stop: None }, socket.display());
+    let client = Client::connect_as_tenant(socket, waiting);
+    let client = client.with_context(|| format!("cannot use the node at {place}"))?;
+    let mut client =
+        client.with_context(|| format!("no node listens at {place}; check TIERIO_SOCKET"))?;
+    send(&mut client, &Request::Stats)?;
+    let tenant: TenantStats = match receive(&mut client)? {
+        Response::Stats(text) => serde_json::from_str(&text).context(OTHER_VERSION)?,
+        other => return Err(unexpected(&other)),
+    };
+    match json {
+        true => print(&serde_json::to_string_pretty(&tenant)?),
+        false => print(&stats::lines(&stats::describe_tenant(&tenant))),
+    }
+}

@@ -1,0 +1,146 @@
+//! The steps of a session's batches, and what a client that stalls between them has to give up.
+//!
+//! A streamed step names no memory, so the node can take all of it back. The client is then offered
+//! the same keys again, and has twice as long for them, so that a slow one gets done too.
+
+use std::io;
+use std::time::Duration;
+
+use tierio_io::arena::Runs;
+use tierio_local::socket::Connection;
+use tierio_local::wire::kv::{KvRequest, KvResponse, PART_BYTES, PutOutcome};
+use tierio_pool::KvSession;
+
+/// It is well below the time for which other clients wait for memory.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+
+/// How far the values of a put's streamed step have arrived.
+struct Arrival {
+    received_bytes: usize,
+    total_bytes: usize,
+}
+
+pub struct Batches {
+    pub kv: KvSession,
+    arrival: Option<Arrival>,
+    timeout: Duration,
+}
+
+fn lengths_of(values: &[Option<Runs>]) -> Vec<Option<usize>> {
+    let len = |runs: &Runs| runs.iter().map(|run| run.len).sum();
+    values.iter().map(|value| value.as_ref().map(len)).collect()
+}
+
+/// Runs `work` to its end, and calls `on_stall` if that takes too long.
+async fn watch<T>(timeout: Duration, work: impl Future<Output = T>, on_stall: impl FnOnce()) -> T {
+    let mut work = std::pin::pin!(work);
+    if let Ok(outcome) = tokio::time::timeout(timeout, &mut work).await {
+        return outcome;
+    }
+    on_stall();
+    work.await
+}
+
+impl Batches {
+    pub fn new(kv: KvSession) -> Self {
+        Self { kv, arrival: None, timeout: STALLED_AFTER }
+    }
+
+    pub fn end(&mut self) {
+        self.kv.end_batch();
+        (self.arrival, self.timeout) = (None, STALLED_AFTER);
+    }
+
+    fn take_step_back(&mut self) {
+        self.kv.take_step_back();
+        (self.arrival, self.timeout) = (None, self.timeout.saturating_mul(2));
+    }
+
+    fn note_stall(&mut self) {
+        match self.arrival {
+            Some(_) => self.take_step_back(),
+            None => self.kv.drop_read_ahead(),
+        }
+    }
+
+    /// Gives the next request, once the parts before it have been copied to their room.
+    pub async fn receive(&mut self, connection: &mut Connection) -> io::Result<KvRequest> {
+        loop {
+            let request = match self.kv.is_in_batch() {
+                true => watch(self.timeout, connection.receive(), || self.note_stall()).await?,
+                false => {
+                    connection.forget_request();
+                    connection.receive().await?
+                }
+            };
+            let KvRequest::Part(bytes) = request else {
+                if self.arrival.take().is_some_and(|it| it.received_bytes != it.total_bytes) {
+                    self.take_step_back();
+                }
+                return Ok(request);
+            };
+            self.fill(&bytes);
+        }
+    }
+
+    /// The parts of a step that has been taken back are dropped.
+    fn fill(&mut self, mut bytes: &[u8]) {
+        let Some(arrival) = &mut self.arrival else { return };
+        let mut offset = arrival.received_bytes;
+        arrival.received_bytes += bytes.len();
+        for draft in self.kv.drafts() {
+            let start = offset.min(draft.bytes());
+            let (own, rest) = bytes.split_at(bytes.len().min(draft.bytes() - start));
+            draft.write_at(start, own);
+            (bytes, offset) = (rest, offset - start);
+        }
+    }
+
+    /// Has the client send the values for the room of a put's step.
+    pub async fn ask_for_values(
+        &mut self,
+        connection: &mut Connection,
+        outcomes: Vec<PutOutcome>,
+        room: &[Option<Runs>],
+    ) -> io::Result<()> {
+        let lengths = lengths_of(room);
+        self.arrival =
+            Some(Arrival { received_bytes: 0, total_bytes: lengths.iter().flatten().sum() });
+        let response = KvResponse::RoomToStream { outcomes, lengths };
+        watch(self.timeout, connection.send(&response), || self.note_stall()).await
+    }
+
+    /// Sends the values of a get's step. If the client stalls, it gives the step to send instead.
+    pub async fn send_values(
+        &mut self,
+        connection: &mut Connection,
+        values: &[Option<Runs>],
+    ) -> io::Result<Option<KvResponse>> {
+        let (lengths, mut unsent) = (lengths_of(values), self.kv.take_lent());
+        let (total_bytes, mut offset, mut start) = (lengths.iter().flatten().sum(), 0, 0);
+        unsent.reverse();
+        while offset < total_bytes {
+            let mut bytes = Vec::with_capacity(PART_BYTES);
+            while let Some(value) = unsent.last().filter(|_| bytes.len() < PART_BYTES) {
+                let end = value.bytes().min(start + PART_BYTES - bytes.len());
+                value.chunks(start..end).for_each(|chunk| bytes.extend_from_slice(chunk));
+                start = unsent.pop_if(|value| end == value.bytes()).map_or(end, |_| 0);
+            }
+            let (len, mut has_stalled) = (bytes.len(), false);
+            let part = KvResponse::Part { offset, total_bytes, bytes };
+            let timeout = self.timeout;
+            let on_stall = || {
+                unsent.clear();
+                self.take_step_back();
+                has_stalled = true;
+            };
+            watch(timeout, connection.send(&part), on_stall).await?;
+            if has_stalled {
+                return Ok(self.kv.answer(KvRequest::Next).await);
+            }
+            offset += len;
+        }
+        let response = KvResponse::StreamedValues(lengths);
+        watch(self.timeout, connection.send(&response), || self.note_stall()).await.map(|()| None)
+    }
+}
