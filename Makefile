@@ -51,6 +51,7 @@ soak: package
 	TIERIO_FSX_OPERATIONS=100000 $(MAKE) test ONLY=fsx
 	TIERIO_RESTART_ROUNDS=200 $(MAKE) test ONLY=restarts::storm
 	TIERIO_RESTART_ROUNDS=200 $(MAKE) test-frameworks ONLY=crashes_and_upgrades
+	TIERIO_FUZZ_SESSIONS=20000 $(MAKE) test ONLY=tenants::fuzz
 	TIERIO_HISTORIES=20 cargo test --locked --release -p tierio-replication nothing_that
 	TIERIO_MEMBERS=1000 cargo test --locked --release -p tierio-replication among_many
 	$(AS_ROOT) $(VENV)/bin/python -m tests.soak $(SOAK)

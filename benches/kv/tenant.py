@@ -43,6 +43,8 @@ def run(folder: Path, rounds: int) -> None:
                 # The first touch of a node's memory is the host's time, not tierio's.
                 common.take_turns(turns, 2 if size == min(BATCHES) else 0)
                 own, tenant = common.take_turns(turns, rounds).values()
-                rates = " / ".join(f"{TOTAL_BYTES / own[call] / 1e9:.1f}" for call in ("get", "put"))
+                rates = " / ".join(
+                    f"{TOTAL_BYTES / own[call] / 1e9:.1f}" for call in ("get", "put")
+                )
                 ratios = " / ".join(f"{own[call] / tenant[call]:.2f}" for call in ("get", "put"))
                 common.print_row(tier, common.size_name(size), f"{rates} GB/s", ratios)

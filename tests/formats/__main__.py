@@ -28,7 +28,7 @@ def main():
         folder.mkdir()
         with set_scene(folder, scratch) as scene:
             fill(scene)
-        pack = ["tar", "--create", "--xz", "--sparse", "--exclude=node.sock", *ANONYMOUS]
+        pack = ["tar", "--create", "--xz", "--sparse", "--exclude=*.sock", *ANONYMOUS]
         subprocess.run([*pack, "--file", archive, "cache", "device"], cwd=folder, check=True)
     finally:
         shutil.rmtree(ROOT)

@@ -31,6 +31,7 @@ REPLACED_MEANWHILE, DELETED_MEANWHILE = "replaced meanwhile", "deleted meanwhile
 SMALL_BYTES = 3000
 
 CHAIN, LINK_BYTES = [f"link-{number}" for number in range(8)], 2 * PAGE
+TENANT, TENANT_BUDGETS = "team", ("--memory=33M", "--disk=70M")
 QUOTAS = {"limited": 5 * MIB}
 
 # In the namespace `files`. It was written under another name.

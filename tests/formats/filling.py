@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 
+import tierio
+
 from benches.common import MIB
 
 from . import contents
@@ -80,6 +82,13 @@ def owe_files(scene, node):
     return draft
 
 
+def add_tenant(node):
+    socket = node.cache_dir / "tenant.sock"
+    node.command("tenant", "add", contents.TENANT, "--socket", socket, *contents.TENANT_BUDGETS)
+    kv = tierio.connect(socket=socket).kv("directory")
+    assert kv.put(contents.TENANT, bytes_of(contents.TENANT, SMALL_BYTES))
+
+
 def fill(scene):
     """The device is away in the node's second life, so KV goes to the directory too."""
     fill_device(scene)
@@ -92,6 +101,7 @@ def fill(scene):
         assert all(node.node.kv("chain").put_many(contents.CHAIN, links))
         for namespace, size in contents.QUOTAS.items():
             node.node.kv(namespace).set_quota(size)
+        add_tenant(node)
         draft = owe_files(scene, node)
         put_values(node, "directory")
         node.kill()

@@ -42,6 +42,7 @@ FORMATS = {
     r"cache/kv/missed": unversioned,
     r"cache/kv/devices\.json": in_json("version"),
     r"cache/kv/quotas\.json": in_json("version"),
+    r"cache/kv/tenants\.json": in_json("version"),
     r"cache/kv/directories-\w+\.jsonl": in_json("version"),
     r"cache/writes/\w+\.record": in_json("format"),
     r"cache/writes/\w+\.trace": in_json("format"),

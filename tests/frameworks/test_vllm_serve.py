@@ -127,6 +127,19 @@ def test_another_member_of_the_pool_hits(serve, mounts, new_server, tiny_llama, 
         theirs.detach()
 
 
+def test_a_tenant_loads_its_weights_and_reuses_its_kv(serve, bucket, mounts):
+    node, model = mounts.server, mounts.add("s3://models") / "llama"
+    socket = node.add_tenant("team")
+    as_tenant = {"TIERIO_SOCKET": str(socket), "TIERIO_CACHE_DIR": str(socket.with_name("own"))}
+    with serve(node, model, "--load-format=tierio", *tier_flags(), **as_tenant) as vllm:
+        assert vllm.complete(PROMPT).cached_tokens == 0
+        eventually(lambda: node.stats()["tenants"][0]["keys"] == BLOCKS)
+        own_hit = vllm.complete(PROMPT)
+        node.upgrade()
+        assert restored(vllm) == own_hit
+    assert node.stats()["tenants"][0]["hits"] == BLOCKS and not keys(node)
+
+
 def test_whatever_changes_the_bytes_misses(serve, server, tiny_llama):
     with serve(server, tiny_llama, *tier_flags()) as vllm:
         first = warm_up(vllm, server)

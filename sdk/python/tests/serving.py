@@ -79,6 +79,13 @@ class Server:
         command = [PROGRAM, "stats", "--json", "--cache-dir", self.cache_dir]
         return json.loads(subprocess.run(command, capture_output=True).stdout or "null")
 
+    def add_tenant(self, name):
+        """Gives its socket."""
+        socket = self.cache_dir.with_name(f"{name}.sock")
+        command = [PROGRAM, "tenant", "add", name, "--socket", socket]
+        subprocess.run([*command, "--cache-dir", self.cache_dir], check=True)
+        return socket
+
     def kv(self, **options):
         return tierio.connect(self.cache_dir, start=False, **options).kv("model")
 

@@ -51,6 +51,23 @@ def check_values(node):
     assert {name: size for name, size in quotas.items() if size} == contents.QUOTAS
 
 
+def move_tenants_socket(scene):
+    """The node would make it where the archive was made."""
+    saved = scene.folder / "cache/kv/tenants.json"
+    if saved.exists():
+        saved.write_text(
+            saved.read_text().replace("/var/tmp/tierio-formats/node", str(scene.folder))
+        )
+
+
+def check_tenant(node):
+    (tenant,) = node.stats("tenants")
+    assert (tenant["memory_capacity_bytes"], tenant["disk_capacity_bytes"]) == (33 * MIB, 70 * MIB)
+    kv = tierio.connect(socket=node.cache_dir / "tenant.sock").kv("directory")
+    assert kv.keys() == [contents.TENANT.encode()]
+    assert kv.get(contents.TENANT) == bytes_of(contents.TENANT, SMALL_BYTES)
+
+
 def check_journal(node):
     """The first change of a run writes the file anew, with all that could be read of it."""
     journal = node.cache_dir / "pool-journal"
@@ -133,12 +150,15 @@ def test_an_earlier_cache_directory_opens_whole(scene, archive):
     identity = unpack(archive, scene.folder) / "cache/node-id"
     number = ARCHIVES.index(archive) + 1
     node_id = identity.read_text().split()[0]
+    move_tenants_socket(scene)
     with scene.node("--disk=256M", f"--device={scene.device}") as node:
         eventually(lambda: [device["state"] for device in node.stats("devices")] == ["up"])
         check_values(node)
         check_chain(node)
         if number >= 5:
             check_journal(node)
+        if number >= 6:
+            check_tenant(node)
         check_kv_file(scene, node, number)
         # It warns of whatever it cannot read, such as the saved members.
         assert "WARN" not in scene.log.read_text()

@@ -33,6 +33,7 @@ fn scrape_of_everything() -> (World, String) {
     fill(&kv, 0..3, MIB);
     assert_eq!(hits(&kv, 0..5, MIB), 3);
     world.run(&["kv", "quota", "模型 \"x\"", "1G"]);
+    world.run(&["tenant", "add", "team", "--socket", "team.sock"]);
     let (status, text) = fetch(&address(&world), "/metrics", &[]);
     assert_eq!(status, 200);
     world.run(&["unmount", "a\"b\\c\nd"]);

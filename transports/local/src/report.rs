@@ -22,6 +22,7 @@ pub struct Stats {
     pub owed: OwedStats,
     pub pool: Option<PoolStats>,
     pub mounts: Vec<MountStats>,
+    #[serde(default)]
     pub tenants: Vec<TenantStats>,
 }
 
