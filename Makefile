@@ -1,6 +1,7 @@
 TOOLS := $(CURDIR)/.tools
 FRAMEWORKS := $(CURDIR)/.frameworks
 VENV := $(CURDIR)/target/venv
+KUBERNETES := $(CURDIR)/.kubernetes
 WHEELS := target/wheels
 DIST := target/dist
 INSTALL_WHEEL := -m pip install --quiet --root-user-action ignore --force-reinstall $(WHEELS)/*.whl
@@ -21,7 +22,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 	-W "ignore:Unknown config option"
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
-.PHONY: test-ceph test-old-kernel test-packaging release-check check-aarch64 soak dist deb
+.PHONY: test-ceph test-old-kernel test-kubernetes test-packaging release-check check-aarch64 soak dist deb
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
 .PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python release-build
 
@@ -58,6 +59,10 @@ soak: package
 
 test-packaging: dist
 	$(PACKAGING_TESTS) tests/packaging $(if $(ONLY),-k "$(ONLY)")
+
+test-kubernetes: wheel
+	tools/install-kubernetes.sh "$(KUBERNETES)/tools"
+	$(PACKAGING_TESTS) tests/packaging/kubernetes_check.py
 
 # Builds the last commit twice over, as users of cargo and of pip do.
 release-check: tools

@@ -86,6 +86,8 @@ pub enum Command {
     /// Manage the running node's part in its pool
     #[command(subcommand)]
     Pool(PoolCommand),
+    /// Give Kubernetes' pods the running node's mounts and tenants, as a CSI driver
+    Csi(CsiArgs),
     /// Print the script that completes commands in a shell
     Completions {
         /// The shell to print it for
@@ -204,6 +206,10 @@ pub struct TenantArgs {
     #[arg(long, value_name = "GID", allow_hyphen_values = true)]
     pub group: Option<String>,
 
+    /// Let everyone connect who can reach the socket's directory
+    #[arg(long)]
+    pub allow_other: bool,
+
     /// Memory for its values, beside the node's own [default: a quarter of the node's]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub memory: Option<String>,
@@ -211,6 +217,29 @@ pub struct TenantArgs {
     /// The most that its values take of the node's disk and devices, 0 for none [default: a quarter]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub disk: Option<String>,
+}
+
+#[derive(Args)]
+pub struct CsiArgs {
+    /// The name by which Kubernetes knows this machine
+    #[arg(long, value_name = "NAME")]
+    pub node_id: String,
+
+    /// The kubelet's own directory
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    pub kubelet_dir: PathBuf,
+
+    /// A tenant that pods may use, with its budgets, or `*` for all others. It may be repeated
+    #[arg(long, value_name = "NAME=MEMORY,DISK")]
+    pub tenant: Vec<String>,
+
+    /// A server that pods may name, besides the clouds' and Hugging Face's. It may be repeated
+    #[arg(long, value_name = "URL")]
+    pub allow_server: Vec<String>,
+
+    /// Make the node this program whenever it runs another
+    #[arg(long)]
+    pub upgrade_node: bool,
 }
 
 #[derive(Subcommand)]
@@ -268,6 +297,10 @@ pub struct MountArgs {
     /// Let other users in, as far as the files' modes and ACLs allow
     #[arg(long)]
     pub allow_other: bool,
+
+    /// Show this user and group as the owner of every file, except in a directory origin
+    #[arg(long, value_name = "UID:GID")]
+    pub owner: Option<String>,
 
     #[command(flatten)]
     pub node: NodeArgs,

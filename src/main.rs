@@ -12,12 +12,12 @@ mod commands;
 mod node;
 mod settings;
 mod supervisor;
-mod text;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use tierio_io::allocator::NodeAllocator;
+use tierio_reports::text;
 
 #[global_allocator]
 static ALLOCATOR: NodeAllocator = NodeAllocator;

@@ -78,11 +78,12 @@ conda=$(command -v micromamba || command -v mamba || command -v conda) || {
 }
 rm -rf "$prefix"
 "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-    python=3.11 pip 'pytorch=2.13=cpu_generic*' nodejs=22 minio-server seaweedfs rclone s3fs-fuse valkey-server
+    python=3.11 pip 'pytorch=2.13=cpu_generic*' nodejs=22 minio-server seaweedfs rclone s3fs-fuse valkey-server \
+    kubernetes-helm=4.2
 export PATH="$prefix/bin:$PATH"
 python -m pip install --quiet --root-user-action ignore \
     transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 \
-    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0
+    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 grpcio==1.86.1
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
 CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=1 \
     cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2

@@ -21,8 +21,13 @@ pub fn file_type(shape: &Shape) -> FileType {
     }
 }
 
-pub fn for_kernel(number: INodeNo, stat: &Stat) -> FileAttr {
+/// The user and group that a mount shows in place of each file's own, if it has any. The kernel
+/// checks permissions against what is shown.
+pub type ShownOwner = Option<(u32, u32)>;
+
+pub fn for_kernel(number: INodeNo, stat: &Stat, owner: ShownOwner) -> FileAttr {
     let Attributes { access, accessed, modified, changed } = stat.attributes;
+    let (uid, gid) = owner.unwrap_or((access.uid, access.gid));
     FileAttr {
         ino: number,
         size: stat.size,
@@ -36,8 +41,8 @@ pub fn for_kernel(number: INodeNo, stat: &Stat) -> FileAttr {
         perm: access.mode,
         // For a directory, 1 tells `find` that the count of subdirectories is not known.
         nlink: stat.links,
-        uid: access.uid,
-        gid: access.gid,
+        uid,
+        gid,
         rdev: if let Shape::Special { device, .. } = stat.shape { device } else { 0 },
         blksize: PREFERRED_IO_BYTES,
         flags: 0,

@@ -17,6 +17,7 @@ use tierio_writes::{InheritedBytes, KvFiles, OriginFiles, Store};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use crate::attributes::ShownOwner;
 use crate::connection::{self, Attachment};
 use crate::counters::MountCounters;
 use crate::handle_tokens::HandleTokens;
@@ -96,18 +97,22 @@ impl FileSystem {
     pub async fn open(
         files: Arc<MountSource>,
         id: u64,
+        owner: ShownOwner,
         stash: Stash,
         inherited: &InheritedBytes,
         node: NodeIdentity,
     ) -> Self {
         let over = async |store: Arc<dyn Store>| {
-            let state = writable::WritableState::new(store, threads(), stash.clone(), inherited);
+            let state =
+                writable::WritableState::new(store, owner, threads(), stash.clone(), inherited);
             MountState::Writable(state.await.into())
         };
         let state = match &*files {
-            MountSource::ReadOnly(view) => {
-                MountState::ReadOnly(read_only::ReadOnlyState::new(view.clone(), stash.clone()))
-            }
+            MountSource::ReadOnly(view) => MountState::ReadOnly(read_only::ReadOnlyState::new(
+                view.clone(),
+                owner,
+                stash.clone(),
+            )),
             MountSource::Origin(files) => over(files.clone()).await,
             MountSource::Kv(files) => over(files.clone()).await,
         };

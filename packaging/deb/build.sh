@@ -42,7 +42,7 @@ mkdir --mode 700 "$root/etc/tierio/mounts"
 put_compressed usr/share/man/man8/mount.tierio.8 <fstab/mount.tierio.8
 ln --symbolic mount.tierio.8.gz "$root/usr/share/man/man8/umount.fuse.tierio.8.gz"
 put 644 usr/share/lintian/overrides/tierio deb/lintian-overrides
-put 644 usr/share/tierio/grafana/tierio.json grafana/tierio.json
+put 644 usr/share/tierio/grafana/tierio.json helm/tierio/dashboard.json
 
 for page in ../README.md ../docs/*; do
     put 644 "usr/share/doc/tierio/${page#../}" "$page"

@@ -32,8 +32,9 @@ const MAX_RETRIES: usize = 2;
 #[derive(Default)]
 struct SessionPool {
     idle: Vec<NodeSession>,
-    /// The mapped arena and the instance of the node that it belongs to, which all sessions share.
-    arena: (u64, Weak<SharedArena>),
+    /// The arena that all sessions share, with the node's instance and the memfd's inode. A tenant
+    /// can be given another arena by the same node.
+    arena: ([u64; 2], Weak<SharedArena>),
     absent_since: Option<Instant>,
     is_silent: bool,
 }
@@ -248,12 +249,13 @@ impl Node {
             _ => return Err(protocol_error()),
         };
         let memfd = client.receive_arena()?;
+        let identity = [instance, rustix::fs::fstat(&memfd)?.st_ino];
         let mut pool = lock(pool);
-        let arena = match pool.arena.1.upgrade().filter(|_| pool.arena.0 == instance) {
+        let arena = match pool.arena.1.upgrade().filter(|_| pool.arena.0 == identity) {
             Some(arena) => arena,
             None => Arc::new(SharedArena::map(memfd)?),
         };
-        pool.arena = (instance, Arc::downgrade(&arena));
+        pool.arena = (identity, Arc::downgrade(&arena));
         (pool.absent_since, pool.is_silent) = (None, false);
         Ok(Some(NodeSession::new(client, arena, [instance, lineage], has_pool)))
     }

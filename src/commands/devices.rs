@@ -5,12 +5,12 @@ use std::path::Path;
 use anyhow::Result;
 use tierio_local::report::{BlockDeviceStats, Stats};
 use tierio_local::wire::{Request, Response};
+use tierio_reports::text::{complain, print, printable, size};
 
 use super::progress::await_drain;
 use super::{connect, receive, running_settings, send, stats, unexpected};
 use crate::cli::DeviceCommand;
 use crate::settings::devices;
-use crate::text::{complain, print, printable, size};
 
 pub fn run(cache_dir: &Path, command: DeviceCommand) -> Result<()> {
     match command {

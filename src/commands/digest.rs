@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use tierio_reports::text;
 use tierio_sdk::{FileVersion, Options};
-
-use crate::text;
 
 /// The digest's length: short enough for a directory's name, long enough that no two models share
 /// one.

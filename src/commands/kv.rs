@@ -8,11 +8,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
+use tierio_reports::text;
 use tierio_sdk::{KeyInfo, Kv, MAX_VALUE_BYTES, NamespaceInfo, Node, Options, Put, PutOptions};
 
 use crate::cli::{KeyArgs, KvCommand};
 use crate::settings::values;
-use crate::text;
 
 /// Exits 1 for a key that is not there, or for one that is where `put --if-absent` wants none.
 /// Without a cache directory it acts for the tenant that the environment names.

@@ -6,10 +6,10 @@ use anyhow::Result;
 use tierio_local::report::CachedFile;
 use tierio_local::socket::Client;
 use tierio_local::wire::{Request, Response};
+use tierio_reports::text::{print, printable, size};
 
 use super::embedded::with_any_node;
 use super::{receive, send, unexpected};
-use crate::text::{print, printable, size};
 
 pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
     with_any_node(cache_dir, |client| list(client, json))

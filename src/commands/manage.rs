@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use tierio_local::socket::Client;
 use tierio_local::wire::{Action, Request, Response};
+use tierio_reports::text;
 
 use super::embedded::with_any_node;
 use super::progress::ProgressMeter;
 use super::{connect, paths, receive, send, unexpected};
-use crate::text;
 
 pub fn run(cache_dir: &Path, action: Action, given: &[PathBuf]) -> Result<()> {
     let paths = given.iter().map(|path| for_the_node(path)).collect::<Result<_>>()?;

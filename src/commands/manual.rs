@@ -4,9 +4,9 @@ use anyhow::Result;
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
 use roff::{Inline, Roff, bold, italic, roman};
+use tierio_reports::text::print_bytes;
 
 use crate::cli::Cli;
-use crate::text::print_bytes;
 
 const DESCRIPTION: &str = "tierio shows slow storage as a directory, and caches what is read in \
     memory, on local disks and on other machines. It also keeps the KV cache of inference engines. \

@@ -9,6 +9,7 @@
 
 mod backoff;
 mod bench;
+mod csi;
 mod devices;
 mod digest;
 mod doctor;
@@ -38,13 +39,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tierio_local::location::{system_config, tenant_socket};
 use tierio_local::socket::{Client, Waiting, is_absent};
 use tierio_local::wire::{Action, Request, Response};
+use tierio_reports::text;
 
 use crate::cli::{Cli, Command, PoolCommand};
 use crate::node::{self, NodeLifetime};
 use crate::settings::{NodeSettings, Sources};
 use crate::supervisor::Supervised;
 use crate::supervisor::channel::Plan;
-use crate::text;
 use backoff::Backoff;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
@@ -90,6 +91,7 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         Command::Kv(command) => return kv::run(Some(cache_dir), cli.config, command),
         Command::Device(command) => devices::run(&cache_dir, command),
         Command::Tenant(command) => tenants::run(&cache_dir, command),
+        Command::Csi(args) => csi::run(&sources, cache_dir, &args),
         Command::Pool(PoolCommand::Drain) => pool::drain(&cache_dir),
         Command::StartNode(args) => {
             let settings = sources.node(cache_dir, &args)?;

@@ -7,6 +7,7 @@ use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_local::socket::{Client, is_absent};
 use tierio_local::wire::{MountRequest, Request, Response, WriteMode};
 use tierio_origin::Address;
+use tierio_reports::text;
 
 use super::backoff::Backoff;
 use super::{await_end, launch, paths, try_connect, unexpected, unmount};
@@ -15,7 +16,6 @@ use crate::node::{self, NodeLifetime, StopSignals};
 use crate::settings::{NodeSettings, Sources};
 use crate::supervisor::channel::Plan;
 use crate::supervisor::{Supervised, systemd};
-use crate::text;
 
 pub fn mount(sources: &Sources, cache_dir: PathBuf, args: &MountArgs) -> Result<()> {
     let settings = sources.node(cache_dir, &args.node)?;

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use tierio_local::wire::Request;
+use tierio_reports::text::{print, size};
 
 use super::progress::await_drain;
 use super::{connect, send};
-use crate::text::{print, size};
 
 pub fn drain(cache_dir: &Path) -> Result<()> {
     let mut client = connect(cache_dir)?;

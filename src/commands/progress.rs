@@ -6,9 +6,9 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tierio_local::socket::Client;
 use tierio_local::wire::Response;
+use tierio_reports::text;
 
 use super::{receive, unexpected};
-use crate::text;
 
 const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 const LINES_APART: Duration = Duration::from_secs(5);

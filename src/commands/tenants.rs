@@ -8,11 +8,12 @@ use tierio_local::report::TenantStats;
 use tierio_local::socket::{Client, Waiting};
 use tierio_local::wire::tenant::TenantRequest;
 use tierio_local::wire::{Request, Response};
+use tierio_reports::stats::{describe_tenant, lines};
+use tierio_reports::text::{print, printable, size};
 
 use super::{ANSWER_WITHIN, OTHER_VERSION, connect, receive, send, stats, unexpected};
 use crate::cli::{TenantArgs, TenantCommand};
 use crate::settings::values;
-use crate::text::{print, printable, size};
 
 pub fn run(cache_dir: &Path, command: TenantCommand) -> Result<()> {
     match command {
@@ -28,7 +29,7 @@ fn read<T>(flag: &str, text: Option<String>, parse: fn(&str) -> Result<T>) -> Re
 
 fn add(
     cache_dir: &Path,
-    TenantArgs { name, socket, user, group, memory, disk }: TenantArgs,
+    TenantArgs { name, socket, user, group, allow_other, memory, disk }: TenantArgs,
 ) -> Result<()> {
     let socket = expand(&socket, Path::new("")).context("cannot use --socket")?;
     let request = TenantRequest {
@@ -36,6 +37,7 @@ fn add(
         socket: socket.to_str().context("--socket is not UTF-8; choose another path")?.into(),
         user: read("--user", user, values::user_or_group)?,
         group: read("--group", group, values::user_or_group)?,
+        allow_other,
         memory_bytes: read("--memory", memory, values::memory)?,
         disk_bytes: read("--disk", disk, values::disk)?,
     };
@@ -47,7 +49,7 @@ fn add(
     print(&format!("{name} has {memory} of memory and {disk} of disk, at TIERIO_SOCKET={socket}"))
 }
 
-fn change(cache_dir: &Path, request: &Request) -> Result<()> {
+pub fn change(cache_dir: &Path, request: &Request) -> Result<()> {
     let mut client = connect(cache_dir)?;
     send(&mut client, request)?;
     match receive(&mut client)? {
@@ -71,6 +73,7 @@ fn list(cache_dir: &Path, json: bool) -> Result<()> {
     for tenant in tenants {
         let [user, group] =
             [tenant.user, tenant.group].map(|id| id.map_or("-".into(), |id| id.to_string()));
+        let user = if tenant.allow_other { "any".into() } else { user };
         let [memory, disk, used] =
             [tenant.memory_capacity_bytes, tenant.disk_capacity_bytes, tenant.value_bytes]
                 .map(size);
@@ -98,6 +101,6 @@ pub fn own_stats(socket: &Path, json: bool) -> Result<()> {
     };
     match json {
         true => print(&serde_json::to_string_pretty(&tenant)?),
-        false => print(&stats::lines(&stats::describe_tenant(&tenant))),
+        false => print(&lines(&describe_tenant(&tenant))),
     }
 }

@@ -8,10 +8,11 @@ use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_local::socket::handle_token::HandleToken;
 use tierio_local::socket::{Client, Waiting};
 use tierio_local::wire::{Request, Response};
+use tierio_reports::text;
 
 use super::progress::ProgressMeter;
 use super::{SilentNode, await_end, connect_briefly, paths, receive, send, unexpected};
-use crate::{node, text};
+use crate::node;
 
 pub fn run(cache_dir: &Path, path: &Path) -> Result<()> {
     let path = paths::resolve(path)?;

@@ -7,19 +7,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use tierio_local::socket::connect_to_supervisor;
+use tierio_reports::text::print;
 
 use super::backoff::Backoff;
 use super::{NodeEnded, no_node};
 use crate::supervisor::channel::{Channel, UpgradeStep};
-use crate::text::print;
 
 pub fn run(cache_dir: &Path) -> Result<()> {
+    let pid = hand_over(cache_dir)?;
+    print(&format!("upgraded to tierio {}, pid {pid}", env!("CARGO_PKG_VERSION")))
+}
+
+/// Gives the id of the new serving process.
+pub fn hand_over(cache_dir: &Path) -> Result<u32> {
     let supervisor = reach_supervisor(cache_dir)?;
     supervisor.send(&UpgradeStep::Program, Some(File::open("/proc/self/exe")?.as_fd()))?;
     match supervisor.receive() {
-        Ok((UpgradeStep::Done(Ok(pid)), _)) => {
-            print(&format!("upgraded to tierio {}, pid {pid}", env!("CARGO_PKG_VERSION")))
-        }
+        Ok((UpgradeStep::Done(Ok(pid)), _)) => Ok(pid),
         Ok((UpgradeStep::Done(Err(cause)), _)) => bail!(cause),
         _ => Err(NodeEnded.into()),
     }

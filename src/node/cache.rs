@@ -13,7 +13,7 @@ use tierio_io::disk::DiskIo;
 use tierio_io::stash::Stash;
 use tierio_io::to_usize;
 use tierio_kv::handover::{self, Inheritance};
-use tierio_kv::{DeviceSettings, RecoveredKv};
+use tierio_kv::{DeviceSettings, Need, Now, RecoveredKv};
 use tierio_pool::kv::{PoolHandover, UntoldFailures};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
@@ -120,9 +120,11 @@ impl Cache {
         self.pool_service.as_ref().map(|service| &service.pool)
     }
 
-    /// This is called once, before the cache is used. Blocks while it begins to listen.
+    /// This is called once, before the cache is used and after tenants have their budgets. Blocks
+    /// while it begins to listen.
     pub fn join_pool(&self) -> io::Result<()> {
         self.inheritance.take_over(&self.kv.local)?;
+        self.kv.local.index().fit_index(Need::plain(Now::read()));
         if let Some((_, untold)) = self.stash.take::<UntoldFailures>().pop() {
             *self.kv.flushes.untold.lock() = untold;
         }
@@ -147,9 +149,10 @@ impl Cache {
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
         let memory = handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await?;
-        // The entries must outlive this process.
-        std::mem::forget(self.stash.add(&*self.kv.flushes.untold.lock()));
+        // The entries must outlive this process. A member that fails a flush moves from the first to
+        // the second, so they are saved in that order.
         std::mem::forget(self.kv.hand_over().map(|handover| self.stash.add(&handover)));
+        std::mem::forget(self.stash.add(&*self.kv.flushes.untold.lock()));
         Ok(memory)
     }
 
@@ -189,7 +192,7 @@ fn open_disk(
 
 #[cfg(test)]
 mod tests {
-    use tierio_kv::{Getting, Need, Now, Parent};
+    use tierio_kv::{Getting, Parent};
 
     use super::*;
 

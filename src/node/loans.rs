@@ -104,7 +104,7 @@ impl Borrower<'_> {
         let signs = [Some(connection.as_fd()), peer.pidfd()].into_iter().flatten();
         let room = lent.runs.iter().map(|run| run.range()).collect();
         let until = signs.filter_map(|sign| sign.try_clone_to_owned().ok()).collect();
-        self.loans.open.lock().push((heap.clone(), Quarantine { room, until }));
+        self.loans.open.lock().push((heap.clone(), Quarantine { room, until, is_loan: true }));
     }
 }
 

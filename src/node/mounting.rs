@@ -7,10 +7,10 @@ use anyhow::Result;
 use tierio_fs::{Mount, MountSource};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{MountRequest, Response};
+use tierio_reports::text::{count, size};
 
 use super::Node;
 use super::requests::{PROGRESS_EVERY, while_connected};
-use crate::text::{count, size};
 
 pub async fn mount(
     node: &Arc<Node>,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tierio_files::{View, ViewOpening, ViewRoot, ViewSettings};
 use tierio_fs::mountpoint::{self, IfBusy};
@@ -142,6 +142,10 @@ impl Node {
             ));
         }
         let address = Address::parse(&request.origin)?;
+        ensure!(
+            request.owner.is_none() || !matches!(address, Address::Directory(_)),
+            "a directory's files have owners of their own; leave the owner out"
+        );
         let settings = ViewSettings {
             ttl: request.ttl,
             timeout: request.timeout,
@@ -180,12 +184,13 @@ impl Node {
     pub async fn file_system(
         &self,
         files: Arc<MountSource>,
+        request: &MountRequest,
         id: u64,
         inherited: &InheritedBytes,
     ) -> FileSystem {
         let node =
             NodeIdentity { instance: self.instance, cache_dir: self.settings.cache_dir().into() };
-        FileSystem::open(files, id, self.stash.scope(id), inherited, node).await
+        FileSystem::open(files, id, request.owner, self.stash.scope(id), inherited, node).await
     }
 
     pub async fn start_mount(
@@ -211,7 +216,7 @@ impl Node {
             bail!("{} has just been mounted; choose another mountpoint", path.display());
         }
         let nothing = self.cache.writes.inherit_bytes(Default::default());
-        let file_system = self.file_system(files, id, &nothing).await;
+        let file_system = self.file_system(files, request, id, &nothing).await;
         let mount = self.start_mount(file_system, request, None).await?;
         let (request, root) =
             (request.clone(), mount.files.view().map(|view| view.describe_root()));

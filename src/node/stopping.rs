@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use futures::future::{join, join_all};
 use tierio_fs::MountSource;
+use tierio_reports::text::{count, size};
 use tierio_writes::OriginFiles;
 
 use super::Node;
-use crate::text::{count, size};
 
 const LAST_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 /// A stop waits for an origin for as long as that takes something in this time.

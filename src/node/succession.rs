@@ -133,7 +133,7 @@ impl Node {
     ) -> Result<FileSystem> {
         let opening = timeout(REOPENED_WITHIN, self.open_files(&mount.request, mount.id, root));
         let files = opening.await.context("its origin hangs")??;
-        Ok(self.file_system(files.into(), mount.id, bytes).await)
+        Ok(self.file_system(files.into(), &mount.request, mount.id, bytes).await)
     }
 
     async fn serve_again(self: &Arc<Self>, mount: InheritedMount, reopened: Result<FileSystem>) {

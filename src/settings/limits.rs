@@ -2,9 +2,8 @@
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tierio_reports::text;
 use tierio_store::memory::MIN_MEMORY_BYTES;
-
-use crate::text;
 
 const MIN_DESCRIPTORS: u64 = 128;
 /// The limit is high because directory origins take a thread for each call, and a hung call keeps

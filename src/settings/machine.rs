@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use tierio_reports::text;
 use tierio_store::memory::MIN_MEMORY_BYTES;
 
 use super::limits;
-use crate::text;
 
 /// The default budget is only an eighth, since the page cache is the hot tier for files and the
 /// model needs the rest.

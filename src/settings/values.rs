@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tierio_files::Verify;
 use tierio_local::wire::WriteMode;
+use tierio_reports::text;
 use tierio_store::memory::MIN_MEMORY_BYTES;
 
 use super::LogLevel;
-use crate::text;
 
 const MIN_DISK_BYTES: u64 = 2 << 20;
 const MAX_SIZE_BYTES: u64 = 1 << 60;
@@ -133,6 +133,12 @@ pub fn between<T: TryFrom<u32>, const LEAST: u32, const MOST: u32>(text: &str) -
 pub fn user_or_group(text: &str) -> Result<u32> {
     let id = text.parse().ok().filter(|&id| id != u32::MAX);
     id.ok_or_else(|| anyhow!("is not a numeric id; `id NAME` shows a user's and its groups'"))
+}
+
+pub fn owner(text: &str) -> Result<(u32, u32)> {
+    let ids = text.split_once(':');
+    let ids = ids.and_then(|(user, group)| user_or_group(user).ok().zip(user_or_group(group).ok()));
+    ids.context("is not a numeric user and group; write one such as 1000:1000")
 }
 
 pub fn mtu(text: &str) -> Result<u16> {

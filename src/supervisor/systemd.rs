@@ -22,7 +22,9 @@ pub fn say_stopping() {
 /// Does nothing unless a service manager has started this process.
 fn say(state: &str) {
     if let Some(Err(error)) = variable(SOCKET_VARIABLE).map(|socket| send(&socket, state)) {
-        crate::text::complain(&format!("warning: cannot reach ${SOCKET_VARIABLE}: {error}"));
+        tierio_reports::text::complain(&format!(
+            "warning: cannot reach ${SOCKET_VARIABLE}: {error}"
+        ));
     }
 }
 

@@ -46,9 +46,8 @@ class Machine:
         command = ["nsenter", "--all", f"--target={self.init_pid}"]
         command += ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"]
         command += ["bash", "-euo", "pipefail", "-c", f"cd; {script}"]
-        return subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, text=True, **options
-        )
+        options.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.Popen(command, env=variables, text=True, **options)
 
     def attempt(self, script, user="root", seconds=HANG_SECONDS):
         """Gives the exit status, the output and the complaints."""
@@ -70,34 +69,55 @@ class Machine:
         return sorted(place.replace(r"\040", " ") for place in places)
 
 
+def own_cgroups():
+    """This process's control groups by their controllers, where version 2 has none."""
+    table = [row.split() for row in Path("/proc/mounts").read_text().splitlines()]
+    groups = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        kind, wanted = (
+            ("cgroup", set(controllers.split(","))) if controllers else ("cgroup2", set())
+        )
+        for row in table:
+            if row[2] == kind and wanted <= set(row[3].split(",")):
+                groups.setdefault(controllers, Path(row[1] + path))
+    return groups
+
+
 @contextlib.contextmanager
-def own_cgroup():
-    """For systemd to take as the root of its own."""
-    table = map(str.split, Path("/proc/mounts").read_text().splitlines())
-    hierarchy = next((row[1] for row in table if row[2] == "cgroup2"), None)
-    assert hierarchy, "systemd needs cgroup2, which is not mounted"
-    current = Path("/proc/self/cgroup").read_text().split("0::")[-1].strip()
-    group = Path(tempfile.mkdtemp(prefix="tierio-test-", dir=hierarchy + current))
+def cgroup_under(parent):
+    """For the machine to take as the root of its own."""
+    group = Path(tempfile.mkdtemp(prefix="tierio-test-", dir=parent))
     try:
+        for name in ["cpuset.cpus", "cpuset.mems"]:
+            if (group / name).exists():
+                (group / name).write_text((parent / name).read_text())
         yield group
     finally:
-        eventually(lambda: "populated 0" in (group / "cgroup.events").read_text())
+        eventually(lambda: not any(path.read_text() for path in group.rglob("cgroup.procs")))
         for directory, _, _ in os.walk(group, topdown=False):
             os.rmdir(directory)
 
 
 @contextlib.contextmanager
-def booted(*, systemd=False, online=False, shared=None):
-    """`shared` maps places inside to directories here. All its processes end with the block."""
+def booted(*, systemd=False, cgroups=False, online=False, shared=None):
+    """`shared` maps places inside to directories here. All its processes end with the block.
+
+    With `cgroups` it has a group of its own in every hierarchy, and may mount those.
+    """
     assert os.geteuid() == 0, "namespaces need root; use `make test-packaging`"
     shared = {"/opt/python": sys.base_prefix, **(shared or {})}
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tierio-", dir="/var/tmp"))
         command = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--kill-child"]
         command += [] if online else ["--net"]
-        if systemd:
-            members = stack.enter_context(own_cgroup()) / "cgroup.procs"
-            command = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', members, *command, "--cgroup"]
+        if systemd or cgroups:
+            parents = own_cgroups()
+            assert cgroups or "" in parents, "systemd needs cgroup2, which is not mounted"
+            command += ["--cgroup"]
+            for parent in parents.values() if cgroups else [parents[""]]:
+                members = stack.enter_context(cgroup_under(parent)) / "cgroup.procs"
+                command = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', members, *command]
         command += [HERE / "machine.sh", scratch, CHECKOUT, "systemd" if systemd else "shell"]
         command += [path for inside, here in shared.items() for path in (here, inside)]
         parent = subprocess.Popen(

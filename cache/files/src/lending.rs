@@ -108,7 +108,7 @@ impl BlockLender {
         for start in blocks.iter().take(MAX_LENT_BLOCKS).map(|index| index * BLOCK_BYTES) {
             let len = BLOCK_BYTES.min(value.bytes() - start);
             let place = match self.tenant {
-                Some(_) => self.lend_copy(len, |room| room.copy_from(&value, start)).await,
+                Some(_) => self.lend_copy(&value, start, len).await,
                 None => Some(Place::Memory(slice_runs(&runs, start..start + len).collect())),
             };
             let Some(place) = place else { break };
@@ -149,32 +149,49 @@ impl BlockLender {
                 continue;
             }
             // Clients that each held one block while waiting for another could hold all of memory.
-            let block = match in_memory {
-                Some(block) if has_room => block,
-                None if places.is_empty() => reader.block(index).await?,
-                _ => break,
-            };
-            let len = block.len();
-            let Some(place) = self.lend_block(block).await else { break };
-            reader.note_served(index, len);
+            if !(if in_memory.is_some() { has_room } else { places.is_empty() }) {
+                break;
+            }
+            let Some(place) = self.lend_block(reader, index, in_memory).await? else { break };
+            reader.note_served(index, reader.object().block_len(index));
             places.push(place);
         }
         Ok(places)
     }
 
-    async fn lend_block(&mut self, block: Block) -> Option<Place> {
-        if self.tenant.is_some() {
-            return self.lend_copy(block.len(), |room| room.write_at(0, &block)).await;
+    async fn lend_block(
+        &mut self,
+        reader: &Reader,
+        index: usize,
+        mut in_memory: Option<Block>,
+    ) -> Result<Option<Place>> {
+        let mut room = None;
+        if let Some(TenantBorrower { kv, prefix, .. }) = &self.tenant {
+            // Nothing of the node's is held during the wait for a tenant's memory.
+            drop(in_memory);
+            room = kv.allocate_for(prefix, reader.object().block_len(index)).await;
+            if room.is_none() {
+                return Ok(None);
+            }
+            in_memory = self.cache.memory.get((reader.object().id, index));
+        }
+        let block = match in_memory {
+            Some(block) => block,
+            None => reader.block(index).await?,
+        };
+        if let Some(mut room) = room {
+            room.write_at(0, &block);
+            return Ok(Some(Place::Memory(self.copies.push_mut(room).runs())));
         }
         let run = self.cache.memory.values.arena().run_of(&block);
         self.lent_blocks.push(block);
-        Some(Place::Memory([run].into()))
+        Ok(Some(Place::Memory([run].into())))
     }
 
-    async fn lend_copy(&mut self, len: usize, fill: impl FnOnce(&mut Draft)) -> Option<Place> {
+    async fn lend_copy(&mut self, value: &Lease, start: usize, len: usize) -> Option<Place> {
         let TenantBorrower { kv, prefix, .. } = self.tenant.as_ref()?;
         let mut room = kv.allocate_for(prefix, len).await?;
-        fill(&mut room);
+        room.copy_from(value, start);
         Some(Place::Memory(self.copies.push_mut(room).runs()))
     }
 

@@ -19,7 +19,7 @@ use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
 use crate::disk_tier::{DiskSetup, DiskTier};
 use crate::handover::InheritedKeys;
-use crate::index::{KeyIndex, Need, Now, Restoration, fingerprints_of_record};
+use crate::index::{KeyIndex, Restoration, fingerprints_of_record};
 use crate::{Kv, Quotas, quotas, window_bytes};
 
 /// What the disk and the devices hold, before the budget is known.
@@ -71,7 +71,6 @@ impl RecoveredKv {
             health.write_failed(error);
         }
         pinned_files.into_iter().for_each(|id| _ = index.blocks_mut().set_pinned(id, true));
-        index.fit_index(Need::plain(Now::read()));
         quotas.iter().for_each(|(name, &bytes)| _ = index.apply_quota(name, Some(bytes)));
         let daily_write_bytes = devices.and_then(|settings| settings.daily_write_bytes);
         let (health, inherited) = (health.clone(), None);

@@ -38,6 +38,16 @@ impl TenantKv<'_> {
         self.kv.wake_writer();
     }
 
+    /// As [`Self::set_budget`], but first lets the disk take the values that are in another heap.
+    pub async fn move_to(&self, heap: Arc<Heap>, disk_bytes: usize) {
+        let old = self.heap();
+        if old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &heap)) && self.stats().keys > 0 {
+            old.into_iter().for_each(|old| self.set_budget(old, disk_bytes));
+            self.kv.write_and_sync().await;
+        }
+        self.set_budget(heap, disk_bytes);
+    }
+
     /// Deletes the tenant's keys and quotas from this node for good, and frees its memory.
     pub async fn remove(&self) -> Result<(), Refusal> {
         let is_own = |namespace: &str| split_stored_name(namespace).0 == Some(self.name);

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tierio_local::wire::kv::{KvResponse, Refusal, check_stored_name};
+use tierio_local::wire::tenant::split_stored_name;
 use tokio::sync::Notify;
 
 use crate::Kv;
 
 /// A client that falls further behind is told that it has missed some.
 const MAX_UNTOLD_BYTES: usize = 8 << 20;
+/// The watches of one tenant get equal shares of this.
+const MAX_TENANT_UNTOLD_BYTES: usize = 64 << 20;
 /// Neither the client nor a node that is ending waits longer for an answer.
 const LONGEST_WAIT: Duration = Duration::from_millis(200);
 
@@ -18,6 +21,16 @@ const LONGEST_WAIT: Duration = Duration::from_millis(200);
 struct Untold {
     keys: Vec<Vec<u8>>,
     bytes: usize,
+    limit_bytes: usize,
+    has_missed_some: bool,
+}
+
+impl Untold {
+    fn keep_within_limit(&mut self) {
+        if self.bytes > self.limit_bytes {
+            (self.keys, self.has_missed_some) = (Vec::new(), true);
+        }
+    }
 }
 
 pub struct LossWatch {
@@ -30,7 +43,8 @@ impl LossWatch {
     fn note(&self, key: &[u8]) {
         let mut untold = self.untold.lock();
         untold.bytes = untold.bytes.saturating_add(size_of::<Vec<u8>>() + key.len());
-        if untold.bytes <= MAX_UNTOLD_BYTES {
+        untold.keep_within_limit();
+        if !untold.has_missed_some {
             untold.keys.push(key.into());
         }
         self.has_news.notify_one();
@@ -45,17 +59,16 @@ impl LossWatch {
     ) -> Result<KvResponse, Refusal> {
         check_stored_name(&namespace)?;
         let Some(watch) = own.as_ref().filter(|watch| watch.namespace == namespace) else {
-            let watch = LossWatch { namespace, untold: Mutex::default(), has_news: Notify::new() };
-            let watch = Arc::downgrade(own.insert(Arc::new(watch)));
-            let mut index = kv.index();
-            let LossWatches(watches) = index.watches_mut();
-            watches.retain(|other| other.strong_count() > 0);
-            watches.push(watch);
+            let untold = Untold { limit_bytes: MAX_UNTOLD_BYTES, ..Untold::default() }.into();
+            let watch = LossWatch { namespace, untold, has_news: Notify::new() };
+            kv.index().watches_mut().add(own.insert(Arc::new(watch)));
             return Ok(KvResponse::Lost(None));
         };
         let _ = tokio::time::timeout(LONGEST_WAIT, watch.has_news.notified()).await;
-        let Untold { keys, bytes } = std::mem::take(&mut *watch.untold.lock());
-        Ok(KvResponse::Lost((bytes <= MAX_UNTOLD_BYTES).then_some(keys)))
+        let mut untold = watch.untold.lock();
+        let empty = Untold { limit_bytes: untold.limit_bytes, ..Untold::default() };
+        let Untold { keys, has_missed_some, .. } = std::mem::replace(&mut *untold, empty);
+        Ok(KvResponse::Lost((!has_missed_some).then_some(keys)))
     }
 }
 
@@ -63,6 +76,19 @@ impl LossWatch {
 pub(crate) struct LossWatches(Vec<Weak<LossWatch>>);
 
 impl LossWatches {
+    fn add(&mut self, watch: &Arc<LossWatch>) {
+        self.0.retain(|other| other.strong_count() > 0);
+        self.0.push(Arc::downgrade(watch));
+        let tenant @ Some(_) = split_stored_name(&watch.namespace).0 else { return };
+        let all = self.0.iter().filter_map(Weak::upgrade);
+        let own = Vec::from_iter(all.filter(|one| split_stored_name(&one.namespace).0 == tenant));
+        for watch in &own {
+            let mut untold = watch.untold.lock();
+            untold.limit_bytes = MAX_UNTOLD_BYTES.min(MAX_TENANT_UNTOLD_BYTES / own.len());
+            untold.keep_within_limit();
+        }
+    }
+
     pub fn tell(&mut self, namespace: &str, key: &[u8]) {
         self.0.retain(|watch| {
             let Some(watch) = Weak::upgrade(watch) else { return false };

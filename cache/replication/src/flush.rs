@@ -53,25 +53,21 @@ impl Unflushed {
     /// A failure is left for the next flush to report.
     pub async fn flush_one(&self, host: &impl Host, instance: u64) {
         let written = self.0.lock().get(&instance).copied();
-        self.flush_each(host, Vec::from_iter(written), false).await;
+        self.flush_each(host, Vec::from_iter(written)).await;
     }
 
     /// Flushes the members, and fails if a value may have lost all its copies. With `is_reported`,
     /// that is said only once, as by `fsync`.
     pub async fn flush(&self, host: &impl Host, is_reported: bool) -> Result<(), String> {
-        let failures = self.flush_each(host, self.all(), is_reported).await;
+        let failures = self.flush_each(host, self.all()).await;
+        failures.iter().filter(|_| is_reported).for_each(|(written, _)| self.forget(*written));
         let count = failures.len();
         let loss = failures.into_iter().find(|(written, _)| written.least_copies <= count);
         loss.map_or(Ok(()), |(_, cause)| Err(cause))
     }
 
     /// Gives those that have failed, each with the cause.
-    async fn flush_each(
-        &self,
-        host: &impl Host,
-        all: Vec<Written>,
-        forgets_failures: bool,
-    ) -> Vec<(Written, String)> {
+    async fn flush_each(&self, host: &impl Host, all: Vec<Written>) -> Vec<(Written, String)> {
         if all.is_empty() {
             return Vec::new();
         }
@@ -83,7 +79,7 @@ impl Unflushed {
                 Some(Some(route)) => host.flush(route, written.since).await,
                 _ => Err("it is not in the pool".into()),
             };
-            if outcome.is_ok() || forgets_failures {
+            if outcome.is_ok() {
                 self.forget(written);
             }
             outcome.err().map(|cause| (written, cause))

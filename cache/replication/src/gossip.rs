@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::lock::{Mutex as AsyncMutex, MutexGuard as AsyncGuard};
 use parking_lot::{Mutex, MutexGuard};
-use tierio_types::fingerprint::{fingerprint, seed_of};
+use tierio_types::fingerprint::{Seed, fingerprint, seed_of};
 use tierio_types::version::KvVersion;
 
 use crate::host::Host;
@@ -41,7 +41,7 @@ pub struct Ticket(pub(crate) u64);
 /// that it allows is stored before any later change comes to drop it.
 pub struct Screen<'a> {
     journal: AsyncGuard<'a, Journal>,
-    seed: u64,
+    seed: Seed,
     cleared: KvVersion,
 }
 

@@ -18,7 +18,7 @@ use tierio_types::entry::{Entry, Kind};
 use tierio_types::stashed::StashedEntry;
 use tierio_writes::{Stat, number_for};
 
-use crate::attributes::for_kernel;
+use crate::attributes::{ShownOwner, for_kernel};
 use crate::passthrough::Openers;
 
 /// The entry's word that counts the lookups which the kernel has yet to give back.
@@ -75,6 +75,7 @@ impl VersionInode {
 pub struct InodeTable {
     table: Mutex<HashMap<INodeNo, Arc<VersionInode>>>,
     mounted_at: DateTime<Utc>,
+    owner: ShownOwner,
     stash: Stash,
 }
 
@@ -95,7 +96,7 @@ pub fn natural_number(path: &Path, kind: &Kind) -> INodeNo {
 
 impl InodeTable {
     /// Takes up the inodes that are in the stash.
-    pub fn open(view: &View, stash: Stash) -> Self {
+    pub fn open(view: &View, owner: ShownOwner, stash: Stash) -> Self {
         let inherited = stash.take::<StashedInode>().into_iter();
         let known = inherited.filter(|(stashed, _)| stashed.word(LOOKUPS) > 0);
         let table = known.map(|(stashed, StashedInode { number, path, entry })| {
@@ -103,7 +104,8 @@ impl InodeTable {
             inode.note_opened();
             (inode.number, Arc::new(inode))
         });
-        let inodes = Self { table: Mutex::new(table.collect()), mounted_at: view.opened_at, stash };
+        let inodes =
+            Self { table: Mutex::new(table.collect()), mounted_at: view.opened_at, owner, stash };
         inodes.remember(PathBuf::new(), &view.root);
         inodes
     }
@@ -167,7 +169,7 @@ impl InodeTable {
 
     pub fn attributes(&self, number: INodeNo, entry: &Entry) -> FileAttr {
         let attributes = entry.attributes(self.mounted_at);
-        for_kernel(number, &Stat::new((&entry.kind).into(), entry.size, attributes, 0))
+        for_kernel(number, &Stat::new((&entry.kind).into(), entry.size, attributes, 0), self.owner)
     }
 }
 

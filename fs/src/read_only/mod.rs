@@ -31,6 +31,7 @@ use tierio_types::error::Error;
 use tierio_types::xattrs::ACCESS_ACL;
 use tierio_writes::Space;
 
+use crate::attributes::ShownOwner;
 use crate::callers::{Caller, Callers};
 use crate::counters::MountCounters;
 use crate::handle_tokens::answer_version;
@@ -56,9 +57,9 @@ pub struct ReadOnlyState {
 
 impl ReadOnlyState {
     /// Takes up the inodes and handles that are in the stash.
-    pub fn new(view: Arc<View>, stash: Stash) -> Arc<Self> {
+    pub fn new(view: Arc<View>, owner: ShownOwner, stash: Stash) -> Arc<Self> {
         let (files, directories, callers, passthrough, notifier, counters) = Default::default();
-        let inodes = InodeTable::open(&view, stash.clone());
+        let inodes = InodeTable::open(&view, owner, stash.clone());
         let state = Self {
             view,
             inodes,

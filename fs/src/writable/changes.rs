@@ -23,7 +23,7 @@ impl WritableFs {
         self.serve(request, |state, caller| async move {
             let (name, attempt) = ((parent, &*name), state.attempts.begin(caller));
             let making = state.make(&attempt, name, shape, creation);
-            state.finish_at(caller, name, making, entry(&*state.store, reply)).await;
+            state.finish_at(caller, name, making, entry(&state, reply)).await;
         });
     }
 
@@ -38,7 +38,7 @@ impl WritableFs {
         self.serve(request, |state, caller| async move {
             let attempt = state.attempts.begin(caller);
             let linking = state.link(&attempt, inode, (parent, &name));
-            state.finish(caller, inode, linking, entry(&*state.store, reply)).await;
+            state.finish(caller, inode, linking, entry(&state, reply)).await;
         });
     }
 

@@ -36,6 +36,7 @@ use tierio_writes::{InheritedBytes, Store};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
+use crate::attributes::ShownOwner;
 use crate::callers::{Caller, Callers};
 use crate::counters::MountCounters;
 use crate::handles::Handles;
@@ -64,6 +65,7 @@ impl WritableFs {
 /// What the requests to one mount share.
 pub struct WritableState {
     pub store: Arc<dyn Store>,
+    owner: ShownOwner,
     files: Handles<OpenHandle>,
     directories: Handles<DirectoryHandle>,
     locks: LockTable,
@@ -86,6 +88,7 @@ impl WritableState {
     /// Starts the store, and takes up the handles and locks that are in the stash.
     pub async fn new(
         store: Arc<dyn Store>,
+        owner: ShownOwner,
         threads: usize,
         stash: Stash,
         inherited: &InheritedBytes,
@@ -94,6 +97,7 @@ impl WritableState {
             Default::default();
         let state = Self {
             store,
+            owner,
             files,
             directories,
             locks,

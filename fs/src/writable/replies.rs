@@ -8,6 +8,7 @@ use fuser::{
 };
 use tierio_writes::{Found, Shape, Stat, Store};
 
+use super::WritableState;
 use crate::attributes::for_kernel;
 
 /// How long the kernel caches a file's attributes. Only `fstat` relies on it, since every path to a
@@ -31,14 +32,14 @@ fn ttls(store: &dyn Store, stat: &Stat) -> (Duration, Duration) {
     }
 }
 
-pub fn entry(store: &dyn Store, reply: ReplyEntry) -> impl FnOnce(Result<Found, Errno>) {
+pub fn entry(state: &WritableState, reply: ReplyEntry) -> impl FnOnce(Result<Found, Errno>) {
     |outcome| match outcome {
         Ok((number, stat)) => {
-            let (attributes, name) = ttls(store, &stat);
+            let (attributes, name) = ttls(&*state.store, &stat);
             reply.entry_with_ttls(
                 &attributes,
                 &name,
-                &for_kernel(INodeNo(number), &stat),
+                &for_kernel(INodeNo(number), &stat, state.owner),
                 Generation(0),
             );
         }
@@ -47,23 +48,26 @@ pub fn entry(store: &dyn Store, reply: ReplyEntry) -> impl FnOnce(Result<Found, 
 }
 
 pub fn attr(
-    store: &dyn Store,
+    state: &WritableState,
     number: INodeNo,
     reply: ReplyAttr,
 ) -> impl FnOnce(Result<Stat, Errno>) {
     move |outcome| match outcome {
-        Ok(stat) => reply.attr(&ttls(store, &stat).0, &for_kernel(number, &stat)),
+        Ok(stat) => {
+            reply.attr(&ttls(&*state.store, &stat).0, &for_kernel(number, &stat, state.owner))
+        }
         Err(errno) => reply.error(errno),
     }
 }
 
 pub fn created(
-    store: &dyn Store,
+    state: &WritableState,
     reply: ReplyCreate,
 ) -> impl FnOnce(Result<(Found, FileHandle, FopenFlags), Errno>) {
     |outcome| match outcome {
         Ok(((number, stat), handle, flags)) => {
-            let ((ttl, name_ttl), stat) = (ttls(store, &stat), for_kernel(INodeNo(number), &stat));
+            let ((ttl, name_ttl), stat) =
+                (ttls(&*state.store, &stat), for_kernel(INodeNo(number), &stat, state.owner));
             reply.created_with_ttls(&ttl, &name_ttl, &stat, Generation(0), handle, flags);
         }
         Err(errno) => reply.error(errno),

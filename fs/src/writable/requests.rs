@@ -79,7 +79,7 @@ impl fuser::Filesystem for WritableFs {
             let finding = state.store.lookup(name, caller.thread);
             let found =
                 state.callers.ask(caller, finding, |error| state.failed_at(name, error)).await;
-            entry(&*state.store, reply)(found.and_then(|found| found.ok_or(Errno::ENOENT)));
+            entry(&state, reply)(found.and_then(|found| found.ok_or(Errno::ENOENT)));
         });
     }
 
@@ -89,7 +89,7 @@ impl fuser::Filesystem for WritableFs {
 
     fn getattr(&self, request: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         self.serve(request, |state, caller| async move {
-            attr(&*state.store, number, reply)(
+            attr(&state, number, reply)(
                 state.ask(caller, number, state.store.stat(number.0)).await,
             );
         });
@@ -120,7 +120,7 @@ impl fuser::Filesystem for WritableFs {
         let change = Change { mode, uid, gid, accessed: accessed.map(time), modified };
         self.serve(request, |state, caller| async move {
             let changing = state.change(caller, number, handle, size, change, clears_set_id);
-            state.finish(caller, number, changing, attr(&*state.store, number, reply)).await;
+            state.finish(caller, number, changing, attr(&state, number, reply)).await;
         });
     }
 
@@ -307,7 +307,7 @@ impl fuser::Filesystem for WritableFs {
         self.serve(request, |state, caller| async move {
             let (attempt, creation) = (state.attempts.begin(caller), creation(mode, umask, owner));
             let creating = state.create(caller, &attempt, (parent.0, &name), creation, flags);
-            created(&*state.store, reply)(creating.await);
+            created(&state, reply)(creating.await);
         });
     }
 

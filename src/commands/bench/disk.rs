@@ -10,10 +10,10 @@ use futures::future::try_join_all;
 use rustix::fs::{FallocateFlags, OFlags};
 use tierio_io::arena::{Arena, Buffer, PAGE_BYTES};
 use tierio_io::disk::DiskIo;
+use tierio_reports::text::size;
 
 use super::{Measurement, PIECE_BYTES, Pattern};
 use crate::commands::paths;
-use crate::text::size;
 
 const QUEUE_DEPTH: usize = 32;
 

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use tierio_local::report::Latency;
+use tierio_reports::stats::tiers::percentiles;
+use tierio_reports::text::{print, printable, rate, size};
 use tierio_types::timer::Timer;
 
 use super::running_settings;
-use super::stats::tiers::percentiles;
 use crate::cli::{BenchArgs, NodeArgs};
 use crate::settings::{Sources, values};
-use crate::text::{print, printable, rate, size};
 
 const DEFAULT_BYTES: u64 = 1 << 30;
 const PIECE_BYTES: usize = 1 << 20;

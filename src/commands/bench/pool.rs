@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tierio_io::to_usize;
+use tierio_reports::text::{count, size};
 use tierio_sdk::{Kv, PutOptions};
 
 use super::{Measurement, PIECE_BYTES, Pattern};
 use crate::commands::temp_node::TempNode;
 use crate::settings::NodeSettings;
-use crate::text::{count, size};
 
 const BATCH: usize = 32;
 /// The test uses at most this fraction of the pool, since its puts evict users' data from a full

@@ -8,11 +8,11 @@ use tierio_io::arena::{Arena, PAGE_BYTES};
 use tierio_local::report::Stats;
 use tierio_net::fabric::Device;
 use tierio_net::{Fabric, urma, verbs};
+use tierio_reports::text::size;
 use tierio_store::memory::MIN_MEMORY_BYTES;
 
 use super::{Check, CheckStatus};
 use crate::settings::NodeSettings;
-use crate::text::size;
 
 /// The memory to register in a test. It fits the usual 8 MiB limit on locked memory, so that a
 /// faulty device is told apart from that limit.

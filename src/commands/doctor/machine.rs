@@ -10,12 +10,12 @@ use rustix::io::Errno;
 use tierio_fs::{KernelTerms, mountpoint};
 use tierio_io::disk::{DiskIo, PageLock};
 use tierio_local::report::Stats;
+use tierio_reports::text::size;
 
 use super::{Check, CheckStatus};
 use crate::commands::paths;
 use crate::node::directory::is_cache;
 use crate::settings::NodeSettings;
-use crate::text::size;
 
 const LITTLE_ROOM_BYTES: u64 = 1 << 30;
 /// The size of a typical shard, for the test of locking pages. It takes only address space.

@@ -16,10 +16,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde::Serialize;
+use tierio_reports::text::{count, print, printable, wrapped};
 
 use super::{running_settings, stats};
 use crate::settings::{NodeSettings, Sources};
-use crate::text::{count, print, printable, wrapped};
 pub use node::troubles;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

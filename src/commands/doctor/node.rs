@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tierio_fs::mountpoint::{self, Mounted};
 use tierio_local::report::{DeviceState, MemberStats, PoolStats, Stats};
+use tierio_reports::stats::describe_node;
+use tierio_reports::text::{count, size};
 
 use super::{Check, CheckStatus};
-use crate::commands::stats;
 use crate::commands::temp_node::TempNode;
 use crate::settings::NodeSettings;
-use crate::text::{count, size};
 
 const MOUNT_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
 
@@ -77,7 +77,7 @@ fn check_mounts() -> Vec<Check> {
 fn check_version(stats: &Stats) -> Check {
     let (running, ours) = (&stats.node.version, env!("CARGO_PKG_VERSION"));
     match running == ours {
-        true => Check::new("node", CheckStatus::Ok, stats::describe_node(&stats.node)),
+        true => Check::new("node", CheckStatus::Ok, describe_node(&stats.node)),
         false => {
             Check::new("node", CheckStatus::Warning, format!("it is {running}, and this is {ours}"))
                 .costs("it goes on as the version that started it", "restart it")

@@ -9,10 +9,10 @@ use futures::future::join_all;
 use tierio_files::check_origin;
 use tierio_local::wire::{OriginCheck, Request, Response};
 use tierio_origin::{Address, Environment};
+use tierio_reports::text::time;
 
 use super::{Check, CheckStatus};
 use crate::commands::{connect_briefly, receive, send, unexpected};
-use crate::text::time;
 
 pub fn check(cache_dir: &Path, given: &[OsString], has_node: bool) -> Vec<Check> {
     let mounted = if has_node { ask_node(cache_dir) } else { Ok(Vec::new()) };

@@ -10,11 +10,11 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table};
 use tierio_local::report::{BusyFile, Stats};
+use tierio_reports::stats::{self, tiers};
+use tierio_reports::text::{printable, rate, size};
 
 use super::trends::{KV_GETS, KV_PUTS, PASSTHROUGH, SENT, Trends};
 use crate::commands::doctor::troubles;
-use crate::commands::stats::{self, tiers};
-use crate::text::{printable, rate, size};
 
 const NOW_COLUMN: usize = 5;
 /// For each of the tiers' columns, its width and how wide the terminal must be to have it.

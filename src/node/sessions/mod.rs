@@ -14,7 +14,7 @@ use tierio_io::arena::Heap;
 use tierio_local::socket::Connection;
 use tierio_local::wire::Response;
 use tierio_local::wire::direct::DirectResponse;
-use tierio_local::wire::kv::{KvRequest, KvResponse, Refusal};
+use tierio_local::wire::kv::{KvRequest, KvResponse, Refusal, check_namespace};
 use tierio_pool::KvSession;
 
 use super::direct::DirectSession;
@@ -101,6 +101,7 @@ impl Session<'_> {
             self.direct.lender.take_back_memory();
             if !matches!(request, Ok(KvRequest::Next)) {
                 self.batches.end();
+                self.connection.forget_earlier_requests();
             }
             let mut response = self.answer(request).await?;
             while let Some(answer) = response {
@@ -117,7 +118,10 @@ impl Session<'_> {
         let Self { node, tenant, connection, batches, direct, .. } = self;
         let request = match tenant {
             Some(tenant) => request.and_then(|request| tenant.confine(request)),
-            None => request,
+            None => request.and_then(|mut request| {
+                request.namespace_mut().map_or(Ok(()), |name| check_namespace(name))?;
+                Ok(request)
+            }),
         };
         Ok(match request {
             Err(refusal) => Some(KvResponse::Failed(refusal)),

@@ -1,7 +1,7 @@
 //! The steps of a session's batches, and what a client that stalls between them has to give up.
 //!
 //! A streamed step names no memory, so the node can take all of it back. The client is then offered
-//! the same keys again, and has twice as long for them, so that a slow one gets done too.
+//! the same keys again, and has longer for them, so that a slow one gets done too.
 
 use std::io;
 use std::time::Duration;
@@ -10,9 +10,13 @@ use tierio_io::arena::Runs;
 use tierio_local::socket::Connection;
 use tierio_local::wire::kv::{KvRequest, KvResponse, PART_BYTES, PutOutcome};
 use tierio_pool::KvSession;
+use tokio::time::Instant;
 
-/// It is well below the time for which other clients wait for memory.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
+/// It is below the time for which other clients wait for memory.
+const STALLED_AT_MOST_AFTER: Duration = Duration::from_secs(4);
+/// A client that moves less than this in each timeout counts as stalled too.
+const MIN_BYTES_PER_TIMEOUT: u32 = 32 << 20;
 
 /// How far the values of a put's streamed step have arrived.
 struct Arrival {
@@ -24,6 +28,7 @@ pub struct Batches {
     pub kv: KvSession,
     arrival: Option<Arrival>,
     timeout: Duration,
+    deadline: Instant,
 }
 
 fn lengths_of(values: &[Option<Runs>]) -> Vec<Option<usize>> {
@@ -32,9 +37,9 @@ fn lengths_of(values: &[Option<Runs>]) -> Vec<Option<usize>> {
 }
 
 /// Runs `work` to its end, and calls `on_stall` if that takes too long.
-async fn watch<T>(timeout: Duration, work: impl Future<Output = T>, on_stall: impl FnOnce()) -> T {
+async fn watch<T>(deadline: Instant, work: impl Future<Output = T>, on_stall: impl FnOnce()) -> T {
     let mut work = std::pin::pin!(work);
-    if let Ok(outcome) = tokio::time::timeout(timeout, &mut work).await {
+    if let Ok(outcome) = tokio::time::timeout_at(deadline, &mut work).await {
         return outcome;
     }
     on_stall();
@@ -43,7 +48,7 @@ async fn watch<T>(timeout: Duration, work: impl Future<Output = T>, on_stall: im
 
 impl Batches {
     pub fn new(kv: KvSession) -> Self {
-        Self { kv, arrival: None, timeout: STALLED_AFTER }
+        Self { kv, arrival: None, timeout: STALLED_AFTER, deadline: Instant::now() }
     }
 
     pub fn end(&mut self) {
@@ -53,7 +58,18 @@ impl Batches {
 
     fn take_step_back(&mut self) {
         self.kv.take_step_back();
-        (self.arrival, self.timeout) = (None, self.timeout.saturating_mul(2));
+        (self.arrival, self.timeout) = (None, STALLED_AT_MOST_AFTER.min(2 * self.timeout));
+    }
+
+    fn restart_timer(&mut self) {
+        self.deadline = Instant::now() + self.timeout;
+    }
+
+    /// Each part earns time by its size, so that a trickle cannot keep a step for ever.
+    fn note_progress(&mut self, bytes: usize) {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        let earned = self.timeout * bytes / MIN_BYTES_PER_TIMEOUT;
+        self.deadline = (self.deadline + earned).min(Instant::now() + self.timeout);
     }
 
     fn note_stall(&mut self) {
@@ -65,11 +81,12 @@ impl Batches {
 
     /// Gives the next request, once the parts before it have been copied to their room.
     pub async fn receive(&mut self, connection: &mut Connection) -> io::Result<KvRequest> {
+        self.restart_timer();
         loop {
             let request = match self.kv.is_in_batch() {
-                true => watch(self.timeout, connection.receive(), || self.note_stall()).await?,
+                true => watch(self.deadline, connection.receive(), || self.note_stall()).await?,
                 false => {
-                    connection.forget_request();
+                    connection.forget_requests();
                     connection.receive().await?
                 }
             };
@@ -79,6 +96,7 @@ impl Batches {
                 }
                 return Ok(request);
             };
+            self.note_progress(bytes.len());
             self.fill(&bytes);
         }
     }
@@ -107,7 +125,8 @@ impl Batches {
         self.arrival =
             Some(Arrival { received_bytes: 0, total_bytes: lengths.iter().flatten().sum() });
         let response = KvResponse::RoomToStream { outcomes, lengths };
-        watch(self.timeout, connection.send(&response), || self.note_stall()).await
+        self.restart_timer();
+        watch(self.deadline, connection.send(&response), || self.note_stall()).await
     }
 
     /// Sends the values of a get's step. If the client stalls, it gives the step to send instead.
@@ -119,6 +138,7 @@ impl Batches {
         let (lengths, mut unsent) = (lengths_of(values), self.kv.take_lent());
         let (total_bytes, mut offset, mut start) = (lengths.iter().flatten().sum(), 0, 0);
         unsent.reverse();
+        self.restart_timer();
         while offset < total_bytes {
             let mut bytes = Vec::with_capacity(PART_BYTES);
             while let Some(value) = unsent.last().filter(|_| bytes.len() < PART_BYTES) {
@@ -128,19 +148,20 @@ impl Batches {
             }
             let (len, mut has_stalled) = (bytes.len(), false);
             let part = KvResponse::Part { offset, total_bytes, bytes };
-            let timeout = self.timeout;
+            let deadline = self.deadline;
             let on_stall = || {
                 unsent.clear();
                 self.take_step_back();
                 has_stalled = true;
             };
-            watch(timeout, connection.send(&part), on_stall).await?;
+            watch(deadline, connection.send(&part), on_stall).await?;
             if has_stalled {
                 return Ok(self.kv.answer(KvRequest::Next).await);
             }
+            self.note_progress(len);
             offset += len;
         }
         let response = KvResponse::StreamedValues(lengths);
-        watch(self.timeout, connection.send(&response), || self.note_stall()).await.map(|()| None)
+        watch(self.deadline, connection.send(&response), || self.note_stall()).await.map(|()| None)
     }
 }

@@ -1,15 +1,14 @@
 //! `tenant add` and `tenant rm`, as the node carries them out.
 
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tierio_io::to_usize;
 use tierio_kv::{MAX_TENANTS, TenantKv};
-use tierio_local::socket::NewSocket;
 use tierio_local::wire::Response;
 use tierio_local::wire::tenant::{MAX_TENANT_NAME_BYTES, TenantRequest, is_tenant_name};
+use tierio_reports::text::size;
 use tierio_store::memory::MIN_MEMORY_BYTES;
 
 use super::listening::listen;
@@ -17,7 +16,6 @@ use super::registry::{self, Access, AllSettings, TenantSettings};
 use super::{Entry, Tenant};
 use crate::node::Node;
 use crate::settings::machine::{WHOLE_MEBIBYTES, available_bytes};
-use crate::text::size;
 
 /// A budget that is not given is one part in so many of the node's own.
 const DEFAULT_SHARE: u64 = 4;
@@ -29,7 +27,8 @@ fn resolve(
     old: Option<&TenantSettings>,
     others: &AllSettings,
 ) -> Result<TenantSettings> {
-    let TenantRequest { name, socket, user, group, memory_bytes, disk_bytes } = request;
+    let TenantRequest { name, socket, user, group, allow_other, memory_bytes, disk_bytes } =
+        request;
     ensure!(
         is_tenant_name(&name),
         "{name:?} is no tenant's name: give up to {MAX_TENANT_NAME_BYTES} letters, digits, dots, dashes and underscores, with a letter or digit first"
@@ -60,7 +59,11 @@ fn resolve(
     let default_disk_bytes =
         (node_disk_bytes / DEFAULT_SHARE).max(memory_bytes).min(node_disk_bytes);
     let disk_bytes = disk_bytes.unwrap_or(default_disk_bytes & WHOLE_MEBIBYTES);
-    Ok(TenantSettings { access: Access { socket, user, group }, memory_bytes, disk_bytes })
+    Ok(TenantSettings {
+        access: Access { socket, user, group, allow_other },
+        memory_bytes,
+        disk_bytes,
+    })
 }
 
 /// Adds a tenant, or changes one. Whatever can be refused is done before anything changes.
@@ -71,7 +74,7 @@ pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
     let mut all = tenants.settings();
     let old = all.remove(&name);
     let settings = resolve(node, request, old.as_ref(), &all)?;
-    let Access { socket, user, group } = &settings.access;
+    let socket = &settings.access.socket;
 
     // Whoever may no longer connect must not keep the memory either.
     let is_same = |old: &TenantSettings| {
@@ -82,21 +85,22 @@ pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
         || TenantKv::new_heap(to_usize(settings.memory_bytes)).map(|it| Tenant::new(&name, it));
     let tenant = kept.map_or_else(new, Ok).context("the tenant's memory cannot be had")?;
     let is_own = old.as_ref().is_some_and(|old| old.access.socket == *socket);
-    let binding = NewSocket::bind(Path::new(socket), [*user, *group], is_own);
+    let binding = settings.access.bind(is_own);
     let cannot_listen = || format!("cannot make the socket {socket}");
     let (new_socket, listener) = binding.await.with_context(cannot_listen)?;
-    all.insert(name.clone(), settings.clone());
-    registry::save(kv.folder(), all).await?;
 
+    // The old memory goes before the new settings are saved, or a successor could pair the two.
     if let Some(previous) = tenants.find(&name).filter(|it| !Arc::ptr_eq(it, &tenant)) {
-        tenants.stop(&name, "it is being changed");
+        tenants.stop(&name, "its change has not finished; add it again");
         previous.end().await;
     }
-    let part = TenantKv { kv, name: &name };
-    if part.heap().is_none_or(|heap| !Arc::ptr_eq(&heap, &tenant.heap)) && part.stats().keys > 0 {
-        kv.write_and_sync().await;
+    let (part, disk_bytes) = (TenantKv { kv, name: &name }, to_usize(settings.disk_bytes));
+    if old.is_some() {
+        part.move_to(tenant.heap.clone(), disk_bytes).await;
     }
-    part.set_budget(tenant.heap.clone(), to_usize(settings.disk_bytes));
+    all.insert(name.clone(), settings.clone());
+    registry::save(kv.folder(), all).await?;
+    part.move_to(tenant.heap.clone(), disk_bytes).await;
     if let Some(old) = old.filter(|old| old.access != settings.access) {
         close_socket(node, &old.access, !is_own);
     }
@@ -124,6 +128,7 @@ pub async fn remove(node: &Node, name: &str) -> Result<Response> {
     removed.map_err(|refusal| anyhow!("cannot delete the tenant's values: {}", refusal.cause()))?;
     registry::save(kv.folder(), all).await?;
     tenants.all.lock().remove(name);
+    node.cache.kv.flushes.forget_tenant(name);
     tracing::info!(tenant = name, "removed a tenant");
     node.note_user_left();
     Ok(Response::Done)

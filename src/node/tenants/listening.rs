@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::process::{Resource, getrlimit};
 use tierio_local::socket::{Connection, TenantListener};
 use tierio_local::wire::{Request, Response};
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
 
@@ -14,8 +15,9 @@ use super::Tenant;
 use crate::node::{Node, PAUSE_AFTER_FAILED_ACCEPT, sessions};
 
 const MAX_CONNECTIONS: usize = 1024;
-/// Refusals are sent one at a time, so that they take no descriptors.
-const REFUSED_WITHIN: Duration = Duration::from_millis(200);
+/// Beyond this many refusals under way, a connection is closed without a word.
+const MAX_REFUSALS: usize = 4;
+const REFUSED_WITHIN: Duration = Duration::from_secs(1);
 
 /// Listens until the guard is dropped, or the node ends or hands over.
 pub fn listen(node: &Arc<Node>, tenant: Arc<Tenant>, listener: TenantListener) -> DropGuard {
@@ -39,6 +41,7 @@ fn max_connections(node: &Node) -> usize {
 }
 
 async fn accept(node: &Arc<Node>, tenant: &Arc<Tenant>, listener: &TenantListener) {
+    let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     loop {
         let Ok(mut connection) = listener.accept().await else {
             sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
@@ -54,7 +57,13 @@ async fn accept(node: &Arc<Node>, tenant: &Arc<Tenant>, listener: &TenantListene
                     }
                 });
             }
-            Err(cause) => drop(timeout(REFUSED_WITHIN, refuse(&mut connection, cause)).await),
+            Err(cause) => {
+                let Ok(permit) = refusals.clone().try_acquire_owned() else { continue };
+                tokio::spawn(async move {
+                    let _ = timeout(REFUSED_WITHIN, refuse(&mut connection, cause)).await;
+                    drop(permit);
+                });
+            }
         }
     }
 }
@@ -78,7 +87,7 @@ async fn serve(node: &Node, tenant: &Tenant, mut connection: Connection) -> io::
                 Response::Failed("a tenant may use only KV, direct reads and its own stats".into())
             }
         };
-        connection.forget_request();
+        connection.forget_requests();
         connection.send(&response).await?;
     }
     sessions::serve(node, Some(tenant), connection).await;

@@ -16,7 +16,6 @@ mod tenant;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -24,7 +23,7 @@ use parking_lot::Mutex;
 use tierio_io::to_usize;
 use tierio_kv::{Kv, TenantKv};
 use tierio_local::report::TenantStats;
-use tierio_local::socket::{NewSocket, TenantListener};
+use tierio_local::socket::TenantListener;
 use tokio_util::sync::DropGuard;
 
 use super::Node;
@@ -97,12 +96,13 @@ impl Tenants {
     /// Describes all tenants, or only one.
     pub fn stats(&self, kv: &Kv, only: Option<&str>) -> Vec<TenantStats> {
         let describe = |(name, Entry { settings, tenant, listening }): (&String, &Entry)| {
-            let Access { socket, user, group } = settings.access.clone();
+            let Access { socket, user, group, allow_other } = settings.access.clone();
             TenantStats {
                 name: name.clone(),
                 socket,
                 user,
                 group,
+                allow_other,
                 error: listening.as_ref().err().cloned(),
                 memory_capacity_bytes: settings.memory_bytes,
                 disk_capacity_bytes: settings.disk_bytes,
@@ -142,7 +142,6 @@ async fn reopen(access: &Access, inherited: Option<OwnedFd>) -> io::Result<Tenan
         return TenantListener::inherit(socket);
     }
     // The last node's supervisor may listen there for a moment longer.
-    let binding = NewSocket::bind(Path::new(&access.socket), [access.user, access.group], true);
-    let (socket, listener) = binding.await?;
+    let (socket, listener) = access.bind(true).await?;
     socket.publish().map(|()| listener)
 }

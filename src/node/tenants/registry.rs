@@ -1,11 +1,12 @@
 //! The file that keeps a node's tenants across restarts.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use tierio_local::socket::{NewSocket, TenantListener};
 use tierio_types::durable;
 use tierio_types::error::newer_format;
 
@@ -19,12 +20,22 @@ pub struct Access {
     pub socket: String,
     pub user: Option<u32>,
     pub group: Option<u32>,
+    pub allow_other: bool,
 }
 
 impl Access {
+    pub async fn bind(&self, is_own: bool) -> io::Result<(NewSocket, TenantListener)> {
+        let mode = match (self.allow_other, self.group) {
+            (true, _) => 0o666,
+            (false, Some(_)) => 0o660,
+            (false, None) => 0o600,
+        };
+        NewSocket::bind(Path::new(&self.socket), [self.user, self.group], mode, is_own).await
+    }
+
     /// The name under which the supervisor holds the socket.
     pub fn held_as(&self) -> Held {
-        let text = format!("{:?} {:?} {}", self.user, self.group, self.socket);
+        let text = format!("{:?} {:?} {} {}", self.user, self.group, self.allow_other, self.socket);
         let [a, b, c, d, e, f, g, h, ..] = *blake3::hash(text.as_bytes()).as_bytes();
         Held::TenantSocket(u64::from_le_bytes([a, b, c, d, e, f, g, h]))
     }

@@ -1,5 +1,6 @@
 //! Tenants that are greedy or have stopped.
 
+use tierio_local::wire::kv::KvRequest;
 use tierio_sdk::{ErrorKind, Put};
 
 use super::*;
@@ -101,4 +102,51 @@ fn namespaces_calls_and_connections_are_limited_for_each_tenant() {
     fill(&other, 0..1, KIB);
     drop(connections);
     eventually("it has room again", || connect(&world, "a").is_ok());
+}
+
+#[test]
+fn a_client_that_still_has_the_old_memory_mapped_uses_the_new() {
+    let world = served();
+    let kv = add(&world, "a", &["--disk", "0"]);
+    fill(&kv, 0..20, MIB);
+    // It keeps a session of its own.
+    let mut watch = kv.watch();
+    watch.losses().unwrap();
+    add(&world, "a", &["--memory", "48M", "--disk", "100M"]);
+    fill(&kv, 20..30, MIB);
+    let fresh = connect(&world, "a").unwrap().kv("model").unwrap();
+    assert_eq!([&kv, &fresh].map(|kv| hits(kv, 0..30, MIB)), [30; 2]);
+}
+
+#[test]
+fn a_trickle_does_not_keep_a_tenants_memory() {
+    let world = served();
+    let kv = add(&world, "a", &[]);
+    let mut greedy = Stepper::connect_as_tenant(&socket_of(&world, "a"));
+    greedy.ask(&put_request("never", vec![32 * MIB]));
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| kv.put("key", vec![1; 8 * MIB]).unwrap());
+        while !other.is_finished() {
+            greedy.client.send(&KvRequest::Part(vec![0])).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        assert_eq!(other.join().unwrap(), Put::Stored);
+    });
+}
+
+#[test]
+fn pins_are_limited_by_the_room_that_they_take() {
+    let world = served();
+    let kv = add(&world, "a", &["--disk", "8M"]);
+    let count = |flags: Vec<bool>| flags.into_iter().filter(|&it| it).count();
+    fill(&kv, 0..2048, 2049);
+    assert_eq!(count(kv.pin_many(&keys(0..2048)).unwrap()), 4 * MIB / 4096);
+
+    // Pins of empty values take room only in each client's list.
+    let long = Vec::from_iter((0..3000).map(|number| format!("{number:04096}")));
+    kv.put_many(&long, &vec![b""; 3000], &options(|o| o.chain = false)).unwrap();
+    let clients =
+        Vec::from_iter((0..12).map(|_| connect(&world, "a").unwrap().kv("model").unwrap()));
+    let pinned: usize = clients.iter().map(|kv| count(kv.pin_many(&long).unwrap())).sum();
+    assert!((30_000..128 * MIB / 4096).contains(&pinned), "{pinned}");
 }

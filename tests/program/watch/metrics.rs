@@ -74,7 +74,8 @@ fn promtool_accepts_the_metrics_and_they_tell_the_truth() {
 #[test]
 fn the_dashboard_asks_valid_questions_about_metrics_that_exist() {
     let (world, text) = scrape_of_everything();
-    let dashboard = std::fs::read(repository().join("packaging/grafana/tierio.json")).unwrap();
+    let dashboard =
+        std::fs::read(repository().join("packaging/helm/tierio/dashboard.json")).unwrap();
     let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();
     let targets = panels.flat_map(|panel| panel["targets"].as_array().into_iter().flatten());

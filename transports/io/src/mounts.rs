@@ -1,11 +1,15 @@
-//! The kernel's table of mounts, and which of them this process serves.
+//! The kernel's table of mounts, which of them this process serves, and bind mounts.
 
 use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
+use rustix::fs::CWD;
 use rustix::io::Errno;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 
 pub const SUBTYPE: &str = "tierio";
 
@@ -84,6 +88,26 @@ pub fn all() -> Vec<Mounted> {
 /// The topmost mount at exactly `path`, which must be canonical.
 pub fn find(path: &Path) -> Option<Mounted> {
     all().into_iter().rfind(|mounted| mounted.path == path)
+}
+
+/// Makes a bind mount, which needs Linux 5.12. It is read-only before it is attached, since a later
+/// change would not reach its copies in other namespaces.
+#[allow(unsafe_code)]
+pub fn bind(source: &Path, target: &Path, is_writable: bool) -> io::Result<()> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let mount = rustix::mount::open_tree(CWD, source, flags)?;
+    let access = if is_writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
+    let attr_set = access | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    let change = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    // SAFETY: the descriptor is open, and the kernel only reads the path and the change.
+    let outcome = unsafe {
+        let (call, flags) = (libc::SYS_mount_setattr, libc::AT_EMPTY_PATH);
+        libc::syscall(call, mount.as_raw_fd(), c"".as_ptr(), flags, &change, size_of_val(&change))
+    };
+    if outcome != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(rustix::mount::move_mount(&mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 fn parse(line: &[u8]) -> Option<Mounted> {

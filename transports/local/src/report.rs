@@ -258,6 +258,7 @@ pub struct TenantStats {
     pub socket: String,
     pub user: Option<u32>,
     pub group: Option<u32>,
+    pub allow_other: bool,
     /// Why the socket does not listen.
     pub error: Option<String>,
     pub memory_capacity_bytes: u64,

@@ -7,9 +7,9 @@
 //! neither arena nor snapshot before [`Inheritance::take_over`], so until then a third process can
 //! have both instead.
 //!
-//! The descriptors are the snapshot, and then each arena with those of its [`Quarantine`]s: first the
-//! node's, and then the tenants'. The
-//! snapshot is [`HANDOVER_VERSION`] in four little-endian bytes, and a `Snapshot` in postcard.
+//! The descriptors are the snapshot, and then each arena with those of its [`Quarantine`]s: first
+//! the node's, and then the tenants'. The snapshot is [`HANDOVER_VERSION`] in four little-endian
+//! bytes, and a `Snapshot` in postcard.
 
 #[cfg(test)]
 mod tests;
@@ -51,9 +51,9 @@ struct SavedBlock {
     is_on_disk: bool,
 }
 
-/// The room of each quarantine of a heap, and how many descriptors it has.
+/// The room of each quarantine of a heap, how many descriptors it has, and whether it is a loan.
 #[derive(Serialize, Deserialize)]
-struct SavedQuarantines(Vec<(RangeSet, usize)>);
+struct SavedQuarantines(Vec<(RangeSet, usize, bool)>);
 
 #[derive(Serialize, Deserialize)]
 struct SavedTenant {
@@ -83,8 +83,8 @@ impl SavedQuarantines {
         descriptors: &mut Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let mut saved = Vec::new();
-        for Quarantine { room, until } in all {
-            saved.push((room.clone(), until.len()));
+        for Quarantine { room, until, is_loan } in all {
+            saved.push((room.clone(), until.len(), *is_loan));
             for descriptor in until {
                 descriptors.push(descriptor.try_clone()?);
             }
@@ -96,10 +96,10 @@ impl SavedQuarantines {
         self,
         descriptors: &mut impl Iterator<Item = OwnedFd>,
     ) -> io::Result<Vec<Quarantine>> {
-        let restore = |(room, count)| {
+        let restore = |(room, count, is_loan)| {
             let until = Vec::from_iter(descriptors.take(count));
             (until.len() == count)
-                .then_some(Quarantine { room, until })
+                .then_some(Quarantine { room, until, is_loan })
                 .ok_or_else(missing_descriptor)
         };
         self.0.into_iter().map(restore).collect()
@@ -136,8 +136,11 @@ pub async fn hand_over(kv: &Kv, loans: Vec<(Arc<Heap>, Quarantine)>) -> io::Resu
         is_on_disk: on_disk == OnDisk::Yes,
     }));
 
-    let reads =
-        Quarantine { room: RangeSet::default(), until: Vec::from_iter(end_of_operations()) };
+    let reads = Quarantine {
+        room: RangeSet::default(),
+        until: Vec::from_iter(end_of_operations()),
+        is_loan: false,
+    };
     let loans_in = |heap: &Arc<Heap>| {
         let own = loans.iter().filter(|(other, _)| Arc::ptr_eq(other, heap));
         Vec::from_iter(own.map(|(_, loan)| loan))

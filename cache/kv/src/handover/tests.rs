@@ -299,7 +299,7 @@ fn room_that_a_client_has_borrowed_is_not_reused_until_it_hangs_up() {
         let lease = Getting::own_value(kv, NAMESPACE, b"lent").await.unwrap();
         let draft = kv.allocate(2 << 20).await.unwrap();
         let room = lease.runs().into_iter().chain(draft.runs()).map(Run::range).collect();
-        let loan = Quarantine { room, until: vec![socket.into()] };
+        let loan = Quarantine { room, until: vec![socket.into()], is_loan: true };
         let runs = (lease.runs(), draft.runs());
         // Only the loan is to protect the room, and not the wait for this process's reads.
         drop(draft);
@@ -308,6 +308,8 @@ fn room_that_a_client_has_borrowed_is_not_reused_until_it_hangs_up() {
     let mapped = SharedArena::map(&given[1]).unwrap();
     let given = machine.run_and_hand_over(&given, async |kv| kv.clear(NAMESPACE).await.unwrap());
     machine.run(&given, async |kv| {
+        let heap = &kv.memory.values;
+        assert_eq!(heap.limit_bytes() / 2 - heap.loanable_bytes(), value.len() + (2 << 20));
         for number in 0..200 {
             put(kv, &number.to_string(), &[1; 200_000]).await;
         }

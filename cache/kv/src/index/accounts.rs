@@ -45,6 +45,10 @@ pub struct Account {
     /// The sum of [`charge`] over the values.
     pub charged_bytes: usize,
     pub pinned_bytes: usize,
+    /// The sum of [`charge`] over the pinned values.
+    pub pinned_charge: usize,
+    /// Each key in each client's list of pins holds a clone, so this counts them.
+    pub pin_token: Arc<()>,
     /// The account's part of the backlog.
     pub unwritten_bytes: usize,
     pub evictions: u64,
@@ -53,6 +57,12 @@ pub struct Account {
 }
 
 impl Account {
+    /// A tenant's clients may list as many pins as its index could hold such keys.
+    pub fn has_room_to_list_pin(&self, key_len: usize) -> bool {
+        let limit_bytes = self.budget.as_ref().map_or(MIN_TENANT_INDEX_BYTES, Budget::index_bytes);
+        Arc::strong_count(&self.pin_token) * index_charge(key_len) <= limit_bytes
+    }
+
     pub fn uses_disk(&self) -> bool {
         self.budget.as_ref().is_none_or(|budget| budget.disk_bytes > 0)
     }

@@ -5,7 +5,7 @@
 use tierio_policy::{Groups, Slot};
 use tierio_types::fingerprint::fingerprint_in;
 
-use super::accounts::{AccountId, OWNER, charge, groups_of, index_charge};
+use super::accounts::{Account, AccountId, charge, groups_of, index_charge};
 use super::{Flag, KeyIndex, Need, Now};
 
 /// The index is outside the arena. It may take half the arena's size, within these bounds.
@@ -58,8 +58,7 @@ impl KeyIndex {
             self.note_put(slot);
             return existing;
         }
-        let is_crowded = home != OWNER && self.table.is_crowded_at(fingerprint_in(name, key));
-        (!is_crowded && self.fit_index(need)).then_some(())?;
+        self.fit_index(need).then_some(())?;
         let namespace = self.table.namespaces.find_or_add(name)?;
         let (slot, fingerprint) = self.table.insert(namespace, key);
         let live_parent = parent.slot().filter(|&one| self.readmit(one) || self.policy.has(one));
@@ -68,13 +67,16 @@ impl KeyIndex {
         Some(slot)
     }
 
-    pub(crate) fn fit_index(&mut self, need: Need) -> bool {
+    /// Evicts until the index is within its limit, and returns whether it is.
+    pub fn fit_index(&mut self, need: Need) -> bool {
         let limit_bytes =
             (self.heap.arena().capacity_bytes() / 2).clamp(INDEX_BYTES.0, INDEX_BYTES.1);
         // Tenants have limits of their own.
         let of_tenants = self.table.namespaces.accounts.total_of_served(|one| one.index_bytes);
         while self.charged_bytes() > limit_bytes + of_tenants {
-            if !self.evict_at_home(OWNER, need) {
+            let bytes_of = |_, one: &Account| one.budget.is_none().then_some(one.index_bytes);
+            let mut givers = self.table.namespaces.accounts.fullest_first(bytes_of).into_iter();
+            if !givers.any(|(_, account)| self.evict_one(groups_of(account), need)) {
                 return false;
             }
         }
@@ -98,8 +100,8 @@ impl KeyIndex {
         // A pinned key's next value is pinned too, and so has to fit what may be pinned.
         let pinned = replaced.map(|slot| &self.table[slot]).filter(|entry| entry.is(Flag::Pinned));
         let fits = match pinned {
-            Some(entry) => len <= entry.len() || self.may_pin(entry, len - entry.len()),
-            None => len == 0 || account.pinned_bytes + charge(len) <= limit_bytes,
+            Some(entry) => len <= entry.len() || self.may_pin(entry, [entry.len(), len]),
+            None => len == 0 || account.pinned_charge + charge(len) <= limit_bytes,
         };
         let is_over = |index: &Self| {
             let account = &index.table.namespaces.accounts[home];

@@ -263,9 +263,7 @@ impl KeyIndex {
         resize(&mut namespace.value_bytes);
         resize(&mut self.entry_bytes);
         if is_pinned {
-            resize(&mut namespace.pinned_bytes);
-            resize(&mut self.pins.bytes);
-            resize(&mut self.table.account_mut(slot).pinned_bytes);
+            self.resize_pinned(slot, [old_len, len]);
         }
         let account = self.table.account_mut(slot);
         account.charged_bytes = account.charged_bytes - charge(old_len) + charge(len);

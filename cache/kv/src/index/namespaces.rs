@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tierio_local::wire::kv::Refusal;
 use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Group;
-use tierio_types::fingerprint::seed_of;
+use tierio_types::fingerprint::{Seed, seed_of};
 
 use super::accounts::{
     AccountId, Accounts, MAX_OWN_NAMESPACES, MAX_TENANT_NAMESPACES, OWNER, account_of,
@@ -25,7 +25,7 @@ pub fn too_many_namespaces(name: &str) -> Refusal {
 #[derive(Default)]
 pub struct Namespace {
     pub name: Arc<str>,
-    pub seed: u64,
+    pub seed: Seed,
     pub keys: usize,
     pub value_bytes: usize,
     pub pinned_bytes: usize,

@@ -1,10 +1,11 @@
 //! Keys that clients keep from eviction.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tierio_policy::Slot;
 
-use super::accounts::{AccountId, OWNER, account_of};
+use super::accounts::{AccountId, OWNER, account_of, charge};
 use super::{Flag, KeyEntry, KeyIndex, Need, Now};
 
 /// Tells the pinning of one key from that of a later key in the same slot.
@@ -16,11 +17,23 @@ pub struct Pins {
     by_slot: HashMap<Slot, (PinId, usize)>,
     last_id: PinId,
     pub bytes: usize,
+    /// The sum of [`charge`] over the pinned values.
+    pub charge: usize,
 }
 
 /// One client's pins, with how often it has made each.
 #[derive(Default)]
-pub struct OwnPins(HashMap<Slot, (PinId, usize)>);
+pub struct OwnPins {
+    by_slot: HashMap<Slot, OwnPin>,
+    /// The pins of keys that have gone are dropped when the list has grown to this length.
+    prune_at: usize,
+}
+
+struct OwnPin {
+    id: PinId,
+    count: usize,
+    _token: Arc<()>,
+}
 
 impl Pins {
     /// The pins of a key end with it.
@@ -49,17 +62,18 @@ impl KeyIndex {
         self.part_at(home, self.pins.bytes, |account| account.pinned_bytes)
     }
 
-    /// Whether the entry's account may have `more_bytes` pinned. With more than the capacity, values
-    /// that only memory has could leave no room to load the others. A tenant gets half of its own,
-    /// and all tenants together half of the disk, so that pins stop nobody's puts.
-    pub(super) fn may_pin(&self, entry: &KeyEntry, more_bytes: usize) -> bool {
+    /// Whether the entry's account may pin a value of `len` in place of `old_len`. With more than the
+    /// capacity, values that only memory has could leave no room to load the others. A tenant gets
+    /// half of its own, and all tenants together half of the disk, so that pins stop nobody's puts.
+    pub(super) fn may_pin(&self, entry: &KeyEntry, [old_len, len]: [usize; 2]) -> bool {
         let (accounts, id) = (&self.table.namespaces.accounts, account_of(entry.namespace));
-        let of_tenants = self.pins.bytes - accounts[OWNER].pinned_bytes + more_bytes;
+        let more_bytes = charge(len) - charge(old_len);
+        let of_tenants = self.pins.charge - accounts[OWNER].pinned_charge + more_bytes;
         match &accounts[id].budget {
-            None if id == OWNER => self.pinned_bytes() + more_bytes <= self.capacity_bytes(),
+            None if id == OWNER => self.pinned_bytes() + len - old_len <= self.capacity_bytes(),
             None => of_tenants <= self.capacity_bytes() / 2,
             Some(budget) => {
-                let own_bytes = accounts[id].pinned_bytes + more_bytes;
+                let own_bytes = accounts[id].pinned_charge + more_bytes;
                 own_bytes <= self.capacity_of(budget) / 2
                     && (own_bytes <= budget.heap.limit_bytes() / 2
                         || of_tenants <= self.disk_holds_bytes / 2)
@@ -69,8 +83,15 @@ impl KeyIndex {
 
     /// Returns whether there was room for the pin.
     pub fn pin(&mut self, slot: Slot, own: &mut OwnPins) -> bool {
+        if own.by_slot.len() >= own.prune_at {
+            own.by_slot.retain(|&slot, own| self.pins.is_current(slot, own.id));
+            own.prune_at = 2 * own.by_slot.len() + 1;
+        }
         let entry = &self.table[slot];
-        let fits = entry.is(Flag::Pinned) || self.may_pin(entry, entry.len());
+        let may_list = account_of(entry.namespace) == OWNER
+            || own.by_slot.contains_key(&slot)
+            || self.table.account(slot).has_room_to_list_pin(self.table.key(slot).len());
+        let fits = may_list && (entry.is(Flag::Pinned) || self.may_pin(entry, [0, entry.len()]));
         if fits {
             self.pin_regardless(slot, own);
         }
@@ -78,17 +99,18 @@ impl KeyIndex {
     }
 
     pub(super) fn pin_regardless(&mut self, slot: Slot, own: &mut OwnPins) {
-        if let Some((_, count)) =
-            own.0.get_mut(&slot).filter(|own| self.pins.is_current(slot, own.0))
+        if let Some(own) =
+            own.by_slot.get_mut(&slot).filter(|own| self.pins.is_current(slot, own.id))
         {
-            *count += 1;
+            own.count += 1;
             return;
         }
         self.readmit(slot);
         self.pins.last_id += 1;
         let (id, clients) = self.pins.by_slot.entry(slot).or_insert((self.pins.last_id, 0));
         *clients += 1;
-        own.0.insert(slot, (*id, 1));
+        let _token = self.table.account(slot).pin_token.clone();
+        own.by_slot.insert(slot, OwnPin { id: *id, count: 1, _token });
         if *clients == 1 {
             self.orphans.set(&mut self.table[slot], slot, false);
             self.set_pinned(slot, true);
@@ -97,19 +119,19 @@ impl KeyIndex {
 
     /// Returns whether the client had a pin there.
     pub fn unpin(&mut self, slot: Slot, own: &mut OwnPins) -> bool {
-        let Some((id, count)) = own.0.remove(&slot).filter(|own| self.pins.is_current(slot, own.0))
+        let Some(pin) = own.by_slot.remove(&slot).filter(|own| self.pins.is_current(slot, own.id))
         else {
             return false;
         };
-        match count {
+        match pin.count {
             1 => self.end_pin(slot),
-            _ => drop(own.0.insert(slot, (id, count - 1))),
+            count => drop(own.by_slot.insert(slot, OwnPin { count: count - 1, ..pin })),
         }
         true
     }
 
     pub fn unpin_all(&mut self, own: OwnPins) {
-        for (slot, (id, _)) in own.0 {
+        for (slot, OwnPin { id, .. }) in own.by_slot {
             if self.pins.is_current(slot, id) {
                 self.end_pin(slot);
             }
@@ -132,12 +154,21 @@ impl KeyIndex {
         let entry = &mut self.table[slot];
         entry.set(Flag::Pinned, is_pinned);
         entry.set(Flag::SetAside, false);
-        let (len, namespace) = (entry.len(), entry.namespace);
-        let count =
-            |total: &mut usize| *total = if is_pinned { *total + len } else { *total - len };
-        count(&mut self.pins.bytes);
-        count(&mut self.table.namespaces[namespace].pinned_bytes);
-        count(&mut self.table.account_mut(slot).pinned_bytes);
+        let len = entry.len();
+        self.resize_pinned(slot, if is_pinned { [0, len] } else { [len, 0] });
         if is_pinned { self.policy.set_aside(slot) } else { self.policy.restore(slot) }
+    }
+
+    /// Counts `len` as pinned in place of `old_len`.
+    pub(super) fn resize_pinned(&mut self, slot: Slot, [old_len, len]: [usize; 2]) {
+        let resize = |total: &mut usize| *total = *total - old_len + len;
+        let recharge = |total: &mut usize| *total = *total - charge(old_len) + charge(len);
+        let namespace = self.table[slot].namespace;
+        resize(&mut self.table.namespaces[namespace].pinned_bytes);
+        resize(&mut self.pins.bytes);
+        recharge(&mut self.pins.charge);
+        let account = self.table.account_mut(slot);
+        resize(&mut account.pinned_bytes);
+        recharge(&mut account.pinned_charge);
     }
 }

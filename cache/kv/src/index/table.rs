@@ -17,8 +17,6 @@ use super::namespaces::Namespaces;
 const SHARDS: usize = 256;
 /// A key's part of the hash tables and of its segment's list.
 const OVERHEAD_BYTES: usize = 24;
-/// So many keys do not share 40 bits of their fingerprints by chance.
-const MAX_KEYS_PER_TAG: usize = 8;
 
 pub struct KeyTable {
     pub namespaces: Namespaces,
@@ -104,13 +102,6 @@ impl KeyTable {
     /// Finds one of the keys with this fingerprint that pass the test.
     pub fn find_by_fingerprint(&self, hash: u64, is_wanted: impl Fn(Slot) -> bool) -> Option<Slot> {
         self.probe(hash, |slot| self.fingerprint_of(slot) == hash && is_wanted(slot))
-    }
-
-    /// Whether keys have been chosen to collide with this fingerprint, to make every probe slow.
-    pub fn is_crowded_at(&self, hash: u64) -> bool {
-        let (shard, tag) = split(hash);
-        let alike = self.shards[shard].iter_hash(spread(tag)).filter(|one| one.tag == tag);
-        alike.count() >= MAX_KEYS_PER_TAG
     }
 
     pub fn account(&self, slot: Slot) -> &Account {

@@ -29,41 +29,61 @@ pub struct Flushes {
     underway: tokio::sync::RwLock<()>,
 }
 
+impl Flushes {
+    /// A later tenant of the same name has lost nothing.
+    pub fn forget_tenant(&self, name: &str) {
+        self.untold.lock().0.remove(&Some(name.into()));
+    }
+}
+
 impl ReplicatedKv {
     /// Flushes this node and the members that it has written to, for a tenant or for the owner.
     pub async fn flush_for(self: &Arc<Self>, party: Option<String>) -> Result<(), Refusal> {
         let this = self.clone();
-        to_its_end(async move {
+        let flushing = to_its_end(async move {
             let underway = this.flushes.underway.read().await;
             let outcome = this.flush_everywhere().await;
-            let parties = this.local.tenants().into_iter().map(Some).chain([None]);
-            let others = Vec::from_iter(parties.filter(|other| *other != party));
-            if let Err(failure) = &outcome {
-                let failures = others.iter().map(|other| (other.clone(), failure.clone()));
-                this.flushes.untold.lock().0.extend(failures);
-            }
             drop(underway);
             // Another's flush may have been given the report for this one's values.
-            if !others.is_empty() {
+            if !this.local.tenants().is_empty() {
                 drop(this.flushes.underway.write().await);
             }
-            let untold = this.flushes.untold.lock().0.remove(&party);
-            outcome.and(untold.map_or(Ok(()), Err))
+            outcome
+        });
+        let outcome = flushing.await;
+        // This is done only for a caller who is still there to be told.
+        let untold = self.flushes.untold.lock().0.remove(&party);
+        outcome.and(untold.map_or(Ok(()), Err))
+    }
+
+    /// Keeps a failure for all parties as soon as it is known, since an upgrade may come before the
+    /// rest of the flush is done.
+    async fn noting_failure(
+        &self,
+        work: impl Future<Output = Result<(), Refusal>>,
+    ) -> Result<(), Refusal> {
+        work.await.inspect_err(|failure| {
+            let parties = self.local.tenants().into_iter().map(Some).chain([None]);
+            self.flushes.untold.lock().0.extend(parties.map(|party| (party, failure.clone())));
         })
-        .await
     }
 
     async fn flush_everywhere(&self) -> Result<(), Refusal> {
-        let Some(replicator) = self.replicator.get() else { return self.local.flush().await };
+        let Some(replicator) = self.replicator.get() else {
+            return self.noting_failure(self.local.flush()).await;
+        };
         replicator.offer_due(Some(PRIVATE_FOR)).await;
+        let members = async {
+            let cause = "some values may be lost, since a member of the pool did not flush them";
+            let outcome = replicator.flush_members().await;
+            outcome.map_err(|error| Refusal::Disk(format!("{cause}: {error}")))
+        };
         let (own, journal, members) = tokio::join!(
-            replicator.host().device_losses.flush(&self.local),
+            self.noting_failure(replicator.host().device_losses.flush(&self.local)),
             replicator.sync_journal(),
-            replicator.flush_members()
+            self.noting_failure(members)
         );
-        let cause = "some values may be lost, since a member of the pool did not flush them";
-        members.map_err(|error| Refusal::Disk(format!("{cause}: {error}")))?;
-        own?;
+        members.and(own)?;
         journal.map_err(|error| Refusal::Disk(format!("cannot save the pool's journal: {error}")))
     }
 }

@@ -25,6 +25,14 @@ pub struct Quarantine {
     pub room: RangeSet,
     /// The quarantine ends once any of these is readable. Without one it never does.
     pub until: Vec<OwnedFd>,
+    /// A client has the room, so it counts against what clients may hold.
+    pub is_loan: bool,
+}
+
+impl Quarantine {
+    fn loaned_bytes(&self) -> usize {
+        if self.is_loan { self.room.bytes() } else { 0 }
+    }
 }
 
 fn invalid(cause: &str) -> io::Error {
@@ -116,6 +124,8 @@ impl Heap {
 
         let mut all = self.quarantines.lock();
         all.extend(quarantines.into_iter().map(Arc::new));
+        self.loaned_bytes
+            .fetch_add(all.iter().map(|one| one.loaned_bytes()).sum(), Ordering::Relaxed);
         all.iter().for_each(|one| drop(tokio::spawn(see_out(Arc::downgrade(self), one.clone()))));
         Ok((stored, buffers.iter().map(|run| buffer(run.offset, run.len)).collect()))
     }
@@ -123,6 +133,7 @@ impl Heap {
     fn end_quarantine(&self, ended: &Arc<Quarantine>) {
         let mut all = self.quarantines.lock();
         all.retain(|one| !Arc::ptr_eq(one, ended));
+        self.loaned_bytes.fetch_sub(ended.loaned_bytes(), Ordering::Relaxed);
         let still = Arc::new(room_of_all(all.iter().map(Arc::as_ref)));
         self.arena().space.lock().withhold(still.clone());
         let mut space = self.space.lock();

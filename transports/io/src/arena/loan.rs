@@ -16,7 +16,7 @@ pub struct Loan {
 
 impl Heap {
     pub fn loanable_bytes(&self) -> usize {
-        self.limit_bytes() / 2 - self.loaned_bytes.load(Relaxed)
+        (self.limit_bytes() / 2).saturating_sub(self.loaned_bytes.load(Relaxed))
     }
 
     pub fn try_loan(self: &Arc<Self>, bytes: usize) -> Option<Loan> {

@@ -74,12 +74,19 @@ pub struct Connection {
     socket: BufReader<UnixStream>,
     /// What is left for the large requests of the connection's tenant, if it has one.
     tenant_request_bytes: Option<Arc<Semaphore>>,
-    request_room: Option<OwnedSemaphorePermit>,
+    /// The room of the large requests that may still be kept, each with its number.
+    request_rooms: Vec<(u64, OwnedSemaphorePermit)>,
+    requests: u64,
 }
 
 impl Connection {
     pub(super) fn new(socket: UnixStream, tenant_request_bytes: Option<Arc<Semaphore>>) -> Self {
-        Self { socket: BufReader::new(socket), tenant_request_bytes, request_room: None }
+        Self {
+            socket: BufReader::new(socket),
+            tenant_request_bytes,
+            request_rooms: Vec::new(),
+            requests: 0,
+        }
     }
 
     fn is_tenants(&self) -> bool {
@@ -121,6 +128,7 @@ impl Connection {
         let mut header = [0; 4];
         self.socket.read_exact(&mut header).await?;
         let len = length_in(header)?;
+        self.requests += 1;
         if let Err(cause) = self.take_room_for(len).await {
             let mut body = (&mut self.socket).take(len as u64);
             tokio::io::copy(&mut body, &mut tokio::io::sink()).await?;
@@ -138,16 +146,20 @@ impl Connection {
         let limit = MAX_TENANT_REQUEST_BYTES;
         let permits = permits
             .ok_or_else(|| format!("the call has {len} bytes, and a tenant's limit is {limit}"))?;
-        self.forget_request();
         let room = tokio::time::timeout(ROOM_FOR_REQUEST_WITHIN, left.acquire_many_owned(permits));
         let cause = "the tenant has too many large calls under way; use smaller batches";
-        self.request_room = Some(room.await.ok().and_then(Result::ok).ok_or(cause)?);
+        let room = room.await.ok().and_then(Result::ok).ok_or(cause)?;
+        self.request_rooms.push((self.requests, room));
         Ok(())
     }
 
-    /// Says that nothing is kept of the last request, which a batch needs for all its steps.
-    pub fn forget_request(&mut self) {
-        self.request_room = None;
+    /// Says that nothing is kept of any request. A batch needs its own for all its steps.
+    pub fn forget_requests(&mut self) {
+        self.request_rooms.clear();
+    }
+
+    pub fn forget_earlier_requests(&mut self) {
+        self.request_rooms.retain(|(number, _)| *number == self.requests);
     }
 
     pub async fn send(&mut self, response: &impl Message) -> io::Result<()> {

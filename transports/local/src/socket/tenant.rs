@@ -59,6 +59,7 @@ impl NewSocket {
     pub async fn bind(
         path: &Path,
         [user, group]: [Option<u32>; 2],
+        mode: u32,
         is_own: bool,
     ) -> io::Result<(Self, TenantListener)> {
         let (folder, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::IsADirectory)?;
@@ -84,7 +85,6 @@ impl NewSocket {
         if !found.file_type().is_socket() || found.uid() != own_user || found.nlink() != 1 {
             return Err(io::Error::other("another program has replaced it"));
         }
-        let mode = if group.is_some() { 0o660 } else { 0o600 };
         fs::set_permissions(path_of(&file), Permissions::from_mode(mode))?;
         std::os::unix::fs::chown(path_of(&file), user, group).map_err(|error| {
             io::Error::other(format!("the node may not give it to that user or group: {error}"))

@@ -80,6 +80,8 @@ pub struct MountRequest {
     pub timeout: Duration,
     pub connections: Option<usize>,
     pub allow_other: bool,
+    /// The user and group that every file is shown to have.
+    pub owner: Option<(u32, u32)>,
     pub write: Option<WriteMode>,
     pub no_evict: bool,
     /// The caller's variables that configure the origin.

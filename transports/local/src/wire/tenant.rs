@@ -16,6 +16,7 @@ pub struct TenantRequest {
     pub socket: String,
     pub user: Option<u32>,
     pub group: Option<u32>,
+    pub allow_other: bool,
     pub memory_bytes: Option<u64>,
     pub disk_bytes: Option<u64>,
 }

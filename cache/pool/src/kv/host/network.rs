@@ -153,10 +153,15 @@ impl Network for NodeHost {
         let fill = move |(pack, mut values): (Vec<usize>, Vec<Incoming>)| async move {
             pull(std::slice::from_ref(route), Some(caller), &offer.namespace, &mut values).await;
             let (mut values, mut fetched) = (values.into_iter(), Vec::with_capacity(pack.len()));
+            let mut is_home_full = false;
             for place in pack {
                 let value = match values.next().map(Incoming::into_value) {
+                    // The pack holds the node's memory, so a tenant's is waited for only once.
+                    Some(Some(_)) if is_home_full => Err(Taken::NoRoom),
                     Some(Some(value)) => {
-                        self.local.bring_home(&offer.namespace, value).await.ok_or(Taken::NoRoom)
+                        let value = self.local.bring_home(&offer.namespace, value).await;
+                        is_home_full = value.is_none();
+                        value.ok_or(Taken::NoRoom)
                     }
                     Some(None) => Err(Taken::NotNow),
                     None => Err(Taken::NoRoom),

@@ -1,12 +1,15 @@
 //! The metrics. Their names and labels are public, and kept for good.
 
+mod exposition;
+
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use tierio_local::report::{
     BlockDeviceStats, DeviceState, DirectTraffic, MountStats, PoolStats, Stats, TenantStats,
 };
 
-use super::exposition::Exposition;
+pub use exposition::CONTENT_TYPE;
+use exposition::Exposition;
 
 pub fn render(stats: &Stats, is_ready: bool, started: SystemTime) -> String {
     let out = &mut Exposition::default();

@@ -1,56 +1,30 @@
-//! `stats`, and the parts of it that `top` shows too.
+//! The rows of `tierio stats`, of which `top` shows some too.
 
 mod devices;
 mod pool;
 pub mod tiers;
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use tierio_local::report::{
     DirectStats, DirectTraffic, DiskStats, KvEvents, KvStats, Latency, MountStats, NamespaceStats,
     NodeStats, OwedStats, Stats, TenantEvents, TenantStats,
 };
-use tierio_local::wire::{Request, Response, WriteMode};
+use tierio_local::wire::WriteMode;
 
-use super::{OTHER_VERSION, connect_briefly, no_node, receive, send, unexpected};
-use crate::text::{count, percent, print, printable, size, time, wrapped};
+use crate::text::{count, percent, printable, size, time, wrapped};
 
 /// A label, which is empty for a row that continues the last, and the text.
 pub type Row = (&'static str, String);
 
-fn fetch_json(cache_dir: &Path) -> Result<Option<String>> {
-    let Some(mut client) = connect_briefly(cache_dir)? else { return Ok(None) };
-    send(&mut client, &Request::Stats)?;
-    match receive(&mut client)? {
-        Response::Stats(text) => Ok(Some(text)),
-        other => Err(unexpected(&other)),
-    }
-}
-
-pub fn fetch_if_running(cache_dir: &Path) -> Result<Option<Stats>> {
-    fetch_json(cache_dir)?
-        .map(|text| serde_json::from_str(&text).context(OTHER_VERSION))
-        .transpose()
-}
-
-pub fn fetch(cache_dir: &Path) -> Result<Stats> {
-    fetch_if_running(cache_dir)?.ok_or_else(|| no_node(cache_dir))
-}
-
-pub fn run(cache_dir: &Path, json: bool) -> Result<()> {
-    if json {
-        let text = fetch_json(cache_dir)?.ok_or_else(|| no_node(cache_dir))?;
-        return print(&format!("{:#}", serde_json::from_str::<serde_json::Value>(&text)?));
-    }
-    let stats = fetch(cache_dir)?;
+/// All that `tierio stats` prints.
+pub fn page(stats: &Stats) -> String {
     let mut node = vec![("node", describe_node(&stats.node))];
     node.extend(
         stats.node.metrics.iter().map(|at| ("", format!("metrics at http://{at}/metrics"))),
     );
-    let parts = [lines(&node), tiers::table(&stats).join("\n"), lines(&details(&stats))];
-    print(parts.join("\n\n").trim_end())
+    let parts = [lines(&node), tiers::table(stats).join("\n"), lines(&details(stats))];
+    parts.join("\n\n").trim_end().into()
 }
 
 pub fn lines(rows: &[Row]) -> String {

@@ -1,8 +1,5 @@
 //! `--metrics`: `/metrics` for Prometheus and `/ready` for probes, over HTTP.
 
-mod exposition;
-mod families;
-
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,6 +10,7 @@ use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENT
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tierio_reports::metrics;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
 
@@ -86,8 +84,8 @@ impl MetricsServer {
             }
             "/metrics" => {
                 let _turn = self.scraping.lock().await;
-                let text = families::render(&node.stats(), node.is_ready(), self.started);
-                with(plain(StatusCode::OK, text), CONTENT_TYPE, exposition::CONTENT_TYPE)
+                let text = metrics::render(&node.stats(), node.is_ready(), self.started);
+                with(plain(StatusCode::OK, text), CONTENT_TYPE, metrics::CONTENT_TYPE)
             }
             _ => plain(StatusCode::NOT_FOUND, "there are /metrics and /ready\n"),
         }
