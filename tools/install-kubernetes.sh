@@ -9,9 +9,9 @@ if cmp -s "$0" "$stamp"; then
 fi
 conda=$(command -v micromamba || command -v mamba || command -v conda)
 rm -rf "$prefix"
-# Later kubelets refuse control groups of version 1.
+# Later kubelets refuse control groups of version 1, and Buildah does not start with gpgme 2.
 "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-    kubernetes-{server,node,client}=1.34.3 coredns runc buildah
+    kubernetes-{server,node,client}=1.34.3 coredns runc buildah "gpgme<2"
 mkdir "$prefix/debian"
 cd "$prefix/debian"
 apt-get download -qq -o APT::Sandbox::User="$(id -un)" containerd containernetworking-plugins debootstrap

@@ -41,7 +41,6 @@ pub struct OriginVolume {
     pub namespace: String,
     /// Its mountpoint is left empty.
     pub request: MountRequest,
-    pub is_writable: bool,
     /// A mount stays on the commit that it found first, so a later pod must not share it.
     pub follows_branch: bool,
 }
@@ -88,8 +87,7 @@ impl Policy {
         };
         Ok(Volume::Origin(Box::new(OriginVolume {
             namespace: namespace.clone(),
-            is_writable: request.write.is_some(),
-            request: MountRequest { environment, ..request },
+            request: MountRequest { environment, scope: Some(namespace.clone()), ..request },
             follows_branch: matches!(address, Some(Address::Hub(repository))
                 if !repository.revision.as_deref().is_some_and(is_commit)),
         })))

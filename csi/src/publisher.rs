@@ -41,6 +41,12 @@ pub struct Publisher {
     leaving: Mutex<HashSet<PathBuf>>,
 }
 
+/// A mount has uploads pending.
+struct Owed {
+    origin: String,
+    error: Option<String>,
+}
+
 fn invalid(cause: &str) -> Status {
     Status::invalid_argument(cause)
 }
@@ -185,22 +191,24 @@ impl Publisher {
         target: &Path,
         is_read_only: bool,
     ) -> Result<()> {
-        let OriginVolume { namespace, request, is_writable, follows_branch } = volume;
+        let OriginVolume { namespace, request, follows_branch } = volume;
+        let is_writable = request.write.is_some() && !is_read_only;
         let settings = postcard::to_stdvec(&(&request, follows_branch.then_some(target)))?;
         let family = format!("{namespace}-{}", short_hash(request.origin.as_encoded_bytes()));
         let mountpoint = self.mounts_dir.join(format!("{family}.{}", short_hash(&settings)));
         let _turn = self.families.lock(&family);
         if mounts::find(&mountpoint).is_none_or(|mounted| mounted.is_dead()) {
-            if is_writable {
-                self.end_leaving(&family)?;
+            let request = MountRequest { mountpoint: mountpoint.clone().into(), ..request };
+            if request.write == Some(WriteMode::Back) {
+                self.take_over_failing(&family, &request)?;
             }
-            self.node.mount(MountRequest { mountpoint: mountpoint.clone().into(), ..request })?;
+            self.node.mount(request)?;
         }
         if mounts::find(&mountpoint).is_none() {
             let directory = self.mounts_dir.display();
             bail!("the node's mounts in {directory} do not reach the driver; share that both ways");
         }
-        bind(&mountpoint, target, is_writable && !is_read_only)
+        bind(&mountpoint, target, is_writable)
     }
 
     fn mountpoints(&self) -> Result<Vec<PathBuf>> {
@@ -208,12 +216,17 @@ impl Publisher {
         entries.collect()
     }
 
-    /// Leaves the uploads of ended pods to the mount that is about to be made, whose credentials may
-    /// be better.
-    fn end_leaving(&self, family: &str) -> Result<()> {
+    /// Leaves the failing uploads of ended pods to the mount that is about to be made, whose
+    /// credentials may be better.
+    fn take_over_failing(&self, family: &str, successor: &MountRequest) -> Result<()> {
         for mountpoint in self.mountpoints()?.iter().filter(|path| family_of(path) == family) {
             let users = users_of(mountpoint, &mounts::all());
-            if users.iter().all(|user| self.leaving.lock().contains(user)) {
+            if users.iter().all(|user| self.leaving.lock().contains(user))
+                && self.owed_by(mountpoint)?.is_some_and(|owed| owed.error.is_some())
+            {
+                // If the successor could not mount, no pod would be left to hold up a drain.
+                self.node.mount(MountRequest { write: None, ..successor.clone() })?;
+                remove(successor.mountpoint.as_ref())?;
                 users.iter().chain([mountpoint]).try_for_each(|path| remove(path))?;
             }
         }
@@ -255,6 +268,10 @@ impl Publisher {
         let is_last = users_of(&mountpoint, &mounts::all()) == [target];
         let may_owe = mounts::find(&mountpoint).is_some_and(|it| it.is_writable && !it.is_dead());
         let owed = if is_last && may_owe { self.owed_by(&mountpoint)? } else { None };
+        let owed = owed.map(|Owed { origin, error }| {
+            let cause = error.as_deref().unwrap_or("the upload is under way");
+            format!("{origin} does not have all that the pod wrote: {cause}")
+        });
         if owed.is_none() {
             remove(target)?;
             is_last.then(|| remove(&mountpoint)).transpose()?;
@@ -263,16 +280,13 @@ impl Publisher {
     }
 
     /// With `through`, the writer has been told of each failure.
-    fn owed_by(&self, mountpoint: &Path) -> Result<Option<String>> {
-        let stats = self.node.stats()?;
-        let mount = stats.mounts.iter().rfind(|mount| Path::new(&mount.mountpoint) == mountpoint);
-        let mount =
-            mount.filter(|it| it.uploads.as_ref().is_some_and(|it| it.mode == WriteMode::Back));
-        let Some(name) = mount.map(|mount| &mount.origin.name) else { return Ok(None) };
-        let owed = stats.owed.origins.iter().find(|owed| owed.name == *name && owed.files > 0);
-        Ok(owed.map(|owed| {
-            let cause = owed.error.as_deref().unwrap_or("the upload is under way");
-            format!("{name} does not have all that the pod wrote: {cause}")
+    fn owed_by(&self, mountpoint: &Path) -> Result<Option<Owed>> {
+        let mut mounts = self.node.stats()?.mounts.into_iter();
+        let mount = mounts.rfind(|mount| Path::new(&mount.mountpoint) == mountpoint);
+        Ok(mount.and_then(|mount| {
+            let uploads =
+                mount.uploads.filter(|it| it.mode == WriteMode::Back && it.owed_files > 0);
+            Some(Owed { origin: mount.origin.name, error: uploads?.error })
         }))
     }
 

@@ -11,13 +11,12 @@ use url::Url;
 use crate::Strings;
 
 /// These are only ever sent to the origin, or turn something on.
-const HARMLESS: [&str; 18] = [
+const HARMLESS: [&str; 17] = [
     "AWS_ACCESS_KEY_ID",
     "AWS_NO_SIGN_REQUEST",
     "AWS_REQUEST_PAYER",
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
-    "AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
     "AZURE_CLIENT_ID",
     "AZURE_CLIENT_SECRET",
     "AZURE_SKIP_SIGNATURE",

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tierio_files::{View, ViewOpening, ViewRoot, ViewSettings};
+use tierio_files::{Scope, View, ViewOpening, ViewRoot, ViewSettings};
 use tierio_fs::mountpoint::{self, IfBusy};
 use tierio_fs::{Attachment, FileSystem, Mount, MountSource};
 use tierio_io::stash::{StashEntry, Stashed};
@@ -152,6 +152,7 @@ impl Node {
             connections: request.connections,
             private: !request.allow_other,
             writable: request.write.is_some(),
+            scope: Scope(request.scope.clone()),
         };
         let environment = Environment(request.environment.clone());
         let cache = self.cache.files.clone();
@@ -173,7 +174,7 @@ impl Node {
     async fn take_over_uploads(&self, view: &View) {
         let all = self.users.lock().mounts.active.clone();
         for Active { mount, hand_over, removed } in all {
-            if mount.has_ended() && mount.files.view().is_some_and(|old| old.has_same_origin(view))
+            if mount.has_ended() && mount.files.view().is_some_and(|old| old.home() == view.home())
             {
                 hand_over.cancel();
                 removed.cancelled().await;

@@ -157,6 +157,7 @@ impl Sources {
             connections,
             allow_other: self.switch("allow-other", args.allow_other)?,
             owner: self.get("owner", args.owner.as_deref(), values::owner)?,
+            scope: None,
             write: self.get("write", args.write.as_deref(), values::write)?.flatten(),
             no_evict: self.switch("no-evict", args.no_evict)?,
             environment: Environment::of_this_process().0,

@@ -11,7 +11,9 @@ from machine import CHECKOUT, booted
 
 HOME = CHECKOUT / ".kubernetes"
 TOOLS = "/opt/kubernetes"
-BUILDAH = f"PATH={TOOLS}/bin:$PATH buildah --root /srv/storage --storage-driver overlay"
+# The path that it has for its libraries leads into the checkout, which the machine hides.
+FOUND = f"PATH={TOOLS}/bin:$PATH LD_LIBRARY_PATH={TOOLS}/lib"
+BUILDAH = f"{FOUND} buildah --root /srv/storage --storage-driver overlay"
 BUILD = f"{BUILDAH} build --isolation chroot --pull=never"
 DEBIAN, RUST = "docker.io/library/debian:bookworm-slim", "docker.io/library/rust:1.95-bookworm"
 BUILD_SECONDS = 3600

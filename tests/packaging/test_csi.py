@@ -129,6 +129,7 @@ def test_a_pod_gets_only_what_the_administrator_allows(host):
         (MODEL | {"AWS_ENDPOINT_URL": unlisted}, KEYS, "allowedServers"),
         (MODEL, KEYS | {"AWS_ENDPOINT_URL": f"{SERVER}@127.0.0.1:9730"}, "allowedServers"),
         (MODEL, KEYS | {"AWS_REGION": "x@127.0.0.1/"}, "AWS_REGION"),
+        (MODEL, KEYS | {"AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "true"}, "may not set"),
         (MODEL, KEYS | {"AWS_CONFIG_FILE": "/srv/config"}, "may not set"),
         (MODEL, KEYS | {"AWS_EC2_METADATA_DISABLED": "false"}, "may not set"),
         (MODEL | {"AWS_WEB_IDENTITY_TOKEN_FILE": "/srv/token"}, KEYS, "may not set"),
@@ -164,6 +165,38 @@ def test_a_pod_gets_only_what_the_administrator_allows(host):
             "denied"
             in directory.attempt(f"ls {host.root}/var/lib/kubelet/plugins/tierio/{folder}")[2]
         )
+
+
+def test_knowing_the_name_of_a_key_gives_another_namespace_nothing(host):
+    first = Volume(host, MODEL, KEYS).publish()
+    first.run("cmp weights /srv/weights")
+    first.unpublish()
+    assert_nothing_is_mounted(host)
+    # A refusal makes the node forget what a key has read, and an outage makes it rely on that.
+    guess = Volume(host, MODEL, KEYS | {"AWS_SECRET_ACCESS_KEY": "wrong"}, namespace="other")
+    failure(guess.publish, StatusCode.UNAVAILABLE, "cannot mount")
+    minio.kill(host.machine)
+    failure(guess.publish, StatusCode.UNAVAILABLE, "cannot mount")
+    first.publish().run("cmp weights /srv/weights")
+
+
+def test_pending_uploads_stay_in_their_namespace(host):
+    owner = host.machine.run("echo $(id -u ordinary):$(id -g ordinary)")
+    attributes = MODEL | {"write": "back", "owner": owner}
+    first = Volume(host, attributes, KEYS).publish()
+    first.run("ls")
+    minio.kill(host.machine)
+    first.run("echo private >note; sync note")
+    host.stop("node", "KILL")
+    minio.start(host.machine)
+    host.start("node")
+    other = Volume(host, attributes, KEYS, namespace="other").publish()
+    assert other.run("ls") == "weights"
+    other.unpublish()
+    assert host.stats()["owed"]["files"] == 1
+    until_done(first.publish)
+    until_done(first.unpublish)
+    assert host.machine.run(minio.rclone("cat minio:bucket/model/note")) == "private"
 
 
 def test_each_namespace_has_a_tenant_that_outlasts_its_pods(host):
@@ -208,11 +241,15 @@ def test_the_last_writer_does_not_end_before_the_origin_has_its_files(host):
     host.start("driver")
     failure(second.unpublish, StatusCode.UNAVAILABLE, "does not have all that the pod wrote")
 
-    # A pod with another Secret takes the uploads over.
-    minio.start(host.machine)
+    # Only a pod that can mount the origin takes the uploads over.
+    wrong = Volume(host, attributes, {"AWS_ENDPOINT_URL": SERVER})
+    failure(wrong.publish, StatusCode.UNAVAILABLE, "cannot mount")
+    failure(second.unpublish, StatusCode.UNAVAILABLE, "does not have all that the pod wrote")
     third = Volume(host, attributes, KEYS | {"AWS_REGION": "us-east-1"})
-    for call in [third.publish, second.unpublish, third.unpublish]:
-        until_done(call)
+    until_done(third.publish)
+    second.unpublish()
+    minio.start(host.machine)
+    until_done(third.unpublish)
     stored = minio.rclone("cat minio:bucket/model/checkpoint")
     host.machine.run(f"cmp <({stored}) <(cat /srv/weights; echo more)")
     assert_nothing_is_mounted(host)

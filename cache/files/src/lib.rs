@@ -28,4 +28,4 @@ pub use lending::{BlockLender, Lendable, TenantBorrower};
 pub use manage::{Selection, Tally};
 pub use pool_tier::{BlockSharing, ClaimedBlocks, PoolTier};
 pub use reader::{Backing, Piece, Reader};
-pub use view::{View, ViewOpening, ViewRoot, ViewSettings, check_origin};
+pub use view::{Scope, View, ViewOpening, ViewRoot, ViewSettings, check_origin};

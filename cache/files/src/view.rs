@@ -34,6 +34,18 @@ pub struct ViewSettings {
     /// Only the node's own user can see the mount.
     pub private: bool,
     pub writable: bool,
+    pub scope: Scope,
+}
+
+/// Whom a view is for, if not the node's own user. An origin tells users apart by a name that they
+/// only claim during an outage, so what is kept for one scope is never offered to another.
+pub struct Scope(pub Option<String>);
+
+impl Scope {
+    /// No unscoped name begins with a line break.
+    fn qualify(&self, name: &str) -> String {
+        self.0.as_ref().map_or_else(|| name.into(), |scope| format!("\n{scope:?} {name}"))
+    }
 }
 
 pub struct View {
@@ -44,6 +56,7 @@ pub struct View {
     directories: DirectoryPrefetch,
     kernel_read_ahead_bytes: AtomicUsize,
     opened_with: (Address, Environment, Use),
+    scope: Scope,
     /// Why the origin could not be reached, if the view was opened from remembered names.
     pub outage_at_start: Option<Error>,
     /// The Hub's commit that the view shows, even if its branch has moved since.
@@ -85,8 +98,8 @@ impl ViewOpening {
         Arc::new(Link::new(self.address.to_string(), origin, slots, self.settings.timeout))
     }
 
-    fn folder(&self, link: &Link) -> Folder {
-        Folder::of(&self.cache.names_dir(), &link.origin.identity())
+    fn folder(&self, identity: &str) -> Folder {
+        Folder::of(&self.cache.names_dir(), &self.settings.scope.qualify(identity))
     }
 
     /// Opens the view of a new mount, after checking that the origin lets it in.
@@ -97,14 +110,14 @@ impl ViewOpening {
                 "only directories, s3://, gs:// and az:// can be written; leave --write out";
             return Err(Error::Invalid(cause.into()));
         }
-        let (folder, address) = (self.folder(&link), &self.address);
+        let (folder, address) = (self.folder(&link.origin.identity()), &self.address);
         let mut checked = check(&link, CHECK_TIMEOUT).await;
         if checked.as_ref().is_err_and(Error::is_outage) && folder.is_empty().await {
             if link.origin.awaits_credentials() {
                 checked = check(&link, FIRST_CREDENTIALS_TIMEOUT).await;
             } else if let Some(anyone) = link.origin.anonymous_identity() {
                 // In format 1, a machine without a role keeps its names under this identity.
-                folder.copy_from(Folder::of(&self.cache.names_dir(), &anyone)).await;
+                folder.copy_from(self.folder(&anyone)).await;
             }
         }
         let is_unmounted =
@@ -157,8 +170,8 @@ impl ViewOpening {
             }
             _ => self.connect(root.commit.as_deref()).await?,
         };
-        let remembered =
-            Remembered::start(self.folder(&link), root.commit.clone(), link.stop.clone());
+        let folder = self.folder(&link.origin.identity());
+        let remembered = Remembered::start(folder, root.commit.clone(), link.stop.clone());
         let catalog = Catalog::new(link.clone(), self.settings.ttl, remembered);
         Ok(self.finish(link, catalog, root, None))
     }
@@ -179,6 +192,7 @@ impl ViewOpening {
             subjects: Subjects::new(),
             kernel_read_ahead_bytes: AtomicUsize::new(0),
             opened_with: (self.address, self.environment, usage),
+            scope: self.settings.scope,
             outage_at_start,
             commit,
             root: entry.into(),
@@ -264,8 +278,9 @@ impl View {
         self.opened_with.2.private
     }
 
-    pub fn has_same_origin(&self, other: &Self) -> bool {
-        self.link.origin.home() == other.link.origin.home()
+    /// Views with the same home may take over each other's pending uploads.
+    pub fn home(&self) -> String {
+        self.scope.qualify(&self.link.origin.home())
     }
 
     pub fn stats(&self) -> OriginStats {

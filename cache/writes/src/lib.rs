@@ -75,6 +75,6 @@ impl WriteArea {
     }
 
     pub fn owed_to(&self, view: &View) -> OwedTo {
-        self.journal.account(&view.link.origin.home(), &view.stats().name).stats()
+        self.journal.account(&view.home(), &view.stats().name).stats()
     }
 }

@@ -132,7 +132,7 @@ impl Session<'_> {
                 connection.send(&KvResponse::Waiting).await?;
                 with_heartbeat(connection, batches.kv.answer(request)).await?
             }
-            Ok(request) => batches.kv.answer(request).await,
+            Ok(request) => batches.answer(request).await,
         })
     }
 

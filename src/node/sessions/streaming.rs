@@ -1,20 +1,21 @@
 //! The steps of a session's batches, and what a client that stalls between them has to give up.
 //!
 //! A streamed step names no memory, so the node can take all of it back. The client is then offered
-//! the same keys again, and has longer for them, so that a slow one gets done too.
+//! the same keys again, and has longer for them. One that is too slow even so is refused in the end.
 
 use std::io;
 use std::time::Duration;
 
 use tierio_io::arena::Runs;
 use tierio_local::socket::Connection;
-use tierio_local::wire::kv::{KvRequest, KvResponse, PART_BYTES, PutOutcome};
+use tierio_local::wire::kv::{KvRequest, KvResponse, PART_BYTES, PutOutcome, Refusal};
 use tierio_pool::KvSession;
 use tokio::time::Instant;
 
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 /// It is below the time for which other clients wait for memory.
 const STALLED_AT_MOST_AFTER: Duration = Duration::from_secs(4);
+const MAX_TRIES_OF_STEP: u32 = 5;
 /// A client that moves less than this in each timeout counts as stalled too.
 const MIN_BYTES_PER_TIMEOUT: u32 = 32 << 20;
 
@@ -28,6 +29,8 @@ pub struct Batches {
     pub kv: KvSession,
     arrival: Option<Arrival>,
     timeout: Duration,
+    /// How often in a row a step has been taken back.
+    failed_tries: u32,
     deadline: Instant,
 }
 
@@ -48,16 +51,33 @@ async fn watch<T>(deadline: Instant, work: impl Future<Output = T>, on_stall: im
 
 impl Batches {
     pub fn new(kv: KvSession) -> Self {
-        Self { kv, arrival: None, timeout: STALLED_AFTER, deadline: Instant::now() }
+        Self {
+            kv,
+            arrival: None,
+            timeout: STALLED_AFTER,
+            failed_tries: 0,
+            deadline: Instant::now(),
+        }
     }
 
     pub fn end(&mut self) {
         self.kv.end_batch();
-        (self.arrival, self.timeout) = (None, STALLED_AFTER);
+        (self.arrival, self.timeout, self.failed_tries) = (None, STALLED_AFTER, 0);
+    }
+
+    /// Gives `None` for a request that has no answer.
+    pub async fn answer(&mut self, request: KvRequest) -> Option<KvResponse> {
+        if self.failed_tries < MAX_TRIES_OF_STEP {
+            return self.kv.answer(request).await;
+        }
+        self.end();
+        let cause = "this program has stalled too often on values that must go through the socket; give it more CPU, or the node more memory";
+        Some(KvResponse::Failed(Refusal::TooLarge(cause.into())))
     }
 
     fn take_step_back(&mut self) {
         self.kv.take_step_back();
+        self.failed_tries += 1;
         (self.arrival, self.timeout) = (None, STALLED_AT_MOST_AFTER.min(2 * self.timeout));
     }
 
@@ -91,8 +111,10 @@ impl Batches {
                 }
             };
             let KvRequest::Part(bytes) = request else {
-                if self.arrival.take().is_some_and(|it| it.received_bytes != it.total_bytes) {
-                    self.take_step_back();
+                match self.arrival.take() {
+                    Some(it) if it.received_bytes != it.total_bytes => self.take_step_back(),
+                    Some(_) => self.failed_tries = 0,
+                    None => {}
                 }
                 return Ok(request);
             };
@@ -156,11 +178,12 @@ impl Batches {
             };
             watch(deadline, connection.send(&part), on_stall).await?;
             if has_stalled {
-                return Ok(self.kv.answer(KvRequest::Next).await);
+                return Ok(self.answer(KvRequest::Next).await);
             }
             self.note_progress(len);
             offset += len;
         }
+        self.failed_tries = 0;
         let response = KvResponse::StreamedValues(lengths);
         watch(self.deadline, connection.send(&response), || self.note_stall()).await.map(|()| None)
     }

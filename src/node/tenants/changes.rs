@@ -66,7 +66,8 @@ fn resolve(
     })
 }
 
-/// Adds a tenant, or changes one. Whatever can be refused is done before anything changes.
+/// Adds a tenant, or changes one. Whatever can be refused is done before anything changes. If the
+/// disk then fails, the tenant keeps its values and waits to be added again.
 pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
     let (tenants, kv, name) = (&node.tenants, &node.cache.kv.local, request.name.clone());
     let _turn = tenants.changes.lock().await;
@@ -95,6 +96,7 @@ pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
         previous.end().await;
     }
     let (part, disk_bytes) = (TenantKv { kv, name: &name }, to_usize(settings.disk_bytes));
+    // A new tenant gets its budget only once it is saved, so that a failure leaves none behind.
     if old.is_some() {
         part.move_to(tenant.heap.clone(), disk_bytes).await;
     }

@@ -115,6 +115,13 @@ fn a_streamed_step_that_was_taken_back_is_offered_again() {
         got.extend(bytes);
     }
     assert!(starts == 2 && got == bytes);
+
+    // A client that never gets a step done is not kept trying for ever.
+    assert!(is_asked_for(client.ask(&put_request("key-1", vec![bytes.len()]))));
+    assert!((1..5).all(|_| is_asked_for(client.ask(&KvRequest::Next))));
+    let refused = client.ask(&KvRequest::Next);
+    assert!(matches!(refused, KvResponse::Failed(it) if it.cause().contains("stalled too often")));
+    assert!(is_asked_for(client.ask(&put_request("key-1", vec![bytes.len()]))));
 }
 
 #[test]

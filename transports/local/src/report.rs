@@ -344,6 +344,9 @@ pub struct UploadStats {
     pub mode: WriteMode,
     pub files: u64,
     pub sent_bytes: u64,
+    pub owed_files: u64,
+    /// Why the last attempt at one of those failed.
+    pub error: Option<String>,
     pub conflicts: Vec<Conflict>,
 }
 

@@ -109,7 +109,7 @@ impl OriginFiles {
             let cause = "--write back needs a disk; give a size in place of --disk 0, or use --write through";
             return Err(Error::Invalid(cause.into()));
         }
-        let account = area.journal.account(&link.origin.home(), &view.stats().name);
+        let account = area.journal.account(&view.home(), &view.stats().name);
         let (tree, at_origin) =
             (Arc::new(Mutex::new(Tree::new(&view, stash))), Arc::<PathLocks>::default());
         let recorder = Recorder {
@@ -183,11 +183,13 @@ impl OriginFiles {
     }
 
     pub fn stats(&self) -> UploadStats {
-        let applier = self.applier();
+        let (applier, owed) = (self.applier(), self.owed());
         UploadStats {
             mode: self.mode,
             sent_bytes: applier.sent_bytes.get(),
             files: applier.uploaded_files.get(),
+            owed_files: owed.files,
+            error: owed.error,
             conflicts: applier.conflicts.lock().clone(),
         }
     }

@@ -33,6 +33,9 @@ spec:
       labels:
         {{- include "tierio.selector" "driver" | nindent 8 }}
         {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations:
+        # A cloud gives a pod its role's variables only as the pod is created.
+        checksum/role: {{ toJson .Values.serviceAccountAnnotations | sha256sum }}
     spec:
       {{- include "tierio.pod" . | nindent 6 }}
       containers:

@@ -82,6 +82,9 @@ pub struct MountRequest {
     pub allow_other: bool,
     /// The user and group that every file is shown to have.
     pub owner: Option<(u32, u32)>,
+    /// Whom the mount is for, if not the node's own user. It shares remembered lookups and pending
+    /// uploads only with mounts of the same scope.
+    pub scope: Option<String>,
     pub write: Option<WriteMode>,
     pub no_evict: bool,
     /// The caller's variables that configure the origin.
