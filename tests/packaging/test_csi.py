@@ -241,16 +241,16 @@ def test_the_last_writer_does_not_end_before_the_origin_has_its_files(host):
     host.start("driver")
     failure(second.unpublish, StatusCode.UNAVAILABLE, "does not have all that the pod wrote")
 
-    # Only a pod that can mount the origin takes the uploads over.
-    wrong = Volume(host, attributes, {"AWS_ENDPOINT_URL": SERVER})
+    # The password changes, and only a pod that has the new one takes the uploads over.
+    minio.start(host.machine, "changed-password")
+    eventually(lambda: host.stats()["mounts"][0]["uploads"]["error"])
+    wrong = Volume(host, attributes, KEYS | {"AWS_SECRET_ACCESS_KEY": "wrong"})
     failure(wrong.publish, StatusCode.UNAVAILABLE, "cannot mount")
-    failure(second.unpublish, StatusCode.UNAVAILABLE, "does not have all that the pod wrote")
-    third = Volume(host, attributes, KEYS | {"AWS_REGION": "us-east-1"})
-    until_done(third.publish)
-    second.unpublish()
-    minio.start(host.machine)
-    until_done(third.unpublish)
-    stored = minio.rclone("cat minio:bucket/model/checkpoint")
+    assert second.path in host.machine.mounts()
+    third = Volume(host, attributes, KEYS | {"AWS_SECRET_ACCESS_KEY": "changed-password"})
+    for call in [third.publish, second.unpublish, third.unpublish]:
+        until_done(call)
+    stored = minio.rclone("cat minio:bucket/model/checkpoint", "changed-password")
     host.machine.run(f"cmp <({stored}) <(cat /srv/weights; echo more)")
     assert_nothing_is_mounted(host)
 
