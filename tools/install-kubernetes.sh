@@ -9,12 +9,12 @@ if cmp -s "$0" "$stamp"; then
 fi
 conda=$(command -v micromamba || command -v mamba || command -v conda)
 rm -rf "$prefix"
-# Later kubelets refuse control groups of version 1, and Buildah does not start with gpgme 2.
+# Later kubelets refuse control groups of version 1.
 "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-    kubernetes-{server,node,client}=1.34.3 coredns runc buildah "gpgme<2"
+    kubernetes-{server,node,client}=1.34.3 coredns runc
 mkdir "$prefix/debian"
 cd "$prefix/debian"
-apt-get download -qq -o APT::Sandbox::User="$(id -un)" containerd containernetworking-plugins debootstrap
+apt-get download -qq -o APT::Sandbox::User="$(id -un)" containerd containernetworking-plugins
 for package in *.deb; do
     dpkg-deb --extract "$package" .
     rm "$package"

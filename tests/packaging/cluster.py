@@ -4,11 +4,13 @@ import contextlib
 import json
 import shlex
 
-from images import HOME, TOOLS
+from images import HOME
 from kubelet import CHART
 from machine import booted, eventually, own_cgroups
 
 ADDRESS = "10.0.0.254"
+# They have this path for their libraries, so it is the same in the machine.
+TOOLS = HOME / "tools"
 CONFIG = "/etc/kubernetes/admin.json"
 # These are kept when the machine boots again.
 KEPT = ["/var/lib/kubelet", "/var/lib/containerd", "/var/lib/etcd", "/var/lib/tierio", "/var/log"]
@@ -43,9 +45,9 @@ KUBELET = {
     "makeIPTablesUtilChains": False,
     "oomScoreAdj": 0,
     "syncFrequency": "5s",
-    # With this it goes on although the kernel's settings are read-only.
-    "featureGates": {"KubeletInUserNamespace": True},
 }
+# The kubelet sets these for the whole kernel, so it gets plain files in their place.
+KERNEL_SETTINGS = "vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max*}"
 CONTAINERD = f"""
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
@@ -94,7 +96,11 @@ class Cluster:
 
     def start(self, *services):
         for name in services:
-            self.run(f"{' '.join(SERVICES[name].split())} >>/var/log/{name}.log 2>&1 &")
+            self.run(f"""
+                # Entering the machine does not put a process in its control groups.
+                echo $$ | tee /sys/fs/cgroup/*/cgroup.procs
+                {" ".join(SERVICES[name].split())} >>/var/log/{name}.log 2>&1 &
+            """)
 
     def apply(self, *objects):
         everything = {"apiVersion": "v1", "kind": "List", "items": objects}
@@ -128,7 +134,7 @@ def running(folder, images):
     shared = {place: folder / place.strip("/").replace("/", "-") for place in KEPT}
     for path in shared.values():
         path.mkdir(exist_ok=True)
-    shared |= {TOOLS: HOME / "tools", "/srv/images": images, "/srv/chart": CHART}
+    shared |= {TOOLS: TOOLS, "/srv/images": images, "/srv/chart": CHART}
     with booted(cgroups=True, shared=shared) as machine:
         mount_cgroups(machine)
         machine.write(CONFIG, json.dumps(KUBECONFIG))
@@ -144,6 +150,12 @@ def running(folder, images):
             mount --bind /proc/sys/net /proc/sys/net
             mount --options remount,bind,rw /proc/sys/net
             mount --mkdir --types devpts --options newinstance devpts /dev/pts
+            for setting in $(cd /proc/sys; ls {KERNEL_SETTINGS}); do
+                install -D /proc/sys/$setting /run/settings/$setting
+                mount --bind /run/settings/$setting /proc/sys/$setting
+            done
+            # The kubelet insists on the kernel's log, which is the real machine's.
+            ln --symbolic null /dev/kmsg
             ip link add pods up address 02:00:00:00:00:01 type bridge
             ip address add {ADDRESS}/24 dev pods
             cd /etc/kubernetes
@@ -158,4 +170,5 @@ def running(folder, images):
                 "for one in /srv/images/*; do ctr --namespace k8s.io images import $one; done"
             )
         cluster.start("kubelet")
+        eventually(lambda: cluster.succeeds("kubectl wait --for condition=Ready node/machine"))
         yield cluster

@@ -10,13 +10,11 @@ from pathlib import Path
 from machine import CHECKOUT, booted
 
 HOME = CHECKOUT / ".kubernetes"
-TOOLS = "/opt/kubernetes"
-# The path that it has for its libraries leads into the checkout, which the machine hides.
-FOUND = f"PATH={TOOLS}/bin:$PATH LD_LIBRARY_PATH={TOOLS}/lib"
-BUILDAH = f"{FOUND} buildah --root /srv/storage --storage-driver overlay"
+BUILDAH = "buildah --root /srv/storage --storage-driver overlay"
 BUILD = f"{BUILDAH} build --isolation chroot --pull=never"
 DEBIAN, RUST = "docker.io/library/debian:bookworm-slim", "docker.io/library/rust:1.95-bookworm"
 BUILD_SECONDS = 3600
+INSTALL = "apt-get install --yes --no-install-recommends"
 
 
 def derive(machine, name, *steps, context="/srv/empty"):
@@ -26,15 +24,14 @@ def derive(machine, name, *steps, context="/srv/empty"):
 
 
 def make_base_images(machine):
-    script = f"""
-        export DEBOOTSTRAP_DIR={TOOLS}/debian/usr/share/debootstrap
-        {TOOLS}/debian/usr/sbin/debootstrap --variant=minbase bookworm /home/debian
+    script = """
+        debootstrap --variant=minbase bookworm /home/debian
         rm -r /home/debian/var/cache/apt/archives/*.deb /home/debian/dev/*
     """
     machine.run(script, seconds=BUILD_SECONDS)
     path = "ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     derive(machine, DEBIAN, "FROM scratch", "COPY . /", path, context="/home/debian")
-    install = "apt-get install --yes --no-install-recommends gcc libc6-dev make"
+    install = f"{INSTALL} gcc libc6-dev make"
     path = "ENV PATH=/opt/rust/bin:$PATH"
     derive(machine, RUST, f"FROM {DEBIAN}", f"RUN apt-get update && {install}", path)
 
@@ -46,11 +43,9 @@ def build(folder):
     built = CHECKOUT / "target/release"
     for path in [HOME / "storage", built]:
         path.mkdir(parents=True, exist_ok=True)
-    shared = {TOOLS: HOME / "tools", "/srv/storage": HOME / "storage", "/srv/images": folder}
+    shared = {"/srv/storage": HOME / "storage", "/srv/images": folder}
     with booted(online=True, shared=shared | {"/srv/source": CHECKOUT}) as machine:
-        machine.write(
-            "/etc/containers/policy.json", '{"default": [{"type": "insecureAcceptAnything"}]}'
-        )
+        machine.run(f"apt-get update; {INSTALL} buildah debootstrap")
         if not machine.succeeds(f"{BUILDAH} inspect --type image {RUST}"):
             make_base_images(machine)
         # What this checkout has compiled already is not compiled again.

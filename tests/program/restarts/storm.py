@@ -79,6 +79,16 @@ def change_names(mount):
             os.unlink(f"{mount}/latest")
 
 
+def replace_while_open(mount):
+    for number in rounds():
+        content = b"%d" % number * 100
+        with open(f"{mount}/next", "xb", buffering=0) as file:
+            file.write(content)
+            os.fsync(file.fileno())
+            os.rename(f"{mount}/next", f"{mount}/current")
+        assert Path(f"{mount}/current").read_bytes() == content, (mount, number)
+
+
 def main():
     jobs = [(load_cold,), (find,)]
     for mount in WRITABLE:
@@ -86,7 +96,7 @@ def main():
             counter.write(b"%012d" % 0)
             os.fsync(counter.fileno())
         jobs += [(count_under_lock, mount, fork.RawValue("q"))] * 2
-        jobs += [(append, mount), (change_names, mount)]
+        jobs += [(append, mount), (change_names, mount), (replace_while_open, mount)]
     workers = [fork.Process(target=job, args=rest, daemon=True) for job, *rest in jobs]
     for worker in workers:
         worker.start()

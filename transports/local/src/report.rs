@@ -344,6 +344,7 @@ pub struct UploadStats {
     pub mode: WriteMode,
     pub files: u64,
     pub sent_bytes: u64,
+    #[serde(default)]
     pub owed_files: u64,
     /// Why the last attempt at one of those failed.
     pub error: Option<String>,

@@ -83,6 +83,11 @@ impl KeyIndex {
         self.mounts.stamp(slot).unwrap_or_else(default)
     }
 
+    /// A value without a stamp of its own shows the time of the mount, which a restart changes.
+    pub fn has_own_stamp(&self, slot: Slot) -> bool {
+        self.mounts.stamp(slot).is_some()
+    }
+
     pub fn set_attributes(&mut self, slot: Slot, change: impl FnOnce(&mut Attributes)) {
         let mut stamp = self.stamp(slot);
         change(&mut stamp.attributes);

@@ -14,6 +14,7 @@ use tierio_types::attributes::{self, Attributes};
 use tierio_types::error::{Error, Result};
 use tierio_types::version::Role;
 
+use super::stashed::MovingValue;
 use super::value::Pin;
 use super::{NamespaceFiles, stat_of_key};
 use crate::store::{Shape, Stat};
@@ -135,6 +136,15 @@ impl NamespaceFiles {
     /// Makes sure that the values replaced since `mark` never come back.
     async fn make_last(&self, mark: ChangeMark) -> Result<()> {
         self.kv.make_changes_last(mark).await.map_err(disk_error)
+    }
+
+    /// Gives `None` if this node has no value at `from`, and so has none to lose.
+    pub(super) fn describe_moving(&self, from: &str) -> Option<MovingValue> {
+        let index = self.kv.index();
+        let slot = self.find(&index, from)?;
+        let Stat { size, attributes, .. } = stat_of_key(&index, slot);
+        let modified = index.has_own_stamp(slot).then(|| attributes.modified.into());
+        Some(MovingValue { from: from.into(), size, modified })
     }
 
     pub(super) async fn rename_file(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {

@@ -15,7 +15,9 @@ use tierio_types::error::Result;
 use super::body::{Data, FileBody};
 use super::file::KvFile;
 use super::inodes::{Dentry, KvInode};
-use super::stashed::{StashedBody, StashedDirectory, StashedKvFile, StashedKvInode, WRITTEN_AT};
+use super::stashed::{
+    MovingValue, StashedBody, StashedDirectory, StashedKvFile, StashedKvInode, WRITTEN_AT,
+};
 use super::store::KvFiles;
 use super::text_of;
 use super::value::OpenValue;
@@ -47,11 +49,9 @@ impl<'a> Resumption<'a> {
         let open_bodies: HashSet<_> = handles.iter().map(|(_, file)| file.body).collect();
         let mut bodies = stash.take::<StashedBody>();
         bodies.retain(|(entry, _)| open_bodies.contains(&entry.id()));
+        let moving = stash.take::<MovingValue>();
         for (_, under_way) in &moves {
-            let is_draft =
-                bodies.iter().any(|(_, it)| it.dentry == under_way.subject && it.is_dirty);
-            let subject = inodes.iter().rfind(|(_, inode)| inode.dentry == under_way.subject);
-            let value = subject.map(|(_, inode)| inode).filter(|it| !it.is_directory && !is_draft);
+            let value = moving.iter().map(|(_, value)| value).find(|it| *it.from == under_way.from);
             let has_happened = this.finish(under_way, value).await.unwrap_or(false);
             this.names.settle(under_way, has_happened);
         }
@@ -101,21 +101,15 @@ impl<'a> Resumption<'a> {
     }
 
     /// Returns whether the move has happened. `value` is what moved, if that was a published file.
-    async fn finish(
-        &self,
-        under_way: &MoveUnderWay,
-        value: Option<&StashedKvInode>,
-    ) -> Result<bool> {
+    async fn finish(&self, under_way: &MoveUnderWay, value: Option<&MovingValue>) -> Result<bool> {
         let values = &self.files.values;
         if values.stat_anywhere(text_of(Path::new(&under_way.from))?).await.is_some() {
             return Ok(false);
         }
         // If the crash has lost the value, what it was to replace must not pass for it.
         if let Some((to, value)) = under_way.to.as_ref().zip(value) {
-            let (to, modified) =
-                (text_of(to.as_ref())?, Attributes::from(value.attributes).modified);
-            let there = values.stat_anywhere(to).await;
-            if there.is_some_and(|it| (it.size, it.attributes.modified) != (value.size, modified)) {
+            let to = text_of(to.as_ref())?;
+            if values.stat_anywhere(to).await.is_some_and(|there| !value.is(&there)) {
                 values.remove_file(to).await?;
             }
         }

@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::Stashed;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::Access;
-use tierio_types::stashed::StashedAttributes;
+use tierio_types::stashed::{StashedAttributes, StashedTime};
 
 use crate::inodes::InodeId;
+use crate::store::Stat;
 
 /// A body's word with the time of a write since its entry was set.
 pub const WRITTEN_AT: usize = 0;
@@ -50,6 +52,26 @@ pub struct StashedKvFile {
     pub inode: InodeId,
     pub body: u64,
     pub is_writer: bool,
+}
+
+/// The value that a rename under way is moving, so that a successor can tell it from the one that it
+/// replaces.
+#[derive(Serialize, Deserialize)]
+pub struct MovingValue {
+    pub from: String,
+    pub size: u64,
+    pub modified: Option<StashedTime>,
+}
+
+impl MovingValue {
+    pub fn is(&self, stat: &Stat) -> bool {
+        self.size == stat.size
+            && self.modified.is_none_or(|it| stat.attributes.modified == DateTime::<Utc>::from(it))
+    }
+}
+
+impl Stashed for MovingValue {
+    const KIND: [u8; 8] = *b"kv-move ";
 }
 
 impl Stashed for StashedKvInode {

@@ -417,6 +417,7 @@ impl Store for KvFiles {
         if self.has_drafts_under(&new) {
             return Err(Errno::NOTEMPTY.into());
         }
+        let _value = self.values.describe_moving(text_of(&old)?).map(|it| self.stash.add(&it));
         let _under_way = self.announce_move(&old, Some(&new));
         self.rename_locked(&old, &new, may_replace).await?;
         self.table.lock().names.rename(&old, &new);
