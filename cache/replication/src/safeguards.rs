@@ -27,7 +27,6 @@ safeguards! {
     ObserveClocks,
     TellOtherViews,
     TellLocalReaders,
-    TellAllAfterFailure,
     TellLeasedReaders,
     OutwaitLeases,
     Relay,

@@ -72,7 +72,8 @@ impl<H: Host> Teller<'_, H> {
         let more = others.into_iter().filter(|one| !audience.contains(one)).take(lacking);
         audience.extend(Vec::from_iter(more));
         let (asked, mut told) = (members_with(&audience), self.push_to(audience, head, true).await);
-        let has_failed = members_with(&told) < asked && Safeguard::TellAllAfterFailure.applies();
+        // Retries would reach a majority too, but wait for one silent member after another.
+        let has_failed = members_with(&told) < asked;
         if has_failed || changes.iter().any(|change| change.is_clear) {
             let all = self.0.peers().iter().map(|(instance, _)| instance).collect();
             told = self.push_to(all, head, true).await;

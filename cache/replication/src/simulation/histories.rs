@@ -160,17 +160,3 @@ pub fn a_reader_that_the_writer_cannot_reach(seed: u64) {
     pool.wait_for(writer, |client| async move { Checked(client).write(&[0], false).await });
     assert_eq!(get(&pool, reader, 0), None);
 }
-
-/// The writer reaches a majority, but not the one member that the reader can still ask.
-pub fn a_quorum_that_splits_between_writer_and_reader(seed: u64) {
-    let (pool, slot) = (settled(seed, 2, 5), (0..).find(|&slot| is_immutable(slot)).unwrap());
-    let weights = Vec::from_iter((0..5).map(weight_of));
-    let order = ranked(&weights, fingerprint_of(slot), 5);
-    let [holder, second, third, writer, reader] = order[..] else { unreachable!() };
-    put(&pool, writer, slot);
-    pool.run_for(MENDS_WITHIN);
-    pool.cut([[writer, second, third].into(), [holder].into()], 60 * SECOND);
-    pool.cut([[reader].into(), [second, third].into()], 60 * SECOND);
-    pool.wait_for(writer, |client| async move { Checked(client).write(&[slot], false).await });
-    assert_eq!(get(&pool, reader, slot), None);
-}

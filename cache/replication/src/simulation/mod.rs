@@ -81,11 +81,6 @@ fn a_lease_hides_no_change_from_a_reader_that_is_out_of_reach() {
 }
 
 #[test]
-fn a_writer_that_misses_a_replica_tells_its_readers_itself() {
-    run_all(SCENES, histories::a_quorum_that_splits_between_writer_and_reader);
-}
-
-#[test]
 fn both_hold_among_many_members() {
     let members = number_in("TIERIO_MEMBERS").map_or(100, |count| count.try_into().unwrap());
     seeds(1).for_each(|seed| histories::among_many(seed, members));
@@ -99,11 +94,10 @@ fn a_seed_always_gives_the_same_history() {
 
 #[test]
 fn every_safeguard_is_needed() {
-    let kinds: [(u64, fn(u64)); 8] = [
+    let kinds: [(u64, fn(u64)); 7] = [
         (SCENES, histories::one_member_down),
         (SCENES, histories::a_reader_that_cannot_reach_the_quorum),
         (SCENES, histories::a_reader_that_the_writer_cannot_reach),
-        (SCENES, histories::a_quorum_that_splits_between_writer_and_reader),
         (1, histories::a_device_lost_under_two_writers),
         (DYING_WRITERS, histories::a_writer_that_dies_in_a_replace),
         (SCENES, histories::losses_with_time_to_repair),
