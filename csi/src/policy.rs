@@ -60,6 +60,7 @@ impl Policy {
         let mut settings = attributes.clone();
         settings.retain(|name, _| !name.starts_with(KUBELET_PREFIX));
         let Some(origin) = settings.remove("origin") else {
+            ensure!(secrets.is_empty(), "the volume has a Secret but no origin");
             return self.admit_tenant(namespace, settings, is_persistent);
         };
 

@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::mount::UnmountFlags;
 use tierio_io::mounts::{self, Mounted};
+use tierio_local::report::UploadStats;
 use tierio_local::wire::tenant::TenantRequest;
 use tierio_local::wire::{MountRequest, WriteMode};
 use tonic::Status;
@@ -39,12 +40,6 @@ pub struct Publisher {
     families: NamedLocks,
     /// The targets whose pods have ended, and that stay only for their uploads.
     leaving: Mutex<HashSet<PathBuf>>,
-}
-
-/// A mount has uploads pending.
-struct Owed {
-    origin: String,
-    error: Option<String>,
 }
 
 fn invalid(cause: &str) -> Status {
@@ -200,7 +195,7 @@ impl Publisher {
         if mounts::find(&mountpoint).is_none_or(|mounted| mounted.is_dead()) {
             let request = MountRequest { mountpoint: mountpoint.clone().into(), ..request };
             if request.write == Some(WriteMode::Back) {
-                self.take_over_failing(&family, &request)?;
+                self.make_way_for(&request, &family)?;
             }
             self.node.mount(request)?;
         }
@@ -216,19 +211,24 @@ impl Publisher {
         entries.collect()
     }
 
-    /// Leaves the failing uploads of ended pods to the mount that is about to be made, whose
-    /// credentials may be better.
-    fn take_over_failing(&self, family: &str, successor: &MountRequest) -> Result<()> {
+    /// A family has one mount that writes back. If its pods have ended and its uploads fail, they are
+    /// left to the successor, whose credentials may be better.
+    fn make_way_for(&self, successor: &MountRequest, family: &str) -> Result<()> {
         for mountpoint in self.mountpoints()?.iter().filter(|path| family_of(path) == family) {
+            let Some((origin, uploads)) = self.written_back_by(mountpoint)? else { continue };
             let users = users_of(mountpoint, &mounts::all());
-            if users.iter().all(|user| self.leaving.lock().contains(user))
-                && self.owed_by(mountpoint)?.is_some_and(|owed| owed.error.is_some())
-            {
-                // If the successor could not mount, no pod would be left to hold up a drain.
-                self.node.mount(MountRequest { write: None, ..successor.clone() })?;
-                remove(successor.mountpoint.as_ref())?;
-                users.iter().chain([mountpoint]).try_for_each(|path| remove(path))?;
-            }
+            ensure!(
+                users.iter().all(|user| self.leaving.lock().contains(user)),
+                "a pod on this machine writes {origin} back with other attributes or another Secret, and must end first; give a Deployment the strategy Recreate"
+            );
+            ensure!(
+                uploads.owed_files == 0 || uploads.error.is_some(),
+                "the files of an earlier pod are still being uploaded to {origin}"
+            );
+            // If the successor could not mount, no pod would be left to hold up a drain.
+            self.node.mount(MountRequest { write: None, ..successor.clone() })?;
+            remove(successor.mountpoint.as_ref())?;
+            users.iter().chain([mountpoint]).try_for_each(|path| remove(path))?;
         }
         Ok(())
     }
@@ -249,6 +249,7 @@ impl Publisher {
         while let Some(owed) = self.remove_unless_owed(target)? {
             self.leaving.lock().insert(target.into());
             if Instant::now() > deadline {
+                tracing::warn!(?target, "the pod has to stay, since {owed}");
                 bail!(owed);
             }
             std::thread::sleep(UPLOADS_LOOKED_AT_EVERY);
@@ -267,9 +268,10 @@ impl Publisher {
         let _turn = self.families.lock(&family_of(&mountpoint));
         let is_last = users_of(&mountpoint, &mounts::all()) == [target];
         let may_owe = mounts::find(&mountpoint).is_some_and(|it| it.is_writable && !it.is_dead());
-        let owed = if is_last && may_owe { self.owed_by(&mountpoint)? } else { None };
-        let owed = owed.map(|Owed { origin, error }| {
-            let cause = error.as_deref().unwrap_or("the upload is under way");
+        let back = if is_last && may_owe { self.written_back_by(&mountpoint)? } else { None };
+        // With `through`, the writer has been told of each failure.
+        let owed = back.filter(|(_, uploads)| uploads.owed_files > 0).map(|(origin, uploads)| {
+            let cause = uploads.error.as_deref().unwrap_or("the upload is under way");
             format!("{origin} does not have all that the pod wrote: {cause}")
         });
         if owed.is_none() {
@@ -279,15 +281,12 @@ impl Publisher {
         Ok(owed)
     }
 
-    /// With `through`, the writer has been told of each failure.
-    fn owed_by(&self, mountpoint: &Path) -> Result<Option<Owed>> {
+    /// Gives the origin's name and the uploads, if the mount writes back.
+    fn written_back_by(&self, mountpoint: &Path) -> Result<Option<(String, UploadStats)>> {
         let mut mounts = self.node.stats()?.mounts.into_iter();
         let mount = mounts.rfind(|mount| Path::new(&mount.mountpoint) == mountpoint);
-        Ok(mount.and_then(|mount| {
-            let uploads =
-                mount.uploads.filter(|it| it.mode == WriteMode::Back && it.owed_files > 0);
-            Some(Owed { origin: mount.origin.name, error: uploads?.error })
-        }))
+        let uploads = mount.and_then(|mount| Some((mount.origin.name, mount.uploads?)));
+        Ok(uploads.filter(|(_, uploads)| uploads.mode == WriteMode::Back))
     }
 
     /// Ends the mounts that interrupted calls have left.

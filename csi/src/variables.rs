@@ -99,7 +99,7 @@ impl AllowedServers {
             let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
             ensure!(is_plain, "it may have only letters, digits and dashes");
         } else if !HARMLESS.contains(&name) {
-            bail!("a pod may not set it; give the keys, the token or the account's key itself");
+            bail!("it is misspelt, or a pod may not set it; credentials must be keys or a token");
         }
         Ok(value.into())
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tierio_csi::{AllowedServers, Node, Policy, Publisher, Service, TenantBudget};
 use tierio_local::report::Stats;
 use tierio_local::wire::tenant::TenantRequest;
@@ -123,7 +123,10 @@ impl Node for RunningNode {
             };
             *setting = Some(value.clone());
         }
-        let request = Sources::default().mount(&args, &NodeSettings::embedded(&self.cache_dir))?;
+        let request = Sources::default().mount(&args, &NodeSettings::embedded(&self.cache_dir));
+        // An attribute is its flag without the dashes.
+        let request =
+            request.map_err(|error| anyhow!(format!("{error:#}").replacen("--", "", 1)))?;
         Ok(MountRequest { node_options: BTreeMap::new(), ..request })
     }
 

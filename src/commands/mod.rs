@@ -164,6 +164,12 @@ struct SilentNode;
 struct NodeEnded;
 
 fn no_node(cache_dir: &Path) -> anyhow::Error {
+    if tenant_socket(None, false).is_some() {
+        let place = cache_dir.display();
+        return anyhow!(
+            "no node is running in {place}, and TIERIO_SOCKET is only for `kv` and `stats`"
+        );
+    }
     anyhow!(
         "no node is running in {}; start one with `tierio mount` or `tierio serve`, or check --cache-dir",
         cache_dir.display()

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tierio_local::location::expand;
 use tierio_local::report::TenantStats;
 use tierio_local::socket::{Client, Waiting};
@@ -31,6 +31,11 @@ fn add(
     cache_dir: &Path,
     TenantArgs { name, socket, user, group, allow_other, memory, disk }: TenantArgs,
 ) -> Result<()> {
+    let is_directory = socket.as_os_str().as_encoded_bytes().ends_with(b"/");
+    ensure!(
+        !is_directory,
+        "--socket is a directory; add the socket's own name, such as tierio.sock"
+    );
     let socket = expand(&socket, Path::new("")).context("cannot use --socket")?;
     let request = TenantRequest {
         name: name.clone(),
@@ -46,7 +51,12 @@ fn add(
     let added = added.context("the tenant has been removed meanwhile")?;
     let [memory, disk] = [added.memory_capacity_bytes, added.disk_capacity_bytes].map(size);
     let socket = printable(&added.socket);
-    print(&format!("{name} has {memory} of memory and {disk} of disk, at TIERIO_SOCKET={socket}"))
+    let user = added.user.map_or("the node's user".into(), |id| format!("the user {id}"));
+    let group = added.group.map(|id| format!(" and the group {id}")).unwrap_or_default();
+    let who = if added.allow_other { "everyone".into() } else { user + &group };
+    print(&format!(
+        "{name} has {memory} of memory and {disk} of disk, for {who}, at TIERIO_SOCKET={socket}"
+    ))
 }
 
 pub fn change(cache_dir: &Path, request: &Request) -> Result<()> {

@@ -1,6 +1,7 @@
 """The chart's own commands, variables and volumes, under the calls that a kubelet makes."""
 
 import json
+import re
 import subprocess
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,14 @@ def test_the_chart_is_valid_and_of_this_release():
         render(allowedServer=[SERVER])
 
 
+def test_the_chart_takes_every_setting_that_it_does_not_fix_and_no_other(boot):
+    options = set(re.findall(r"^ +--([a-z-]+)", boot().run("tierio serve --help"), re.MULTILINE))
+    fixed = {"cache-dir", "config", "device-wipe", "metrics", "metrics-key-file"}
+    assert "memory" in options and render(settings=dict.fromkeys(options - fixed, "1"))
+    with pytest.raises(AssertionError, match="memroy"):
+        render(settings={"memroy": "1G"})
+
+
 def test_pods_share_one_mount_which_ends_with_the_last(host):
     registration = field(1, "CSIPlugin") + field(2, "tierio") + field(4, "1.0.0")
     assert host.call("pluginregistration.Registration/GetInfo") == registration
@@ -141,7 +150,8 @@ def test_a_pod_gets_only_what_the_administrator_allows(host):
         ),
         ({"origin": "gs://b"}, {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(exchanged)}, "only a"),
         (MODEL, {"password": minio.PASSWORD}, "no credentials"),
-        ({"orign": "s3://bucket"}, KEYS, "no origin"),
+        ({}, KEYS, "a Secret but no origin"),
+        ({"orign": "s3://bucket"}, {}, "no origin"),
         (MODEL | {"cache-dir": "/"}, KEYS, "no attribute"),
         (MODEL | {"ttl": "soon"}, KEYS, "is not a time"),
     ]:
@@ -221,6 +231,8 @@ def test_the_last_writer_does_not_end_before_the_origin_has_its_files(host):
     reader = Volume(host, attributes, KEYS).publish(read_only=True)
     failure(lambda: first.publish(read_only=True), StatusCode.ALREADY_EXISTS)
     assert "Read-only" in reader.attempt("touch new")[2]
+    differing = Volume(host, attributes | {"ttl": "5s"}, KEYS)
+    failure(differing.publish, StatusCode.UNAVAILABLE, "strategy Recreate")
     first.run("echo early >early; cat /srv/weights >checkpoint")
     eventually(lambda: host.stats()["owed"]["files"] == 0)
     writer = host.machine.start(

@@ -97,13 +97,15 @@ impl Tenants {
     pub fn stats(&self, kv: &Kv, only: Option<&str>) -> Vec<TenantStats> {
         let describe = |(name, Entry { settings, tenant, listening }): (&String, &Entry)| {
             let Access { socket, user, group, allow_other } = settings.access.clone();
+            let is_gone = matches!(std::fs::exists(&socket), Ok(false));
+            let removal = is_gone.then(|| "its socket has been removed; add it again".into());
             TenantStats {
                 name: name.clone(),
                 socket,
                 user,
                 group,
                 allow_other,
-                error: listening.as_ref().err().cloned(),
+                error: listening.as_ref().err().cloned().or(removal),
                 memory_capacity_bytes: settings.memory_bytes,
                 disk_capacity_bytes: settings.disk_bytes,
                 connections: tenant.as_ref().map_or(0, |it| it.connection_count() as u64),

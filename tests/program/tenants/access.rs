@@ -191,6 +191,7 @@ fn mistakes_are_refused_with_their_cause_and_change_nothing() {
         ("b", "notes", &[], "not a socket"),
         ("b", "taken", &[], "another program listens"),
         ("b", "cache/node.sock", &[], "another program listens"),
+        ("b", "s/", &[], "is a directory"),
         ("b", "notes/s", &[], "cannot make the socket"),
         ("b", of_a.to_str().unwrap(), &[], "of the tenant a"),
         ("b", "s", &["--user", "bob"], "numeric id"),
@@ -204,6 +205,8 @@ fn mistakes_are_refused_with_their_cause_and_change_nothing() {
     assert_holds(&world.root.join("notes"), b"mine");
     assert_eq!(world.run(&["tenant", "ls"]).lines().count(), 2);
     assert!(connect(&world, "a").is_ok() && !world.root.join("s").exists());
+    std::fs::remove_file(&of_a).unwrap();
+    assert!(world.run(&["tenant", "ls"]).contains("its socket has been removed"));
     let error = connect(&world, "b").err().unwrap();
     assert!(
         error.kind() == ErrorKind::Unavailable && error.to_string().contains("no node listens")

@@ -50,6 +50,9 @@ fn a_smaller_budget_evicts_at_once_and_one_with_a_disk_saves_what_memory_has() {
     assert_eq!(hits(&kv, 0..60, MIB), 40);
     let error = kv.put("large", vec![0; 33 * MIB]).unwrap_err();
     assert!(error.kind() == ErrorKind::TooLarge && error.to_string().contains("tenant's --memory"));
+    add(&world, "a", &["--disk", "2M"]);
+    let error = kv.put("large", vec![0; 3 * MIB]).unwrap_err();
+    assert!(error.kind() == ErrorKind::TooLarge && error.to_string().contains("tenant's --disk"));
 }
 
 #[test]
