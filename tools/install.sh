@@ -83,7 +83,7 @@ rm -rf "$prefix"
 export PATH="$prefix/bin:$PATH"
 python -m pip install --quiet --root-user-action ignore \
     transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 \
-    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 grpcio==1.86.1
+    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 grpcio==1.86.1 xxhash==4.1.0
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
 CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=1 \
     cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2

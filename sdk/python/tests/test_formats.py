@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tierio
 from serving import eventually, forget_settings, temporary_server
+from xxhash import xxh3_64_intdigest
 
 from benches.common import MIB
 from tests.formats import contents
@@ -70,13 +71,13 @@ def check_tenant(node):
 
 def check_journal(node):
     """The first change of a run writes the file anew, with all that could be read of it."""
-    journal = node.cache_dir / "pool-journal"
-    fingerprint_bytes = 8
-    before = journal.read_bytes()
     node.node.kv("chain").delete("never put")
-    after = journal.read_bytes()
-    pieces = {before[at : at + fingerprint_bytes] for at in range(len(before))}
-    assert sum(piece in after for piece in pieces) > len(pieces) / 2
+    journal = (node.cache_dir / "pool-journal").read_bytes()
+    keys = [("chain", key.encode()) for key in ["never put", *contents.CHAIN]]
+    keys += [(namespace, key) for namespace in ("device", "directory") for key in contents.VALUES]
+    for namespace, key in keys:
+        fingerprint = xxh3_64_intdigest(key, xxh3_64_intdigest(namespace.encode()))
+        assert fingerprint.to_bytes(8, "little") in journal, (namespace, key)
 
 
 def check_chain(node):
@@ -127,7 +128,10 @@ def check_files_with_origin(scene, node):
     scene.origin.seen.clear()
     node.command("warm", models / "ordered.bin", models / "partial.bin")
     ranges = [asked for _, path, asked in scene.origin.seen if asked and "ordered" in path]
-    assert ranges[0].startswith(f"bytes={contents.ORDERED_BLOCKS[0] * MIB}-")
+    spans = (map(int, asked.removeprefix("bytes=").split("-")) for asked in ranges)
+    blocks = [block for first, last in spans for block in range(first // MIB, last // MIB + 1)]
+    # Requests that are made together arrive in any order.
+    assert set(blocks[: len(contents.ORDERED_BLOCKS)]) == set(contents.ORDERED_BLOCKS)
     for name in ("ordered.bin", "partial.bin"):
         assert (models / name).read_bytes() == file_bytes(name)
 
