@@ -1,7 +1,9 @@
 """A pool of two nodes on loopback."""
 
+import contextlib
 import socket
 
+import tierio
 from serving import eventually
 
 
@@ -17,11 +19,12 @@ def start_pool(new_server):
     writer, reader = (server.kv() for server in servers)
     # The first node found the second absent, and takes a moment to try it again.
     keys = [str(number) for number in range(64)]
-    eventually(
-        lambda: (
-            all(writer.put_many(keys, [b"x"] * len(keys), chain=False))
-            and all(reader.exists_many(keys))
-            and all(server.stats()["kv"]["keys"] for server in servers)
-        )
-    )
+
+    def is_shared():
+        with contextlib.suppress(tierio.DiskError):
+            stored = all(writer.put_many(keys, [b"x"] * len(keys), chain=False))
+            is_on_both = all(server.stats()["kv"]["keys"] for server in servers)
+            return stored and is_on_both and all(reader.exists_many(keys))
+
+    eventually(is_shared)
     return servers

@@ -40,6 +40,7 @@ def build(folder):
     """Leaves archives of `tierio:0.1.0`, of `tierio:next` with another program, and of `pause`."""
     toolchain = subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip()
     cargo = os.environ.get("CARGO_HOME", Path.home() / ".cargo")
+    subprocess.run(["cargo", "fetch", "--locked", "--quiet"], cwd=CHECKOUT, check=True)
     built = CHECKOUT / "target/release"
     for path in [HOME / "storage", built]:
         path.mkdir(parents=True, exist_ok=True)
@@ -49,11 +50,7 @@ def build(folder):
         if not machine.succeeds(f"{BUILDAH} inspect --type image {RUST}"):
             make_base_images(machine)
         # What this checkout has compiled already is not compiled again.
-        volumes = [
-            f"{toolchain}:/opt/rust",
-            f"{cargo}:/root/.cargo",
-            "/etc/ssl/certs:/etc/ssl/certs:ro",
-        ]
+        volumes = [f"{toolchain}:/opt/rust", f"{cargo}:/root/.cargo"]
         volumes += ["/srv/source/target/release:/source/target/release:O"]
         options = " ".join(f"--volume {volume}" for volume in volumes)
         script = f"""
