@@ -62,6 +62,14 @@ def until_done(call):
     eventually(is_done)
 
 
+def start_paused(host, first, then):
+    """Returns once a user's shell has run `first`. A line of input makes it go on with `then`."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = host.machine.start(f"{first}; echo; read; {then}", "ordinary", **pipes)
+    process.stdout.readline()
+    return process
+
+
 def assert_nothing_is_mounted(host):
     eventually(lambda: host.machine.mounts() == host.stats()["mounts"] == [])
     assert host.machine.run(f"ls {host.root}/var/lib/kubelet/plugins/tierio/mounts") == ""
@@ -235,13 +243,7 @@ def test_the_last_writer_does_not_end_before_the_origin_has_its_files(host):
     failure(differing.publish, StatusCode.UNAVAILABLE, "strategy Recreate")
     first.run("echo early >early; cat /srv/weights >checkpoint")
     eventually(lambda: host.stats()["owed"]["files"] == 0)
-    writer = host.machine.start(
-        f"exec 3>>{second.path}/checkpoint; echo; read; echo more >&3",
-        "ordinary",
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
-    writer.stdout.readline()
+    writer = start_paused(host, f"exec 3>>{second.path}/checkpoint", "echo more >&3")
     minio.kill(host.machine)
     writer.communicate("\n")
     assert writer.returncode == 0
@@ -270,13 +272,7 @@ def test_the_last_writer_does_not_end_before_the_origin_has_its_files(host):
 def test_open_files_outlast_the_driver_and_volumes_outlast_the_node(host):
     volume, tenant = Volume(host, MODEL, KEYS).publish(), Volume(host, {}).publish()
     tenant.run(f"echo value | {KV} put model key; {KV} flush")
-    reader = host.machine.start(
-        f"exec 3<{volume.path}/weights; echo; read; cmp - /srv/weights <&3",
-        "ordinary",
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
-    reader.stdout.readline()
+    reader = start_paused(host, f"exec 3<{volume.path}/weights", "cmp - /srv/weights <&3")
 
     # The driver is killed while the node works on its call, and the pod is deleted meanwhile.
     pid, cut = host.stats()["node"]["pid"], Volume(host, {"origin": "s3://bucket"}, KEYS)

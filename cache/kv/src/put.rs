@@ -75,9 +75,7 @@ impl Putting {
         let (index, name) = (kv.index(), &request.batch.namespace);
         let (namespaces, heap) = (&index.table().namespaces, index.heap_for(name));
         request.check_lengths(heap.limit_bytes(), || "the tenant's --memory".into())?;
-        let accounts = &namespaces.accounts;
-        let budget =
-            accounts.find(split_stored_name(name).0).and_then(|id| accounts[id].budget.as_ref());
+        let budget = namespaces.accounts[namespaces.home_named(name)].budget.as_ref();
         if let Some(budget) = budget.filter(|budget| budget.disk_bytes > 0) {
             request.check_lengths(budget.disk_bytes, || "the tenant's --disk".into())?;
         }
