@@ -38,26 +38,27 @@ OURS, ITERATOR = "`tierio.torch.load_file`", "`tierio.torch.iter_tensors`, dropp
 STAGING_BYTES = 64 * MIB
 
 
-def by_tierio(files: list[Path]) -> Tensors:
-    return [item for path in files for item in tierio.torch.load_file(path).items()]
+def by_tierio(device: str, files: list[Path]) -> Tensors:
+    return [item for path in files for item in tierio.torch.load_file(path, device).items()]
 
 
-def by_safetensors(backend: str, files: list[Path]) -> Tensors:
-    load = partial(safetensors.torch.load_file, backend=backend)
+def by_safetensors(backend: str, device: str, files: list[Path]) -> Tensors:
+    load = partial(safetensors.torch.load_file, device=device, backend=backend)
     return [item for path in files for item in load(path).items()]
 
 
-def by_runai(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+def by_runai(device: str, files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
     with SafetensorsStreamer() as streamer:
         streamer.stream_files([str(path) for path in files])
-        yield from streamer.get_tensors()
+        yield from ((name, tensor.to(device)) for name, tensor in streamer.get_tensors())
 
 
-PEERS: dict[str, Loader] = {
+PEERS: dict[str, Callable[[str, list[Path]], Tensors]] = {
     "safetensors": partial(by_safetensors, "mmap"),
     'safetensors, `backend="pread"`': partial(by_safetensors, "pread"),
     "Run:ai Model Streamer": by_runai,
 }
+REFERENCE: Loader = partial(by_safetensors, "mmap", "cpu")
 
 
 def status_bytes(field: str) -> int:
@@ -66,14 +67,14 @@ def status_bytes(field: str) -> int:
 
 def touch(tensor: torch.Tensor) -> int:
     """A digest of one byte in every page."""
-    return zlib.crc32(tensor.view(-1).view(torch.uint8).numpy()[::4096].tobytes())
+    return zlib.crc32(tensor.view(-1).view(torch.uint8)[::4096].cpu().numpy().tobytes())
 
 
 def load_here(
-    loader: Loader, files: list[Path], keeps: bool, backed_bytes: int
+    loader: Loader, files: list[Path], keeps: bool, backed_bytes: int, device: str
 ) -> dict[str, float]:
     """Every contender's tensors are touched within its time, though only a mapping needs that."""
-    touch(torch.empty(MIB))
+    touch(torch.empty(MIB, device=device))
     back_free_huge_pages(backed_bytes)
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     resident_before, kept, digest = status_bytes("VmRSS:"), [], 0
@@ -83,13 +84,16 @@ def load_here(
         if keeps:
             kept.append(tensor)
     seconds = time.perf_counter() - began
-    extra = status_bytes("VmHWM:") - resident_before - sum(tensor.nbytes for tensor in kept)
+    kept_bytes = sum(tensor.nbytes for tensor in kept if tensor.is_cpu)
+    extra = status_bytes("VmHWM:") - resident_before - kept_bytes
     return {"seconds": seconds, "extra": extra, "digest": digest}
 
 
-def load(loader: Loader, files: list[Path], keeps: bool, backed_bytes: int) -> dict[str, float]:
+def load(
+    loader: Loader, files: list[Path], keeps: bool, backed_bytes: int, device: str = "cpu"
+) -> dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(load_here, loader, files, keeps, backed_bytes).result()
+        return process.submit(load_here, loader, files, keeps, backed_bytes, device).result()
 
 
 def fio(files: list[Path], block: str, in_huge_pages: bool) -> dict[str, float]:
@@ -140,11 +144,11 @@ def report(medians: dict[str, dict[str, float]], model_bytes: int) -> None:
     common.print_target(f"extra memory within {STAGING_BYTES // MIB} MiB", is_within)
 
 
-def run(folder: Path, layers: int, rounds: int, backed_bytes: int) -> None:
+def run(folder: Path, layers: int, rounds: int, backed_bytes: int, device: str) -> None:
     model = folder / "model"
     subprocess.run([sys.executable, WEIGHTS, "make", model, "--layers", str(layers)], check=True)
     shards = sorted(model.glob("*.safetensors"))
-    truth = load(PEERS["safetensors"], shards, False, 0)["digest"]
+    truth = load(REFERENCE, shards, False, 0)["digest"]
     with common.served(folder, "--memory", "512M") as node, mounted(node, str(model)) as mount:
         warm: list[str | Path] = [common.PROGRAM, "--cache-dir", node.cache_dir, "warm", mount]
         subprocess.run(warm, check=True, stdout=subprocess.DEVNULL)
@@ -154,7 +158,7 @@ def run(folder: Path, layers: int, rounds: int, backed_bytes: int) -> None:
 
         def cold(loader: Loader, files: list[Path], keeps: bool = True) -> dict[str, float]:
             drop_from_page_cache(folder / "links")
-            figures = load(loader, files, keeps, backed_bytes)
+            figures = load(loader, files, keeps, backed_bytes, device)
             drop_from_page_cache(folder / "links")
             if figures["digest"] != truth:
                 sys.exit(f"{loader} gave wrong bytes")
@@ -163,9 +167,11 @@ def run(folder: Path, layers: int, rounds: int, backed_bytes: int) -> None:
         turns: dict[str, Turn] = {
             "fio, 32 reads of 1 MiB": partial(fio, on_disk, "1M", False),
             "fio, 32 reads of 4 MiB into huge pages": partial(fio, on_disk, "4M", True),
-            OURS: partial(cold, by_tierio, in_mount),
-            ITERATOR: partial(cold, tierio.torch.iter_tensors, in_mount, keeps=False),
-            **{name: partial(cold, loader, on_disk) for name, loader in PEERS.items()},
+            OURS: partial(cold, partial(by_tierio, device), in_mount),
+            ITERATOR: partial(
+                cold, partial(tierio.torch.iter_tensors, device=device), in_mount, keeps=False
+            ),
+            **{name: partial(cold, partial(PEERS[name], device), on_disk) for name in PEERS},
         }
         medians = common.take_turns({name: logged(name, turns[name]) for name in turns}, rounds)
         print("The node's counters:", node.stats("direct"), file=sys.stderr)
@@ -176,6 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
     parser.add_argument("--layers", type=int, default=22, help="of about 90 MB each")
+    parser.add_argument("--device", default="cpu", help="to load to, such as cuda")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--back-memory", type=int, default=6, metavar="GIB", help="touched and freed before a load"
@@ -183,7 +190,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(DO_NOT_TRACK="1", AWS_EC2_METADATA_DISABLED="true")
     with tempfile.TemporaryDirectory(prefix="tierio-bench-", dir=options.dir) as name:
-        run(Path(name), options.layers, options.rounds, options.back_memory * GIB)
+        run(Path(name), options.layers, options.rounds, options.back_memory * GIB, options.device)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import disk, hit_rate, lookup, memory, scale, tenant
+from . import clients, disk, hit_rate, lookup, memory, scale, tenant
 
-PARTS = ("memory", "lookup", "disk", "tenant", "scale", "hit-rate")
+PARTS = ("memory", "lookup", "disk", "clients", "tenant", "scale", "hit-rate")
 
 
 def main() -> None:
@@ -29,6 +29,8 @@ def main() -> None:
                 lookup.run(folder, options.rounds)
             elif part == "disk":
                 disk.run(folder, options.rounds)
+            elif part == "clients":
+                clients.run(folder, options.rounds)
             elif part == "tenant":
                 tenant.run(folder, options.rounds)
             elif part == "scale":

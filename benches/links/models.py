@@ -86,7 +86,7 @@ def report(link: Link, medians: dict[str, Figures], model_bytes: int) -> None:
 
 
 def run(link: Link, origin: Path, work: Path, rounds: int, backed_bytes: int) -> None:
-    source, plain = origin / BUCKET, tensors.PEERS["safetensors"]
+    source, plain = origin / BUCKET, tensors.REFERENCE
     if not source.exists():
         make_model(source)
     with bucket_behind(link, origin, work) as environment:
