@@ -6,10 +6,13 @@
 //! free segments. The directory's file counts as a device here. A small one cannot spare those, and
 //! is reclaimed under the allocator.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
 use tierio_store::extents::{DIRECTORY, Device, DeviceId, SEGMENT_BYTES, SegmentId, Stream};
+use tierio_store::health::is_full;
+use tokio::sync::watch;
 
 use super::reclaim::erase_if_empty;
 use super::space::directory_segments;
@@ -44,6 +47,32 @@ fn evicting_group(disk: &Disk) -> Vec<DeviceId> {
         _ if !disk.store.has_raw_devices() => vec![DIRECTORY],
         classes if classes.has_both() => classes.capacity,
         classes => classes.all(),
+    }
+}
+
+/// Tells whether a search for room that has failed is worth repeating. A cleaner may hold the very
+/// segment that would make room, or spoil a move by moving another extent of the same value.
+pub struct CleanerWatch(Option<watch::Receiver<BTreeMap<DeviceId, ReclaimFor>>>);
+
+impl CleanerWatch {
+    /// To be made before the search. No cleaner starts while the allocator is held.
+    pub fn new(allocator: &Allocator<'_>) -> Self {
+        let cleaning = Some(allocator.disk.cleaning.subscribe());
+        Self(cleaning.filter(|cleaning| !cleaning.borrow().is_empty()))
+    }
+
+    pub fn may_mend<T>(&self, made: &io::Result<T>) -> bool {
+        self.0.is_some() && made.as_ref().is_err_and(is_full)
+    }
+
+    /// Gives the allocator back once a cleaner has freed a segment or ended.
+    pub async fn wait(self, allocator: Allocator<'_>) -> Allocator<'_> {
+        let disk = allocator.disk;
+        drop(allocator);
+        if let Some(mut cleaning) = self.0 {
+            let _ = cleaning.changed().await;
+        }
+        disk.allocator().await
     }
 }
 

@@ -10,9 +10,10 @@ use tierio_store::extents::{
     Commit, DIRECTORY, DeviceId, Extent, Extents, ReadError, RecordAt, SEGMENT_BYTES, SegmentId,
     Source,
 };
-use tierio_store::health::{Health, is_full};
+use tierio_store::health::Health;
 use tierio_store::placements::{Placement, disk_bytes};
 
+use super::cleaner::CleanerWatch;
 use super::commit::{PendingCommit, Placed};
 use super::records::{EXTENT_BYTES, KeyLabel};
 use super::{Allocator, Disk, ReclaimFor, WriteClass, devices_are_full};
@@ -117,9 +118,8 @@ impl Move {
         }
         let bytes = self.bytes;
         let with_room = || async move {
+            let mut allocator = disk.allocator().await;
             loop {
-                let (mut allocator, mut cleaning) =
-                    (disk.allocator().await, disk.cleaning.subscribe());
                 let takes_writes = |&number: &DeviceId| {
                     let device = disk.store.device(number);
                     device.is_some_and(|one| one.is_in_service())
@@ -128,16 +128,12 @@ impl Move {
                 if group.is_empty() {
                     return Err(devices_are_full());
                 }
+                let cleaners = CleanerWatch::new(&allocator);
                 let made = allocator.make_room_in(&group, bytes, class, purpose).await;
-                // A cleaner may hold the very segment that would make room.
-                if !made.as_ref().is_err_and(is_full)
-                    || cleaning.borrow_and_update().is_empty()
-                    || purpose != ReclaimFor::Values
-                {
+                if !cleaners.may_mend(&made) || purpose != ReclaimFor::Values {
                     return made.map(|()| (allocator, group));
                 }
-                drop(allocator);
-                let _ = cleaning.changed().await;
+                allocator = cleaners.wait(allocator).await;
             }
         };
         // Room is checked first, so nothing is read in vain. Puts go on during the read.

@@ -10,6 +10,7 @@ use tierio_policy::Slot;
 use tierio_store::extents::{Commit, RecordAt, SEGMENT_BYTES};
 use tokio::task::JoinSet;
 
+use super::cleaner::CleanerWatch;
 use super::commit::{PendingCommit, Placed};
 use super::records::{OutgoingValue, Relabel, Setback};
 use super::snapshots::Snapshots;
@@ -23,6 +24,15 @@ const SMALL_COMMIT_BYTES: usize = 256 << 10;
 /// Each commit is checksummed and written by a task of its own, so a device has work while the next
 /// is laid out and the last one settled.
 const COMMITS_PER_DEVICE: usize = 3;
+
+/// What the next commit is to hold, before it has room in the log.
+struct TakenBatch {
+    from: u64,
+    values: Vec<OutgoingValue>,
+    /// The keys that are due a new record.
+    slots: Vec<Slot>,
+    bytes: usize,
+}
 
 /// Values and new records on their way to the disk.
 struct WriteBatch {
@@ -92,14 +102,20 @@ impl Writer {
             // time.
             let at_once =
                 if relabels > 0 { 0 } else { COMMITS_PER_DEVICE * disk.classes().all().len() };
-            if commits.len() >= at_once.max(1) {
+            let is_busy = commits.len() >= at_once.max(1);
+            // A full batch is taken ahead of its turn, so that the disk does not wait for snapshots.
+            if is_busy && (relabels > 0 || bytes < self.batch_bytes) {
                 commits.join_next().await;
                 continue;
             }
             if bytes < self.batch_bytes && disk.flushes.receiver_count() == 0 {
                 let _ = tokio::time::timeout(LINGER, disk.hurry.notified()).await;
             }
-            let Some(batch) = self.begin_batch(commits.is_empty()).await else { continue };
+            let Some(taken) = self.take_batch(commits.is_empty()) else { continue };
+            if is_busy {
+                commits.join_next().await;
+            }
+            let batch = self.lay_out(taken).await;
             match batch.relabels.is_empty() {
                 true => drop(commits.spawn(self.clone().finish_batch(batch))),
                 false => self.clone().finish_batch(batch).await,
@@ -108,33 +124,40 @@ impl Writer {
         }
     }
 
-    async fn begin_batch(&self, with_relabels: bool) -> Option<WriteBatch> {
-        let disk = &self.disk;
-        let mut allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
-        let devices_up = disk.classes().all().len();
+    fn take_batch(&self, with_relabels: bool) -> Option<TakenBatch> {
         // A small disk would have to be emptied for a large commit.
-        let limit_bytes = MAX_COMMIT_BYTES.min(disk.measure() / 16);
-        let (from, (mut values, bytes), (slots, label_bytes)) = {
-            let mut index = disk.index();
-            let from = index.first_waiting()?;
-            index.backlog_mut().begin_batch(from);
-            let taken = OutgoingValue::take(&mut index, limit_bytes);
-            (from, taken, if with_relabels { Relabel::due(&index) } else { Default::default() })
-        };
+        let limit_bytes = MAX_COMMIT_BYTES.min(self.disk.measure() / 16);
+        let mut index = self.disk.index();
+        let from = index.first_waiting()?;
+        index.backlog_mut().begin_batch(from);
+        let (mut values, value_bytes) = OutgoingValue::take(&mut index, limit_bytes);
+        let (slots, label_bytes) =
+            if with_relabels { Relabel::due(&index) } else { Default::default() };
+        drop(index);
         if values.iter().any(|one| one.value.heap().is_untrusted()) {
-            // The log is not held up by the copying.
-            drop(allocator);
             let of_tenants = values.iter_mut().filter(|one| one.value.heap().is_untrusted());
             tokio::task::block_in_place(|| {
                 of_tenants.for_each(|one| one.snapshot = Some(self.snapshots.of(&one.value)));
             });
-            allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
         }
         // Sorted so that small values share pages, and adjacent records share a namespace's name.
         values
             .sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));
-        let group =
-            allocator.allot(bytes + label_bytes, WriteClass::Values, ReclaimFor::Values).await;
+        Some(TakenBatch { from, values, slots, bytes: value_bytes + label_bytes })
+    }
+
+    async fn lay_out(&self, TakenBatch { from, values, slots, bytes }: TakenBatch) -> WriteBatch {
+        let disk = &self.disk;
+        let mut allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
+        let devices_up = disk.classes().all().len();
+        let group = loop {
+            let cleaners = CleanerWatch::new(&allocator);
+            let group = allocator.allot(bytes, WriteClass::Values, ReclaimFor::Values).await;
+            if !cleaners.may_mend(&group) {
+                break group;
+            }
+            allocator = cleaners.wait(allocator).await;
+        };
         // Relabels are taken only now, since making room may move their values.
         let relabels = Relabel::take(&mut disk.index(), &slots);
         let fill = |commit: &mut Commit<'_>| {
@@ -143,7 +166,7 @@ impl Writer {
             placed
         };
         let commit = group.map(|group| allocator.lay_out(&group, WriteClass::Values, fill));
-        Some(WriteBatch { from, values, relabels, devices_up, commit })
+        WriteBatch { from, values, relabels, devices_up, commit }
     }
 
     async fn finish_batch(
