@@ -48,8 +48,13 @@ impl Route {
                 }
             }
         }
-        route.by_position = (0..route.legs.len()).collect();
-        route.by_position.sort_by_key(|&at| (route.legs[at].place, route.legs[at].blocks.start));
+        let Self { legs, by_position, .. } = &mut route;
+        by_position.extend(0..legs.len());
+        by_position.sort_by_key(|&at| (legs[at].place, legs[at].blocks.start));
+        // A leg that lies within another would hide the rest of that from a search.
+        by_position.dedup_by(|&mut next, &mut kept| {
+            legs[next].place == legs[kept].place && legs[next].blocks.end <= legs[kept].blocks.end
+        });
         route
     }
 

@@ -75,6 +75,14 @@ fn tensors_that_cannot_be_so_void_the_header() {
 }
 
 #[test]
+fn every_block_is_on_the_route_though_a_small_tensor_shares_one_with_a_later_layer() {
+    let found =
+        [tensor("a.2", 0..1), tensor("a.1", 0..4), tensor("a.3", 3..4), tensor("a.1.b", 4..9)];
+    let route = order::route([(0, &found[..])].into_iter());
+    assert!((0..9).all(|block| route.find(0, block).is_some()) && route.find(0, 9).is_none());
+}
+
+#[test]
 fn names_are_ranked_as_their_models_run() {
     for names in [
         &["model.embed_tokens.weight", "model.layers.2.w", "model.layers.10.w", "lm_head.weight"][..],
