@@ -35,6 +35,8 @@ pub struct Putting {
     /// How many keys have their outcome. `planned` are the next.
     done: usize,
     planned: Vec<PutPlan>,
+    /// The bytes of the planned values, unless one of their keys is there already.
+    growth_bytes: Option<usize>,
     /// A chain has lost a key, so the rest would be useless.
     is_broken: bool,
     room_wait: RoomWait,
@@ -52,6 +54,7 @@ impl Putting {
             heap,
             done: 0,
             planned,
+            growth_bytes: None,
             is_broken: false,
             room_wait,
             present_elsewhere,
@@ -110,6 +113,18 @@ impl Putting {
         self.planned.iter_mut().filter_map(draft)
     }
 
+    /// Makes room in a tenant's budget while its client copies, or publishing would have to.
+    pub fn evict_ahead(&mut self) {
+        let Some(bytes) = self.growth_bytes.take().filter(|_| self.heap.is_untrusted()) else {
+            return;
+        };
+        let (mut index, now) = (self.kv.index(), Now::read());
+        let spared = [None, self.parent(&index, now).slot()];
+        let chained_keys = if self.request.chain { self.done } else { 0 };
+        let home = index.home_of(&self.request.batch.namespace);
+        index.evict_ahead(home, bytes, Need { now, spared, chained_keys });
+    }
+
     /// Frees the room of the last plan, which the client has not been given.
     pub fn take_step_back(&mut self) {
         self.planned.clear();
@@ -146,10 +161,12 @@ impl Putting {
         self.is_broken |= !Arc::ptr_eq(index.heap_at(home), heap);
         let (mut parent, mut planned_bytes) = (self.parent(&index, now).slot(), 0);
         index.end_holds_up_to(parent);
+        let mut is_all_new = true;
         for position in (self.done..request.lengths.len()).take(KEYS_PER_STEP) {
             let namespace = index.namespace(&request.batch.namespace);
             let existing = index.find(namespace, request.batch.key(position), now);
             let room_bytes = Heap::room_for(request.lengths[position]);
+            is_all_new &= existing.is_none();
             if self.is_broken {
                 self.planned.push(PutPlan::Skip(PutOutcome::NoRoom));
             } else if let Some(slot) = existing.filter(|_| request.if_absent) {
@@ -180,6 +197,7 @@ impl Putting {
                 planned_bytes += room_bytes;
             }
         }
+        self.growth_bytes = Some(planned_bytes).filter(|&bytes| bytes > 0 && is_all_new);
         Ok(())
     }
 

@@ -107,6 +107,7 @@ impl Session<'_> {
             while let Some(answer) = response {
                 response = self.deliver(answer).await?;
             }
+            self.batches.kv.work_ahead();
         }
     }
 

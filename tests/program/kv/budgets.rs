@@ -29,6 +29,22 @@ fn a_directory_that_is_large_enough_to_be_cleaned_ahead_loses_no_value_that_fits
     }
 }
 
+/// The writer and the cleaner each move one end of a value, and only the first move can count.
+#[test]
+fn a_flush_finds_room_while_values_that_span_segments_are_moved() {
+    let (world, kv) = served(&["--memory", "256M", "--disk", "560M"]);
+    let (mut random, bytes) = (fastrand::Rng::with_seed(1), vec![7; 17 * MIB]);
+    for step in 0..240 {
+        let len = if step % 2 == 0 { 16 * MIB } else { random.usize(MIB..3 * MIB) };
+        kv.put(format!("lasting-{step}"), &bytes[..len]).unwrap();
+        kv.put(format!("brief-{}", step % 8), &bytes[..random.usize(12 * MIB..17 * MIB)]).unwrap();
+        if step % 6 == 5 {
+            kv.flush().unwrap();
+        }
+    }
+    assert!(world.stat("/kv/rewritten_bytes") > 50 * MIB);
+}
+
 #[test]
 fn loading_a_model_larger_than_memory_and_disk_flushes_no_hot_value() {
     for (disk, count) in [("0", 56), ("60M", 56), ("160M", 110)] {

@@ -37,6 +37,20 @@ fn a_tenant_evicts_only_its_own_values_and_stays_within_its_budgets() {
 }
 
 #[test]
+fn a_full_budget_makes_room_while_the_client_copies_but_not_for_a_value_that_replaces_one() {
+    let world = served();
+    let kv = add(&world, "a", &["--disk", "64M"]);
+    fill(&kv, 0..64, MIB);
+    let mut client = Stepper::connect_as_tenant(&socket_of(&world, "a"));
+    for (key, evictions) in [("key-63", 0), ("new", 1)] {
+        client.begin_put(key, MIB);
+        eventually("room has been made", || world.stat("/kv/evictions") == evictions);
+        client.ask(&KvRequest::Next);
+        assert_eq!((world.stat("/kv/keys"), world.stat("/kv/evictions")), (64, evictions));
+    }
+}
+
+#[test]
 fn a_smaller_budget_evicts_at_once_and_one_with_a_disk_saves_what_memory_has() {
     let world = served();
     let kv = add(&world, "a", &["--memory", "64M", "--disk", "0"]);

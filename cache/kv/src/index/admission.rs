@@ -116,6 +116,14 @@ impl KeyIndex {
         fits
     }
 
+    /// Evicts what a tenant's new values of `bytes` will displace, up to a small part of its budget.
+    /// For more, the policy might have given up some of those values themselves.
+    pub(crate) fn evict_ahead(&mut self, home: AccountId, bytes: usize, need: Need) {
+        if let Some(budget) = &self.table.namespaces.accounts[home].budget {
+            self.fit_budget(home, None, [0, bytes.min(self.capacity_of(budget) / 32)], need);
+        }
+    }
+
     /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.
     pub(super) fn fit_quota(
         &mut self,

@@ -24,6 +24,8 @@ pub struct KeyTable {
     free: Vec<Slot>,
     shards: Vec<HashTable<HashBucket>>,
     keys: Keys,
+    /// The key that came last, with its fingerprint. A put needs that again, and a tenant's is slow.
+    newest: Option<(Slot, u64)>,
 }
 
 /// A bucket keeps bits of the fingerprint, so that a table can grow without visiting any key.
@@ -54,6 +56,7 @@ impl Default for KeyTable {
             free: Vec::new(),
             shards: vec![HashTable::new(); SHARDS],
             keys: Keys::default(),
+            newest: None,
         }
     }
 }
@@ -81,7 +84,10 @@ impl KeyTable {
     }
 
     pub fn fingerprint_of(&self, slot: Slot) -> u64 {
-        fingerprint(self.namespaces[self[slot].namespace].seed, self.key(slot))
+        match self.newest {
+            Some((newest, hash)) if newest == slot => hash,
+            _ => fingerprint(self.namespaces[self[slot].namespace].seed, self.key(slot)),
+        }
     }
 
     pub fn find(&self, namespace: Group, key: &[u8]) -> Option<Slot> {
@@ -154,6 +160,7 @@ impl KeyTable {
     /// Returns the key's fingerprint.
     fn remove_bucket(&mut self, slot: Slot) -> u64 {
         let hash = self.fingerprint_of(slot);
+        self.newest = None;
         let (shard, tag) = split(hash);
         if let Ok(found) = self.shards[shard].find_entry(spread(tag), |one| one.slot == slot) {
             found.remove();
@@ -172,7 +179,7 @@ impl KeyTable {
         let account = self.account_mut(slot);
         account.keys += 1;
         account.index_bytes += index_charge(key.len());
-        (slot, fingerprint(self.namespaces[namespace].seed, key))
+        *self.newest.insert((slot, fingerprint(self.namespaces[namespace].seed, key)))
     }
 
     /// Builds the hash tables from each slot's fingerprint and sequence. Going a shard at a time

@@ -64,6 +64,13 @@ impl KvSession {
         }
     }
 
+    /// Does what need not wait for the client, once that has been given a step.
+    pub fn work_ahead(&mut self) {
+        if let Some(Underway::Put(putting, _)) = &mut self.underway {
+            putting.evict_ahead();
+        }
+    }
+
     /// Frees what the batch holds beyond its last step.
     pub fn drop_read_ahead(&mut self) {
         if let Some(Underway::Get(getting)) = &mut self.underway {
