@@ -138,7 +138,7 @@ impl<'a> GpuDirect<'a> {
         let Ok(_entered) = self.gpu.enter() else { return false };
         let Some(file) = CuFileHandle::new(self.library, file) else { return false };
         // SAFETY: the caller has vouched for the stream. cuFile's reads are in no stream's order.
-        if unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.memory.stream)) }.is_err() {
+        if unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.memory.stream())) }.is_err() {
             return false;
         }
         let (next, has_failed) = (AtomicUsize::new(0), AtomicBool::new(false));

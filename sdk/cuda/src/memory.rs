@@ -4,9 +4,13 @@
 use std::ffi::c_void;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::thread::{ThreadId, current};
 
 use super::driver::{CudaDriver, Gpu};
 use super::sys::cuda::CUstream;
+
+/// The handle by which each thread means its own default stream.
+const CU_STREAM_PER_THREAD: usize = 2;
 
 struct DevicePart {
     address: u64,
@@ -18,11 +22,13 @@ struct DevicePart {
 pub struct CudaMemory {
     /// The GPU that holds the buffers, or `None` if they have no bytes.
     pub(super) gpu: Option<&'static Gpu>,
-    pub(super) stream: CUstream,
+    stream: CUstream,
+    /// The thread that named the stream.
+    thread: ThreadId,
     buffers: Vec<Vec<DevicePart>>,
 }
 
-// SAFETY: a stream's handle belongs to no thread.
+// SAFETY: `stream` gives a handle that is right on any thread.
 unsafe impl Send for CudaMemory {}
 // SAFETY: as for `Send`, and the driver's calls are thread-safe.
 unsafe impl Sync for CudaMemory {}
@@ -43,7 +49,7 @@ impl CudaMemory {
         buffers: impl IntoIterator<Item = impl IntoIterator<Item = (u64, usize)>>,
         stream: *mut c_void,
     ) -> io::Result<Self> {
-        let mut memory = Self { gpu: None, stream, buffers: Vec::new() };
+        let mut memory = Self { gpu: None, stream, thread: current().id(), buffers: Vec::new() };
         let (driver, mut ordinal) = (CudaDriver::get()?, None);
         for buffer in buffers {
             let (mut parts, mut start) = (Vec::new(), 0usize);
@@ -64,6 +70,14 @@ impl CudaMemory {
         }
         memory.gpu = ordinal.map(|ordinal| driver.gpu(ordinal)).transpose()?;
         Ok(memory)
+    }
+
+    /// The stream that a call must wait for. One thread cannot name another's default stream, but
+    /// the legacy default stream waits for those of all threads.
+    pub(super) fn stream(&self) -> CUstream {
+        let is_foreign =
+            self.stream.addr() == CU_STREAM_PER_THREAD && self.thread != current().id();
+        if is_foreign { std::ptr::null_mut() } else { self.stream }
     }
 
     #[doc(hidden)]

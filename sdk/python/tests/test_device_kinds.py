@@ -49,6 +49,23 @@ def test_a_queue_takes_cuda_arrays_and_keeps_them_alive(cuda, kv):
     assert cuda.read(buffer) == b"value"
 
 
+def test_an_array_that_names_no_stream_is_asked_to_finish_first(cuda, kv):
+    array = cuda.buffer(b"old!")
+    cuda.write_later(array, b"new!")
+    del array.__cuda_array_interface__["stream"]
+    array.__dlpack__ = lambda stream: stream == 1 and cuda.read(array)
+    kv.put("key", array)
+    assert kv.get("key") == b"new!"
+
+
+def test_the_per_thread_stream_never_reaches_the_thread_of_a_queue(cuda, kv):
+    array = cuda.buffer(b"value")
+    array.__cuda_array_interface__["stream"] = 2
+    with kv.queue(1) as queue:
+        queue.submit_put(["key"], [array])
+    assert kv.get("key") == b"value"
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

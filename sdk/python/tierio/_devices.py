@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._errors import InvalidArgument
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from ._staging import TorchMemory
 
 _CPU = "the CPU"
+_DLPACK_DEFAULT_STREAM = 1
 
 
 class CudaMemory(NamedTuple):
@@ -69,7 +71,12 @@ def _of_cuda_arrays(lists: list[list[Any]], is_written: bool) -> CudaMemory:
     if len(streams) > 1:
         raise InvalidArgument("the CUDA arrays of one call must name one stream")
     ranges = [[_range_of(array, is_written) for array in one] for one in described]
-    return CudaMemory(ranges, streams.pop() if streams else 0, lists)
+    stream = streams.pop() if streams else 0
+    for part, array in zip(chain(*lists), chain(*described), strict=True):
+        # JAX names no stream, even for an array that it still computes. An export makes ours wait.
+        if array.get("stream") is None and hasattr(part, "__dlpack__"):
+            part.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
+    return CudaMemory(ranges, stream, lists)
 
 
 def _range_of(array: dict[str, Any], is_written: bool) -> tuple[int, int]:
