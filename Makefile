@@ -23,7 +23,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
 .PHONY: test-ceph test-old-kernel test-kubernetes test-packaging release-check check-aarch64 soak dist deb
-.PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors
+.PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-gpu
 .PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python release-build
 
 test: test-rust $(if $(ONLY),,test-python)
@@ -120,6 +120,9 @@ bench-frameworks: frameworks-package
 bench-vllm: frameworks-package
 	$(AS_ROOT) env PYTHONPATH=$(FRAMEWORKS)/oldest:$(CURDIR) $(FRAMEWORKS)/python/bin/python \
 		-m benches.frameworks --parts vllm-first-token vllm-ready $(BENCH)
+
+bench-gpu: package
+	$(VENV)/bin/python -m benches.gpu $(BENCH)
 
 bench-tensors: package $(RUNAI)
 	PYTHONPATH=$(dir $(RUNAI)) $(VENV)/bin/python -m benches.tensors $(BENCH)
