@@ -10,7 +10,7 @@ use tierio_local::wire::kv::{PutOutcome, PutRequest, Refusal};
 use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Slot;
 
-use crate::index::{Flag, KeyIndex, Lack, Need, Now, Parent, too_many_namespaces};
+use crate::index::{Flag, KeyIndex, Lack, Need, Now, Parent, charge, too_many_namespaces};
 use crate::memory::RoomWait;
 use crate::{KEYS_PER_STEP, Kv, window_bytes};
 
@@ -35,7 +35,7 @@ pub struct Putting {
     /// How many keys have their outcome. `planned` are the next.
     done: usize,
     planned: Vec<PutPlan>,
-    /// The bytes of the planned values, unless one of their keys is there already.
+    /// What the planned values will be charged, unless one of their keys is there already.
     growth_bytes: Option<usize>,
     /// A chain has lost a key, so the rest would be useless.
     is_broken: bool,
@@ -119,10 +119,13 @@ impl Putting {
             return;
         };
         let (mut index, now) = (self.kv.index(), Now::read());
-        let spared = [None, self.parent(&index, now).slot()];
+        let parent = self.parent(&index, now);
         let chained_keys = if self.request.chain { self.done } else { 0 };
-        let home = index.home_of(&self.request.batch.namespace);
-        index.evict_ahead(home, bytes, Need { now, spared, chained_keys });
+        // Orphans displace one another.
+        if parent != Parent::Lost {
+            let need = Need { now, spared: [None, parent.slot()], chained_keys };
+            index.evict_ahead(&self.request.batch.namespace, bytes, need);
+        }
     }
 
     /// Frees the room of the last plan, which the client has not been given.
@@ -161,7 +164,7 @@ impl Putting {
         self.is_broken |= !Arc::ptr_eq(index.heap_at(home), heap);
         let (mut parent, mut planned_bytes) = (self.parent(&index, now).slot(), 0);
         index.end_holds_up_to(parent);
-        let mut is_all_new = true;
+        let (mut is_all_new, mut charged_bytes) = (true, 0);
         for position in (self.done..request.lengths.len()).take(KEYS_PER_STEP) {
             let namespace = index.namespace(&request.batch.namespace);
             let existing = index.find(namespace, request.batch.key(position), now);
@@ -195,9 +198,10 @@ impl Putting {
                     Err(_) => break,
                 }
                 planned_bytes += room_bytes;
+                charged_bytes += charge(request.lengths[position]);
             }
         }
-        self.growth_bytes = Some(planned_bytes).filter(|&bytes| bytes > 0 && is_all_new);
+        self.growth_bytes = Some(charged_bytes).filter(|&bytes| bytes > 0 && is_all_new);
         Ok(())
     }
 

@@ -51,6 +51,17 @@ fn a_full_budget_makes_room_while_the_client_copies_but_not_for_a_value_that_rep
 }
 
 #[test]
+fn a_namespace_at_its_quota_takes_no_room_from_another_in_a_full_budget() {
+    let world = served();
+    let capped = add(&world, "a", &["--disk", "64M"]);
+    let other = connect(&world, "a").unwrap().kv("other").unwrap();
+    capped.set_quota(Some(4 << 20)).unwrap();
+    fill(&other, 0..60, MIB);
+    fill(&capped, 0..20, MIB);
+    assert_eq!((hits(&other, 0..60, MIB), hits(&capped, 0..20, MIB)), (60, 4));
+}
+
+#[test]
 fn a_smaller_budget_evicts_at_once_and_one_with_a_disk_saves_what_memory_has() {
     let world = served();
     let kv = add(&world, "a", &["--memory", "64M", "--disk", "0"]);

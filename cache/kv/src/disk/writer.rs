@@ -25,15 +25,6 @@ const SMALL_COMMIT_BYTES: usize = 256 << 10;
 /// is laid out and the last one settled.
 const COMMITS_PER_DEVICE: usize = 3;
 
-/// What the next commit is to hold, before it has room in the log.
-struct TakenBatch {
-    from: u64,
-    values: Vec<OutgoingValue>,
-    /// The keys that are due a new record.
-    slots: Vec<Slot>,
-    bytes: usize,
-}
-
 /// Values and new records on their way to the disk.
 struct WriteBatch {
     /// The lowest serial in the batch.
@@ -102,20 +93,14 @@ impl Writer {
             // time.
             let at_once =
                 if relabels > 0 { 0 } else { COMMITS_PER_DEVICE * disk.classes().all().len() };
-            let is_busy = commits.len() >= at_once.max(1);
-            // A full batch is taken ahead of its turn, so that the disk does not wait for snapshots.
-            if is_busy && (relabels > 0 || bytes < self.batch_bytes) {
+            if commits.len() >= at_once.max(1) {
                 commits.join_next().await;
                 continue;
             }
             if bytes < self.batch_bytes && disk.flushes.receiver_count() == 0 {
                 let _ = tokio::time::timeout(LINGER, disk.hurry.notified()).await;
             }
-            let Some(taken) = self.take_batch(commits.is_empty()) else { continue };
-            if is_busy {
-                commits.join_next().await;
-            }
-            let batch = self.lay_out(taken).await;
+            let Some(batch) = self.begin_batch(commits.is_empty()).await else { continue };
             match batch.relabels.is_empty() {
                 true => drop(commits.spawn(self.clone().finish_batch(batch))),
                 false => self.clone().finish_batch(batch).await,
@@ -124,32 +109,32 @@ impl Writer {
         }
     }
 
-    fn take_batch(&self, with_relabels: bool) -> Option<TakenBatch> {
+    async fn begin_batch(&self, with_relabels: bool) -> Option<WriteBatch> {
+        let disk = &self.disk;
+        let mut allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
+        let devices_up = disk.classes().all().len();
         // A small disk would have to be emptied for a large commit.
-        let limit_bytes = MAX_COMMIT_BYTES.min(self.disk.measure() / 16);
-        let mut index = self.disk.index();
-        let from = index.first_waiting()?;
-        index.backlog_mut().begin_batch(from);
-        let (mut values, value_bytes) = OutgoingValue::take(&mut index, limit_bytes);
-        let (slots, label_bytes) =
-            if with_relabels { Relabel::due(&index) } else { Default::default() };
-        drop(index);
+        let limit_bytes = MAX_COMMIT_BYTES.min(disk.measure() / 16);
+        let (from, (mut values, bytes), (slots, label_bytes)) = {
+            let mut index = disk.index();
+            let from = index.first_waiting()?;
+            index.backlog_mut().begin_batch(from);
+            let taken = OutgoingValue::take(&mut index, limit_bytes);
+            (from, taken, if with_relabels { Relabel::due(&index) } else { Default::default() })
+        };
         if values.iter().any(|one| one.value.heap().is_untrusted()) {
+            // The log is not held up by the copying.
+            drop(allocator);
             let of_tenants = values.iter_mut().filter(|one| one.value.heap().is_untrusted());
             tokio::task::block_in_place(|| {
                 of_tenants.for_each(|one| one.snapshot = Some(self.snapshots.of(&one.value)));
             });
+            allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
         }
         // Sorted so that small values share pages, and adjacent records share a namespace's name.
         values
             .sort_by_key(|one| (one.value.bytes() > MAX_SMALL_BYTES, one.label.namespace.clone()));
-        Some(TakenBatch { from, values, slots, bytes: value_bytes + label_bytes })
-    }
-
-    async fn lay_out(&self, TakenBatch { from, values, slots, bytes }: TakenBatch) -> WriteBatch {
-        let disk = &self.disk;
-        let mut allocator = Cleaner::allocator_with_room(disk, ReclaimFor::Values).await;
-        let devices_up = disk.classes().all().len();
+        let bytes = bytes + label_bytes;
         let group = loop {
             let cleaners = CleanerWatch::new(&allocator);
             let group = allocator.allot(bytes, WriteClass::Values, ReclaimFor::Values).await;
@@ -166,7 +151,7 @@ impl Writer {
             placed
         };
         let commit = group.map(|group| allocator.lay_out(&group, WriteClass::Values, fill));
-        WriteBatch { from, values, relabels, devices_up, commit }
+        Some(WriteBatch { from, values, relabels, devices_up, commit })
     }
 
     async fn finish_batch(

@@ -116,11 +116,19 @@ impl KeyIndex {
         fits
     }
 
-    /// Evicts what a tenant's new values of `bytes` will displace, up to a small part of its budget.
-    /// For more, the policy might have given up some of those values themselves.
-    pub(crate) fn evict_ahead(&mut self, home: AccountId, bytes: usize, need: Need) {
-        if let Some(budget) = &self.table.namespaces.accounts[home].budget {
-            self.fit_budget(home, None, [0, bytes.min(self.capacity_of(budget) / 32)], need);
+    /// Evicts what a tenant's new values that are charged `bytes` will displace, up to a small part
+    /// of its budget. For more, the policy might have given up some of those values themselves.
+    pub(crate) fn evict_ahead(&mut self, name: &str, bytes: usize, need: Need) {
+        let (namespaces, home) = (&self.table.namespaces, self.home_of(name));
+        let account = &namespaces.accounts[home];
+        let Some(limit_bytes) = account.budget.as_ref().map(|it| self.capacity_of(it)) else {
+            return;
+        };
+        // A quota may free the room from its own namespace, and pins may have the put refused.
+        let has_quota =
+            namespaces.find(name).is_some_and(|id| namespaces[id].quota_bytes.is_some());
+        if !has_quota && account.pinned_charge + bytes <= limit_bytes {
+            self.fit_budget(home, None, [0, bytes.min(limit_bytes / 32)], need);
         }
     }
 

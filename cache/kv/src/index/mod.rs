@@ -41,7 +41,7 @@ use tierio_types::version::KvVersion;
 
 use crate::mounts::MountedNamespaces;
 use crate::watches::LossWatches;
-use accounts::charge;
+pub use accounts::charge;
 pub use accounts::{AccountId, Budget, MAX_TENANTS, OWNER};
 pub use admission::Parent;
 use backlog::Backlog;
