@@ -138,7 +138,13 @@ impl<'a> GpuDirect<'a> {
         let Ok(_entered) = self.gpu.enter() else { return false };
         let Some(file) = CuFileHandle::new(self.library, file) else { return false };
         // SAFETY: the caller has vouched for the stream. cuFile's reads are in no stream's order.
-        if unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.memory.stream())) }.is_err() {
+        let waited = unsafe {
+            match self.memory.mark {
+                Some(mark) => call!(self.gpu.driver, cuEventSynchronize(mark)),
+                None => call!(self.gpu.driver, cuStreamSynchronize(self.memory.stream())),
+            }
+        };
+        if waited.is_err() {
             return false;
         }
         let (next, has_failed) = (AtomicUsize::new(0), AtomicBool::new(false));

@@ -6,8 +6,8 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::thread::{ThreadId, current};
 
-use super::driver::{CudaDriver, Gpu};
-use super::sys::cuda::CUstream;
+use super::driver::{CudaDriver, Gpu, call};
+use super::sys::cuda::{CU_EVENT_DISABLE_TIMING, CUevent, CUstream};
 
 /// The handle by which each thread means its own default stream.
 const CU_STREAM_PER_THREAD: usize = 2;
@@ -25,6 +25,8 @@ pub struct CudaMemory {
     stream: CUstream,
     /// The thread that named the stream.
     thread: ThreadId,
+    /// The event that stands in for the stream, once that has been [marked](Self::mark_stream).
+    pub(super) mark: Option<CUevent>,
     buffers: Vec<Vec<DevicePart>>,
 }
 
@@ -32,6 +34,15 @@ pub struct CudaMemory {
 unsafe impl Send for CudaMemory {}
 // SAFETY: as for `Send`, and the driver's calls are thread-safe.
 unsafe impl Sync for CudaMemory {}
+
+impl Drop for CudaMemory {
+    fn drop(&mut self) {
+        if let Some((gpu, mark)) = self.gpu.zip(self.mark) {
+            // SAFETY: the event is ours, and is released once.
+            unsafe { (gpu.driver.library.cuEventDestroy_v2)(mark) };
+        }
+    }
+}
 
 fn invalid(message: String) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, message)
@@ -49,7 +60,8 @@ impl CudaMemory {
         buffers: impl IntoIterator<Item = impl IntoIterator<Item = (u64, usize)>>,
         stream: *mut c_void,
     ) -> io::Result<Self> {
-        let mut memory = Self { gpu: None, stream, thread: current().id(), buffers: Vec::new() };
+        let mut memory =
+            Self { gpu: None, stream, thread: current().id(), mark: None, buffers: Vec::new() };
         let (driver, mut ordinal) = (CudaDriver::get()?, None);
         for buffer in buffers {
             let (mut parts, mut start) = (Vec::new(), 0usize);
@@ -78,6 +90,19 @@ impl CudaMemory {
         let is_foreign =
             self.stream.addr() == CU_STREAM_PER_THREAD && self.thread != current().id();
         if is_foreign { std::ptr::null_mut() } else { self.stream }
+    }
+
+    /// Has calls wait only for what is on the stream now. The stream may be destroyed after this.
+    #[doc(hidden)]
+    pub fn mark_stream(&mut self) -> io::Result<()> {
+        let Some(gpu) = self.gpu.filter(|_| self.mark.is_none()) else { return Ok(()) };
+        let (_entered, mut event) = (gpu.enter()?, std::ptr::null_mut());
+        // SAFETY: it writes one handle, and the caller has vouched for the stream.
+        unsafe {
+            call!(gpu.driver, cuEventCreate(&raw mut event, CU_EVENT_DISABLE_TIMING))?;
+            self.mark = Some(event);
+            call!(gpu.driver, cuEventRecord(event, self.stream()))
+        }
     }
 
     #[doc(hidden)]

@@ -33,8 +33,10 @@ impl<'a> Transfer<'a> {
         let DoubleBuffer { stream, caller_done, .. } = *transfer.pinned();
         // SAFETY: the handles are ours, but for the stream that the caller has vouched for.
         unsafe {
-            call!(driver, cuEventRecord(caller_done, memory.stream()))?;
-            call!(driver, cuStreamWaitEvent(stream, caller_done, 0))?;
+            if memory.mark.is_none() {
+                call!(driver, cuEventRecord(caller_done, memory.stream()))?;
+            }
+            call!(driver, cuStreamWaitEvent(stream, memory.mark.unwrap_or(caller_done), 0))?;
         }
         Ok(transfer)
     }

@@ -48,9 +48,9 @@ impl PyKvCall {
         Ok(Self::Get { keys, buffers, offsets, is_direct })
     }
 
-    pub fn check_for_queue(&self) -> PyResult<()> {
+    pub fn prepare_for_queue(&mut self) -> PyResult<()> {
         match self {
-            Self::Put(_, buffers, _) | Self::Get { buffers, .. } => buffers.check_for_queue(),
+            Self::Put(_, buffers, _) | Self::Get { buffers, .. } => buffers.prepare_for_queue(),
             _ => Ok(()),
         }
     }

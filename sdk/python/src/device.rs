@@ -35,9 +35,12 @@ impl CallBuffers {
     }
 
     /// Refuses buffers that torch copies, since that needs the GIL and a queue's threads never take
-    /// it.
-    pub fn check_for_queue(&self) -> PyResult<()> {
+    /// it. Nothing keeps a CUDA array's stream until its turn, so that is marked now.
+    pub fn prepare_for_queue(&mut self) -> PyResult<()> {
         match self {
+            Self::Device(DeviceBuffers::Cuda(memory, _)) => {
+                memory.mark_stream().map_err(|error| exception(tierio_sdk::Error::of_device(error)))
+            }
             Self::Device(DeviceBuffers::Torch(_)) => Err(InvalidArgument::new_err(
                 "a queue takes buffers on the CPU or on CUDA; make the blocking call on a thread",
             )),
@@ -66,7 +69,7 @@ impl DeviceBuffers {
             return Ok(Self::Torch(TorchMemory { object: described.unbind(), lengths }));
         }
         let (parts, stream, owners): (Vec<Vec<(u64, usize)>>, usize, _) = described.extract()?;
-        // SAFETY: the owners keep the parts, and name a stream that outlives them.
+        // SAFETY: the owners keep the parts. The stream lasts until the call returns or is queued.
         let memory =
             unsafe { CudaMemory::from_raw(parts, std::ptr::without_provenance_mut(stream)) };
         Ok(Self::Cuda(

@@ -60,7 +60,7 @@ impl PyQueue {
     }
 
     fn submit(&self, mut call: PyKvCall) -> PyResult<Ticket> {
-        call.check_for_queue()?;
+        call.prepare_for_queue()?;
         let lacking = || InvalidArgument::new_err("the queue has no namespace; use `kv.queue()`");
         let (kv, is_flush) =
             (self.kv.clone().ok_or_else(lacking)?, matches!(call, PyKvCall::Flush));
@@ -73,7 +73,7 @@ impl PyQueue {
     }
 
     fn submit_transfer(&self, file: &PyFile, mut transfer: FileTransfer) -> PyResult<Ticket> {
-        transfer.buffers.check_for_queue()?;
+        transfer.buffers.prepare_for_queue()?;
         let (file, cancel) = (file.opened()?, self.cancel.clone());
         let run = move || -> Finished {
             let answer = cancel.during(|| transfer.run(&file));

@@ -62,6 +62,30 @@ def test_a_put_waits_for_the_stream_that_a_cupy_array_names(kv, stream, is_queue
             assert kv.get("key") == bytes([byte]) * 1000
 
 
+def test_a_queued_put_outlives_the_stream_of_its_array(kv):
+    cupy = pytest.importorskip("cupy")
+    with kv.queue(1) as queue:
+        for byte in range(8):
+            with cupy.cuda.Stream(non_blocking=True):
+                array, busy = cupy.zeros(1000, "u1"), cupy.ones((4096, 4096), "f4")
+                for _ in range(20):
+                    busy = busy @ busy
+                array.fill(byte)
+                queue.submit_put([str(byte)], [array])
+    assert [kv.get(str(byte)) for byte in range(8)] == [bytes([byte]) * 1000 for byte in range(8)]
+
+
+def test_a_queued_put_keeps_an_array_that_jax_deletes(kv, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    arrays = pytest.importorskip("jax.numpy")
+    with kv.queue(1) as queue:
+        for byte in range(12):
+            array = arrays.full(16 * MIB, byte, "u1")
+            queue.submit_put([str(byte)], [array])
+            array.delete()
+    assert [set(kv.get(str(byte))) for byte in range(12)] == [{byte} for byte in range(12)]
+
+
 @pytest.mark.parametrize("is_queued", [False, True])
 def test_a_put_waits_for_an_array_that_jax_still_computes(kv, is_queued, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -72,11 +72,14 @@ def _of_cuda_arrays(lists: list[list[Any]], is_written: bool) -> CudaMemory:
         raise InvalidArgument("the CUDA arrays of one call must name one stream")
     ranges = [[_range_of(array, is_written) for array in one] for one in described]
     stream = streams.pop() if streams else 0
-    for part, array in zip(chain(*lists), chain(*described), strict=True):
-        # JAX names no stream, even for an array that it still computes. An export makes ours wait.
-        if array.get("stream") is None and hasattr(part, "__dlpack__"):
-            part.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
-    return CudaMemory(ranges, stream, lists)
+    # JAX names no stream, even for an array that it still computes. An export makes ours wait, and
+    # keeps the memory if the array is deleted.
+    exports = [
+        part.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
+        for part, array in zip(chain(*lists), chain(*described), strict=True)
+        if array.get("stream") is None and hasattr(part, "__dlpack__")
+    ]
+    return CudaMemory(ranges, stream, (lists, exports))
 
 
 def _range_of(array: dict[str, Any], is_written: bool) -> tuple[int, int]:
