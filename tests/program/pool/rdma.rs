@@ -75,7 +75,9 @@ fn in_guest_files_and_values_cross_the_wire_in_their_lanes() {
     let bytes = cluster.bucket.put("file", 5 * MIB + 9000);
     let before = user.received_by(0);
     for node in cluster.iter() {
-        node.mount("s3://b", &[]);
+        // On a busy host, the emulated origin can take longer to answer than a mount waits.
+        let mount = || node.tierio(&["mount", "s3://b", "mnt"]).status().unwrap();
+        eventually("the bucket is mounted", || mount().success());
         assert_holds(&node.mnt.join("file"), &bytes);
     }
     assert_eq!(user.stat("/mounts/0/origin/fetched_bytes"), 0);
