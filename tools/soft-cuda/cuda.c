@@ -126,7 +126,13 @@ static int run(Stream *stream, size_t position) {
     return result;
 }
 
-static Stream *resolve(Stream *stream) { return stream ? stream : &default_streams[GPU]; }
+/* The handle 2 is each thread's own default stream. It is never freed, since events refer to it. */
+static Stream *resolve(Stream *stream) {
+    static _Thread_local Stream *own[GPUS];
+    if (stream != (Stream *)2) return stream ? stream : &default_streams[GPU];
+    if (!own[GPU]) (own[GPU] = calloc(1, sizeof(Stream)))->gpu = GPU;
+    return own[GPU];
+}
 
 static int copy(char *to, const char *from, const void *host, size_t len, Stream *stream) {
     if (!to || !from || !find(pinned, (Address)host, len)) return INVALID_VALUE;

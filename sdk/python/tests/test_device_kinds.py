@@ -58,12 +58,13 @@ def test_an_array_that_names_no_stream_is_asked_to_finish_first(cuda, kv):
     assert kv.get("key") == b"new!"
 
 
-def test_the_per_thread_stream_never_reaches_the_thread_of_a_queue(cuda, kv):
-    array = cuda.buffer(b"value")
-    array.__cuda_array_interface__["stream"] = 2
+def test_a_queue_waits_for_the_default_stream_of_the_thread_that_submits(cuda, kv):
+    cuda.stream.value = 2
+    array = cuda.buffer(b"old!")
+    cuda.write_later(array, b"new!")
     with kv.queue(1) as queue:
         queue.submit_put(["key"], [array])
-    assert kv.get("key") == b"value"
+    assert kv.get("key") == b"new!"
 
 
 @pytest.mark.parametrize(
