@@ -105,6 +105,35 @@ fn a_close_that_waits_for_the_origin_is_answered_by_the_successor() {
 }
 
 #[test]
+fn a_removal_or_rename_that_is_sent_again_spares_the_file_of_another_machine() {
+    for call in ["os.unlink, 'f'", "os.rename, 'f', 'g'"] {
+        for theirs in [None, Some(b"theirs")] {
+            let mounted = Mounted::new(Kind::BucketThrough, &[]);
+            let (bucket, outcome) = (&mounted.bucket, theirs.map_or("call", |_| "refused"));
+            let caller = mounted.until_pause(&format!(
+                "with open('f', 'w') as file: file.write('ours')
+call = lambda function, *names: function(*names)
+refused = lambda *arguments: fails(errno.EIO, *arguments)
+pause(); {outcome}({call})"
+            ));
+            let mut is_first = true;
+            bucket.server.misbehave(move |request| {
+                let stalls = request.method == "DELETE" && std::mem::take(&mut is_first);
+                stalls.then_some(Fault::Stall)
+            });
+            std::thread::scope(|scope| {
+                scope.spawn(|| resume(caller));
+                eventually("it deletes", || bucket.server.stalls() > 0);
+                theirs.inspect(|bytes| bucket.put_bytes("f", bytes.to_vec()));
+                mounted.world.crash();
+            });
+            assert_eq!(bucket.get("f"), theirs.map(|bytes| bytes.to_vec().into()), "{call}");
+            assert_eq!(bucket.get("g"), call.contains("'g'").then(|| b"ours".to_vec().into()));
+        }
+    }
+}
+
+#[test]
 fn a_file_whose_bytes_are_gone_fails_its_writer_and_keeps_its_old_content() {
     let mounted = Mounted::new(Kind::DirectoryBack, &[]);
     write(&mounted.world.root.join("origin/f"), b"old");

@@ -38,6 +38,7 @@ impl OriginFiles {
             .lock_current(Reach::Itself, || Ok([self.tree.lock().path_of(name)?]))
             .await?;
         self.view.link.check_name(&path)?;
+        self.tree.lock().interrupted_moves.remove(&path);
         Ok((turn, path))
     }
 
@@ -257,12 +258,33 @@ impl OriginFiles {
         }
     }
 
+    /// A removal or rename that is sent again after a crash must spare a file that another machine
+    /// has put at the name meanwhile. Whether the first attempt was made cannot be known then.
+    async fn spare_another_file(&self, name: Name<'_>) -> Result<()> {
+        let (meant, place) = {
+            let mut tree = self.tree.lock();
+            let path = tree.path_of(name)?;
+            let Some(meant) = tree.interrupted_moves.remove(&path) else { return Ok(()) };
+            let is_local = tree.names.get(&path).is_some_and(|it| it.is_local());
+            (meant, tree.queue.path_at_origin(&path).filter(|_| !is_local))
+        };
+        let Some(place) = place else { return Ok(()) };
+        match self.view.link.stat(&place).await? {
+            Some(there) if !self.tree.lock().is_as_known(&meant, &there) => {
+                let cause = "another machine has changed it while the node was restarting";
+                Err(tierio_types::error::Error::refused(Errno::IO, cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn announce_move(&self, from: &Path, to: Option<&Path>) -> Option<StashEntry> {
         let tree = self.tree.lock();
         MoveUnderWay::announce(&tree.stash, &tree.names, from, to)
     }
 
     pub(super) async fn remove_node(&self, name: Name<'_>) -> Result<()> {
+        self.spare_another_file(name).await?;
         self.save_if_linked(name).await?;
         let (_turn, [path]) =
             self.paths.lock_current(Reach::Tree, || Ok([self.tree.lock().path_of(name)?])).await?;
@@ -295,6 +317,7 @@ impl OriginFiles {
         to: Name<'_>,
         may_replace: bool,
     ) -> Result<()> {
+        self.spare_another_file(from).await?;
         self.save_if_linked(to).await?;
         let paths = || {
             let tree = self.tree.lock();
@@ -303,6 +326,7 @@ impl OriginFiles {
         let (_turn, [old, new], inode, replaced) = loop {
             let (turn, [old, new]) = self.paths.lock_current(Reach::Tree, paths).await?;
             self.view.link.check_name(&new)?;
+            self.tree.lock().interrupted_moves.remove(&new);
             let inode = self.inode_at(&old).await?.ok_or(Errno::NOENT)?;
             // The kernel has just looked the target up, but only an absent one was asked of the
             // origin.

@@ -91,6 +91,11 @@ impl<'a> Resumption<'a> {
         });
         let resumed = resumed.collect();
 
+        for (_, under_way) in &moves {
+            let file = inodes.get(&under_way.subject).filter(|it| it.shape == Shape::File);
+            let named = file.map(|file| (under_way.from.clone().into(), file.clone()));
+            files.tree.lock().interrupted_moves.extend(named);
+        }
         let moved = moves.iter().flat_map(|(_, it)| it.replaced.into_iter().chain([it.subject]));
         for key in moved.chain(changes.iter().map(|(_, change)| change.0)) {
             if let Some(inode) = inodes.get(&key) {
