@@ -59,7 +59,7 @@ impl StashedAttributes {
 #[derive(Serialize, Deserialize)]
 pub struct StashedEntry {
     kind: Kind,
-    size: u64,
+    pub size: u64,
     modified: Option<StashedTime>,
     access: Option<Access>,
     details: Option<(u64, u64, u32, [StashedTime; 2])>,

@@ -92,6 +92,12 @@ impl InheritedNames {
         }
     }
 
+    pub fn take_away(&mut self, key: u64, lost: &Path) {
+        if let Some((_, paths)) = self.0.get_mut(&key) {
+            paths.retain(|path| path != lost);
+        }
+    }
+
     /// Gives `named` the paths of the file with this key.
     pub fn restore<T: AsRef<Paths>>(&mut self, key: u64, named: &Arc<T>, names: &mut LiveNames<T>) {
         if let Some((entry, paths)) = self.0.remove(&key) {

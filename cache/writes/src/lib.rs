@@ -9,6 +9,7 @@
 //! within the same budgets as cached data. Start with the trait [`Store`], then the module
 //! `origin`.
 
+mod attempts;
 mod inherited_names;
 mod inodes;
 mod kv;
@@ -31,6 +32,7 @@ use tierio_staging::Staging;
 pub use tierio_staging::{Allocation, InheritedBytes, copy_open_bytes, holds_owed_files};
 use tierio_store::mirror::Mirrors;
 
+pub use attempts::{Attempt, Attempts};
 pub use inodes::{InodeId, number_for};
 pub use kv::KvFiles;
 pub use live_names::{LiveNames, Paths};

@@ -19,6 +19,7 @@ use tierio_types::entry::{Access, Kind};
 use tierio_types::error::Result;
 use tierio_types::xattrs::Xattrs;
 
+use crate::Attempt;
 use crate::inodes::InodeId;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -236,9 +237,15 @@ pub trait Store: Send + Sync {
 
     async fn link(&self, inode: InodeId, name: Name<'_>) -> Result<Found>;
 
-    async fn remove(&self, name: Name<'_>, is_directory: bool) -> Result<()>;
+    async fn remove(&self, name: Name<'_>, is_directory: bool, attempt: &Attempt) -> Result<()>;
 
-    async fn rename(&self, from: Name<'_>, to: Name<'_>, may_replace: bool) -> Result<()>;
+    async fn rename(
+        &self,
+        from: Name<'_>,
+        to: Name<'_>,
+        may_replace: bool,
+        attempt: &Attempt,
+    ) -> Result<()>;
 
     async fn change(&self, inode: InodeId, change: &Change) -> Result<Stat>;
 

@@ -21,7 +21,7 @@ impl WritableFs {
     ) {
         let name = name.to_owned();
         self.serve(request, |state, caller| async move {
-            let (name, attempt) = ((parent, &*name), state.attempts.begin(caller));
+            let (name, attempt) = ((parent, &*name), state.attempts.begin(caller.request_id()));
             let making = state.make(&attempt, name, shape, creation);
             state.finish_at(caller, name, making, entry(&state, reply)).await;
         });
@@ -36,7 +36,7 @@ impl WritableFs {
     ) {
         let name = name.to_owned();
         self.serve(request, |state, caller| async move {
-            let attempt = state.attempts.begin(caller);
+            let attempt = state.attempts.begin(caller.request_id());
             let linking = state.link(&attempt, inode, (parent, &name));
             state.finish(caller, inode, linking, entry(&state, reply)).await;
         });
@@ -51,7 +51,7 @@ impl WritableFs {
     ) {
         let name = name.to_owned();
         self.serve(request, |state, caller| async move {
-            let (name, attempt) = ((parent, &*name), state.attempts.begin(caller));
+            let (name, attempt) = ((parent, &*name), state.attempts.begin(caller.request_id()));
             let removing = state.remove(&attempt, name, is_directory);
             state.finish_at(caller, name, removing, done(reply)).await;
         });
@@ -66,7 +66,7 @@ impl WritableFs {
     ) {
         let [from, to] = [from, to].map(|(parent, name)| (parent, name.to_owned()));
         self.serve(request, |state, caller| async move {
-            let (from, attempt) = ((from.0, &*from.1), state.attempts.begin(caller));
+            let (from, attempt) = ((from.0, &*from.1), state.attempts.begin(caller.request_id()));
             let renaming = state.rename(&attempt, from, (to.0, &to.1), may_replace);
             state.finish_at(caller, from, renaming, done(reply)).await;
         });
@@ -83,7 +83,7 @@ impl WritableFs {
     ) {
         let (name, value) = (name.to_owned(), value.map(Vec::from));
         self.serve(request, |state, caller| async move {
-            let (store, attempt) = (&*state.store, state.attempts.begin(caller));
+            let (store, attempt) = (&*state.store, state.attempts.begin(caller.request_id()));
             let setting = xattrs::set(store, inode.0, &name, value.as_deref(), flags, &attempt);
             state.finish(caller, inode, setting, done(reply)).await;
         });

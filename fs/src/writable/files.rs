@@ -8,10 +8,11 @@ use rustix::fs::OFlags;
 use tierio_files::{Lendable, Piece};
 use tierio_types::attributes::Change;
 use tierio_types::error::Error;
-use tierio_writes::{Caching, Close, Creation, Found, Intent, Name, OpenFile, Shape, Stat};
+use tierio_writes::{
+    Attempt, Caching, Close, Creation, Found, Intent, Name, OpenFile, Shape, Stat,
+};
 
 use super::WritableState;
-use super::attempts::Attempt;
 use super::closing::Holders;
 use super::convert::intent;
 use super::handle::{OpenHandle, StashedHandle};

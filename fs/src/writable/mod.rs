@@ -5,12 +5,11 @@
 //! `processes`), and file locks (`locks`). The kernel is never allowed to cache a file's name,
 //! since another mount or an SDK client may replace the file at any time.
 //!
-//! A request that the kernel sends again, after the node has died, takes effect once (`attempts`,
+//! A request that the kernel sends again, after the node has died, takes effect once ([`Attempts`],
 //! `handle`).
 //!
 //! Start with `requests`, which decodes each request and passes it on.
 
-mod attempts;
 mod changes;
 mod closing;
 mod convert;
@@ -32,7 +31,7 @@ use std::sync::{Arc, OnceLock};
 use fuser::{Errno, INodeNo, Notifier, Request};
 use tierio_io::stash::Stash;
 use tierio_types::error::Error;
-use tierio_writes::{InheritedBytes, Store};
+use tierio_writes::{Attempts, InheritedBytes, Store};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
@@ -42,7 +41,6 @@ use crate::counters::MountCounters;
 use crate::handles::Handles;
 use crate::served_names::ServedNames;
 use crate::serving::Server;
-use attempts::Attempts;
 use handle::OpenHandle;
 use listing::DirectoryHandle;
 use locks::LockTable;

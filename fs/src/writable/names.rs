@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use fuser::INodeNo;
 use rustix::io::Errno;
 use tierio_types::error::{Error, Result};
-use tierio_writes::{Creation, Found, Name, Shape};
+use tierio_writes::{Attempt, Creation, Found, Name, Shape};
 
-use super::attempts::Attempt;
 use super::{WritableState, locks};
 use crate::callers::Caller;
 
@@ -50,7 +49,7 @@ impl WritableState {
             return made;
         };
         // The first attempt may not have got to the owner and the mode, so it is undone.
-        if shape == Shape::Directory && self.store.remove(name, true).await.is_ok() {
+        if shape == Shape::Directory && self.store.remove(name, true, attempt).await.is_ok() {
             self.store.forget(found.0, 1);
             return self.store.make(name, shape, creation).await;
         }
@@ -99,7 +98,7 @@ impl WritableState {
         name: Name<'_>,
         is_directory: bool,
     ) -> Result<()> {
-        attempt.unless_done(self.store.remove(name, is_directory).await, Errno::NOENT)?;
+        attempt.unless_done(self.store.remove(name, is_directory, attempt).await, Errno::NOENT)?;
         locks::BY_NAME.lock().remove(&self.full_name(name));
         Ok(())
     }
@@ -113,8 +112,9 @@ impl WritableState {
     ) -> Result<()> {
         let may_replace =
             may_replace || (attempt.is_repeated && self.are_alike([from, to]).await?);
-        let renamed = self.store.rename(from, to, may_replace).await;
-        if attempt.was_done(&renamed, Errno::NOENT) {
+        let may_be_made = attempt.has_subject();
+        let renamed = self.store.rename(from, to, may_replace, attempt).await;
+        if may_be_made && attempt.was_done(&renamed, Errno::NOENT) {
             return Ok(());
         }
         renamed?;

@@ -305,7 +305,8 @@ impl fuser::Filesystem for WritableFs {
     ) {
         let (name, flags) = (name.to_owned(), open_flags(flags));
         self.serve(request, |state, caller| async move {
-            let (attempt, creation) = (state.attempts.begin(caller), creation(mode, umask, owner));
+            let (attempt, creation) =
+                (state.attempts.begin(caller.request_id()), creation(mode, umask, owner));
             let creating = state.create(caller, &attempt, (parent.0, &name), creation, flags);
             created(&state, reply)(creating.await);
         });

@@ -7,9 +7,7 @@ use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 use tierio_types::error::Result;
 use tierio_types::xattrs::{ACCESS_ACL, DEFAULT_ACL};
-use tierio_writes::{InodeId, Store};
-
-use super::attempts::Attempt;
+use tierio_writes::{Attempt, InodeId, Store};
 
 /// Lists the names, each ending in a zero byte. Only root is shown those under `trusted.`.
 pub async fn names(store: &dyn Store, inode: InodeId, is_root: bool) -> Result<Vec<u8>> {

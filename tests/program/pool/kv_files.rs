@@ -5,9 +5,11 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 
 use rustix::io::Errno;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Cluster, pool};
 use crate::support::device::Loop;
+use crate::support::disk::Disk;
 use crate::support::*;
 
 /// A [`pool`] whose nodes each have the namespace mounted.
@@ -128,6 +130,29 @@ fn a_synced_file_survives_its_writer_and_a_restart_of_all_members() {
     cluster[0].mount("kv://model", &[]);
     assert_eq!(names_in(&cluster[0].mnt), ["slot"]);
     assert_holds(&cluster[0].mnt.join("slot"), &bytes);
+}
+
+#[test]
+fn a_removal_that_is_sent_again_spares_the_value_of_another_member() {
+    let mut cluster = Cluster::on_loopback(3);
+    let disk = Disk::for_cache(&mut cluster.nodes[0].world, 256 * MIB);
+    cluster.start_members(0..3, &[]);
+    cluster.iter().for_each(|node| node.mount("kv://model", &["--ttl", "0"]));
+    let (ours, theirs) = (cluster[0].mnt.join("f"), cluster[1].mnt.join("f"));
+    write(&ours, b"ours");
+    File::open(&cluster[0].mnt).unwrap().sync_all().unwrap();
+    let serving = Pid::from_raw(cluster[0].stat("/node/pid") as i32).unwrap();
+    // The removal then waits for its own disk, after the other members have taken it.
+    disk.freeze();
+    let removal = std::thread::spawn(|| fs::remove_file(ours));
+    eventually("it has gone", || !theirs.exists());
+    write(&theirs, b"theirs");
+    assert_holds(&cluster[2].mnt.join("f"), b"theirs");
+    kill_process(serving, Signal::KILL).unwrap();
+    disk.thaw();
+    assert_eq!(Errno::from_io_error(&removal.join().unwrap().unwrap_err()), Some(Errno::IO));
+    cluster[0].adopt_node();
+    cluster.iter().for_each(|node| assert_holds(&node.mnt.join("f"), b"theirs"));
 }
 
 #[test]

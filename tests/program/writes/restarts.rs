@@ -134,6 +134,30 @@ pause(); {outcome}({call})"
 }
 
 #[test]
+fn an_open_file_that_a_half_made_rename_has_replaced_does_not_come_back_beside_it() {
+    let mounted = Mounted::new(Kind::BucketThrough, &[]);
+    let bucket = &mounted.bucket;
+    let caller = mounted.until_pause(
+        "with open('new', 'w') as file: file.write('new')
+old = os.open('old', os.O_RDWR | os.O_CREAT); os.write(old, b'older'); os.fsync(old)
+pause(); os.rename('new', 'old')
+os.write(old, b' still'); os.fsync(old)
+assert os.pread(old, 20, 0) == b'older still'; os.close(old)
+assert os.listdir() == ['old'] and read('old') == b'new'",
+    );
+    let mut is_first = true;
+    bucket.server.misbehave(move |request| {
+        (request.method == "DELETE" && std::mem::take(&mut is_first)).then_some(Fault::Stall)
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| resume(caller));
+        eventually("it deletes", || bucket.server.stalls() > 0);
+        mounted.world.crash();
+    });
+    assert_eq!(bucket.keys(), ["old"]);
+}
+
+#[test]
 fn a_file_whose_bytes_are_gone_fails_its_writer_and_keeps_its_old_content() {
     let mounted = Mounted::new(Kind::DirectoryBack, &[]);
     write(&mounted.world.root.join("origin/f"), b"old");

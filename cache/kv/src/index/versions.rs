@@ -81,6 +81,10 @@ impl Versions {
         }
     }
 
+    pub fn is_own(&self, version: KvVersion) -> bool {
+        self.writer == Some(version.writer)
+    }
+
     /// From now on this node's writes get versions.
     pub fn start_writing(&mut self) {
         self.writer = Some(fastrand::u32(..));

@@ -12,7 +12,7 @@ use tierio_policy::Slot;
 use tierio_pool::kv::{KeyWrite, ReplicatedKv, Resolution};
 use tierio_types::attributes::{self, Attributes};
 use tierio_types::error::{Error, Result};
-use tierio_types::version::Role;
+use tierio_types::version::{KvVersion, Role};
 
 use super::stashed::MovingValue;
 use super::value::Pin;
@@ -139,19 +139,29 @@ impl NamespaceFiles {
     }
 
     /// Gives `None` if this node has no value at `from`, and so has none to lose.
-    pub(super) fn describe_moving(&self, from: &str) -> Option<MovingValue> {
+    pub(super) fn describe_moving(
+        &self,
+        from: &str,
+        replaced: Option<KvVersion>,
+    ) -> Option<MovingValue> {
         let index = self.kv.index();
         let slot = self.find(&index, from)?;
         let Stat { size, attributes, .. } = stat_of_key(&index, slot);
         let modified = index.has_own_stamp(slot).then(|| attributes.modified.into());
-        Some(MovingValue { from: from.into(), size, modified })
+        Some(MovingValue { from: from.into(), size, modified, replaced })
     }
 
-    pub(super) async fn rename_file(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {
+    /// `before` is the caller's query of the versions at `to`.
+    pub(super) async fn rename_file(
+        &self,
+        from: &str,
+        to: &str,
+        may_replace: bool,
+        before: &Resolution,
+    ) -> Result<()> {
         if self.replicated.pool().is_some() && !self.is_private(from) {
             self.fetch_to_change(from).await?;
         }
-        let before = self.query_versions(to).await;
         if !may_replace && before.remote.is_some() {
             return Err(Errno::EXIST.into());
         }
@@ -179,7 +189,7 @@ impl NamespaceFiles {
             let is_shared =
                 self.replicated.is_replicated() && index.versions().tag(slot).role != Role::Private;
             let deletion = is_shared.then(|| ReplicatedKv::deletion(&mut index, &key_of(from)));
-            (must_last, self.note_written(&mut index, slot, to, &before), deletion)
+            (must_last, self.note_written(&mut index, slot, to, before), deletion)
         };
         self.kv.wake_writer_for_labels();
         if must_last {

@@ -138,8 +138,9 @@ impl NamespaceFiles {
                 )?;
             }
             for file in &files {
+                let (to, before) = (moved(file), self.query_versions(&moved(file)).await);
                 // The file may have been evicted.
-                unless(self.rename_file(file, &moved(file), true).await, &[Errno::NOENT])?;
+                unless(self.rename_file(file, &to, true, &before).await, &[Errno::NOENT])?;
             }
             for directory in directories.iter().rev() {
                 // Others may have put keys there meanwhile.

@@ -14,10 +14,11 @@ use tierio_policy::Slot;
 use tierio_pool::kv::{KeyWrite, PRIVATE_FOR, QueryPurpose, Resolution};
 use tierio_types::clock::Instant;
 use tierio_types::error::{Error, Result};
-use tierio_types::version::Role;
+use tierio_types::version::{KvVersion, Role};
 
 use super::changes::{disk_error, no_room};
 use super::{NamespaceFiles, stat_of};
+use crate::attempts::{Attempt, Subject};
 use crate::store::{Shape, Stat};
 
 /// How often a read from the pool is tried. It fails if the value was replaced, or its replicas
@@ -65,6 +66,33 @@ impl NamespaceFiles {
             }
             _ => Resolution::default(),
         }
+    }
+
+    /// The version of the value at `path`, after a query of its versions.
+    pub(super) fn version_at(&self, path: &str, query: &Resolution) -> Option<KvVersion> {
+        let index = self.kv.index();
+        let own = self.find(&index, path).map(|slot| index.versions().tag(slot).version);
+        own.or(query.remote.as_ref().map(|remote| remote.found.version))
+    }
+
+    /// Whether somebody else has written `version` since the key had `earlier`.
+    pub(super) fn is_anothers(
+        &self,
+        version: Option<KvVersion>,
+        earlier: Option<KvVersion>,
+    ) -> bool {
+        version > earlier && version.is_some_and(|it| !self.kv.index().versions().is_own(it))
+    }
+
+    pub(super) async fn aim(&self, attempt: &Attempt, path: &str) -> Result<()> {
+        // For a first attempt, the kernel's lookup has just dropped this node's copy if it was old.
+        let is_current = !attempt.is_repeated && self.find(&self.kv.index(), path).is_some();
+        let query =
+            if is_current { Resolution::default() } else { self.query_versions(path).await };
+        let version = self.version_at(path, &query);
+        attempt.aim_at(Subject::Kv(version), |earlier| {
+            matches!(earlier, Subject::Kv(earlier) if self.is_anothers(version, *earlier))
+        })
     }
 
     /// Whether other members have nothing to do with the file for now.

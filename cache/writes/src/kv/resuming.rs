@@ -109,7 +109,10 @@ impl<'a> Resumption<'a> {
         // If the crash has lost the value, what it was to replace must not pass for it.
         if let Some((to, value)) = under_way.to.as_ref().zip(value) {
             let to = text_of(to.as_ref())?;
-            if values.stat_anywhere(to).await.is_some_and(|there| !value.is(&there)) {
+            let version = values.version_at(to, &values.query_versions(to).await);
+            if !values.is_anothers(version, value.replaced)
+                && values.stat_anywhere(to).await.is_some_and(|there| !value.is(&there))
+            {
                 values.remove_file(to).await?;
             }
         }

@@ -8,6 +8,7 @@ use tierio_io::stash::Stashed;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::Access;
 use tierio_types::stashed::{StashedAttributes, StashedTime};
+use tierio_types::version::KvVersion;
 
 use crate::inodes::InodeId;
 use crate::store::Stat;
@@ -61,6 +62,7 @@ pub struct MovingValue {
     pub from: String,
     pub size: u64,
     pub modified: Option<StashedTime>,
+    pub replaced: Option<KvVersion>,
 }
 
 impl MovingValue {

@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use tierio_io::stash::{Stash, StashEntry};
 use tierio_kv::mounts::spelling;
 use tierio_pool::ReplicatedKv;
+use tierio_pool::kv::Resolution;
 use tierio_staging::{InheritedBytes, Stage};
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::counter::Counter;
@@ -27,13 +28,13 @@ use super::inodes::{KvInode, KvInodes, OpenPlan};
 use super::resuming::Resumption;
 use super::stashed::StashedDirectory;
 use super::{NamespaceFiles, text_of};
-use crate::WriteArea;
 use crate::inherited_names::MoveUnderWay;
 use crate::inodes::{InodeId, number_at};
 use crate::path_locks::{PathGuard, PathLocks, Reach};
 use crate::store::{
     Creation, Cursor, Found, Intent, Name, Names, OpenFile, OpenFiles, Shape, Space, Stat, Store,
 };
+use crate::{Attempt, WriteArea};
 
 pub struct KvFiles {
     this: Weak<Self>,
@@ -226,7 +227,13 @@ impl KvFiles {
         MoveUnderWay::announce(&self.stash, &self.table.lock().names, from, to)
     }
 
-    async fn rename_locked(&self, from: &Path, to: &Path, may_replace: bool) -> Result<()> {
+    async fn rename_locked(
+        &self,
+        from: &Path,
+        to: &Path,
+        may_replace: bool,
+        before: &Resolution,
+    ) -> Result<()> {
         let (values, old, new) = (&self.values, text_of(from)?, text_of(to)?);
         if self.table.lock().names.get(from).is_some_and(|it| it.is_directory) {
             self.table.lock().directory_renames += 1;
@@ -234,7 +241,7 @@ impl KvFiles {
             self.table.lock().directory_renames -= 1;
             renamed
         } else if self.is_in_namespace(from).await? {
-            values.rename_file(old, new, may_replace).await
+            values.rename_file(old, new, may_replace, before).await
         } else if !may_replace && values.stat_anywhere(new).await.is_some() {
             Err(Errno::EXIST.into())
         } else {
@@ -394,12 +401,13 @@ impl Store for KvFiles {
         Err(not_a_value())
     }
 
-    async fn remove(&self, name: Name<'_>, is_directory: bool) -> Result<()> {
+    async fn remove(&self, name: Name<'_>, is_directory: bool, attempt: &Attempt) -> Result<()> {
         let reach = if is_directory { Reach::Tree } else { Reach::Itself };
         let (_turn, [path]) = self.lock(reach, |table| Ok([table.path_of(name)?])).await?;
         if is_directory && self.has_drafts_under(&path) {
             return Err(Errno::NOTEMPTY.into());
         }
+        self.values.aim(attempt, text_of(&path)?).await?;
         let _under_way = self.announce_move(&path, None);
         match text_of(&path)? {
             text if is_directory => self.values.remove_directory(text).await?,
@@ -410,16 +418,26 @@ impl Store for KvFiles {
         Ok(())
     }
 
-    async fn rename(&self, from: Name<'_>, to: Name<'_>, may_replace: bool) -> Result<()> {
+    async fn rename(
+        &self,
+        from: Name<'_>,
+        to: Name<'_>,
+        may_replace: bool,
+        attempt: &Attempt,
+    ) -> Result<()> {
         let paths = |table: &KvInodes| Ok([table.path_of(from)?, table.path_of(to)?]);
         let (_turn, [old, new]) = self.lock(Reach::Tree, paths).await?;
         self.values.check_name(&new)?;
         if self.has_drafts_under(&new) {
             return Err(Errno::NOTEMPTY.into());
         }
-        let _value = self.values.describe_moving(text_of(&old)?).map(|it| self.stash.add(&it));
+        let (values, source, target) = (&self.values, text_of(&old)?, text_of(&new)?);
+        let before = values.query_versions(target).await;
+        let moving = values.describe_moving(source, values.version_at(target, &before));
+        let _value = moving.map(|it| self.stash.add(&it));
         let _under_way = self.announce_move(&old, Some(&new));
-        self.rename_locked(&old, &new, may_replace).await?;
+        values.aim(attempt, source).await?;
+        self.rename_locked(&old, &new, may_replace, &before).await?;
         self.table.lock().names.rename(&old, &new);
         Ok(())
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -72,10 +72,6 @@ impl OriginFiles {
             }
             return Ok(tree.adopt(&wanted, known.value).map(|inode| Resolved { inode, is_fresh }));
         }
-    }
-
-    pub(super) async fn inode_at(&self, path: &Path) -> Result<Option<Arc<Inode>>> {
-        Ok(self.resolve(|_| Ok(path.into()), false).await?.map(|found| found.inode))
     }
 
     pub(super) async fn look_up(&self, name: Name<'_>, thread: u32) -> Result<Option<Found>> {

@@ -62,12 +62,12 @@ use tierio_types::error::{Error, Result};
 use tierio_types::xattrs::Xattrs;
 use tokio::sync::Notify;
 
-use crate::WriteArea;
 use crate::inodes::{InodeId, number_at};
 use crate::path_locks::PathLocks;
 use crate::store::{
     Creation, Cursor, Found, Intent, Name, Names, OpenFile, OpenFiles, Shape, Space, Stat, Store,
 };
+use crate::{Attempt, WriteArea};
 use applier::Applier;
 use copies::Copies;
 use file::OriginFile;
@@ -328,12 +328,18 @@ impl Store for OriginFiles {
         Ok(self.tree.lock().found(&inode))
     }
 
-    async fn remove(&self, name: Name<'_>, _is_directory: bool) -> Result<()> {
-        self.remove_node(name).await
+    async fn remove(&self, name: Name<'_>, _is_directory: bool, attempt: &Attempt) -> Result<()> {
+        self.remove_node(name, attempt).await
     }
 
-    async fn rename(&self, from: Name<'_>, to: Name<'_>, may_replace: bool) -> Result<()> {
-        self.rename_node(from, to, may_replace).await
+    async fn rename(
+        &self,
+        from: Name<'_>,
+        to: Name<'_>,
+        may_replace: bool,
+        attempt: &Attempt,
+    ) -> Result<()> {
+        self.rename_node(from, to, may_replace, attempt).await
     }
 
     async fn change(&self, inode: InodeId, change: &Change) -> Result<Stat> {

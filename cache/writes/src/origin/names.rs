@@ -24,6 +24,7 @@ use super::moves::Mover;
 use super::pending::{Order, PendingAction, PendingChange, UploadProgress};
 use super::saving::Reason;
 use super::tree::Tree;
+use crate::attempts::{Attempt, Subject};
 use crate::inherited_names::MoveUnderWay;
 use crate::inodes::InodeId;
 use crate::path_locks::{PathGuard, Reach};
@@ -38,7 +39,6 @@ impl OriginFiles {
             .lock_current(Reach::Itself, || Ok([self.tree.lock().path_of(name)?]))
             .await?;
         self.view.link.check_name(&path)?;
-        self.tree.lock().interrupted_moves.remove(&path);
         Ok((turn, path))
     }
 
@@ -258,24 +258,18 @@ impl OriginFiles {
         }
     }
 
-    /// A removal or rename that is sent again after a crash must spare a file that another machine
-    /// has put at the name meanwhile. Whether the first attempt was made cannot be known then.
-    async fn spare_another_file(&self, name: Name<'_>) -> Result<()> {
-        let (meant, place) = {
-            let mut tree = self.tree.lock();
-            let path = tree.path_of(name)?;
-            let Some(meant) = tree.interrupted_moves.remove(&path) else { return Ok(()) };
-            let is_local = tree.names.get(&path).is_some_and(|it| it.is_local());
-            (meant, tree.queue.path_at_origin(&path).filter(|_| !is_local))
+    fn aim(&self, attempt: &Attempt, inode: &Inode) -> Result<()> {
+        let key = inode.paths.key(&self.tree.lock().stash);
+        let tag = inode.state.lock().remote.tag().map(String::from);
+        // The death of its writer gives the name to a new inode, which has the same version.
+        let is_other_than = |earlier: &Subject| {
+            let Subject::Origin { key: old_key, tag: old_tag } = earlier else { return true };
+            let tags = old_tag.as_ref().zip(tag.as_ref());
+            let is_same_version =
+                tags.is_some_and(|(old, new)| self.view.link.same_version(old, new));
+            inode.shape == Shape::File && *old_key != key && !is_same_version
         };
-        let Some(place) = place else { return Ok(()) };
-        match self.view.link.stat(&place).await? {
-            Some(there) if !self.tree.lock().is_as_known(&meant, &there) => {
-                let cause = "another machine has changed it while the node was restarting";
-                Err(tierio_types::error::Error::refused(Errno::IO, cause))
-            }
-            _ => Ok(()),
-        }
+        attempt.aim_at(Subject::Origin { key, tag: tag.clone() }, is_other_than)
     }
 
     fn announce_move(&self, from: &Path, to: Option<&Path>) -> Option<StashEntry> {
@@ -283,17 +277,19 @@ impl OriginFiles {
         MoveUnderWay::announce(&tree.stash, &tree.names, from, to)
     }
 
-    pub(super) async fn remove_node(&self, name: Name<'_>) -> Result<()> {
-        self.spare_another_file(name).await?;
+    pub(super) async fn remove_node(&self, name: Name<'_>, attempt: &Attempt) -> Result<()> {
         self.save_if_linked(name).await?;
         let (_turn, [path]) =
             self.paths.lock_current(Reach::Tree, || Ok([self.tree.lock().path_of(name)?])).await?;
         let is_queued = self.must_queue(&[&path]).await?;
         // A queued change spares any other file than it has seen, so that must be the present one.
-        let inode = self.resolve(|_| Ok(path.clone()), is_queued).await?.ok_or(Errno::NOENT)?.inode;
+        let wants_fresh = is_queued || attempt.is_repeated;
+        let inode =
+            self.resolve(|_| Ok(path.clone()), wants_fresh).await?.ok_or(Errno::NOENT)?.inode;
         if inode.is_directory() {
             self.require_empty(&inode, &path, is_queued).await?;
         }
+        self.aim(attempt, &inode)?;
         let _under_way = self.announce_move(&path, None);
         if !inode.is_known_beyond_mount() {
             self.tree.lock().unlink(&path);
@@ -316,8 +312,8 @@ impl OriginFiles {
         from: Name<'_>,
         to: Name<'_>,
         may_replace: bool,
+        attempt: &Attempt,
     ) -> Result<()> {
-        self.spare_another_file(from).await?;
         self.save_if_linked(to).await?;
         let paths = || {
             let tree = self.tree.lock();
@@ -326,8 +322,8 @@ impl OriginFiles {
         let (_turn, [old, new], inode, replaced) = loop {
             let (turn, [old, new]) = self.paths.lock_current(Reach::Tree, paths).await?;
             self.view.link.check_name(&new)?;
-            self.tree.lock().interrupted_moves.remove(&new);
-            let inode = self.inode_at(&old).await?.ok_or(Errno::NOENT)?;
+            let found = self.resolve(|_| Ok(old.clone()), attempt.is_repeated).await?;
+            let inode = found.ok_or(Errno::NOENT)?.inode;
             // The kernel has just looked the target up, but only an absent one was asked of the
             // origin.
             let is_there = self.tree.lock().names.get(&new).is_some();
@@ -355,6 +351,7 @@ impl OriginFiles {
             self.require_empty(replaced, &new, is_queued).await?;
         }
         let known = replaced.clone().filter(|it| it.is_known_beyond_mount());
+        self.aim(attempt, &inode)?;
         let _under_way = self.announce_move(&old, Some(&new));
         if !inode.is_known_beyond_mount() {
             self.tree.lock().rename(&old, &new);

@@ -58,10 +58,18 @@ impl<'a> Resumption<'a> {
         let (moves, changes) = (stash.take::<MoveUnderWay>(), stash.take::<ChangeUnderWay>());
         let stashed = stash.take::<StashedInode>();
         for (_, under_way) in &moves {
-            let subject = stashed.iter().find(|(_, inode)| inode.key == under_way.subject);
-            let is_only_on_mount = subject.is_some_and(|(_, inode)| inode.is_only_on_mount());
+            let find = |key| stashed.iter().map(|(_, inode)| inode).find(|it| it.key == key);
+            let subject = find(under_way.subject);
+            let is_only_on_mount = subject.is_some_and(StashedInode::is_only_on_mount);
             let has_happened = this.is_gone(under_way.from.as_ref(), is_only_on_mount).await;
             this.names.settle(under_way, has_happened == Some(true));
+            if has_happened == Some(false)
+                && let Some((to, subject)) = under_way.to.as_ref().zip(subject)
+                && let Some(replaced) = under_way.replaced.and_then(find)
+                && this.is_copied_over(subject, to.as_ref(), replaced).await
+            {
+                this.names.take_away(replaced.key, to.as_ref());
+            }
             if has_happened.is_none() {
                 files.tree.lock().unsettled_moves.insert(under_way.from.clone().into());
             }
@@ -91,11 +99,6 @@ impl<'a> Resumption<'a> {
         });
         let resumed = resumed.collect();
 
-        for (_, under_way) in &moves {
-            let file = inodes.get(&under_way.subject).filter(|it| it.shape == Shape::File);
-            let named = file.map(|file| (under_way.from.clone().into(), file.clone()));
-            files.tree.lock().interrupted_moves.extend(named);
-        }
         let moved = moves.iter().flat_map(|(_, it)| it.replaced.into_iter().chain([it.subject]));
         for key in moved.chain(changes.iter().map(|(_, change)| change.0)) {
             if let Some(inode) = inodes.get(&key) {
@@ -123,6 +126,26 @@ impl<'a> Resumption<'a> {
         let Some(place) = place else { return Some(true) };
         let answer = tokio::time::timeout(ANSWER_WITHIN, self.files.view.link.stat(&place)).await;
         Some(answer.ok()?.ok()?.is_none())
+    }
+
+    /// Whether a bucket has got half way through a rename, so that `replaced` has lost its name to
+    /// a copy. It would otherwise take the copy for another machine's file, and be kept beside it.
+    async fn is_copied_over(
+        &self,
+        subject: &StashedInode,
+        to: &Path,
+        replaced: &StashedInode,
+    ) -> bool {
+        let link = &self.files.view.link;
+        if link.is_file_system() || self.files.tree.lock().queue.would_hold_up(&[to]) {
+            return false;
+        }
+        let asking = async {
+            let size = link.stat(to).await.ok()??.size;
+            let is_intact = link.holds_only(to, replaced.expected()).await.ok()?;
+            Some(!is_intact && Some(size) == subject.size_at_origin())
+        };
+        tokio::time::timeout(ANSWER_WITHIN, asking).await == Ok(Some(true))
     }
 
     /// The journal's inode for the same file, if it has one.

@@ -149,6 +149,14 @@ impl StashedInode {
         self.remote.expected.tag.as_deref()
     }
 
+    pub fn expected(&self) -> &Expected {
+        &self.remote.expected
+    }
+
+    pub fn size_at_origin(&self) -> Option<u64> {
+        self.remote.entry.as_ref().map(|entry| entry.size)
+    }
+
     pub fn is_only_on_mount(&self) -> bool {
         self.shape == Shape::File && !self.remote.expected.may_be_a_file()
     }

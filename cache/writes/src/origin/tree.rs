@@ -55,8 +55,6 @@ pub struct Tree {
     pub kept_directories: InodeSet,
     /// The sources of an earlier process's renames, of which it is not known whether they were made.
     pub unsettled_moves: HashSet<PathBuf>,
-    /// The files that an earlier process was removing or renaming, by the names that they had.
-    pub interrupted_moves: HashMap<PathBuf, Arc<Inode>>,
     /// Inodes changed lately, kept alive so that they show their own times and not the origin's.
     recent: LruCache<usize, Arc<Inode>>,
     /// The inodes with hard links, by their device and number at the origin.
@@ -81,7 +79,6 @@ impl Tree {
             written,
             kept_directories,
             unsettled_moves,
-            interrupted_moves: HashMap::new(),
             recent,
             linked,
         }
