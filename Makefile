@@ -22,7 +22,8 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 	-W "ignore:Unknown config option"
 
 .PHONY: test test-frameworks lint package frameworks-package wheel frameworks c-library ubs-io tools
-.PHONY: test-ceph test-old-kernel test-kubernetes test-packaging release-check check-aarch64 soak dist deb
+.PHONY: test-compile-caches
+.PHONY: test-ceph test-old-kernel test-kubernetes test-packaging release-check check-aarch64 soak dist deb rpm
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-gpu
 .PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python release-build
 
@@ -76,6 +77,11 @@ test-frameworks: frameworks-package
 	cargo build --locked --release -p tierio-ubs-io
 	PYTHONDONTWRITEBYTECODE= $(AS_ROOT) tools/test-frameworks.sh "$(FRAMEWORKS)" "$(ONLY)"
 
+# It compiles for minutes.
+test-compile-caches: frameworks-package
+	cd tests/frameworks && $(AS_ROOT) env PYTHONPATH=$(FRAMEWORKS)/oldest:$(CURDIR) \
+		$(FRAMEWORKS)/python/bin/python -m pytest --quiet -p no:cacheprovider --disable-warnings test_compile_caches.py
+
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
@@ -85,7 +91,7 @@ lint: tools
 	ruff check .
 	mypy
 	shellcheck .ci/run tools/*.sh tools/soft-*/*.sh tools/rxe-vm
-	shellcheck packaging/*.sh packaging/deb/*.sh packaging/deb/p* packaging/fstab/*.tierio tests/packaging/*.sh
+	shellcheck packaging/*.sh packaging/*/*.sh packaging/deb/p* packaging/fstab/*.tierio tests/packaging/*.sh
 	packaging/licences.py check
 	python -m benches.chart --check
 
@@ -119,7 +125,7 @@ bench-frameworks: frameworks-package
 # On the release that has a CPU build.
 bench-vllm: frameworks-package
 	$(AS_ROOT) env PYTHONPATH=$(FRAMEWORKS)/oldest:$(CURDIR) $(FRAMEWORKS)/python/bin/python \
-		-m benches.frameworks --parts vllm-first-token vllm-ready $(BENCH)
+		-m benches.frameworks --parts vllm-first-token vllm-ready compile-caches $(BENCH)
 
 bench-gpu: package
 	$(VENV)/bin/python -m benches.gpu $(BENCH)
@@ -176,16 +182,18 @@ release-build:
 	cargo build --locked --release --quiet
 	cargo build --locked --release --quiet -p tierio-python
 	cargo build --locked --release --quiet -p tierio-ubs-io
+	cargo build --locked --release --quiet -p tierio-c
 
 # What others install.
-dist: wheel deb
+dist: wheel deb rpm
 	rm -f $(DIST)/*.whl
 	packaging/release-wheel.sh $(WHEELS)/*.whl $(DIST)
 
-deb:
+deb rpm:
 	cargo build --locked --release
-	rm -f $(DIST)/*.deb
-	packaging/deb/build.sh target/release/tierio $(DIST)
+	cargo build --locked --release -p tierio-c
+	rm -f $(DIST)/*.$@
+	packaging/$@/build.sh target/release/tierio $(DIST)
 
 frameworks: tools
 	tools/install-frameworks.sh "$(TOOLS)" "$(FRAMEWORKS)"

@@ -42,6 +42,8 @@ pub enum Command {
     Upgrade,
     /// Show what the node holds and has done
     Stats(FormatArgs),
+    /// Explain recent loads: how long each took, where its bytes came from, and what it waited for
+    Loads(FormatArgs),
     /// Watch the node's tiers and busiest files live
     Top {
         /// How often to look [default: 1s]
@@ -263,7 +265,7 @@ pub struct KeyArgs {
 
 #[derive(Args, Default)]
 pub struct MountArgs {
-    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, hf://[OWNER/NAME[@REVISION]], or kv://NAMESPACE
+    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, hf://[OWNER/NAME[@REVISION]], modelscope://OWNER/NAME[@REVISION], oci://REGISTRY/NAME[:TAG|@DIGEST], or kv://NAMESPACE
     #[arg(value_hint = ValueHint::DirPath)]
     pub origin: OsString,
 
@@ -494,7 +496,19 @@ pub struct FormatArgs {
 
 #[derive(Args)]
 pub struct PathArgs {
-    /// Files or directories in a mount
+    /// Files or directories in a mount, or origins' addresses
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
+
+    /// Take only the files that match, such as '*.safetensors'. It may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub include: Vec<String>,
+
+    /// Leave out the files that match, such as '*.bin' or 'onnx/'. It may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Vec<String>,
+
+    /// Do it on every member of the pool, reading the origin once
+    #[arg(long)]
+    pub all_members: bool,
 }

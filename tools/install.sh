@@ -27,6 +27,7 @@ need tmux tmux
 need groff groff-base
 # For the packages and their tests.
 need dpkg-shlibdeps dpkg-dev
+need rpmbuild rpm
 need systemctl systemd
 # For tools/rxe-vm.
 need qemu-system-x86_64 qemu-system-x86
@@ -79,20 +80,25 @@ conda=$(command -v micromamba || command -v mamba || command -v conda) || {
 rm -rf "$prefix"
 "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
     python=3.11 pip 'pytorch=2.13=cpu_generic*' nodejs=22 minio-server seaweedfs rclone s3fs-fuse valkey-server \
-    kubernetes-helm=4.2
+    kubernetes-helm=4.2 oras=1.2 zstd
 export PATH="$prefix/bin:$PATH"
 python -m pip install --quiet --root-user-action ignore \
     transformers==5.27.1 ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 \
-    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 grpcio==1.86.1 xxhash==4.1.0
+    auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 grpcio==1.86.1 xxhash==4.1.0 modelscope-hub==0.5.1
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
 CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=1 \
     cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2
-# conda-forge's Prometheus lacks promtool. Debian's is only unpacked, to add no service or user.
+# These are only unpacked, to add no service or user.
+unpack_program() {
+    (cd "$prefix" && apt-get download -qq -o APT::Sandbox::User=root "$1")
+    dpkg-deb --fsys-tarfile "$prefix/$1"_*.deb |
+        tar --extract --directory "$prefix" --strip-components 2 "./usr/bin/$2"
+    rm "$prefix/$1"_*.deb
+}
 ((${#missing[@]})) || "${as_root[@]}" apt-get update -qq
+unpack_program docker-registry docker-registry
+# conda-forge's Prometheus lacks promtool.
 package=prometheus
 [[ -z $(apt-cache search --names-only '^promtool$') ]] || package=promtool
-(cd "$prefix" && apt-get download -qq -o APT::Sandbox::User=root "$package")
-dpkg-deb --fsys-tarfile "$prefix/$package"_*.deb |
-    tar --extract --directory "$prefix" --strip-components 2 ./usr/bin/promtool
-rm "$prefix/$package"_*.deb
+unpack_program "$package" promtool
 cp "$0" "$stamp"

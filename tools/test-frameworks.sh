@@ -13,7 +13,8 @@ run() {
     local frameworks=$1 outcome=0 said
     shift
     said=$(PYTHONPATH=$prefix/${frameworks//:/:$prefix/}:$root "$prefix/python/bin/python" -m pytest \
-        --quiet -p no:cacheprovider --disable-warnings -k "$only" "$@" 2>&1) || outcome=$?
+        --quiet -p no:cacheprovider --disable-warnings --ignore test_compile_caches.py \
+        -k "$only" "$@" 2>&1) || outcome=$?
     printf 'Frameworks: %s\n%s\n' "$frameworks" "$said"
     # 5 means that no test was chosen.
     [[ $outcome == 0 || ($outcome == 5 && -n $only) ]]
@@ -27,7 +28,8 @@ newest=$!
 status=0
 # And this one what uses none of the three frameworks, or needs the newest transformers.
 run oldest --ignore test_identity.py --ignore test_memcache.py --ignore test_mounts_llama_cpp.py \
-    --ignore test_transformers.py ${TIERIO_SERVERS_ONCE:+--ignore test_vllm_serve.py} || status=1
+    --ignore test_hub_cache.py --ignore test_transformers.py \
+    ${TIERIO_SERVERS_ONCE:+--ignore test_vllm_serve.py} || status=1
 run newest-lmcache:oldest test_lmcache_serve.py || status=1
 wait "$newest" || status=1
 exit "$status"

@@ -13,7 +13,7 @@ from .environment import OFFLINE
 
 ADAPTERS = ("vllm", "sglang", "lmcache-server", "lmcache-engine")
 # Each has a module of its name.
-ENGINES = ("first-token", "vllm-first-token", "vllm-ready")
+ENGINES = ("first-token", "vllm-first-token", "vllm-ready", "compile-caches")
 
 
 def main() -> None:

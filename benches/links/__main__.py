@@ -10,14 +10,14 @@ import tempfile
 from pathlib import Path
 
 from ..common import GIB, forget_settings
-from . import models, small_files
+from . import models, registry, small_files
 from .scenes import LINKS
 
-SMALL_FILES = "small-files"
+SMALL_FILES, REGISTRY = "small-files", "registry"
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), [*LINKS, SMALL_FILES]
+    parser, parts = argparse.ArgumentParser(description=__doc__), [*LINKS, SMALL_FILES, REGISTRY]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
@@ -35,6 +35,8 @@ def main() -> None:
         for part in options.parts:
             if part == SMALL_FILES:
                 small_files.run(Path(origin), Path(work), options.rounds)
+            elif part == REGISTRY:
+                registry.run(Path(origin), Path(work), options.rounds)
             else:
                 backed_bytes = options.back_memory * GIB
                 models.run(LINKS[part], Path(origin), Path(work), options.rounds, backed_bytes)

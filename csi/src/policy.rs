@@ -15,7 +15,6 @@ use crate::{AllowedServers, Node, Strings};
 /// The kubelet sets the attributes that begin with this, over any that the pod has given.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
 const ANY_TENANT: &str = "*";
-const COMMIT_DIGITS: usize = 40;
 const ASK_FOR_PERSISTENT: &str = "ask the administrator for a persistent volume";
 
 #[derive(Clone, Copy)]
@@ -82,15 +81,18 @@ impl Policy {
             Some(_) => {}
         }
         let environment = self.take_variables(&mut settings, secrets, is_persistent)?;
-        let request = node.mount_request(origin, &settings)?;
-        let is_commit = |name: &str| {
-            name.len() == COMMIT_DIGITS && name.bytes().all(|byte| byte.is_ascii_hexdigit())
-        };
+        // A Secret that turns TLS off names another server, which could get the node's login.
+        let is_pods_server = !is_persistent || secrets.contains_key("OCI_PLAIN_HTTP");
+        if let Some(Address::Oci(artifact)) = address.as_ref().filter(|_| is_pods_server) {
+            self.servers.require(artifact.endpoint(&Environment(environment.clone()))?.as_str())?;
+        }
+        // Nothing would bound what pods keep in the node's cache directory.
+        let request =
+            MountRequest { keeps_own_files: false, ..node.mount_request(origin, &settings)? };
         Ok(Volume::Origin(Box::new(OriginVolume {
             namespace: namespace.clone(),
             request: MountRequest { environment, scope: Some(namespace.clone()), ..request },
-            follows_branch: matches!(address, Some(Address::Hub(repository))
-                if !repository.revision.as_deref().is_some_and(is_commit)),
+            follows_branch: address.is_some_and(|it| it.follows_branch()),
         })))
     }
 

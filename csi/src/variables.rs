@@ -11,7 +11,7 @@ use url::Url;
 use crate::Strings;
 
 /// These are only ever sent to the origin, or turn something on.
-const HARMLESS: [&str; 17] = [
+const HARMLESS: [&str; 20] = [
     "AWS_ACCESS_KEY_ID",
     "AWS_NO_SIGN_REQUEST",
     "AWS_REQUEST_PAYER",
@@ -25,10 +25,13 @@ const HARMLESS: [&str; 17] = [
     "AZURE_STORAGE_SAS_KEY",
     "AZURE_STORAGE_SAS_TOKEN",
     "AZURE_STORAGE_TOKEN",
+    "DOCKER_AUTH_CONFIG",
     "GOOGLE_BEARER_TOKEN",
     "GOOGLE_SKIP_SIGNATURE",
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
+    "MODELSCOPE_API_TOKEN",
+    "OCI_PLAIN_HTTP",
 ];
 /// These become part of a URL.
 const NAMES: [&str; 5] = [
@@ -38,18 +41,21 @@ const NAMES: [&str; 5] = [
     "AZURE_STORAGE_ACCOUNT_NAME",
     "AZURE_TENANT_ID",
 ];
-const SERVERS: [&str; 6] = [
+const SERVERS: [&str; 7] = [
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
     "AZURE_AUTHORITY_HOST",
     "AZURE_STORAGE_ENDPOINT",
     "GOOGLE_BASE_URL",
     "HF_ENDPOINT",
+    "MODELSCOPE_ENDPOINT",
 ];
+/// The key of a Secret that is made for pulling images.
+const PULL_SECRET: &str = ".dockerconfigjson";
 const GOOGLE_KEY: &str = "GOOGLE_SERVICE_ACCOUNT_KEY";
 const GOOGLE_TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
 
-/// The servers that pods may name, besides those of the clouds and of Hugging Face.
+/// The servers that pods may name, besides those of the clouds and of the hubs.
 pub struct AllowedServers(Vec<url::Origin>);
 
 fn server_of(url: &str) -> Option<url::Origin> {
@@ -81,11 +87,14 @@ impl AllowedServers {
 
     /// Gives the variables that configure origins. A Secret may hold others for the pod itself.
     pub(crate) fn check_variables(&self, given: &Strings) -> Result<Strings> {
-        let own = given.iter().filter(|(name, _)| Environment::configures_origins(name));
+        let named = given.iter().map(|(name, value)| {
+            (if name == PULL_SECRET { "DOCKER_AUTH_CONFIG" } else { name }, value)
+        });
+        let own = named.filter(|(name, _)| Environment::configures_origins(name));
         let own = own.map(|(name, value)| (name, value.trim())).filter(|(_, it)| !it.is_empty());
-        let check = |(name, value): (&String, &str)| {
-            let checked = self.check_variable(name, value).with_context(|| name.clone())?;
-            Ok((name.clone(), checked))
+        let check = |(name, value): (&str, &str)| {
+            let checked = self.check_variable(name, value).with_context(|| name.to_owned())?;
+            Ok((name.into(), checked))
         };
         own.map(check).collect()
     }

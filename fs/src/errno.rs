@@ -10,6 +10,8 @@ pub fn errno(error: &Error) -> Errno {
         Error::Changed => Errno::ESTALE,
         Error::Refused { errno, .. } => Errno::from_i32(errno.raw_os_error()),
         Error::TooLarge => Errno::EFBIG,
-        Error::Unavailable { .. } | Error::Stalled(_) | Error::Invalid(_) => Errno::EIO,
+        Error::Unavailable { .. } | Error::Stalled(_) | Error::Preparing | Error::Invalid(_) => {
+            Errno::EIO
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Waker};
 
-use fuser::{Errno, InitFlags, KernelConfig, ReplyStatfs, ReplyXattr};
+use fuser::{Errno, InitFlags, KernelConfig, ReplyEmpty, ReplyStatfs, ReplyXattr};
 use tierio_io::allocator::FUSE_WRITE_BYTES;
 use tierio_types::entry::MAX_NAME_BYTES;
 use tierio_writes::Space;
@@ -86,4 +86,11 @@ pub fn answer_statfs(space: &Space, reply: ReplyStatfs) {
     let [blocks, free] = [space.capacity_bytes, space.free_bytes].map(|n| n / u64::from(block));
     let name_limit = u32::try_from(MAX_NAME_BYTES).unwrap_or(u32::MAX);
     reply.statfs(blocks, free, free, 0, 0, block, name_limit, block);
+}
+
+pub fn done(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
+    |outcome| match outcome {
+        Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
 }

@@ -11,13 +11,13 @@ use tierio_io::mounts::{DeviceNumber, OwnMount};
 use tierio_io::stash::Stash;
 use tierio_local::report::{MountStats, OriginStats};
 use tierio_local::socket::handle_token::NodeIdentity;
+use tierio_local::wire::MountRequest;
 use tierio_local::wire::direct::OpenFile;
 use tierio_types::error::Error;
 use tierio_writes::{InheritedBytes, KvFiles, OriginFiles, Store};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use crate::attributes::ShownOwner;
 use crate::connection::{self, Attachment};
 use crate::counters::MountCounters;
 use crate::handle_tokens::HandleTokens;
@@ -97,11 +97,12 @@ impl FileSystem {
     pub async fn open(
         files: Arc<MountSource>,
         id: u64,
-        owner: ShownOwner,
+        request: &MountRequest,
         stash: Stash,
         inherited: &InheritedBytes,
         node: NodeIdentity,
     ) -> Self {
+        let owner = request.owner;
         let over = async |store: Arc<dyn Store>| {
             let state =
                 writable::WritableState::new(store, owner, threads(), stash.clone(), inherited);
@@ -110,6 +111,7 @@ impl FileSystem {
         let state = match &*files {
             MountSource::ReadOnly(view) => MountState::ReadOnly(read_only::ReadOnlyState::new(
                 view.clone(),
+                view.folder_for_own_files().filter(|_| request.keeps_own_files),
                 owner,
                 stash.clone(),
             )),
@@ -125,7 +127,7 @@ impl FileSystem {
         config.mount_options = vec![
             MountOption::FSName(self.files.stats().name),
             mountpoint::subtype(),
-            if let MountState::ReadOnly(_) = self.state {
+            if matches!(&self.state, MountState::ReadOnly(state) if !state.takes_changes()) {
                 MountOption::RO
             } else {
                 MountOption::RW

@@ -7,6 +7,7 @@
 //!
 //! Start with [`stats::page`].
 
+pub mod loads;
 pub mod metrics;
 pub mod stats;
 pub mod text;

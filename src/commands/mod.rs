@@ -17,6 +17,7 @@ mod embedded;
 mod kv;
 mod launch;
 mod list;
+mod loads;
 mod manage;
 mod manual;
 mod mount;
@@ -80,13 +81,14 @@ fn run_with_settings(cli: Cli) -> Result<ExitCode> {
         Command::Serve(args) => serve(sources.node(cache_dir, &args)?),
         Command::Upgrade => upgrade::run(&cache_dir),
         Command::Stats(format) => stats::run(&cache_dir, format.json),
+        Command::Loads(format) => loads::run(&cache_dir, format.json),
         Command::Top { interval } => top::run(&cache_dir, interval.as_deref()),
         Command::Bench(args) => bench::run(&sources, cache_dir, &args),
         Command::Ls(format) => list::run(&cache_dir, format.json),
-        Command::Warm(args) => manage::run(&cache_dir, Action::Warm, &args.paths),
-        Command::Pin(args) => manage::run(&cache_dir, Action::Pin, &args.paths),
-        Command::Unpin(args) => manage::run(&cache_dir, Action::Unpin, &args.paths),
-        Command::Evict(args) => manage::run(&cache_dir, Action::Evict, &args.paths),
+        Command::Warm(args) => manage::run(&sources, cache_dir, Action::Warm, args),
+        Command::Pin(args) => manage::run(&sources, cache_dir, Action::Pin, args),
+        Command::Unpin(args) => manage::run(&sources, cache_dir, Action::Unpin, args),
+        Command::Evict(args) => manage::run(&sources, cache_dir, Action::Evict, args),
         Command::Digest { files } => digest::run(cache_dir, &files),
         Command::Kv(command) => return kv::run(Some(cache_dir), cli.config, command),
         Command::Device(command) => devices::run(&cache_dir, command),

@@ -8,6 +8,7 @@ mod last_run;
 mod lifetime;
 mod loans;
 pub mod log;
+mod managing;
 mod metrics;
 mod mounting;
 mod mounts;

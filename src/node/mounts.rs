@@ -119,6 +119,19 @@ impl Node {
         Ok(Some(Starting { node: self.clone(), mountpoint: mountpoint.into() }))
     }
 
+    pub fn view_opening(&self, address: Address, request: &MountRequest) -> ViewOpening {
+        let settings = ViewSettings {
+            ttl: request.ttl,
+            timeout: request.timeout,
+            connections: request.connections,
+            private: !request.allow_other,
+            writable: request.write.is_some(),
+            scope: Scope(request.scope.clone()),
+        };
+        let environment = Environment(request.environment.clone());
+        ViewOpening { cache: self.cache.files.clone(), address, environment, settings }
+    }
+
     /// `root` is given for the view of a mount that an earlier process served.
     pub async fn open_files(
         &self,
@@ -146,17 +159,7 @@ impl Node {
             request.owner.is_none() || !matches!(address, Address::Directory(_)),
             "a directory's files have owners of their own; leave the owner out"
         );
-        let settings = ViewSettings {
-            ttl: request.ttl,
-            timeout: request.timeout,
-            connections: request.connections,
-            private: !request.allow_other,
-            writable: request.write.is_some(),
-            scope: Scope(request.scope.clone()),
-        };
-        let environment = Environment(request.environment.clone());
-        let cache = self.cache.files.clone();
-        let view = ViewOpening { cache, address: address.clone(), environment, settings };
+        let view = self.view_opening(address.clone(), request);
         let opening = async {
             let view = match root {
                 Some(root) => view.resume(root).await?,
@@ -191,7 +194,7 @@ impl Node {
     ) -> FileSystem {
         let node =
             NodeIdentity { instance: self.instance, cache_dir: self.settings.cache_dir().into() };
-        FileSystem::open(files, id, request.owner, self.stash.scope(id), inherited, node).await
+        FileSystem::open(files, id, request, self.stash.scope(id), inherited, node).await
     }
 
     pub async fn start_mount(

@@ -1,21 +1,16 @@
 //! Answers one client of the local socket.
 
-use std::ffi::OsString;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
-use tierio_files::{Selection, Tally};
-use tierio_fs::MountSource;
 use tierio_io::shared_lock::held_times;
 use tierio_local::report::{NodeStats, Stats};
 use tierio_local::socket::{Connection, Greeting};
-use tierio_local::wire::{Action, Request, Response};
-use tierio_types::error::Error;
+use tierio_local::wire::{Request, Response};
 
-use super::{Node, devices, mounting, sessions, tenants};
+use super::{Node, devices, managing, mounting, sessions, tenants};
 
 const FILES_PER_MESSAGE: usize = 1024;
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
@@ -87,10 +82,8 @@ async fn answer(
             }
             Ok(Response::Done)
         }
-        Request::Manage { action, paths } => {
-            let Tally { files, bytes } = manage(node, action, &paths, connection).await?;
-            Ok(Response::Managed { files, bytes })
-        }
+        Request::Manage(request) => managing::manage(node, &request, connection).await,
+        Request::Loads => Ok(Response::Loads(node.cache.files.load_log.recent())),
     }
 }
 
@@ -145,81 +138,5 @@ impl Node {
             mounts: self.mounts().iter().map(|mount| mount.stats()).collect(),
             tenants: self.tenants.stats(&cache.kv.local, None),
         }
-    }
-}
-
-async fn manage(
-    node: &Node,
-    action: Action,
-    paths: &[OsString],
-    connection: &mut Connection,
-) -> Result<Tally> {
-    let mut selection = Selection::new(node.cache.files.clone());
-    for path in paths.iter().map(Path::new) {
-        let selecting = select(node, &mut selection, path, action);
-        while_connected(connection, selecting)
-            .await?
-            .with_context(|| path.display().to_string())?;
-    }
-    let work = async {
-        match action {
-            Action::Warm => selection.warm().await,
-            Action::Pin => selection.pin().await,
-            Action::Unpin => selection.unpin().await,
-            Action::Evict => selection.evict().await,
-        }
-    };
-    let total_bytes = selection.total().bytes;
-    let report = async {
-        loop {
-            while_connected(connection, tokio::time::sleep(PROGRESS_EVERY)).await?;
-            connection
-                .send(&Response::Progress {
-                    done_bytes: selection.warmed_bytes().min(total_bytes),
-                    total_bytes,
-                })
-                .await?;
-        }
-    };
-    tokio::select! {
-        tally = work => Ok(tally?),
-        failure = report => failure,
-    }
-}
-
-async fn select(node: &Node, selection: &mut Selection, path: &Path, action: Action) -> Result<()> {
-    let mounts = node.mounts();
-    let mounts = mounts.iter().filter(|mount| !mount.has_ended());
-    let inside =
-        mounts.filter_map(|mount| Some((mount, path.strip_prefix(&mount.mountpoint).ok()?)));
-    let inside = match inside.min_by_key(|(_, relative)| relative.as_os_str().len()) {
-        Some((mount, relative)) => {
-            if let MountSource::Origin(files) = &*mount.files {
-                files.until_uploaded(relative).await?;
-            }
-            let cure = "it is a KV file; delete it, or keep such files with `mount --no-evict`";
-            Some((mount.files.view().context(cure)?, relative))
-        }
-        None => None,
-    };
-    let takes_cached_names = matches!(action, Action::Unpin | Action::Evict);
-    let name = inside.map_or(path.display().to_string(), |(view, path)| view.name_of(path));
-    let is_cached = takes_cached_names && selection.add_cached(&name);
-    let Some((view, relative)) = inside else {
-        if is_cached {
-            return Ok(());
-        }
-        let nor = match takes_cached_names {
-            true => ", nor a name that `tierio ls` shows",
-            false => " (give a path under a mountpoint, not its origin)",
-        };
-        bail!(
-            "it is not in a mount of the node in {}{nor}; check the path and --cache-dir",
-            node.settings.cache_dir().display()
-        );
-    };
-    match selection.add_tree(view, relative).await {
-        Err(Error::NotFound(_) | Error::Denied(_)) if is_cached => Ok(()),
-        other => Ok(other?),
     }
 }

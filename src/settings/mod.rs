@@ -147,6 +147,7 @@ impl Sources {
     pub fn mount(&self, args: &MountArgs, node: &NodeSettings) -> Result<MountRequest> {
         let connections =
             self.get("connections", args.connections.as_deref(), values::connections)?;
+        let write = self.get("write", args.write.as_deref(), values::write)?;
         Ok(MountRequest {
             origin: args.origin.clone(),
             mountpoint: args.mountpoint.clone().into(),
@@ -158,7 +159,8 @@ impl Sources {
             allow_other: self.switch("allow-other", args.allow_other)?,
             owner: self.get("owner", args.owner.as_deref(), values::owner)?,
             scope: None,
-            write: self.get("write", args.write.as_deref(), values::write)?.flatten(),
+            write: write.flatten(),
+            keeps_own_files: write.is_none(),
             no_evict: self.switch("no-evict", args.no_evict)?,
             environment: Environment::of_this_process().0,
             node_options: node.given(),

@@ -143,6 +143,7 @@ def test_a_pod_gets_only_what_the_administrator_allows(host):
         ({"tenant": "../other"}, {}, "no tenant's name"),
         (MODEL | {"credentials": "node"}, {}, "the node's credentials"),
         ({"origin": f"{unlisted}/ready"}, {}, "allowedServers"),
+        ({"origin": "oci://127.0.0.1:9730/model"}, {".dockerconfigjson": "{}"}, "allowedServers"),
         (MODEL | {"AWS_ENDPOINT_URL": unlisted}, KEYS, "allowedServers"),
         (MODEL, KEYS | {"AWS_ENDPOINT_URL": f"{SERVER}@127.0.0.1:9730"}, "allowedServers"),
         (MODEL, KEYS | {"AWS_REGION": "x@127.0.0.1/"}, "AWS_REGION"),
@@ -164,6 +165,9 @@ def test_a_pod_gets_only_what_the_administrator_allows(host):
         (MODEL | {"ttl": "soon"}, KEYS, "is not a time"),
     ]:
         failure(Volume(host, attributes, secrets).publish, StatusCode.INVALID_ARGUMENT, words)
+    image = {"origin": "oci://127.0.0.1:9730/model", "credentials": "node"}
+    without_tls = Volume(host, image, {"OCI_PLAIN_HTTP": "true"}, inline=False)
+    failure(without_tls.publish, StatusCode.INVALID_ARGUMENT, "allowedServers")
     # The node has credentials that would work.
     anonymous = Volume(host, MODEL | {"AWS_ENDPOINT_URL": SERVER})
     failure(anonymous.publish, StatusCode.UNAVAILABLE, "cannot mount")

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tierio_io::anchor::Anchor;
 use tierio_kv::{DeviceBlocks, Kv};
 use tierio_local::report::{DiskStats, FileStats};
+use tierio_origin::LayerNote;
 use tierio_store::memory::{Memory, OnDisk};
 use tierio_store::mirror::Mirrors;
 use tierio_types::error::Result;
@@ -21,7 +22,9 @@ use crate::PoolTier;
 use crate::fetch::{BlockSource, Span};
 use crate::file_tier::FileTier;
 use crate::in_flight_fetches::{BlockStatus, Claim, InFlightFetches};
+use crate::load_log::LoadLog;
 use crate::prefetch::Loads;
+use crate::verified::VerifiedFiles;
 
 const MAX_SKIPPED_BLOCKS: usize = 1024;
 /// A clean stop waits for the disk for as long as it gets something done in this time.
@@ -47,6 +50,9 @@ pub struct FileCache {
     pub usage: Arc<Usage>,
     pub(crate) verify: Verify,
     pub(crate) loads: Loads,
+    pub load_log: Arc<LoadLog>,
+    pub(crate) verified: VerifiedFiles,
+    directory: PathBuf,
     pool: OnceLock<Arc<dyn PoolTier>>,
     in_flight_fetches: InFlightFetches,
     /// The folder of remembered names, and a handle that finds it even if it is moved.
@@ -79,6 +85,9 @@ impl FileCache {
             usage,
             verify,
             loads: Loads::new(&directory.join("orders")),
+            load_log: Arc::default(),
+            verified: VerifiedFiles::open(directory.join("verified")),
+            directory: directory.into(),
             pool: OnceLock::new(),
             in_flight_fetches: InFlightFetches::default(),
             names: (names.clone(), Anchor::open(&names).ok()),
@@ -120,6 +129,18 @@ impl FileCache {
 
     pub(crate) fn names_dir(&self) -> PathBuf {
         self.names.1.as_ref().map_or_else(|| self.names.0.clone(), Anchor::path)
+    }
+
+    /// A folder of the cache directory.
+    pub(crate) fn folder(&self, name: &str) -> PathBuf {
+        self.directory.join(name)
+    }
+
+    /// Keeps what another node has learnt of its layers.
+    pub async fn keep_layer_notes(&self, notes: Vec<LayerNote>) {
+        let folder = self.folder("layers");
+        let _ =
+            tokio::task::spawn_blocking(move || notes.iter().for_each(|it| it.keep(&folder))).await;
     }
 
     pub fn is_on_disk(&self, key: BlockKey) -> bool {
@@ -225,6 +246,7 @@ impl FileCache {
         ahead: bool,
     ) {
         let (key, len) = ((object.id, index), block.len());
+        self.verified.note_new_block(object.id);
         if self.local.takes_writes() {
             self.memory.insert(key, block, OnDisk::Soon, ahead);
             self.local.write_behind(object.clone(), index, load.clone());

@@ -17,6 +17,7 @@ use tierio_types::object::{MAX_OBJECT_BYTES, Object};
 use tierio_types::usage::Tier;
 
 use crate::cache::FileCache;
+use crate::digests::{self, DigestState};
 use crate::in_flight_fetches::Claim;
 use crate::{BlockSharing, ClaimedBlocks};
 
@@ -30,6 +31,7 @@ pub struct BlockSource {
     pub link: Arc<Link>,
     pub catalog: Arc<Catalog>,
     pub load: Arc<Load>,
+    pub(crate) digest: DigestState,
 }
 
 impl BlockSource {
@@ -55,10 +57,11 @@ impl BlockSource {
             link: link.clone(),
             catalog: catalog.clone(),
             load: load.clone(),
+            digest: DigestState::default(),
         }))
     }
 
-    fn file(&self) -> FileAt<'_> {
+    pub(crate) fn file(&self) -> FileAt<'_> {
         FileAt { path: &self.path, version: &self.version, size: self.object.size }
     }
 
@@ -104,10 +107,23 @@ impl Span {
 
     /// Fetches the span, through the pool if there is one. Its waiters get the same outcome.
     pub async fn fetch(self, cache: &Arc<FileCache>, slot: Slot) -> Result<()> {
-        match cache.pool() {
+        let source = self.source.clone();
+        if let Err(error) = source.catalog.require_undamaged(source.object.id) {
+            return self.fail(error);
+        }
+        let outcome = match cache.pool() {
             Some(pool) => pool.clone().gather(cache, self.source, self.blocks, slot).await,
             None => self.fetch_from_origin(cache, slot).await,
+        };
+        digests::check_later(cache, &source);
+        outcome
+    }
+
+    fn fail(self, error: Error) -> Result<()> {
+        for (claim, _) in self.blocks {
+            claim.fail(error.clone(), self.source.link.id);
         }
+        Err(error)
     }
 
     /// Reads the span from the origin. A retry resumes from where the last attempt broke off.
@@ -124,10 +140,7 @@ impl Span {
                 if let Error::Denied(_) = error {
                     self.source.catalog.note_refused(self.source.file());
                 }
-                for (claim, _) in self.blocks {
-                    claim.fail(error.clone(), link.id);
-                }
-                return Err(error);
+                return self.fail(error);
             }
             slot.resume().await;
         }

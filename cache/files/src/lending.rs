@@ -144,8 +144,7 @@ impl BlockLender {
             {
                 let stretches = on_disk.into_iter().map(|one| self.descriptors.lend(one)).collect();
                 places.push(Place::Disk { start: 0, stretches });
-                let object = reader.object();
-                cache.usage.note_served(object, index, object.block_len(index), Tier::Disk);
+                reader.note_served_at(Tier::Disk, index, reader.object().block_len(index));
                 continue;
             }
             // Clients that each held one block while waiting for another could hold all of memory.

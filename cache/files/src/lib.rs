@@ -11,21 +11,25 @@
 //! with [`Reader::read`], which leads to `FileCache::block`.
 
 mod cache;
+mod digests;
 mod fetch;
 mod file_tier;
 mod in_flight_fetches;
 mod lending;
+mod load_log;
 mod manage;
 mod pool_tier;
 mod prefetch;
 mod reader;
+mod verified;
 mod view;
 
 pub use cache::{FileCache, Verify};
 pub use fetch::{BlockSource, Span};
 pub use in_flight_fetches::Claim;
 pub use lending::{BlockLender, Lendable, TenantBorrower};
-pub use manage::{Selection, Tally};
+pub use manage::{BlockSupply, Copying, Selection, Tally};
 pub use pool_tier::{BlockSharing, ClaimedBlocks, PoolTier};
 pub use reader::{Backing, Piece, Reader};
+pub use tierio_origin::LayerNote;
 pub use view::{Scope, View, ViewOpening, ViewRoot, ViewSettings, check_origin};

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tierio_io::arena::Buffer;
 use tierio_link::Slot;
 use tierio_types::error::Result;
-use tierio_types::object::Block;
+use tierio_types::object::{Block, Object};
 
 use crate::{BlockSource, Claim, FileCache};
 
@@ -27,6 +27,9 @@ pub trait PoolTier: Send + Sync {
         blocks: ClaimedBlocks,
         slot: Slot,
     ) -> Result<()>;
+
+    /// Has every member that can be reached evict the files.
+    async fn evict_from_members(&self, objects: Vec<Arc<Object>>);
 }
 
 /// Follows a read of the origin that other members are waiting for.

@@ -17,6 +17,8 @@ use tierio_types::usage::{Tier, Usage};
 use tokio::sync::OnceCell;
 
 use crate::cache::{FileCache, Verify};
+use crate::digests;
+use crate::load_log::{LoadMeter, WaitCause};
 use crate::prefetch::LoadMember;
 
 /// Part of the answer to a read.
@@ -47,18 +49,20 @@ pub struct Backing {
     pub takes_direct_io: bool,
     object: Arc<Object>,
     usage: Arc<Usage>,
+    meter: Arc<LoadMeter>,
 }
 
 impl Backing {
     /// Counts the file as read. Call it once the kernel has taken it, since the node sees no more.
     pub fn note_use(&self) {
-        self.usage.note_passthrough(&self.object);
+        self.meter.note_served(&self.object, self.usage.note_passthrough(&self.object), true);
     }
 }
 
 pub struct Reader {
     cache: Arc<FileCache>,
     member: LoadMember,
+    meter: Arc<LoadMeter>,
     opened: Instant,
     /// Set once the origin has shown that this mount may read the file.
     access: OnceCell<()>,
@@ -66,11 +70,14 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(cache: Arc<FileCache>, member: LoadMember) -> Self {
+    pub(crate) fn new(cache: Arc<FileCache>, member: LoadMember, meter: Arc<LoadMeter>) -> Self {
         cache.local.add_reader(member.source.object.id, member.source.load.id);
+        // Other members may have sent all of it, or a restart may have cut its check short.
+        digests::check_later(&cache, &member.source);
         Self {
             cache,
             member,
+            meter,
             opened: tierio_types::clock::now(),
             access: OnceCell::new(),
             hold: OnceLock::new(),
@@ -101,7 +108,13 @@ impl Reader {
     /// have proved that already, and before giving any out.
     pub async fn check_access(&self) -> Result<()> {
         let source = &self.member.source;
-        let checked = self.access.get_or_try_init(|| source.require_readable(self.opened)).await;
+        let checked = self
+            .access
+            .get_or_try_init(|| async {
+                let _wait = self.meter.begin_wait(self.object(), WaitCause::Access);
+                source.require_readable(self.opened).await
+            })
+            .await;
         if let Err(Error::Changed | Error::Denied(_)) = checked {
             source.catalog.invalidate(&source.path).await;
         }
@@ -131,6 +144,7 @@ impl Reader {
         let (file, stamp) = match verify {
             Verify::Always => return None,
             Verify::Auto => {
+                let _wait = self.meter.begin_wait(self.object(), WaitCause::Block(Tier::Disk));
                 self.member.until_checked().await;
                 let hold = disk.hold(self.object().id).await?;
                 self.hold.get_or_init(|| hold).checked_file()?
@@ -140,7 +154,8 @@ impl Reader {
         self.check_access().await.ok()?;
         self.member.read_if_index().await;
         let (object, usage) = (self.object().clone(), self.cache.usage.clone());
-        Some(Backing { file, stamp, takes_direct_io: verify == Verify::Scrub, object, usage })
+        let (takes_direct_io, meter) = (verify == Verify::Scrub, self.meter.clone());
+        Some(Backing { file, stamp, takes_direct_io, object, usage, meter })
     }
 
     /// The whole file on the local disk, if the settings let others read that without a check.
@@ -206,13 +221,24 @@ impl Reader {
     /// Records that `len` bytes of a block have gone from memory to the reader.
     pub(crate) fn note_served(&self, index: usize, len: usize) {
         self.cache.memory.note_served((self.object().id, index), len);
-        self.cache.usage.note_served(self.object(), index, len, Tier::Memory);
+        self.note_served_at(Tier::Memory, index, len);
+    }
+
+    pub(crate) fn note_served_at(&self, tier: Tier, index: usize, len: usize) {
+        let served = self.cache.usage.note_served(self.object(), index, len, tier);
+        self.meter.note_served(self.object(), served, false);
     }
 
     pub(crate) async fn block(&self, index: usize) -> Result<Block> {
         let source = &self.member.source;
+        let mut wait = self.meter.begin_wait(self.object(), WaitCause::Block(Tier::Origin));
+        let (key, was_on_disk) =
+            ((source.object.id, index), self.cache.is_on_disk((source.object.id, index)));
         let block =
             self.cache.block(source, index, |on_disk| self.member.missed(index, on_disk)).await;
+        let from = if was_on_disk { Some(Tier::Disk) } else { self.cache.usage.tier_of(key) };
+        wait.cause = from.map_or(wait.cause, WaitCause::Block);
+        drop(wait);
         if let Err(Error::Changed | Error::Denied(_)) = block {
             source.catalog.invalidate(&source.path).await;
         }
@@ -222,6 +248,8 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
+        // The last block may have come unasked, from another member of the pool.
+        digests::check_later(&self.cache, &self.member.source);
         self.cache.local.remove_reader(self.member.source.object.id);
     }
 }

@@ -1,6 +1,6 @@
 //! One mount's view of an origin: its names and its credentials, over the node's shared cache.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use tierio_local::wire::OriginCheck;
 use tierio_origin::{Address, Environment, Origin, ResolvedRoot, Use};
 use tierio_types::entry::{Entry, Listing};
 use tierio_types::error::{Error, Result};
+use tierio_types::object::ObjectId;
 use tierio_types::stashed::{StashedEntry, StashedTime};
 
 use crate::cache::FileCache;
@@ -59,7 +60,7 @@ pub struct View {
     scope: Scope,
     /// Why the origin could not be reached, if the view was opened from remembered names.
     pub outage_at_start: Option<Error>,
-    /// The Hub's commit that the view shows, even if its branch has moved since.
+    /// The commit or manifest that the view shows, even if its branch has moved since.
     commit: Option<String>,
     pub root: Entry,
     /// The time that is shown for whatever has none at the origin.
@@ -90,7 +91,9 @@ impl ViewOpening {
 
     async fn connect(&self, commit: Option<&str>) -> Result<Arc<Link>> {
         let actual = commit.map_or_else(|| self.address.clone(), |it| self.address.at_commit(it));
-        Ok(self.link_to(tierio_origin::open(&actual, &self.environment, self.usage()).await?))
+        let layers = self.cache.folder("layers");
+        Ok(self
+            .link_to(tierio_origin::open(&actual, &self.environment, self.usage(), &layers).await?))
     }
 
     fn link_to(&self, origin: Box<dyn Origin>) -> Arc<Link> {
@@ -170,7 +173,12 @@ impl ViewOpening {
             }
             _ => self.connect(root.commit.as_deref()).await?,
         };
-        let folder = self.folder(&link.origin.identity());
+        // The names are kept under the branch or tag, where the next mount looks for them.
+        let as_given = match root.commit {
+            Some(_) => self.connect(None).await?,
+            None => link.clone(),
+        };
+        let folder = self.folder(&as_given.origin.identity());
         let remembered = Remembered::start(folder, root.commit.clone(), link.stop.clone());
         let catalog = Catalog::new(link.clone(), self.settings.ttl, remembered);
         Ok(self.finish(link, catalog, root, None))
@@ -214,7 +222,7 @@ impl View {
         match &self.opened_with {
             (Address::Directory(_), ..) => Ok(()),
             (address, environment, usage) => {
-                tierio_origin::open(address, environment, *usage).await.map(drop)
+                tierio_origin::open(address, environment, *usage, Path::new("")).await.map(drop)
             }
         }
     }
@@ -256,7 +264,9 @@ impl View {
     /// As [`Self::open_file`], for the node's own use, which says nothing of what comes next.
     pub fn reader(&self, path: &Path, entry: &Entry) -> Result<Reader> {
         let member = LoadMember::join(self, path, entry)?;
-        Ok(Reader::new(self.cache.clone(), member))
+        let known_as = self.subjects.known_as(path);
+        let meter = self.cache.load_log.meter(&self.link, known_as.parent().unwrap_or(path));
+        Ok(Reader::new(self.cache.clone(), member, meter))
     }
 
     /// Reads within this reach of a header do not show that a program wants more.
@@ -278,6 +288,14 @@ impl View {
         self.opened_with.2.private
     }
 
+    /// For a view of the whole Hub, where to keep what programs write to it. Mounts with other
+    /// credentials have other folders.
+    pub fn folder_for_own_files(&self) -> Option<PathBuf> {
+        let identity = || self.scope.qualify(&self.link.origin.identity());
+        let name = || ObjectId::of(&[identity().as_bytes()]).to_string();
+        (self.opened_with.0 == Address::HubCache).then(|| self.cache.folder("hub").join(name()))
+    }
+
     /// Views with the same home may take over each other's pending uploads.
     pub fn home(&self) -> String {
         self.scope.qualify(&self.link.origin.home())
@@ -296,7 +314,7 @@ pub async fn check_origin(address: &Address, environment: &Environment) -> Origi
 /// Checks over a new link, since one that is in use may have cached the answer.
 async fn check_as(address: &Address, environment: &Environment, usage: Use) -> OriginCheck {
     let checking = async {
-        let origin = tierio_origin::open(address, environment, usage).await?;
+        let origin = tierio_origin::open(address, environment, usage, Path::new("")).await?;
         let link = Link::new(address.to_string(), origin, Slots::new(Some(1), 1), CHECK_TIMEOUT);
         let asked = Instant::now();
         check(&link, CHECK_TIMEOUT).await?;

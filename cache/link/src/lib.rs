@@ -127,7 +127,7 @@ impl Link {
                     outstanding.failed();
                     retry.pause(error).await?;
                 }
-                Err(error @ Error::Rotating { .. }) => {
+                Err(error @ (Error::Rotating { .. } | Error::Preparing)) => {
                     outstanding.answered();
                     retry.pause(error).await?;
                     outstanding = self.outstanding.open(path);

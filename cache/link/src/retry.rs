@@ -64,6 +64,10 @@ impl<'a> Retry<'a> {
     /// Waits until the next attempt is due, or gives `error` back if there should be none.
     pub async fn pause(&mut self, error: Error) -> Result<()> {
         let asked = match error {
+            Error::Preparing => {
+                self.progressed();
+                return Ok(());
+            }
             Error::Unavailable { retry_after: Some(asked), .. } => asked,
             _ => Duration::ZERO,
         };

@@ -79,7 +79,8 @@ pub(crate) async fn open() -> (TempDir, Arc<Link>) {
     let root = TempDir::new().unwrap();
     let (address, usage) =
         (Address::Directory(root.path().into()), Use { private: true, writable: true });
-    let origin = tierio_origin::open(&address, &Environment::default(), usage).await.unwrap();
+    let origin =
+        tierio_origin::open(&address, &Environment::default(), usage, "".as_ref()).await.unwrap();
     let link = Link::new("test".into(), origin, Slots::new(Some(4), 64), Duration::from_secs(60));
     (root, Arc::new(link))
 }

@@ -9,6 +9,8 @@ use reqwest::Url;
 use tierio_types::entry::is_file_name;
 use tierio_types::error::{Error, Result};
 
+use crate::Artifact;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     Directory(PathBuf),
@@ -27,6 +29,12 @@ pub enum Address {
     },
     /// All repositories, laid out as the cache of `huggingface_hub`.
     HubCache,
+    /// `id` is `OWNER/NAME`.
+    ModelScope {
+        id: String,
+        revision: Option<String>,
+    },
+    Oci(Artifact),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,6 +121,9 @@ impl fmt::Display for Address {
                 format!("{}://{bucket}/{prefix}", cloud.scheme()).trim_end_matches('/').fmt(f)
             }
             Self::Http(url) => super::web::shown(url).fmt(f),
+            Self::ModelScope { id, revision: Some(name) } => write!(f, "modelscope://{id}@{name}"),
+            Self::ModelScope { id, revision: None } => write!(f, "modelscope://{id}"),
+            Self::Oci(artifact) => artifact.fmt(f),
             Self::HubCache => f.write_str("hf://"),
             Self::HubBucket { id, prefix } => {
                 format!("hf://buckets/{id}/{prefix}").trim_end_matches('/').fmt(f)
@@ -135,7 +146,44 @@ impl Address {
             Self::Hub(repository) => {
                 Self::Hub(Repository { folder: folder.into(), ..repository.at(commit) })
             }
+            Self::ModelScope { id, .. } => Self::ModelScope { id, revision: Some(commit.into()) },
+            Self::Oci(artifact) => Self::Oci(Artifact { version: commit.into(), ..artifact }),
             other => other,
+        }
+    }
+
+    /// The address of the folder above and the last name, for an address that may name a file.
+    pub fn split_last(&self) -> Option<(Self, PathBuf)> {
+        let mut above = self.clone();
+        let name = match &mut above {
+            Self::Directory(path) => {
+                let name = path.file_name()?.into();
+                path.pop();
+                name
+            }
+            Self::Bucket { prefix, .. } | Self::HubBucket { prefix, .. } => {
+                let start = prefix.strip_suffix('/')?.rfind('/').map_or(0, |slash| slash + 1);
+                prefix.split_off(start).trim_end_matches('/').into()
+            }
+            Self::Hub(Repository { folder, .. }) if !folder.is_empty() => {
+                let last = folder.split_off(folder.rfind('/').unwrap_or(0));
+                last.trim_start_matches('/').into()
+            }
+            _ => return None,
+        };
+        Some((above, name))
+    }
+
+    /// Whether a later mount may show other files, because the address names a branch or a tag.
+    pub fn follows_branch(&self) -> bool {
+        let is_commit =
+            |name: &str| name.len() == 40 && name.bytes().all(|it| it.is_ascii_hexdigit());
+        match self {
+            Self::Hub(Repository { revision, .. }) | Self::ModelScope { revision, .. } => {
+                !revision.as_deref().is_some_and(is_commit)
+            }
+            Self::Oci(artifact) => artifact.digest().is_none(),
+            _ => false,
         }
     }
 
@@ -169,9 +217,11 @@ impl Address {
             "az" => bucket(Cloud::Azure, rest),
             "hf" if rest.is_empty() => Ok(Self::HubCache),
             "hf" => on_the_hub(rest),
+            "modelscope" => on_modelscope(rest),
+            "oci" => Artifact::parse(rest).map(Self::Oci),
             "http" | "https" => file_url(&format!("{scheme}://{rest}")).map(Self::Http),
             _ => Err(Error::Invalid(format!(
-                "{scheme}:// is no kind of origin; use a directory, s3://, gs://, az://, https://, hf:// or kv://"
+                "{scheme}:// is no kind of origin; use a directory, s3://, gs://, az://, https://, hf://, modelscope://, oci:// or kv://"
             ))),
         }
     }
@@ -220,6 +270,21 @@ fn bucket(cloud: Cloud, rest: &str) -> Result<Address> {
         )));
     }
     Ok(Address::Bucket { cloud, bucket: bucket.into(), prefix })
+}
+
+fn on_modelscope(text: &str) -> Result<Address> {
+    let text = text.trim_end_matches('/');
+    let (id, revision) = text.split_once('@').map_or((text, None), |(id, it)| (id, Some(it)));
+    // Many names there are in Chinese.
+    let is_name = |name: &str| {
+        is_file_name(name) && name.chars().all(|c| c.is_alphanumeric() || "-._".contains(c))
+    };
+    match id.split_once('/') {
+        Some((owner, name)) if is_name(owner) && is_name(name) && revision != Some("") => {
+            Ok(Address::ModelScope { id: id.into(), revision: revision.map(String::from) })
+        }
+        _ => Err(Error::Invalid("write the origin as modelscope://OWNER/NAME[@REVISION]".into())),
+    }
 }
 
 /// Parses `[KIND/]OWNER/NAME[@REVISION][/FOLDER]` as `huggingface_hub` does.

@@ -4,6 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 const PREFIXES: [&str; 6] = ["AWS_", "AZURE_", "GOOGLE_", "HF_", "HUGGING_FACE_", "CLOUDSDK_"];
+/// Other variables with the prefixes of these belong to other programs.
+const NAMES: [&str; 6] = [
+    "DOCKER_AUTH_CONFIG",
+    "DOCKER_CONFIG",
+    "MODELSCOPE_API_TOKEN",
+    "MODELSCOPE_ENDPOINT",
+    "OCI_PLAIN_HTTP",
+    "REGISTRY_AUTH_FILE",
+];
 const WORKING_DIRECTORY: &str = "PWD";
 
 /// A mount's environment variables. It is not `Debug`, because it holds credentials.
@@ -23,7 +32,7 @@ impl Environment {
     }
 
     pub fn configures_origins(name: &str) -> bool {
-        PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     }
 
     /// The variable's value, trimmed, since secrets pasted from files end in a newline. Empty is

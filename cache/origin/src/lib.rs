@@ -1,4 +1,4 @@
-//! Where files come from: directories, buckets, hubs and web servers.
+//! Where files come from: directories, buckets, hubs, registries and web servers.
 //!
 //! Each kind implements [`Origin`], which says what a name means, lists a directory, and reads a
 //! range of one version of a file or fails. Those that can be written also have a [`sink::Sink`].
@@ -10,12 +10,17 @@
 //! are the same for every kind. Start with [`Origin`], and then `http_file`, which is the simplest.
 
 mod address;
+mod authorized;
 mod bucket;
 mod credentials;
+pub mod digest;
 mod directory;
 mod environment;
+mod file_tree;
 mod http_file;
 mod hub;
+mod modelscope;
+mod oci;
 mod redirects;
 pub mod sink;
 mod web;
@@ -33,8 +38,10 @@ use tierio_types::entry::{Entry, Version};
 use tierio_types::error::Result;
 
 pub use address::Address;
+use digest::DigestPlan;
 pub use directory::ResolvedRoot;
 pub use environment::Environment;
+pub use oci::{Artifact, LayerNote};
 use sink::Sink;
 
 pub type Body = BoxStream<'static, Result<Bytes>>;
@@ -107,6 +114,25 @@ pub trait Origin: Send + Sync {
     fn signed_at(&self, _file: FileAt<'_>) -> Option<Instant> {
         None
     }
+
+    /// Whether [`Self::digest_plan`] is worth asking.
+    fn publishes_digests(&self) -> bool {
+        false
+    }
+
+    /// What to check now that the cache has all of `file`.
+    async fn digest_plan(
+        &self,
+        _file: FileAt<'_>,
+        _is_cached: &(dyn for<'a> Fn(&'a Entry) -> bool + Sync),
+    ) -> Result<DigestPlan> {
+        Ok(DigestPlan::Needless)
+    }
+
+    /// What the node has kept of the artifact's layers, for one that has any.
+    async fn layer_notes(&self) -> Vec<LayerNote> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -142,10 +168,12 @@ pub fn reopen_directory(as_given: &Path, root: ResolvedRoot, usage: Use) -> Box<
     Box::new(directory::Directory::at(as_given, root, usage))
 }
 
+/// `layers` is the folder in which a registry's layers are unpacked, once their files are asked for.
 pub async fn open(
     address: &Address,
     environment: &Environment,
     usage: Use,
+    layers: &Path,
 ) -> Result<Box<dyn Origin>> {
     Ok(match address {
         Address::Directory(root) => Box::new(directory::Directory::open(root, usage).await),
@@ -158,6 +186,12 @@ pub async fn open(
         }
         Address::HubBucket { id, prefix } => {
             Box::new(hub::HubBucket::new(hub::HubClient::new(environment)?, id, prefix))
+        }
+        Address::ModelScope { id, revision } => {
+            Box::new(modelscope::ModelScope::new(id, revision.as_deref(), environment)?)
+        }
+        Address::Oci(artifact) => {
+            Box::new(oci::Registry::new(artifact, environment, layers.into())?)
         }
         Address::HubCache => Box::new(hub::CacheLayout::new(hub::HubClient::new(environment)?)),
     })

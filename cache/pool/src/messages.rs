@@ -9,11 +9,13 @@ use tierio_net::{ConnectionPool, Lane, Payload, Reply, Room};
 
 use super::blocks::BlockCall;
 use crate::kv::KvCall;
+use crate::orders::OrderCall;
 
 #[derive(Serialize, Deserialize)]
 pub enum PeerRequest {
     Blocks(BlockCall),
     Kv(KvCall),
+    Order(OrderCall),
 }
 
 pub fn malformed() -> io::Error {
@@ -61,5 +63,11 @@ impl From<BlockCall> for PeerRequest {
 impl From<KvCall> for PeerRequest {
     fn from(call: KvCall) -> Self {
         Self::Kv(call)
+    }
+}
+
+impl From<OrderCall> for PeerRequest {
+    fn from(call: OrderCall) -> Self {
+        Self::Order(call)
     }
 }

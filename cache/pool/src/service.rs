@@ -10,6 +10,7 @@ use tierio_net::{Call, NicSet, Reply, Service};
 
 use crate::kv::Replica;
 use crate::messages::{PeerRequest, decode};
+use crate::orders::Orders;
 use crate::{Pool, PoolSettings, ReplicatedKv};
 
 /// Other nodes are answered for as long as this lives.
@@ -17,6 +18,7 @@ pub struct PoolService {
     pub pool: Arc<Pool>,
     files: Arc<FileCache>,
     replica: Arc<Replica>,
+    orders: Arc<Orders>,
 }
 
 impl PoolService {
@@ -33,6 +35,7 @@ impl PoolService {
             pool: Pool::new(settings, directory, capacity_bytes, nics, &files.memory, this.clone()),
             files: files.clone(),
             replica: Replica::new(kv.clone()),
+            orders: Arc::default(),
         });
         if service.pool.has_members() {
             files.use_pool(service.pool.clone());
@@ -44,10 +47,11 @@ impl PoolService {
 impl Service for PoolService {
     fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, io::Result<Reply>> {
         Box::pin(async move {
-            let Self { pool, files, replica } = &*self;
+            let Self { pool, files, replica, orders } = &*self;
             match decode(&call.head)? {
                 PeerRequest::Blocks(request) => pool.answer_for_blocks(files, request, &call).await,
                 PeerRequest::Kv(request) => replica.answer(request, &call).await,
+                PeerRequest::Order(request) => orders.answer(pool, files, request).await,
             }
         })
     }

@@ -24,6 +24,9 @@ pub enum Error {
     Unavailable { cause: String, retry_after: Option<Duration> },
     #[error("the origin sent nothing for {} s", .0.as_secs())]
     Stalled(Duration),
+    /// The origin is getting on with work that the answer needs, so it is asked again at once.
+    #[error("the origin is still preparing its answer")]
+    Preparing,
     #[error("the file is larger than the limit of 16 TiB")]
     TooLarge,
     /// A setting, a request or an answer that no retry will mend.

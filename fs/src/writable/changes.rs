@@ -7,8 +7,9 @@ use fuser::{INodeNo, ReplyEmpty, ReplyEntry, Request};
 use rustix::fs::XattrFlags;
 use tierio_writes::{Creation, Name, Shape};
 
-use super::replies::{done, entry};
+use super::replies::entry;
 use super::{WritableFs, xattrs};
+use crate::serving::done;
 
 impl WritableFs {
     pub(super) fn make(

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use fuser::{
-    Errno, FileHandle, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyEmpty,
-    ReplyEntry,
+    Errno, FileHandle, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyEntry,
 };
 use tierio_writes::{Found, Shape, Stat, Store};
 
@@ -14,13 +13,6 @@ use crate::attributes::for_kernel;
 /// How long the kernel caches a file's attributes. Only `fstat` relies on it, since every path to a
 /// file is looked up anew.
 const FILE_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
-
-pub fn done(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
-    |outcome| match outcome {
-        Ok(()) => reply.ok(),
-        Err(errno) => reply.error(errno),
-    }
-}
 
 /// How long the kernel may cache the attributes, and the name. A file's name is never cached,
 /// because others may replace the file at any time.

@@ -21,12 +21,12 @@ use tierio_writes::{Allocation, Shape};
 use super::convert::{MODE_BITS, creation, lock, lock_kind, open_flags, time};
 use super::listing::DirectoryHandle;
 use super::locks::{FileLock, LockMode};
-use super::replies::{attr, created, done, entry};
+use super::replies::{attr, created, entry};
 use super::writes::{self, FuseWrite};
 use super::{WritableFs, ioctls, xattrs};
 use crate::callers::Caller;
 use crate::served_names::ServedNames;
-use crate::serving;
+use crate::serving::{self, done};
 
 impl WritableFs {
     fn set_lock(

@@ -5,6 +5,7 @@
 //! asked first, since its limits may differ from this command's. Start with [`run`].
 
 mod fabrics;
+mod loads;
 mod machine;
 mod node;
 mod origins;
@@ -98,6 +99,9 @@ pub fn run(
     add(machine::check(&settings, stats))?;
     add(fabrics::check(&settings, stats))?;
     add(node::check(&cache_dir, &running))?;
+    add(loads::check(
+        &stats.and_then(|_| super::loads::fetch(&cache_dir).ok()).unwrap_or_default(),
+    ))?;
     add(origins::check(&cache_dir, given, stats.is_some()))?;
     if running.is_ok() {
         add(node::check_peers(&settings, stats))?;

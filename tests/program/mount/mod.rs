@@ -1,6 +1,7 @@
 //! Real mounts.
 
 mod access;
+mod addresses;
 mod bad_input;
 mod cache_disk;
 mod commands;

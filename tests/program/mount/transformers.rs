@@ -11,7 +11,7 @@ fn gpt2_gives_the_logits_of_a_download_and_loads_again_without_fetching() {
         world.set(name, std::env::var(name).unwrap_or_default());
     }
     world.env.retain(|_, value| !value.is_empty());
-    let logits_with = |source: &str, variables: &[(&str, &str)]| {
+    let logits = |source: &str| {
         let script = "import hashlib, sys, torch\n\
             from transformers import AutoModelForCausalLM, AutoTokenizer\n\
             tokens = AutoTokenizer.from_pretrained(sys.argv[1])('A cache is', return_tensors='pt')\n\
@@ -20,10 +20,9 @@ fn gpt2_gives_the_logits_of_a_download_and_loads_again_without_fetching() {
         let quiet =
             ["HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "OMP_NUM_THREADS"].map(|name| (name, "1"));
         let mut command = python(script);
-        command.arg(source).envs(quiet).envs(variables.iter().copied());
+        command.arg(source).envs(quiet);
         succeed(command.env("HF_HOME", world.root.join("download")))
     };
-    let logits = |source: &str| logits_with(source, &[]);
     let downloaded = logits(MODEL);
     assert!(downloaded.starts_with("50257 "));
 
@@ -35,14 +34,4 @@ fn gpt2_gives_the_logits_of_a_download_and_loads_again_without_fetching() {
     world.mount(&origin, &[]);
     assert_eq!(logits(mnt), downloaded);
     assert_eq!(world.stat("/mounts/0/origin/fetched_bytes"), 0);
-    world.unmount();
-
-    world.mount("hf://", &[]);
-    for is_offline in ["0", "1"] {
-        let variables = [("HF_HUB_CACHE", mnt), ("HF_HUB_OFFLINE", is_offline)];
-        assert_eq!(logits_with(MODEL, &variables), downloaded);
-    }
-    assert!(
-        world.stat("/mounts/0/opens") > 0 && world.stat("/mounts/0/origin/fetched_bytes") < MIB
-    );
 }

@@ -179,7 +179,7 @@ fn a_gated_model_in_the_cache_is_served_only_to_a_token_that_the_hub_admits() {
 
     world.env.remove("HF_TOKEN");
     world.mount("hf://", &[]);
-    assert_eq!(errno(std::fs::read(&weights)), Some(rustix::io::Errno::ACCESS));
+    assert_eq!(errno(std::fs::read(&weights)), Some(rustix::io::Errno::NOENT));
     assert!(!world.mnt.join("models--o--private").exists());
     for cause in ["accept its terms", "hf://o/private is shown as absent"] {
         world.await_logged(cause);

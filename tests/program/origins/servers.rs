@@ -10,7 +10,11 @@ pub const AZURE_KEY: &str = "ZHVtbXktU0VDUkVULWtleQ==";
 const ADDRESS: &str = "127.0.0.1:9000";
 
 fn serve(command: &mut Command, address: &str) -> Process {
-    let mut server = Process::start(command.stdout(Stdio::null()).stderr(Stdio::null()));
+    await_listening(command.stdout(Stdio::null()).stderr(Stdio::null()), address)
+}
+
+pub fn await_listening(command: &mut Command, address: &str) -> Process {
+    let mut server = Process::start(command);
     eventually("the server listens", || {
         assert!(server.is_running(), "{command:?} has ended");
         TcpStream::connect(address).is_ok()

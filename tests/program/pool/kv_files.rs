@@ -141,7 +141,7 @@ fn a_removal_that_is_sent_again_spares_the_value_of_another_member() {
     let (ours, theirs) = (cluster[0].mnt.join("f"), cluster[1].mnt.join("f"));
     write(&ours, b"ours");
     File::open(&cluster[0].mnt).unwrap().sync_all().unwrap();
-    let serving = Pid::from_raw(cluster[0].stat("/node/pid") as i32).unwrap();
+    let serving = Pid::from_raw(cluster[0].stat("/node/pid").try_into().unwrap()).unwrap();
     // The removal then waits for its own disk, after the other members have taken it.
     disk.freeze();
     let removal = std::thread::spawn(|| fs::remove_file(ours));

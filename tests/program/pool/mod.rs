@@ -1,5 +1,6 @@
 //! Pools of real nodes.
 
+mod all_members;
 mod blocks;
 pub mod cluster;
 mod direct;

@@ -2,6 +2,7 @@
 
 mod bench;
 pub mod doctor;
+mod loads;
 mod log;
 mod metrics;
 mod reports;

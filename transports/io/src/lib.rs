@@ -70,3 +70,9 @@ pub fn duplicate(descriptor: RawFd) -> io::Result<OwnedFd> {
         copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
     }
 }
+
+/// Whether a twentieth of the file's disk is free. What no setting bounds must leave that much.
+pub fn has_spare_room(file: &std::fs::File) -> io::Result<bool> {
+    let disk = rustix::fs::fstatvfs(file)?;
+    Ok(disk.f_bavail >= disk.f_blocks / 20)
+}

@@ -428,6 +428,67 @@ pub struct OriginStats {
     pub remembered_answers: u64,
 }
 
+/// The reading of one model, or of one directory's files, until it paused.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LoadReport {
+    /// The directory at the origin, or the file if only one was read.
+    pub name: String,
+    /// The time of the first read, as in RFC 3339.
+    pub began: String,
+    pub ended: bool,
+    pub seconds: f64,
+    pub files: u64,
+    pub bytes: LoadBytes,
+    /// The part of `bytes` that the kernel was given to read by itself, at a time that is not known.
+    pub passthrough_bytes: u64,
+    pub waited_seconds: LoadWaits,
+    pub origin_retries: u64,
+}
+
+/// The bytes that readers were given, by the tier that had them first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LoadBytes {
+    pub memory: u64,
+    pub disk: u64,
+    pub pool: u64,
+    pub origin: u64,
+}
+
+/// For how long at least one reader waited, by the cause.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LoadWaits {
+    pub disk: f64,
+    pub pool: f64,
+    pub origin: f64,
+    pub access: f64,
+}
+
+impl LoadBytes {
+    pub fn total(&self) -> u64 {
+        self.memory + self.disk + self.pool + self.origin
+    }
+}
+
+impl LoadWaits {
+    pub fn by_cause(&self) -> [(&'static str, f64); 4] {
+        let Self { disk, pool, origin, access } = *self;
+        [
+            ("the origin", origin),
+            ("the origin's check of access", access),
+            ("the pool", pool),
+            ("the disk", disk),
+        ]
+    }
+
+    pub fn total(&self) -> f64 {
+        self.by_cause().iter().map(|(_, seconds)| seconds).sum()
+    }
+
+    pub fn longest(&self) -> (&'static str, f64) {
+        self.by_cause().into_iter().fold(("nothing", 0.0), |a, b| if b.1 > a.1 { b } else { a })
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CachedFile {
     pub name: String,

@@ -14,7 +14,7 @@ use super::socket_owner::require_same_user;
 use super::tls::Tls;
 use super::{Key, malformed};
 
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"tierio pool\n";
 const FLAGS_AT: usize = MAGIC.len() + 4;
 const NONCE_AT: usize = FLAGS_AT + 2;

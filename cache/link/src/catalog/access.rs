@@ -1,6 +1,7 @@
 //! Checks that a mount may read a file. The bytes may have been fetched by another mount or node
 //! with other credentials, so having them in the cache proves nothing.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,6 +20,9 @@ const REMEMBERED_GRANTS: NonZeroUsize = NonZeroUsize::new(32_768).unwrap();
 
 /// When the origin last let the mount read each object, and under which path.
 pub struct Grants(Mutex<LruCache<ObjectId, (Instant, PathBuf)>>);
+
+#[derive(Default)]
+pub struct Damaged(Mutex<HashMap<ObjectId, Error>>);
 
 impl Default for Grants {
     fn default() -> Self {
@@ -49,6 +53,16 @@ impl Catalog {
         self.remembered.note_readable(file.path, None);
     }
 
+    /// The origin's bytes do not match their digest, so the mount refuses the file from now on.
+    pub fn note_damaged(&self, file: FileAt<'_>, error: Error) {
+        self.damaged.0.lock().insert(file.version.object, error);
+        self.note_refused(file);
+    }
+
+    pub fn require_undamaged(&self, object: ObjectId) -> Result<()> {
+        self.damaged.0.lock().get(&object).cloned().map_or(Ok(()), Err)
+    }
+
     /// Carries a grant over to a file that has only changed its name or attributes.
     pub fn pass_grant_on(&self, old: ObjectId, path: &Path, new: ObjectId) {
         let granted = self.grants.0.lock().get(&old).map(|grant| grant.0);
@@ -63,6 +77,7 @@ impl Catalog {
         wanted_since: Instant,
     ) -> Result<()> {
         let (path, size, object) = (file.path, file.size, file.version.object);
+        self.require_undamaged(object)?;
         let granted =
             self.grants.0.lock().get(&object).filter(|one| one.1 == path).map(|one| one.0);
         if size == 0 || granted.is_some_and(|asked| asked + self.ttl >= wanted_since) {

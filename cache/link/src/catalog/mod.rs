@@ -32,7 +32,7 @@ use tierio_types::entry::{Entry, Kind, Listing};
 use tierio_types::error::{Error, Result};
 
 use crate::Link;
-use access::Grants;
+use access::{Damaged, Grants};
 use changes::{ChangeClock, ChangeCount, ChangeKind};
 pub use remembered::{Folder, Remembered};
 
@@ -115,6 +115,7 @@ pub struct Catalog {
     entries: Cache<PathBuf, Known<Option<Entry>>>,
     listings: Cache<PathBuf, Known<Arc<Listing>>>,
     grants: Grants,
+    damaged: Damaged,
     /// When the mount removed each of the most recently removed paths. This must be exact: a
     /// collision in the stripes of `changes` would hide other names from a listing.
     removed: Mutex<LruCache<PathBuf, ChangeCount>>,
@@ -146,6 +147,7 @@ impl Catalog {
                 .expire_after(UntilInvalid)
                 .build(),
             grants: Grants::default(),
+            damaged: Damaged::default(),
             removed: LruCache::new(REMEMBERED_REMOVALS).into(),
             remembered,
             skipped: Counter::default(),

@@ -94,15 +94,20 @@ impl Providers {
         Err(failure.unwrap_or(Error::Invalid(format!("cannot use the credentials: {cause}"))))
     }
 
-    /// Runs a command and returns its output. Errors call it `what`, since its arguments may hold a
-    /// secret.
-    pub async fn run(&self, what: &str, program: &str, arguments: &[&str]) -> Result<Vec<u8>> {
+    /// A command in the environment of whoever mounted.
+    pub fn command(&self, program: &str, arguments: &[&str]) -> tokio::process::Command {
         let mut command = tokio::process::Command::new(program);
-        command.args(arguments).env_clear().envs(&self.environment.0);
+        command.args(arguments).env_clear().envs(&self.environment.0).kill_on_drop(true);
         if self.environment.working_directory().is_dir() {
             command.current_dir(self.environment.working_directory());
         }
-        let cause = match command.stdin(Stdio::null()).kill_on_drop(true).output().await {
+        command
+    }
+
+    /// Runs a command and returns its output. Errors call it `what`, since its arguments may hold a
+    /// secret.
+    pub async fn run(&self, what: &str, program: &str, arguments: &[&str]) -> Result<Vec<u8>> {
+        let cause = match self.command(program, arguments).stdin(Stdio::null()).output().await {
             Ok(output) if output.status.success() => return Ok(output.stdout),
             Ok(output) => output.status.to_string(),
             Err(error) => error.to_string(),

@@ -64,7 +64,7 @@ impl HubBucket {
 
     fn entry(&self, item: BucketItem) -> Entry {
         let Some(hash) = item.xet_hash else { return Entry::directory() };
-        let bucket = format!("{}/{}", web::shown(&self.client.endpoint), self.id);
+        let bucket = format!("{}/{}", web::shown(&self.client.server.endpoint), self.id);
         let modified = item.mtime.or(item.uploaded_at).as_deref().and_then(web::parse_time);
         let place = [b"hub bucket", bucket.as_bytes(), item.path.as_bytes()];
         Entry::file(&place, hash, item.size, modified)
@@ -79,7 +79,7 @@ impl HubBucket {
     }
 
     async fn locate(&self, file: FileAt<'_>, url: &Url) -> Result<Url> {
-        let response = self.client.head(url).await.map_err(web::changed_if_gone)?;
+        let response = self.client.server.head(url).await.map_err(web::changed_if_gone)?;
         require_version(&response, file)?;
         // Only storage is content-addressed, so a file that the Hub serves itself is checked each
         // time.
@@ -94,7 +94,7 @@ impl Origin for HubBucket {
     }
 
     fn identity(&self) -> String {
-        format!("{} {} {}", self.client.endpoint, self.home(), self.client.principal())
+        format!("{} {} {}", self.client.server.endpoint, self.home(), self.client.principal())
     }
 
     fn has_universal_versions(&self) -> bool {
@@ -165,12 +165,12 @@ impl Origin for HubBucket {
         let url = self.file_url(file)?;
         let get = async |location: Url| {
             if location != url {
-                return self.client.get_part(&url, location, &range).await;
+                return self.client.server.get_part(&url, location, &range).await;
             }
-            let response = self.client.ask_for_part(&url, &range).await?;
+            let response = self.client.server.ask_for_part(&url, &range).await?;
             require_version(&response, file)?;
             match response.status().is_redirection() {
-                true => self.client.get_part(&url, destination(&response), &range).await,
+                true => self.client.server.get_part(&url, destination(&response), &range).await,
                 false => Ok(response),
             }
         };

@@ -135,7 +135,7 @@ impl Origin for CacheLayout {
     }
 
     fn identity(&self) -> String {
-        format!("{} {}", self.client.endpoint, self.client.principal())
+        format!("{} {}", self.client.server.endpoint, self.client.principal())
     }
 
     fn has_universal_versions(&self) -> bool {

@@ -1,28 +1,20 @@
 //! Requests to the Hub or a mirror of it, with the user's token.
 
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use http::header;
-use reqwest::redirect::Policy;
-use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use reqwest::{Method, Response, Url};
 use serde::de::DeserializeOwned;
 use tierio_types::error::{Error, Result};
 
+use crate::authorized::AuthorizedClient;
 use crate::credentials::{Credentials, ExpiringSecret, Secret, WhenMissing, read_text};
-use crate::web::HttpFailure;
 use crate::{Environment, web};
 
 #[derive(Clone)]
 pub struct HubClient {
-    /// A client that follows all redirects, and drops the token when one leaves the host.
-    client: Client,
-    /// A client that follows the redirects of a renamed repository or a small file, but not to
-    /// storage.
-    on_the_hub: Client,
-    pub endpoint: Url,
-    credentials: Arc<Credentials>,
+    pub server: AuthorizedClient,
 }
 
 fn token_file(environment: &Environment) -> Option<PathBuf> {
@@ -61,51 +53,27 @@ fn credentials(environment: &Environment) -> Arc<Credentials> {
 impl HubClient {
     pub fn new(environment: &Environment) -> Result<Self> {
         let endpoint = environment.get("HF_ENDPOINT").unwrap_or("https://huggingface.co");
-        Ok(Self {
-            client: web::client(Policy::default())?,
-            on_the_hub: web::client(web::same_server(|path| path.contains("/resolve")))?,
-            endpoint: web::endpoint("HF_ENDPOINT", endpoint)?,
-            credentials: credentials(environment),
-        })
+        let endpoint = web::endpoint("HF_ENDPOINT", endpoint)?;
+        // A renamed repository and a small file are redirected within the Hub.
+        let is_own_path = |path: &str| path.contains("/resolve");
+        Ok(Self { server: AuthorizedClient::new(endpoint, credentials(environment), is_own_path)? })
     }
 
     /// See [`Credentials::principal`].
     pub fn principal(&self) -> &str {
-        self.credentials.principal()
+        self.server.credentials.principal()
     }
 
     pub fn url(&self, path: &str) -> Result<Url> {
-        web::endpoint("HF_ENDPOINT", &format!("{}/{path}", web::shown(&self.endpoint)))
-    }
-
-    /// Gets a range of the file at `url` from `location`, which is `url` or where that redirects
-    /// to.
-    pub async fn get_part(&self, url: &Url, location: Url, range: &Range<u64>) -> Result<Response> {
-        let is_on_the_hub = location.origin() == self.endpoint.origin();
-        let request = self.client.get(location).header(header::RANGE, web::range_header(range));
-        let label = web::label(&Method::GET, url);
-        match is_on_the_hub {
-            true => self.send(request, label).await,
-            false => web::success(web::send(unencoded(request), label).await?).await,
-        }
-    }
-
-    /// Asks whether the Hub would give the file, and where. A redirect to storage is a yes.
-    pub async fn head(&self, url: &Url) -> Result<Response> {
-        self.send(self.on_the_hub.head(url.clone()), web::label(&Method::HEAD, url)).await
-    }
-
-    /// Like [`Self::get_part`] at the file's own URL, but returns a redirect to storage unfollowed.
-    pub async fn ask_for_part(&self, url: &Url, range: &Range<u64>) -> Result<Response> {
-        let request =
-            self.on_the_hub.get(url.clone()).header(header::RANGE, web::range_header(range));
-        self.send(request, web::label(&Method::GET, url)).await
+        web::endpoint("HF_ENDPOINT", &format!("{}/{path}", web::shown(&self.server.endpoint)))
     }
 
     /// Gets a page of JSON, and the URL of the next page.
     pub async fn get_json<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>)> {
-        let response =
-            self.send(self.client.get(url.clone()), web::label(&Method::GET, url)).await?;
+        let response = self
+            .server
+            .send(self.server.following.get(url.clone()), web::label(&Method::GET, url))
+            .await?;
         let link = web::header(&response, header::LINK)
             .and_then(|links| links.split(',').find(|link| link.contains("rel=\"next\"")))
             .and_then(|link| url.join(link.split_once('<')?.1.split_once('>')?.0).ok());
@@ -123,29 +91,13 @@ impl HubClient {
     }
 
     pub async fn post_json<T: DeserializeOwned>(&self, url: &Url, json: String) -> Result<T> {
-        let request =
-            self.client.post(url.clone()).header(header::CONTENT_TYPE, "application/json");
-        parsed(self.send(request.body(json), web::label(&Method::POST, url)).await?).await
+        let request = self
+            .server
+            .following
+            .post(url.clone())
+            .header(header::CONTENT_TYPE, "application/json");
+        parsed(self.server.send(request.body(json), web::label(&Method::POST, url)).await?).await
     }
-
-    /// Sends a request with the token. Anything but a success or an unfollowed redirect is an
-    /// error.
-    async fn send(&self, mut request: RequestBuilder, label: String) -> Result<Response> {
-        let secret = self.credentials.get().await?;
-        if let Some(Secret::Bearer(token)) = secret.as_deref() {
-            request = request.header(header::AUTHORIZATION, web::bearer(token)?);
-        }
-        let response = web::send(unencoded(request), label).await?;
-        if response.status().is_success() || response.status().is_redirection() {
-            self.credentials.note_accepted(secret.as_ref());
-            return Ok(response);
-        }
-        Err(self.credentials.judge(secret.as_ref(), HttpFailure::of(response).await).await.error)
-    }
-}
-
-fn unencoded(request: RequestBuilder) -> RequestBuilder {
-    request.header(header::ACCEPT_ENCODING, "identity")
 }
 
 async fn parsed<T: DeserializeOwned>(response: Response) -> Result<T> {

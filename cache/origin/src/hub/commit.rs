@@ -6,9 +6,10 @@ use reqwest::Url;
 use serde::Deserialize;
 use tierio_types::error::{Error, Result};
 
-use super::tree::{FileTree, TreeItem};
+use super::tree::TreeItem;
 use super::{DEFAULT_REVISION, HubClient};
 use crate::address::Repository;
+use crate::file_tree::FileTree;
 use crate::web;
 
 /// The Hub's own client trusts a description to name all files only up to this many.
@@ -147,8 +148,8 @@ impl HubCommit {
             }
             ListingStep::Described(_) | ListingStep::Done => return Ok(false),
         };
-        let place = format!("{}/{}", web::shown(&self.client.endpoint), self.repository);
-        progress.tree.add(items, &place, self.modified());
+        let place = format!("{}/{}", web::shown(&self.client.server.endpoint), self.repository);
+        items.into_iter().for_each(|item| item.add_to(&mut progress.tree, &place, self.modified()));
         progress.next = next;
         Ok(true)
     }
@@ -187,7 +188,7 @@ impl HubCommit {
         if let (Some(size), Some(blob)) = (file.size, &file.blob_id) {
             return Ok(TreeItem::file(path, size, blob.clone()));
         }
-        let response = self.client.head(&self.file_url(&path)?).await?;
+        let response = self.client.server.head(&self.file_url(&path)?).await?;
         // The plain headers of a redirect describe the redirect.
         let told = |linked, plain| {
             let plain = web::header(&response, plain).filter(|_| response.status().is_success());

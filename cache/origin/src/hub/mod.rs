@@ -23,13 +23,13 @@ use tierio_types::error::{Error, Result};
 use tokio::sync::{Mutex, OnceCell};
 
 use super::address::Repository;
+use super::file_tree::FileTree;
 use super::redirects::{Redirects, destination};
 use super::{Body, Bookmark, FileAt, ListingPage, Origin, web};
 pub use bucket::HubBucket;
 pub use cache_layout::CacheLayout;
 pub use client::HubClient;
 use commit::{HubCommit, ListingProgress};
-use tree::FileTree;
 
 const DEFAULT_REVISION: &str = "main";
 
@@ -104,11 +104,11 @@ impl Hub {
     async fn check_gate(&self) -> Result<()> {
         let commit = self.resolve().await?;
         let Some(file) = commit.guarded_file() else { return Ok(()) };
-        match self.client.head(&commit.file_url(file)?).await {
+        match self.client.server.head(&commit.file_url(file)?).await {
             Err(error) if error.is_transient() => Err(error),
             Err(Error::Denied(_)) => Err(Error::Denied(format!(
                 "it is gated; accept its terms at {}/{} and set HF_TOKEN to that account's token",
-                web::shown(&self.client.endpoint),
+                web::shown(&self.client.server.endpoint),
                 self.repository
             ))),
             _ => Ok(()),
@@ -116,7 +116,7 @@ impl Hub {
     }
 
     async fn locate(&self, url: &Url) -> Result<Url> {
-        Ok(destination(&self.client.head(url).await?))
+        Ok(destination(&self.client.server.head(url).await?))
     }
 }
 
@@ -130,7 +130,7 @@ impl Origin for Hub {
         let Repository { revision, folder, .. } = &self.repository;
         let revision = Path::new(revision.as_deref().unwrap_or(DEFAULT_REVISION));
         let place: PathBuf = revision.iter().chain(Path::new(folder)).collect();
-        let (endpoint, principal) = (&self.client.endpoint, self.client.principal());
+        let (endpoint, principal) = (&self.client.server.endpoint, self.client.principal());
         format!("{endpoint} {}@{} {principal}", self.repository, place.display())
     }
 
@@ -183,8 +183,7 @@ impl Origin for Hub {
     }
 
     async fn list(&self, directory: &Path, _from: Option<Bookmark>) -> Result<ListingPage> {
-        let entries = self.tree().await?.list(&self.in_repository(directory));
-        Ok(ListingPage { entries, ..ListingPage::default() })
+        Ok(self.tree().await?.list(&self.in_repository(directory)))
     }
 
     async fn check_readable(&self, file: FileAt<'_>) -> Result<()> {
@@ -200,12 +199,8 @@ impl Origin for Hub {
             return Err(Error::Changed);
         }
         let url = self.file_url(file.path).await?;
-        let get = |location| self.client.get_part(&url, location, &range);
-        let answer = match range == (0..file.size) && self.signed_at(file).is_none() {
-            // No other range will need the storage URL, so following the redirect spares a request.
-            true => get(url.clone()).await,
-            false => self.redirects.get(file, &url, || self.locate(&url), get).await,
-        };
+        let locate = || self.locate(&url);
+        let answer = self.client.server.read(&self.redirects, (file, &url), &range, locate).await;
         web::body(answer.map_err(web::changed_if_gone)?, &range, file.size)
     }
 

@@ -145,9 +145,12 @@ fn error_code(response: &Response, body: &[u8]) -> Option<String> {
     if let Some(code) = header(response, "x-error-code").or(header(response, "x-ms-error-code")) {
         return plain_code(code);
     }
-    let of_oauth =
-        || plain_code(serde_json::from_slice::<serde_json::Value>(body).ok()?["error"].as_str()?);
-    code_in(&String::from_utf8_lossy(body)).or_else(of_oauth)
+    // OAuth has the first form, and OCI registries the second.
+    let in_json = || {
+        let json = serde_json::from_slice::<serde_json::Value>(body).ok()?;
+        plain_code(json["error"].as_str().or(json["errors"][0]["code"].as_str())?)
+    };
+    code_in(&String::from_utf8_lossy(body)).or_else(in_json)
 }
 
 pub fn code_in(xml: &str) -> Option<String> {

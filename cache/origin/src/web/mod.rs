@@ -153,9 +153,11 @@ pub async fn document(mut response: Response) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The range that a response holds and the size of the whole file.
+/// The range that a response holds and the size of the whole file. ModelScope sends a part with the
+/// status of a whole.
 pub fn content_range(response: &Response) -> Option<(Range<u64>, u64)> {
-    if response.status() != StatusCode::PARTIAL_CONTENT {
+    let is_part = response.headers().contains_key(header::CONTENT_RANGE);
+    if !is_part && response.status() != StatusCode::PARTIAL_CONTENT {
         return content_length(response).map(|size| (0..size, size));
     }
     let text = header(response, header::CONTENT_RANGE)?.strip_prefix("bytes ")?;

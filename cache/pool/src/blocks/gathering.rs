@@ -1,15 +1,18 @@
 //! Bringing the claimed blocks of one span: from the pool where it has them or soon will, and from
 //! the origin otherwise.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::join_all;
 use tierio_files::{BlockSharing, BlockSource, Claim, ClaimedBlocks, FileCache, PoolTier, Span};
 use tierio_io::arena::Buffer;
 use tierio_link::Slot;
 use tierio_net::{ConnectionPool, Lane};
 use tierio_types::error::Result;
+use tierio_types::object::Object;
 use tierio_types::usage::Tier;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -17,9 +20,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::leases::Filler;
 use super::serving::read_block;
 use super::{BlockCall, Fill, SPAN_BLOCKS, Whereabouts, item_of};
-use crate::Pool;
 use crate::messages::ask;
 use crate::ring::Member;
+use crate::{Order, Pool};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -64,6 +67,16 @@ impl PoolTier for Pool {
             .map(|(claim, buffer)| WantedBlock { claim, buffer, failures: 0 })
             .collect();
         Gathering { pool: self, cache: cache.clone(), source, lane }.run(wanted, slot).await
+    }
+
+    async fn evict_from_members(&self, objects: Vec<Arc<Object>>) {
+        // A block that is on its way to a replica would arrive after the order.
+        let ids = HashSet::<_>::from_iter(objects.iter().map(|object| object.id));
+        while self.blocks.offered.lock().keys().any(|(id, _)| ids.contains(id)) {
+            sleep(LONGEST_PAUSE).await;
+        }
+        let order = Order::evicting(objects);
+        join_all(self.other_members().iter().map(|member| member.carry_out(self, &order))).await;
     }
 }
 

@@ -29,6 +29,7 @@ use tokio::sync::Semaphore;
 
 use filling::Fill;
 use leases::Leases;
+pub use serving::read_block;
 
 /// The blocks in a span. This is part of the protocol, since it decides where blocks are.
 pub const SPAN_BLOCKS: usize = 16;
@@ -91,6 +92,6 @@ impl SharedBlocks {
 }
 
 /// The hash by which a block's span is placed on members.
-fn item_of((object, index): BlockKey) -> u64 {
+pub fn item_of((object, index): BlockKey) -> u64 {
     xxhash_rust::xxh3::xxh3_64_with_seed(&object.0, (index / SPAN_BLOCKS) as u64)
 }

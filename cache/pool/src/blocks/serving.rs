@@ -150,7 +150,7 @@ impl Pool {
     }
 }
 
-pub(super) async fn read_block(
+pub async fn read_block(
     from: &ConnectionPool,
     lane: Lane,
     key: BlockKey,

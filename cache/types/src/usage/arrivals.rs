@@ -78,6 +78,10 @@ impl Arrivals {
         Some((from, taken))
     }
 
+    pub fn tier_of(&self, (id, index): BlockKey) -> Option<Tier> {
+        Some(self.objects.peek(&id)?.get(&index)?.from)
+    }
+
     /// As [`Self::take`], for all of an object.
     pub fn take_all(&mut self, id: ObjectId) -> impl Iterator<Item = (Tier, usize)> + use<> {
         let blocks = self.objects.pop(&id).unwrap_or_default();

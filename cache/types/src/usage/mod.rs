@@ -31,6 +31,9 @@ pub enum Tier {
     Origin,
 }
 
+/// The bytes served to readers, indexed by [`Tier`].
+pub type Served = [u64; 4];
+
 struct WatchedFile {
     object: Arc<Object>,
     served: Pace,
@@ -49,8 +52,7 @@ impl WatchedFile {
 struct FileUsage {
     arrivals: Arrivals,
     watched: LruCache<ObjectId, WatchedFile>,
-    /// The bytes served to readers, indexed by [`Tier`].
-    served_bytes: [u64; 4],
+    served_bytes: Served,
     passthrough_bytes: u64,
 }
 
@@ -63,13 +65,20 @@ impl FileUsage {
     }
 
     /// Of `len` bytes, those that were not `brought` go to the credit of the tier that has them.
-    fn credit(&mut self, len: usize, at: Tier, brought: impl IntoIterator<Item = (Tier, usize)>) {
-        let mut rest = len;
+    fn credit(
+        &mut self,
+        len: usize,
+        at: Tier,
+        brought: impl IntoIterator<Item = (Tier, usize)>,
+    ) -> Served {
+        let (mut rest, mut served) = (len, Served::default());
         for (tier, bytes) in brought {
-            self.served_bytes[tier as usize] += bytes.min(rest) as u64;
+            served[tier as usize] += bytes.min(rest) as u64;
             rest = rest.saturating_sub(bytes);
         }
-        self.served_bytes[at as usize] += rest as u64;
+        served[at as usize] += rest as u64;
+        self.served_bytes.iter_mut().zip(served).for_each(|(all, more)| *all += more);
+        served
     }
 }
 
@@ -119,7 +128,7 @@ impl Usage {
     }
 
     /// A reader has been given `len` bytes of a block, straight from the tier `at`.
-    pub fn note_served(&self, object: &Arc<Object>, index: usize, len: usize, at: Tier) {
+    pub fn note_served(&self, object: &Arc<Object>, index: usize, len: usize, at: Tier) -> Served {
         self.note_bytes(at, len);
         let mut files = self.files.lock();
         let watched = files.watch(object);
@@ -128,21 +137,26 @@ impl Usage {
         watched.counted_bytes -= counted;
         watched.served.add(len - counted, self.began.elapsed());
         let brought = files.arrivals.take((object.id, index), len);
-        files.credit(len - counted, at, brought);
+        files.credit(len - counted, at, brought)
+    }
+
+    /// The tier that has brought a block which readers have yet to take.
+    pub fn tier_of(&self, key: BlockKey) -> Option<Tier> {
+        self.files.lock().arrivals.tier_of(key)
     }
 
     /// Records a passthrough open. The node sees no reads, so the whole file counts as read.
-    pub fn note_passthrough(&self, object: &Arc<Object>) {
+    pub fn note_passthrough(&self, object: &Arc<Object>) -> Served {
         let (len, mut files) = (to_usize(object.size), self.files.lock());
         let watched = files.watch(object);
         if watched.was_just_handed_over() {
-            return;
+            return Served::default();
         }
         (watched.handed_over_at, watched.counted_bytes) = (Some(Instant::now()), len);
         watched.served.add(len, self.began.elapsed());
         files.passthrough_bytes += object.size;
         let brought = files.arrivals.take_all(object.id);
-        files.credit(len, Tier::Disk, brought);
+        files.credit(len, Tier::Disk, brought)
     }
 
     /// Finds the prefetch that has been evicted unread. The disk evicts only whole objects.

@@ -19,9 +19,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::report::CachedFile;
+use crate::report::{CachedFile, LoadReport};
 
-pub const PROTOCOL_VERSION: u32 = 4;
+pub const PROTOCOL_VERSION: u32 = 5;
 
 pub trait Message: Serialize + DeserializeOwned {}
 
@@ -43,11 +43,7 @@ pub enum Request {
     },
     Stats,
     ListFiles,
-    /// Paths are canonical, or are the names of cached files.
-    Manage {
-        action: Action,
-        paths: Vec<OsString>,
-    },
+    Manage(ManageRequest),
     /// Turns the connection into a session that speaks [`kv`].
     KvSession,
     /// Ends a node that was started on demand, if nothing is using it.
@@ -70,6 +66,31 @@ pub enum Request {
     RemoveTenant {
         name: String,
     },
+    Loads,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ManageRequest {
+    pub action: Action,
+    /// Each is canonical, an origin's address, or the name of a cached file.
+    pub paths: Vec<OsString>,
+    pub patterns: Patterns,
+    pub all_members: bool,
+    /// The settings and credentials with which an address is opened.
+    pub access: MountRequest,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Patterns {
+    pub include: Vec<String>,
+    pub exclude: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MemberFailure {
+    pub address: String,
+    pub was_away: bool,
+    pub cause: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -87,10 +108,18 @@ pub struct MountRequest {
     pub scope: Option<String>,
     pub write: Option<WriteMode>,
     pub no_evict: bool,
+    /// A mount of the whole Hub keeps what programs write there, in the cache directory.
+    pub keeps_own_files: bool,
     /// The caller's variables that configure the origin.
     pub environment: BTreeMap<String, String>,
     /// The node options that the caller gave, by name. The node refuses those unlike its own.
     pub node_options: BTreeMap<String, String>,
+}
+
+impl MountRequest {
+    pub fn for_reading(self) -> Self {
+        Self { write: None, ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +135,12 @@ pub enum Action {
     Pin,
     Unpin,
     Evict,
+}
+
+impl Action {
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Warm | Self::Pin)
+    }
 }
 
 /// A request gets any number of `Progress` and `Files`, then one of the others.
@@ -134,6 +169,9 @@ pub enum Response {
     Managed {
         files: u64,
         bytes: u64,
+        /// How many nodes have done it, whose files and bytes are added up.
+        members: u64,
+        failures: Vec<MemberFailure>,
     },
     /// A [`crate::report::Stats`], or a tenant's part of it, as JSON, so that it can gain fields.
     Stats(String),
@@ -166,6 +204,7 @@ pub enum Response {
     /// read.
     Settings(String),
     Origins(Vec<OriginCheck>),
+    Loads(Vec<LoadReport>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

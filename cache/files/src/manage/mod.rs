@@ -1,5 +1,8 @@
 //! What an operator does to the cache by hand: warm, pin, unpin and evict.
 
+mod copying;
+mod patterns;
+
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,7 +12,10 @@ use std::time::Instant;
 use bytesize::ByteSize;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tierio_io::arena::footprint;
+use tierio_local::wire::Patterns;
+use tierio_origin::LayerNote;
 use tierio_store::mirror;
 use tierio_types::counter::Counter;
 use tierio_types::entry::Kind;
@@ -19,14 +25,19 @@ use tierio_types::object::{BLOCK_BYTES, Object, ObjectId};
 use tokio::task::JoinSet;
 
 use crate::cache::{Ahead, FileCache};
+use crate::digests;
 use crate::fetch::BlockSource;
 use crate::prefetch::{Subjects, remembered_runs};
 use crate::view::View;
+pub use copying::{BlockSupply, Copying};
+use patterns::NameFilter;
 
 const FILES_AT_ONCE: usize = 64;
 const LISTINGS_AT_ONCE: usize = 16;
+const NOT_KEPT: &str =
+    "the cache disk did not keep it: it is full, failing, or taken by open files or KV";
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub files: u64,
     pub bytes: u64,
@@ -47,6 +58,7 @@ fn memory_cost(object: &Object) -> u64 {
 pub struct Selection {
     cache: Arc<FileCache>,
     load: Arc<Load>,
+    filter: NameFilter,
     sources: Vec<Arc<BlockSource>>,
     /// What each source's mount knows of which files belong together, in the order of `sources`.
     subjects: Vec<Arc<Subjects>>,
@@ -63,9 +75,10 @@ fn naming(source: &BlockSource) -> impl Fn(Error) -> Error + use<> {
 }
 
 impl Selection {
-    pub fn new(cache: Arc<FileCache>) -> Self {
+    pub fn new(cache: Arc<FileCache>, patterns: &Patterns) -> Result<Self> {
         let (sources, subjects, objects, finished_bytes, warming) = Default::default();
-        Self { cache, load: Load::new(false), sources, subjects, objects, finished_bytes, warming }
+        let (load, filter) = (Load::new(false), NameFilter::new(patterns)?);
+        Ok(Self { cache, load, filter, sources, subjects, objects, finished_bytes, warming })
     }
 
     /// Adds the file at `path`, or all files under it, following links that stay in the mount.
@@ -79,14 +92,19 @@ impl Selection {
             let found = view.catalog.resolve(link).await?;
             Result::Ok(found.inspect(|(blob, _)| view.subjects.note_alias(link, blob)))
         };
-        let mut found = vec![resolve(path).await?.ok_or_else(absent)?];
+        // Each comes with the name that led to it, since only that means something to a pattern.
+        let top = path;
+        let mut found = vec![(top.to_owned(), resolve(top).await?.ok_or_else(absent)?)];
         let mut visited = HashSet::new();
         while !found.is_empty() {
             let mut directories = Vec::new();
-            while let Some((path, entry)) = found.pop() {
+            while let Some((name, (path, entry))) = found.pop() {
                 match &entry.kind {
-                    Kind::Symlink(_) => found.extend(resolve(&path).await?),
-                    Kind::Directory if visited.insert(path.clone()) => directories.push(path),
+                    Kind::Symlink(_) => found.extend(resolve(&path).await?.map(|it| (name, it))),
+                    Kind::Directory if visited.insert(path.clone()) => {
+                        directories.push((name, path))
+                    }
+                    Kind::File(_) if !self.filter.admits(top, &name) => {}
                     Kind::File(version) if !self.objects.contains_key(&version.object) => {
                         let source = BlockSource::new(&view.catalog, &self.load, &path, &entry)?;
                         self.objects.insert(source.object.id, source.object.clone());
@@ -96,11 +114,19 @@ impl Selection {
                     _ => {}
                 }
             }
-            let list = |path: PathBuf| async { view.list(&path).await.map(|known| (path, known)) };
+            let list = |(name, path): (PathBuf, PathBuf)| async {
+                view.list(&path).await.map(|known| (name, path, known))
+            };
             let mut listings =
                 futures::stream::iter(directories).map(list).buffer_unordered(LISTINGS_AT_ONCE);
-            while let Some((path, listing)) = listings.try_next().await? {
-                found.extend(listing.value.iter().rev().map(|(n, e)| (path.join(n), e.clone())));
+            while let Some((name, path, listing)) = listings.try_next().await? {
+                found.extend(
+                    listing
+                        .value
+                        .iter()
+                        .rev()
+                        .map(|(n, e)| (name.join(n), (path.join(n), e.clone()))),
+                );
             }
         }
         Ok(())
@@ -117,8 +143,27 @@ impl Selection {
         };
         let cached = self.cache.local.objects(is_under);
         let any = !cached.is_empty();
-        self.objects.extend(cached.into_iter().map(|object| (object.id, Arc::new(object))));
+        let wanted =
+            cached.into_iter().filter(|it| self.filter.admits(name.as_ref(), it.name.as_ref()));
+        self.add_objects(wanted.map(Arc::new).collect());
         any
+    }
+
+    /// Adds files that have no source on this node.
+    pub fn add_objects(&mut self, objects: Vec<Arc<Object>>) {
+        self.objects.extend(objects.into_iter().map(|object| (object.id, object)));
+    }
+
+    pub fn objects(&self) -> Vec<Arc<Object>> {
+        self.objects.values().cloned().collect()
+    }
+
+    pub async fn layer_notes(&self) -> Vec<LayerNote> {
+        let (mut seen, mut notes) = (HashSet::new(), Vec::new());
+        for source in self.sources.iter().filter(|source| seen.insert(source.link.id)) {
+            notes.extend(source.link.origin.layer_notes().await);
+        }
+        notes
     }
 
     pub fn total(&self) -> Tally {
@@ -136,18 +181,12 @@ impl Selection {
 
     /// Returns once every file is whole and sealed on the disk, or in memory if there is no disk.
     pub async fn warm(&self) -> Result<Tally> {
-        self.require_room(mirror::unpinned_cost)?;
-        for id in self.objects.keys() {
-            self.cache.local.touch(*id, self.load.id);
-        }
+        self.make_room(mirror::unpinned_cost)?;
         // A loader that starts meanwhile finds first what it needs first.
         let runs = remembered_runs(&self.cache, &self.sources, &self.subjects).await;
         self.fetch_missing(runs).await?;
         self.warm_each(self.sources.clone(), |bytes| _ = self.finished_bytes.add(bytes)).await?;
-        if self.objects.keys().any(|&id| self.cache.local.bytes_on_devices(id) > 0) {
-            let synced = self.cache.local.sync_devices().await;
-            synced.map_err(|error| Error::Invalid(format!("cannot sync the devices: {error}")))?;
-        }
+        self.sync_devices().await?;
         // After a crash, an outage must still find the files' names and the right to read them.
         let mut saved = HashSet::new();
         for source in self.sources.iter().filter(|source| saved.insert(source.link.id)) {
@@ -156,11 +195,30 @@ impl Selection {
         Ok(self.total())
     }
 
-    pub async fn pin(&self) -> Result<Tally> {
+    /// Keeps what is cached of the files from being evicted for the rest of them.
+    fn make_room(&self, disk_cost: fn(&Object) -> u64) -> Result<()> {
+        self.require_room(disk_cost)?;
+        self.objects.keys().for_each(|id| self.cache.local.touch(*id, self.load.id));
+        Ok(())
+    }
+
+    async fn sync_devices(&self) -> Result<()> {
+        if self.objects.keys().any(|&id| self.cache.local.bytes_on_devices(id) > 0) {
+            let synced = self.cache.local.sync_devices().await;
+            synced.map_err(|error| Error::Invalid(format!("cannot sync the devices: {error}")))?;
+        }
+        Ok(())
+    }
+
+    fn require_room_to_pin(&self) -> Result<()> {
         if !self.cache.local.exists() {
             return Err(Error::Invalid("pins are kept on disk, and the node has --disk 0".into()));
         }
-        self.require_room(mirror::cost)?;
+        self.require_room(mirror::cost)
+    }
+
+    pub async fn pin(&self) -> Result<Tally> {
+        self.require_room_to_pin()?;
         // Warming comes first, so that a command which fails or is stopped pins no half of a file.
         self.warm().await?;
         self.set_pinned(true).await?;
@@ -182,7 +240,8 @@ impl Selection {
         let on_done = &on_done;
         let warm = |source: Arc<BlockSource>| async move {
             self.warming.lock().entry(source.object.id).or_default();
-            self.warm_file(&source).await?;
+            let warmed = self.warm_file(&source).await;
+            digests::check(&self.cache, &source).await.map_err(naming(&source)).and(warmed)?;
             self.warming.lock().remove(&source.object.id);
             on_done(tierio_io::to_usize(source.object.size));
             Ok(())
@@ -271,9 +330,7 @@ impl Selection {
                 return Ok(());
             }
         }
-        let cause =
-            "the cache disk did not keep it: it is full, failing, or taken by open files or KV";
-        Err(naming(source)(Error::Invalid(cause.into())))
+        Err(naming(source)(Error::Invalid(NOT_KEPT.into())))
     }
 
     /// Seals the file's mirror. A file on devices needs no seal, since each read of it is checked.
