@@ -39,6 +39,9 @@ KV_FILE, KV_FILE_BYTES, KV_FILE_MODE, KV_FILE_MTIME = "folder/renamed", 70_000, 
 # From archive 3 on.
 KV_DIRECTORY_MODE = 0o710
 
+# From archive 7 on. A program wrote it to `hf://`, beside a link to it.
+HUB_FILE, HUB_LINK = "own/blob", "own/link"
+
 
 def bytes_of(name, size):
     """No two pages are alike, and yet they pack into next to nothing."""

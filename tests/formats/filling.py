@@ -67,6 +67,14 @@ def write_kv_file(scene, node):
     draft.rename(path)
 
 
+def write_to_hub(scene, node):
+    hub = scene.mount(node, "hf://")
+    path = hub / contents.HUB_FILE
+    path.parent.mkdir()
+    path.write_bytes(bytes_of(contents.HUB_FILE, SMALL_BYTES))
+    (hub / contents.HUB_LINK).symlink_to(path.name)
+
+
 def owe_files(scene, node):
     """Gives a draft that is still open."""
     outbox = scene.mount(node, "s3://outbox", "--write=back")
@@ -97,6 +105,7 @@ def fill(scene):
         change(node.node.kv("device"), contents.REPLACED_MEANWHILE, contents.DELETED_MEANWHILE)
         cache_files(scene, node)
         write_kv_file(scene, node)
+        write_to_hub(scene, node)
         links = [bytes_of(key, contents.LINK_BYTES) for key in contents.CHAIN]
         assert all(node.node.kv("chain").put_many(contents.CHAIN, links))
         for namespace, size in contents.QUOTAS.items():

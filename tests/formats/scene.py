@@ -69,8 +69,9 @@ class Scene:
             yield node
 
     def mount(self, node, origin, *options):
-        mountpoint = self.scratch / origin.split("://")[1]
+        mountpoint = self.scratch / (origin.split("://")[1] or "hub")
         environment = bucket_environment(self.origin.url, self.scratch)
+        environment["HF_ENDPOINT"] = self.origin.url
         node.command("mount", origin, mountpoint, *options, env=environment)
         self.mounts.callback(subprocess.run, ["fusermount3", "-uqz", mountpoint])
         return mountpoint

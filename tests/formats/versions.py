@@ -35,6 +35,7 @@ FORMATS = {
     r"cache/mirrors/\w\w/\w+-\w+\.map": mirror_or_pack,
     r"cache/mirrors/\w\w/\w+-\w+\.data": unversioned,
     r"cache/names/\w+/\w+": after(b"TIONAME", 1),
+    r"cache/hub/\w+/.+": unversioned,
     r"cache/orders/\w+": after(b"TIOORDR", 1),
     r"cache/kv/store": after(b"tierio store", 4),
     r"cache/kv/ledger": unversioned,

@@ -163,6 +163,9 @@ def test_an_earlier_cache_directory_opens_whole(scene, archive):
             check_journal(node)
         if number >= 6:
             check_tenant(node)
+        if number >= 7:
+            written = (scene.mount(node, "hf://") / contents.HUB_LINK).read_bytes()
+            assert written == bytes_of(contents.HUB_FILE, SMALL_BYTES)
         check_kv_file(scene, node, number)
         # It warns of whatever it cannot read, such as the saved members.
         assert "WARN" not in scene.log.read_text()
