@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .. import common, load
 from ..bucket import bucket_environment
+from ..host import back_free_memory
 from .fleet import NODES, Fleet, fleet
 
 PATTERN = "mmap"
@@ -19,6 +20,7 @@ def measure(hosts: Fleet, truth: str, pooled: bool, warms: bool = False) -> dict
             env = bucket_environment(hosts.bucket.url, hosts.folder)
             command = ("warm", "s3://model", "--all-members")
             warming = common.timed(lambda: loaders[0].node.command(*command, env=env))
+            back_free_memory(NODES * hosts.model_bytes)
         loads = [threads.submit(load.timed, each.mountpoint, PATTERN, truth) for each in loaders]
         seconds = max(each.result() for each in loads)
         shared = sum(each.node.stats("pool")["received_bytes"] for each in loaders if pooled)

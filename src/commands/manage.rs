@@ -78,10 +78,7 @@ fn report(client: &mut Client, action: Action, all_members: bool) -> Result<()> 
         ));
     }
     let left = text::count(failures.len() as u64, "member");
-    ensure!(
-        failures.is_empty(),
-        "it is not done on {left}; run the command again when that is mended"
-    );
+    ensure!(failures.is_empty(), "{left} did not finish; fix the cause and run the command again");
     Ok(())
 }
 

@@ -12,8 +12,8 @@ const FORMAT_PREFIX: &str = "tierio cache ";
 const FORMAT_VERSION: u32 = 1;
 const LOCK_FILE: &str = "node.lock";
 /// The folders that are closed to other users even where the cache directory itself is not.
-const PRIVATE_FOLDERS: [&str; 8] =
-    ["hub", "kv", "layers", "mirrors", "names", "orders", "verified", "writes"];
+const PRIVATE_FOLDERS: [&str; 9] =
+    ["hub", "kv", "layers", "mirrors", "names", "orders", "pins", "verified", "writes"];
 
 /// The lock on a cache directory. The kernel releases it once no process has the descriptor.
 pub struct Lock(pub File);

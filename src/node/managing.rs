@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use tierio_files::{Selection, Tally, View};
+use tierio_files::{Revision, Selection, Tally, View};
 use tierio_fs::{MountSource, mountpoint};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{Action, ManageRequest, MemberFailure, Response};
@@ -61,7 +61,7 @@ pub async fn manage(
     let has_patterns = request.patterns != Default::default();
     ensure!(
         !(action.fetches() && has_patterns) || selection.total().files > 0,
-        "the patterns leave no file"
+        "the patterns leave no file; they match whole paths, so end a folder's with a slash"
     );
 
     let notes = match action.fetches() && request.all_members {
@@ -69,7 +69,8 @@ pub async fn manage(
         false => Vec::new(),
     };
     let (patterns, objects) = (request.patterns.clone(), selection.objects());
-    let order = Order { action, patterns, names, objects, notes };
+    let order =
+        Order { action, patterns, names, objects, revisions: selection.revisions.clone(), notes };
     let work = async {
         let tally = match action {
             Action::Warm => selection.warm().await,
@@ -141,6 +142,10 @@ fn summarize(Tally { mut files, mut bytes }: Tally, followers: &[Follower]) -> R
     }
 }
 
+fn has_revisions(address: &Address) -> bool {
+    matches!(address, Address::Hub(_) | Address::ModelScope { .. } | Address::Oci(_))
+}
+
 impl Selecting<'_> {
     async fn add(&mut self, path: &Path) -> Result<()> {
         let mounts = self.node.mounts();
@@ -159,7 +164,7 @@ impl Selecting<'_> {
             let is_cached = self.add_cached(view.name_of(relative));
             match self.selection.add_tree(view, relative).await {
                 Err(Error::NotFound(_) | Error::Denied(_)) if is_cached => Ok(()),
-                other => anyhow::Ok(other?),
+                other => anyhow::Ok(other.map(drop)?),
             }
         };
         adding.await.with_context(|| path.display().to_string())
@@ -188,7 +193,7 @@ impl Selecting<'_> {
         let (fetches, cache_dir) = (self.request.action.fetches(), self.node.settings.cache_dir());
         let may_be_opened = match address {
             // The names of cached files lack the revision.
-            Address::Hub(_) | Address::ModelScope { .. } | Address::Oci(_) => true,
+            _ if has_revisions(&address) => true,
             Address::Directory(_) => {
                 let is_in =
                     |it: &mountpoint::Mounted| it.is_tierio() && given.starts_with(&it.path);
@@ -199,8 +204,16 @@ impl Selecting<'_> {
         if self.add_cached(address.to_string()) {
             return Ok(());
         } else if may_be_opened {
+            // Its tag may be gone, or its origin down, and this or another member still have it pinned.
+            let was_pinned =
+                !fetches && self.node.cache.files.revisions.has(&address.to_string()).await;
+            if !fetches {
+                let (address, (top, files)) = (address.to_string(), Default::default());
+                self.selection.revisions.push(Revision { address, top, files });
+            }
             match self.add_address(&address).await {
                 Ok(true) => return Ok(()),
+                _ if was_pinned => return Ok(()),
                 // The path may well be a mountpoint that is no longer mounted.
                 Ok(false) | Err(Error::NotFound(_) | Error::Unavailable { .. }) if is_directory => {
                 }
@@ -233,7 +246,11 @@ impl Selecting<'_> {
             },
             (as_folder, None) => return as_folder.map(|_| false),
         };
-        self.selection.add_tree(&view, &path).await?;
+        let files = self.selection.add_tree(&view, &path).await?;
+        if has_revisions(address) && self.request.action.fetches() {
+            let (address, top) = (address.to_string(), view.name_of(&path));
+            self.selection.revisions.push(Revision { address, top, files });
+        }
         self.views.push(view);
         Ok(true)
     }

@@ -23,6 +23,7 @@ use crate::fetch::{BlockSource, Span};
 use crate::file_tier::FileTier;
 use crate::in_flight_fetches::{BlockStatus, Claim, InFlightFetches};
 use crate::load_log::LoadLog;
+use crate::manage::PinnedRevisions;
 use crate::prefetch::Loads;
 use crate::verified::VerifiedFiles;
 
@@ -52,6 +53,7 @@ pub struct FileCache {
     pub(crate) loads: Loads,
     pub load_log: Arc<LoadLog>,
     pub(crate) verified: VerifiedFiles,
+    pub revisions: PinnedRevisions,
     directory: PathBuf,
     pool: OnceLock<Arc<dyn PoolTier>>,
     in_flight_fetches: InFlightFetches,
@@ -78,8 +80,10 @@ impl FileCache {
     ) -> Arc<Self> {
         let (usage, names) = (kv.usage.clone(), directory.join("names"));
         let devices = DeviceBlocks::new(kv.clone());
+        let local = FileTier::new(disk.clone(), devices, memory.clone(), usage.clone());
         Arc::new(Self {
-            local: FileTier::new(disk.clone(), devices, memory.clone(), usage.clone()),
+            revisions: PinnedRevisions::new(directory.join("pins/revisions"), local.clone()),
+            local,
             memory,
             disk,
             usage,

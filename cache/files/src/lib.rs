@@ -28,7 +28,7 @@ pub use cache::{FileCache, Verify};
 pub use fetch::{BlockSource, Span};
 pub use in_flight_fetches::Claim;
 pub use lending::{BlockLender, Lendable, TenantBorrower};
-pub use manage::{BlockSupply, Copying, Selection, Tally};
+pub use manage::{BlockSupply, Copying, Revision, Selection, Tally};
 pub use pool_tier::{BlockSharing, ClaimedBlocks, PoolTier};
 pub use reader::{Backing, Piece, Reader};
 pub use tierio_origin::LayerNote;

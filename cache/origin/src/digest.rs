@@ -108,7 +108,7 @@ impl DigestCheck {
         match self.expected.0.ends_with(&hex::encode(self.context.finish())) {
             true => Ok(()),
             false => Err(Error::Invalid(format!(
-                "the origin's bytes do not match their digest {}; mend it there and mount again",
+                "the origin's bytes do not match their digest {}; fix the file there, and renew any mount of it",
                 self.expected
             ))),
         }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tierio_files::{BlockSupply, Copying, FileCache, LayerNote, Selection, Tally};
+use tierio_files::{BlockSupply, Copying, FileCache, LayerNote, Revision, Selection, Tally};
 use tierio_io::arena::Buffer;
 use tierio_local::wire::{Action, Patterns};
 use tierio_net::{ConnectionPool, Lane, MAX_HEAD_BYTES, Reply};
@@ -37,6 +37,10 @@ pub enum OrderCall {
         patterns: Patterns,
         names: Vec<String>,
         objects: Vec<Arc<Object>>,
+    },
+    AddRevision {
+        id: u64,
+        revision: Revision,
     },
     /// Adds a part of a [`LayerNote`].
     AddNote {
@@ -72,6 +76,7 @@ pub struct Order {
     /// For `unpin` and `evict`, the names under which each member looks for versions of its own.
     pub names: Vec<String>,
     pub objects: Vec<Arc<Object>>,
+    pub revisions: Vec<Revision>,
     /// Without these, each member would fetch a compressed layer only to list it.
     pub notes: Vec<LayerNote>,
 }
@@ -166,8 +171,8 @@ impl Follower {
 
 impl Order {
     pub(crate) fn evicting(objects: Vec<Arc<Object>>) -> Self {
-        let (patterns, names, notes) = Default::default();
-        Self { action: Action::Evict, patterns, names, objects, notes }
+        let (patterns, names, revisions, notes) = Default::default();
+        Self { action: Action::Evict, patterns, names, objects, revisions, notes }
     }
 
     /// Splits it into messages that the network takes.
@@ -190,8 +195,24 @@ impl Order {
                 bytes: it.into(),
             })
         });
+        let of_revisions =
+            self.revisions.iter().flat_map(move |Revision { address, top, files }| {
+                files.chunks(MAX_HEAD_BYTES / 2 / OBJECT_BYTES).chain([&[][..]]).map(move |files| {
+                    let revision = Revision {
+                        address: address.clone(),
+                        top: top.clone(),
+                        files: files.into(),
+                    };
+                    OrderCall::AddRevision { id, revision }
+                })
+            });
         // The first part makes the order, even one that has no files.
-        [add(&[], &[])].into_iter().chain(of_names).chain(of_objects).chain(of_notes)
+        [add(&[], &[])]
+            .into_iter()
+            .chain(of_names)
+            .chain(of_objects)
+            .chain(of_revisions)
+            .chain(of_notes)
     }
 }
 
@@ -203,6 +224,7 @@ impl Orders {
         call: OrderCall,
     ) -> io::Result<Reply> {
         let (OrderCall::Add { id, .. }
+        | OrderCall::AddRevision { id, .. }
         | OrderCall::AddNote { id, .. }
         | OrderCall::Start { id, .. }
         | OrderCall::Ask { id }) = call;
@@ -226,6 +248,14 @@ impl Orders {
                     selection.filter(|_| objects.iter().all(is_sound)).ok_or_else(malformed)?;
                 names.iter().for_each(|name| _ = selection.add_cached(name));
                 selection.add_objects(objects);
+            }
+            OrderCall::AddRevision { revision, .. } => {
+                if let Some(order) = self.0.lock().get_mut(&id) {
+                    Arc::get_mut(&mut order.selection)
+                        .ok_or_else(malformed)?
+                        .revisions
+                        .push(revision);
+                }
             }
             OrderCall::AddNote { layer, bytes, .. } => {
                 let mut orders = self.0.lock();

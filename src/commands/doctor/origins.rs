@@ -72,13 +72,15 @@ fn describe(OriginCheck { name, answer }: OriginCheck) -> Check {
         Ok(Some(took)) => {
             Check::new("origin", CheckStatus::Ok, format!("{name} answers in {}", spell(took)))
         }
-        Ok(None) => {
-            Check::new("origin", CheckStatus::Skipped, format!("{name} has no one place to ask"))
-        }
+        Ok(None) => Check::new(
+            "origin",
+            CheckStatus::Skipped,
+            format!("{name} names no repository to check"),
+        ),
         Err(cause) => Check::from_error(
             "origin",
             &format!("{name}: {cause}"),
-            "files that are not cached cannot be read, and none can be uploaded",
+            "files that are not cached cannot be read, and any uploads wait",
             "check its address and the network",
         ),
     }

@@ -230,6 +230,40 @@ fn a_pool_shares_the_list_of_a_compressed_layer_and_keeps_no_damaged_file() {
 }
 
 #[test]
+fn retiring_a_tag_frees_all_that_it_stood_for_but_what_another_needs() {
+    let cluster = Cluster::on_loopback(2);
+    let registry = Registry::start(&cluster[0], Value::Null);
+    cluster.start_members(0..2, &[]);
+    let on_all =
+        |node: usize, verb, tag| cluster[node].run(&[verb, &address(tag), "--all-members"]);
+    let assert_sizes = |expected: &[usize]| {
+        for node in cluster.iter() {
+            let rows = node.json("ls");
+            let mut sizes = Vec::from_iter(rows.as_array().unwrap().iter().map(|row| {
+                assert_eq!(row["pinned"], true);
+                usize::try_from(row["size_bytes"].as_u64().unwrap()).unwrap()
+            }));
+            sizes.sort();
+            assert_eq!(sizes, expected);
+        }
+    };
+    make(&cluster[0], "shared", 2 * MIB);
+    for (tag, len) in [("m:old", 1), ("m:old", 2), ("m:new", 3)] {
+        make(&cluster[0], "own", len);
+        registry.shell(&format!("oras push --plain-http $HOST/{tag} shared own"));
+        on_all(0, "pin", tag);
+    }
+    assert_sizes(&[1, 2, 3, 2 * MIB]);
+    on_all(1, "unpin", "m:old");
+    on_all(1, "evict", "m:old");
+    assert_sizes(&[3, 2 * MIB]);
+    drop(registry);
+    on_all(0, "unpin", "m:new");
+    on_all(0, "evict", "m:new");
+    assert_sizes(&[]);
+}
+
+#[test]
 fn a_header_that_would_fill_the_memory_is_refused() {
     let world = world();
     let registry = Registry::start(&world, Value::Null);

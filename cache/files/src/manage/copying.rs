@@ -39,7 +39,7 @@ impl Copying<'_> {
     pub async fn pin(&self) -> Result<Tally> {
         self.selection.require_room_to_pin()?;
         self.warm().await?;
-        self.selection.set_pinned(true).await?;
+        self.selection.pin_objects().await?;
         self.copy_all().await
     }
 

@@ -2,6 +2,7 @@
 
 mod copying;
 mod patterns;
+mod revisions;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -31,6 +32,8 @@ use crate::prefetch::{Subjects, remembered_runs};
 use crate::view::View;
 pub use copying::{BlockSupply, Copying};
 use patterns::NameFilter;
+use revisions::Objects;
+pub use revisions::{PinnedRevisions, Revision};
 
 const FILES_AT_ONCE: usize = 64;
 const LISTINGS_AT_ONCE: usize = 16;
@@ -63,7 +66,8 @@ pub struct Selection {
     /// What each source's mount knows of which files belong together, in the order of `sources`.
     subjects: Vec<Arc<Subjects>>,
     /// The selected objects, including those that only the cache knows, such as older versions.
-    objects: HashMap<ObjectId, Arc<Object>>,
+    objects: Objects,
+    pub revisions: Vec<Revision>,
     finished_bytes: Counter,
     /// For each file being warmed, the bytes fetched so far.
     warming: Mutex<HashMap<ObjectId, u64>>,
@@ -76,13 +80,24 @@ fn naming(source: &BlockSource) -> impl Fn(Error) -> Error + use<> {
 
 impl Selection {
     pub fn new(cache: Arc<FileCache>, patterns: &Patterns) -> Result<Self> {
-        let (sources, subjects, objects, finished_bytes, warming) = Default::default();
+        let (sources, subjects, objects, revisions, finished_bytes, warming) = Default::default();
         let (load, filter) = (Load::new(false), NameFilter::new(patterns)?);
-        Ok(Self { cache, load, filter, sources, subjects, objects, finished_bytes, warming })
+        Ok(Self {
+            cache,
+            load,
+            filter,
+            sources,
+            subjects,
+            objects,
+            revisions,
+            finished_bytes,
+            warming,
+        })
     }
 
     /// Adds the file at `path`, or all files under it, following links that stay in the mount.
-    pub async fn add_tree(&mut self, view: &View, path: &Path) -> Result<()> {
+    /// Returns their ids.
+    pub async fn add_tree(&mut self, view: &View, path: &Path) -> Result<Vec<ObjectId>> {
         let absent = || {
             Error::NotFound(
                 "there is no such file or directory in the mount, or its links lead nowhere".into(),
@@ -95,7 +110,7 @@ impl Selection {
         // Each comes with the name that led to it, since only that means something to a pattern.
         let top = path;
         let mut found = vec![(top.to_owned(), resolve(top).await?.ok_or_else(absent)?)];
-        let mut visited = HashSet::new();
+        let (mut visited, mut ids) = (HashSet::new(), Vec::new());
         while !found.is_empty() {
             let mut directories = Vec::new();
             while let Some((name, (path, entry))) = found.pop() {
@@ -108,9 +123,11 @@ impl Selection {
                     Kind::File(version) if !self.objects.contains_key(&version.object) => {
                         let source = BlockSource::new(&view.catalog, &self.load, &path, &entry)?;
                         self.objects.insert(source.object.id, source.object.clone());
+                        ids.push(version.object);
                         self.sources.push(source);
                         self.subjects.push(view.subjects.clone());
                     }
+                    Kind::File(version) => ids.push(version.object),
                     _ => {}
                 }
             }
@@ -129,7 +146,7 @@ impl Selection {
                 );
             }
         }
-        Ok(())
+        Ok(ids)
     }
 
     /// Adds every cached version whose name is `name` or is under it. Returns whether there is one.
@@ -221,7 +238,7 @@ impl Selection {
         self.require_room_to_pin()?;
         // Warming comes first, so that a command which fails or is stopped pins no half of a file.
         self.warm().await?;
-        self.set_pinned(true).await?;
+        self.pin_objects().await?;
         // Other loads may have evicted some meanwhile, and small files have left their packs.
         let is_unsettled = |source: &&Arc<BlockSource>| {
             let object = &source.object;
@@ -250,18 +267,29 @@ impl Selection {
     }
 
     pub async fn unpin(&self) -> Result<Tally> {
-        self.set_pinned(false).await
+        let (record, objects) = (&self.cache.revisions, self.with_earlier_files().await);
+        record.note_unpinned(&self.revisions, &objects).await;
+        self.set_pinned(&record.without_others(&self.revisions, objects).await, false).await
     }
 
-    /// Evicts nothing if any of the files is pinned.
+    /// A branch or tag may have moved since it was pinned.
+    async fn with_earlier_files(&self) -> Objects {
+        let mut objects = self.cache.revisions.files_of(&self.revisions, &self.filter).await;
+        objects.extend(self.objects.clone());
+        objects
+    }
+
+    /// Evicts nothing if any of the files is pinned, unless that is for another revision.
     pub async fn evict(&self) -> Result<Tally> {
+        let objects = self.with_earlier_files().await;
+        let objects = self.cache.revisions.without_others(&self.revisions, objects).await;
         let is_pinned = |id| self.cache.local.is_pinned(id);
-        if let Some(pinned) = self.objects.values().find(|object| is_pinned(object.id)) {
+        if let Some(pinned) = objects.values().find(|object| is_pinned(object.id)) {
             return Err(Error::Invalid(format!("{:?} is pinned; unpin it first", pinned.name)));
         }
-        self.cache.loads.reset(|id| self.objects.contains_key(&id)).await;
+        self.cache.loads.reset(|id| objects.contains_key(&id)).await;
         let mut tally = Tally::default();
-        for &id in self.objects.keys() {
+        for &id in objects.keys() {
             let in_memory = self.cache.memory.remove_object(id) as u64;
             let bytes = in_memory.max(self.cache.local.evict(id).await);
             if bytes > 0 {
@@ -271,8 +299,14 @@ impl Selection {
         Ok(tally)
     }
 
-    async fn set_pinned(&self, pinned: bool) -> Result<Tally> {
-        let objects: Vec<_> = self.objects.values().map(|object| &**object).collect();
+    async fn pin_objects(&self) -> Result<()> {
+        self.set_pinned(&self.objects, true).await?;
+        self.cache.revisions.note_pinned(&self.revisions, &self.objects).await;
+        Ok(())
+    }
+
+    async fn set_pinned(&self, objects: &Objects, pinned: bool) -> Result<Tally> {
+        let objects: Vec<_> = objects.values().map(|object| &**object).collect();
         let changed = self.cache.local.set_pinned(&objects, pinned).await;
         let changed = changed
             .map_err(|error| Error::Invalid(format!("cannot write to the cache disk: {error}")))?;

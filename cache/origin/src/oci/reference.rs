@@ -48,7 +48,9 @@ impl Artifact {
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         };
         if !name.split('/').all(is_word) || !is_word(tag) {
-            return Err(malformed(", where names and tags have only letters, digits and ._-"));
+            return Err(malformed(
+                ", where names and tags have only letters, digits and ._-; choose files with --include",
+            ));
         }
         let version = match digest {
             Some(digest) => Digest::try_from(digest.to_owned())?.to_string(),
