@@ -265,7 +265,7 @@ pub struct KeyArgs {
 
 #[derive(Args, Default)]
 pub struct MountArgs {
-    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, hf://[OWNER/NAME[@REVISION]], modelscope://OWNER/NAME[@REVISION], oci://REGISTRY/NAME[:TAG|@DIGEST], or kv://NAMESPACE
+    /// A directory, s3://, gs:// or az://BUCKET[/PREFIX], https://HOST/FILE, a model at hf://[OWNER/NAME] or modelscope://OWNER/NAME with any @REVISION, an artifact at oci://REGISTRY/NAME with any :TAG or @DIGEST, or kv://NAMESPACE
     #[arg(value_hint = ValueHint::DirPath)]
     pub origin: OsString,
 

@@ -17,7 +17,8 @@ use crate::Pool;
 use crate::messages::ask;
 
 const RENEWALS_PER_TIMEOUT: u32 = 2;
-/// A filler whose origin or replicas have stalled for this long lets others try.
+/// A filler whose origin or replicas have stalled for this long lets others try. A longer
+/// `--pool-timeout` says that the replicas may take that long.
 const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 struct FillProgress {
@@ -99,7 +100,8 @@ impl Pool {
             has_ended = ended.run_until_cancelled(pause).await.is_none();
             let (blocks, is_over): (Vec<_>, _) = {
                 let FillProgress { unshared, last } = &*progress.lock();
-                (unshared.iter().copied().collect(), has_ended || last.elapsed() > STALLED_AFTER)
+                let is_stalled = last.elapsed() > STALLED_AFTER.max(self.timeout());
+                (unshared.iter().copied().collect(), has_ended || is_stalled)
             };
             let Some(&index) = blocks.first() else { return };
             let (ring, filler) = (self.ring().await, self.instance());

@@ -268,7 +268,8 @@ mod tests {
 
     #[tokio::test]
     async fn an_oversized_message_is_refused_unread() {
-        let (mut connection, _client) = connection_after(b"TIOL\x04\0\0\0\xff\xff\xff\xff").await;
+        let (mut connection, _client) =
+            connection_after(&[crate::socket::greeting(), vec![0xff; 4]].concat()).await;
         connection.greet().await.unwrap();
         let error = connection.receive::<Request>().await.err().unwrap();
         assert!(error.to_string().contains("exceeds the limit"), "{error}");
