@@ -1,6 +1,20 @@
 # shellcheck shell=bash
-# The files that the .deb and the rpm share. Their scripts source this in the directory `packaging`,
-# with $root set to the package's root.
+# What the .deb and the rpm share. Their scripts source this, which takes their arguments and enters
+# the directory `packaging`. They then set $root to the package's root, under $work.
+
+if [[ $# != 2 ]]; then
+    echo "usage: $0 BUILT_PROGRAM DIRECTORY" >&2
+    exit 2
+fi
+program=$(realpath --canonicalize-existing "$1")
+mkdir -p "$2"
+# shellcheck disable=SC2034 # The scripts use it.
+output=$(realpath "$2")
+cd "$(dirname "$0")/.." || exit
+
+umask 022
+work=$(mktemp --directory)
+trap 'rm -rf "$work"' EXIT
 
 # From standard input, if no file is given.
 put() { install -D --mode "$1" "${3:-/dev/stdin}" "${root:?}/$2"; }

@@ -1,21 +1,9 @@
 #!/usr/bin/env bash
 # Packs a built program, and the C library beside it, into DIRECTORY/tierio_VERSION_ARCHITECTURE.deb.
 set -euo pipefail
-if [[ $# != 2 ]]; then
-    echo "usage: $0 BUILT_PROGRAM DIRECTORY" >&2
-    exit 2
-fi
-program=$(realpath --canonicalize-existing "$1")
-mkdir -p "$2"
-output=$(realpath "$2")
-cd "$(dirname "$0")/.."
-
-umask 022
-work=$(mktemp --directory)
-trap 'rm -rf "$work"' EXIT
-root=$work/debian/tierio
 # shellcheck source=packaging/payload.sh
-source payload.sh
+source "$(dirname "$0")/../payload.sh"
+root=$work/debian/tierio
 
 version=$(package_version "$program")
 maintainer="${DEBFULLNAME:-The tierio project} <${DEBEMAIL:-tierio@packages.invalid}>"
