@@ -14,7 +14,7 @@ use tierio_store::memory::{Memory, OnDisk};
 use tierio_store::mirror::Mirrors;
 use tierio_types::error::Result;
 use tierio_types::load::Load;
-use tierio_types::object::{Block, BlockKey, Object};
+use tierio_types::object::{Block, BlockKey, Object, ObjectId};
 use tierio_types::usage::{Tier, Usage};
 use tokio_util::task::TaskTracker;
 
@@ -145,6 +145,12 @@ impl FileCache {
         let folder = self.folder("layers");
         let _ =
             tokio::task::spawn_blocking(move || notes.iter().for_each(|it| it.keep(&folder))).await;
+    }
+
+    /// Drops the file from memory and the disk, and returns how many of its bytes were cached.
+    pub(crate) async fn evict(&self, id: ObjectId) -> u64 {
+        let in_memory = self.memory.remove_object(id) as u64;
+        in_memory.max(self.local.evict(id).await)
     }
 
     pub fn is_on_disk(&self, key: BlockKey) -> bool {

@@ -79,8 +79,7 @@ async fn discard(cache: &FileCache, source: &BlockSource, files: &[FileAt<'_>], 
     let mut objects = Vec::new();
     for &file @ FileAt { path, version, size } in files {
         source.catalog.note_damaged(file, error.clone());
-        cache.memory.remove_object(version.object);
-        cache.local.evict(version.object).await;
+        cache.evict(version.object).await;
         objects.push(
             Object { id: version.object, size, name: source.link.origin.name_of(path) }.into(),
         );

@@ -175,9 +175,14 @@ impl Selection {
         self.objects.values().cloned().collect()
     }
 
+    fn one_source_of_each_view(&self) -> impl Iterator<Item = &Arc<BlockSource>> {
+        let mut seen = HashSet::new();
+        self.sources.iter().filter(move |source| seen.insert(source.link.id))
+    }
+
     pub async fn layer_notes(&self) -> Vec<LayerNote> {
-        let (mut seen, mut notes) = (HashSet::new(), Vec::new());
-        for source in self.sources.iter().filter(|source| seen.insert(source.link.id)) {
+        let mut notes = Vec::new();
+        for source in self.one_source_of_each_view() {
             notes.extend(source.link.origin.layer_notes().await);
         }
         notes
@@ -205,8 +210,7 @@ impl Selection {
         self.warm_each(self.sources.clone(), |bytes| _ = self.finished_bytes.add(bytes)).await?;
         self.sync_devices().await?;
         // After a crash, an outage must still find the files' names and the right to read them.
-        let mut saved = HashSet::new();
-        for source in self.sources.iter().filter(|source| saved.insert(source.link.id)) {
+        for source in self.one_source_of_each_view() {
             source.catalog.remembered.save().await;
         }
         Ok(self.total())
@@ -290,8 +294,7 @@ impl Selection {
         self.cache.loads.reset(|id| objects.contains_key(&id)).await;
         let mut tally = Tally::default();
         for &id in objects.keys() {
-            let in_memory = self.cache.memory.remove_object(id) as u64;
-            let bytes = in_memory.max(self.cache.local.evict(id).await);
+            let bytes = self.cache.evict(id).await;
             if bytes > 0 {
                 tally.add(bytes);
             }
