@@ -36,5 +36,6 @@ mod writable;
 
 pub use connection::{Attachment, KernelTerms};
 pub use probe::{Probed, probe};
+pub use read_only::REMOVED_FOLDER;
 pub use session::{FileSystem, Mount, MountSource};
 pub use stand_in::StandIn;

@@ -66,6 +66,8 @@ fn prepare(directory: &Path) -> Result<Option<Lock>> {
     for folder in PRIVATE_FOLDERS {
         let _ = DirBuilder::new().mode(0o700).create(directory.join(folder));
     }
+    // No program has a file of an earlier node open.
+    let _ = std::fs::remove_dir_all(directory.join("hub").join(tierio_fs::REMOVED_FOLDER));
     Ok(Some(Lock(lock)))
 }
 

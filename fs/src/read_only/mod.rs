@@ -32,6 +32,7 @@ use directories::OpenDirectory;
 use files::ReadHandle;
 use inodes::InodeTable;
 pub use requests::ReadOnlyFs;
+pub use upper::REMOVED_FOLDER;
 use upper::{Overlay, Upper, UpperFiles, is_upper};
 
 pub struct ReadOnlyState {

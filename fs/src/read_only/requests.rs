@@ -211,7 +211,7 @@ impl fuser::Filesystem for ReadOnlyFs {
             let Some(files) = state.upper_files(number) else {
                 return state.release(handle, reply).await;
             };
-            files.release(handle);
+            files.release(number, handle);
             reply.ok();
         });
     }

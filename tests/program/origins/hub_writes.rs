@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
@@ -63,6 +63,41 @@ fn written_files_lie_over_the_hubs_and_outlast_the_mount() {
     world.set("HF_TOKEN", TOKEN);
     world.mount("hf://", &[]);
     assert!(!open.join("blobs").exists(), "another token has a layer of its own");
+}
+
+#[test]
+fn an_open_file_outlives_its_name_through_a_crash_and_goes_with_its_last_close() {
+    let mut world = World::new();
+    let _hub = Hub::start(&mut world);
+    world.mount("hf://", &[]);
+    world.run(&["mount", "hf://", "second"]);
+    let names = ["removed", "replaced", "removed elsewhere"];
+    let open = |name| {
+        write(&world.mnt.join(name), b"old");
+        File::options().read(true).append(true).open(world.mnt.join(name)).unwrap()
+    };
+    let (files, kept) = (names.map(open), world.cache.join("hub/removed"));
+    drop((open("closed"), open("new")));
+    fs::remove_file(world.mnt.join("closed")).unwrap();
+    fs::remove_file(world.mnt.join(names[0])).unwrap();
+    fs::rename(world.mnt.join("new"), world.mnt.join(names[1])).unwrap();
+    fs::remove_file(world.root.join("second").join(names[2])).unwrap();
+    let mut expected = b"old".to_vec();
+    crate::restarts::on_both(&world, || {
+        expected.extend(b", more");
+        for mut file in &files {
+            file.write_all(b", more").unwrap();
+            assert_eq!(read_at(file, 0, 99).unwrap(), expected);
+            assert_eq!(file.metadata().unwrap().nlink(), 0);
+        }
+        assert_holds(&world.mnt.join(names[1]), b"old");
+    });
+    let [first, others @ ..] = files;
+    drop(others);
+    eventually("the closed ones go", || names_in(&kept).len() == 1);
+
+    world.restart(rustix::process::Signal::KILL, &[]);
+    assert!(!kept.exists() && first.sync_all().is_err());
 }
 
 #[test]

@@ -83,7 +83,6 @@ pub fn access_of(metadata: &Metadata) -> Access {
 }
 
 impl UpperFiles {
-    /// A file that was removed while it was open is lost, and its descriptors fail.
     pub fn inherit(folder: UpperFolder, owner: ShownOwner, stash: Stash) -> Self {
         let inodes = stash.take().into_iter().map(|(entry, StashedInode { number, path })| {
             (INodeNo(number), UpperInode { path: path.into(), file: Weak::new(), entry })
@@ -91,11 +90,30 @@ impl UpperFiles {
         let (inodes, handles) = (Mutex::new(inodes.collect()), Handles::default());
         let this = Self { folder, inodes, handles, owner, stash };
         for (_entry, StashedHandle { inode, opened_by }) in this.stash.take() {
-            if let Ok(file) = this.file(INodeNo(inode)) {
-                this.handles.inherit(_entry.id(), UpperHandle { file, _entry }, opened_by);
+            match this.reopen(INodeNo(inode)) {
+                Ok(file) => {
+                    this.handles.inherit(_entry.id(), UpperHandle { file, _entry }, opened_by)
+                }
+                Err(error) => {
+                    let file = this.inodes.lock().get(&INodeNo(inode)).map(|it| it.path.clone());
+                    let error = io::Error::from_raw_os_error(error.code());
+                    tracing::error!(
+                        ?file,
+                        "an open file is lost, and its descriptors fail: {error}"
+                    );
+                }
             }
         }
         this
+    }
+
+    fn reopen(&self, number: INodeNo) -> Result<Arc<File>, Errno> {
+        let file = self.file(number).or_else(|_| {
+            let file = Arc::new(self.folder.removed().open(number.0 & !UPPER_BIT)?);
+            self.inodes.lock().entry(number).and_modify(|it| it.file = Arc::downgrade(&file));
+            io::Result::Ok(file)
+        })?;
+        Ok(file.lock_shared().map(|()| file)?)
     }
 
     fn attributes(&self, metadata: &Metadata) -> FileAttr {
@@ -110,7 +128,7 @@ impl UpperFiles {
             changed: time(metadata.ctime(), metadata.ctime_nsec()),
         };
         let mut stat = Stat::new(Shape::File, metadata.len(), attributes, 0);
-        stat.links = metadata.nlink().min(1) as u32;
+        stat.links = u32::from(metadata.nlink() > 0 && !self.folder.removed().has(metadata.ino()));
         for_kernel(number_of(metadata), &stat, self.owner)
     }
 
@@ -191,13 +209,15 @@ impl UpperFiles {
             return Ok(handle);
         }
         let file = self.file(number)?;
+        file.lock_shared()?;
         let _entry =
             self.stash.add(&StashedHandle { inode: number.0, opened_by: caller.request_id() });
         Ok(self.handles.insert(_entry.id(), UpperHandle { file, _entry }))
     }
 
-    pub fn release(&self, handle: FileHandle) {
+    pub fn release(&self, number: INodeNo, handle: FileHandle) {
         self.handles.remove(handle);
+        self.folder.removed().forget_unless_open(number.0 & !UPPER_BIT);
     }
 
     pub async fn read(

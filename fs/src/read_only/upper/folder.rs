@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FileType, Mode, OFlags};
 use tierio_io::anchor::path_of;
 
+use super::removed::{REMOVED_FOLDER, RemovedFiles};
+
 const DIRECTORY_MODE: u32 = 0o755;
 const PERMISSIONS: u32 = 0o777;
 
@@ -39,6 +41,10 @@ fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl UpperFolder {
+    pub fn removed(&self) -> RemovedFiles {
+        RemovedFiles(self.0.with_file_name(REMOVED_FOLDER))
+    }
+
     /// With `makes`, it adds the levels that only the origin has so far.
     fn enter(&self, directory: &Path, makes: bool) -> io::Result<OwnedFd> {
         let step = |path: PathBuf| {
@@ -129,7 +135,7 @@ impl UpperFolder {
     pub fn remove(&self, path: &Path) -> io::Result<()> {
         let remove = |path: &Path| {
             if !fs::symlink_metadata(path)?.is_dir() {
-                return fs::remove_file(path);
+                return self.removed().keep(path, || fs::remove_file(path));
             }
             let directory = open_directory(path)?;
             fs::read_dir(path_of(&directory))?
@@ -140,7 +146,9 @@ impl UpperFolder {
     }
 
     pub fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.at(from, false, |from| self.at(to, true, |to| fs::rename(from, to)))
+        self.at(from, false, |from| {
+            self.at(to, true, |to| self.removed().keep(to, || fs::rename(from, to)))
+        })
     }
 
     pub fn sync_directory(&self, path: &Path) -> io::Result<()> {

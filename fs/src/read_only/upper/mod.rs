@@ -3,12 +3,13 @@
 //! `huggingface_hub` keeps locks, notes and downloads of its own beside a repository's files. They go
 //! to a plain folder in the cache directory (`folder`), so that the Hub's files keep their fixed
 //! inodes and passthrough. A name in that folder hides the origin's, and directories are merged
-//! (`names`). Its regular files can change, so they have inodes and handles of their own (`files`).
-//! Locks are left to the kernel.
+//! (`names`). Its regular files can change, so they have inodes and handles of their own (`files`),
+//! and outlive their names (`removed`). Locks are left to the kernel.
 
 mod files;
 mod folder;
 mod names;
+mod removed;
 
 use std::path::PathBuf;
 
@@ -19,6 +20,7 @@ use crate::attributes::ShownOwner;
 pub use files::{UpperFiles, is_upper};
 use folder::UpperFolder;
 pub use names::{Merged, Overlay};
+pub use removed::REMOVED_FOLDER;
 
 pub struct Upper {
     folder: UpperFolder,
