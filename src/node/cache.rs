@@ -1,5 +1,7 @@
 //! Wires the crates into one node's cache: its memory and disk, and the files, KV and pool on them.
 
+use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -14,7 +16,6 @@ use tierio_io::stash::Stash;
 use tierio_io::to_usize;
 use tierio_kv::handover::{self, Inheritance};
 use tierio_kv::{DeviceSettings, Need, Now, RecoveredKv};
-use tierio_pool::kv::{PoolHandover, UntoldFailures};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
 use tierio_store::memory::Memory;
@@ -42,10 +43,7 @@ pub struct Cache {
     pub kv: Arc<ReplicatedKv>,
     pub writes: Arc<WriteArea>,
     pub loans: Loans,
-    /// The memory tier is that of the last process.
-    pub has_inherited: bool,
     inheritance: Inheritance,
-    stash: Stash,
     pool_service: Option<Arc<PoolService>>,
     settings: CacheSettings,
 }
@@ -53,11 +51,12 @@ pub struct Cache {
 impl Cache {
     /// Blocks while it recovers what is on the disk. Needs a tokio runtime.
     ///
-    /// `inherited` is empty, or what [`Self::hand_over`] gave a process that has since exited.
-    /// Copies of those descriptors serve for another try until [`Self::join_pool`] is called.
+    /// `handed_over` is empty, or what [`Self::hand_over`] gave a process that has since exited.
+    /// `old_heaps` are that process's arenas by their ids, for when it has crashed. Copies of those descriptors serve for another try until [`Self::join_pool`] is called.
     pub fn open(
         settings: CacheSettings,
-        inherited: Vec<OwnedFd>,
+        handed_over: Vec<OwnedFd>,
+        old_heaps: HashMap<u64, File>,
         stash: Stash,
     ) -> io::Result<Self> {
         let set_up = |arena: Arc<Arena>| {
@@ -66,17 +65,10 @@ impl Cache {
             (Arc::new(Memory::new(arena)), nics)
         };
         let memory_bytes = to_usize(settings.memory_bytes);
-        let (inheritance, adopted) = Inheritance::adopt(inherited, memory_bytes, set_up);
-        let (memory, nics, keys) = match adopted {
-            Some((memory, nics, keys)) => (memory, nics, Some(keys)),
-            None => {
-                let (memory, nics) = set_up(Arena::new(memory_bytes).map_err(|error| {
-                    io::Error::new(error.kind(), format!("its memory cannot be had: {error}"))
-                })?);
-                (memory, nics, None)
-            }
-        };
-        let (health, has_inherited) = (Arc::new(Health::default()), keys.is_some());
+        let mut inheritance = Inheritance::new(stash.clone());
+        let (memory, nics) =
+            inheritance.open_memory(handed_over, old_heaps, memory_bytes, set_up)?;
+        let health = Arc::new(Health::default());
         let wants_disk = settings.disk_bytes != Some(0);
         let devices = settings.serves_kv.then_some(&settings.devices);
         let found = RecoveredKv::read(
@@ -85,16 +77,16 @@ impl Cache {
             wants_disk,
             devices,
             &health,
-        )?
-        .inherit(keys);
+        )?;
         let disk = wants_disk.then(|| open_disk(&settings, found.disk_bytes(), &memory, health));
         let disk = disk.and_then(|opened| {
             opened.inspect_err(|error| tracing::warn!("going on without a disk tier: {error}")).ok()
         });
-        let (directory, local) = (&settings.directory, found.start(memory.clone(), disk.clone()));
+        let local = found.start(memory.clone(), disk.clone(), &mut inheritance);
+        let directory = &settings.directory;
         let files = FileCache::new(directory, memory, disk.clone(), &local, settings.verify);
         let writes = WriteArea::recover(directory, local.clone(), disk, stash.clone())?;
-        let kv = ReplicatedKv::new(local);
+        let kv = ReplicatedKv::new(local, &stash);
         let pool_service = settings.pool.clone().map(|pool| {
             let capacity_bytes = (settings.memory_bytes)
                 .saturating_add(files.disk_stats().capacity_bytes)
@@ -102,17 +94,7 @@ impl Cache {
             PoolService::new(pool, directory, capacity_bytes, nics, &files, &kv)
         });
         let loans = Loans::default();
-        Ok(Self {
-            files,
-            kv,
-            writes,
-            loans,
-            has_inherited,
-            inheritance,
-            stash,
-            pool_service,
-            settings,
-        })
+        Ok(Self { files, kv, writes, loans, inheritance, pool_service, settings })
     }
 
     /// A node that has a pool may still have no members to use, and only serve others.
@@ -120,23 +102,21 @@ impl Cache {
         self.pool_service.as_ref().map(|service| &service.pool)
     }
 
-    /// This is called once, before the cache is used and after tenants have their budgets. Blocks
-    /// while it begins to listen.
+    /// This is called once, before the cache is used and after tenants have their budgets and the
+    /// supervisor has the heaps. Blocks while it begins to listen.
     pub fn join_pool(&self) -> io::Result<()> {
+        if !self.inheritance.is_whole(&self.kv.local) {
+            self.kv.flushes.disown_predecessors();
+        }
         self.inheritance.take_over(&self.kv.local)?;
         self.kv.local.index().fit_index(Need::plain(Now::read()));
-        if let Some((_, untold)) = self.stash.take::<UntoldFailures>().pop() {
-            *self.kv.flushes.untold.lock() = untold;
-        }
         let directory = &self.settings.directory;
-        let inherited = self.stash.take::<PoolHandover>().pop().filter(|_| self.has_inherited);
-        let inherited = inherited.map(|(_, handover)| handover).unwrap_or_default();
         if let Some(pool) = self.pool() {
-            self.kv.start_replicating(directory, Some(pool), inherited)?;
+            self.kv.start_replicating(directory, Some(pool))?;
             return pool.start(directory);
         }
         if self.settings.serves_kv && tierio_pool::has_been_joined(directory) {
-            self.kv.start_replicating(directory, None, inherited)?;
+            self.kv.start_replicating(directory, None)?;
             tracing::warn!(
                 "this node has been in a pool and now has none; it may have values that the pool \
                  has replaced since, and the pool gets its changes once it is back"
@@ -149,10 +129,7 @@ impl Cache {
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
         let memory = handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await?;
-        // The entries must outlive this process. A member that fails a flush moves from the first to
-        // the second, so they are saved in that order.
-        std::mem::forget(self.kv.hand_over().map(|handover| self.stash.add(&handover)));
-        std::mem::forget(self.stash.add(&*self.kv.flushes.untold.lock()));
+        self.kv.hand_over();
         Ok(memory)
     }
 
@@ -213,7 +190,7 @@ mod tests {
         };
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let _entered = runtime.enter();
-        let cache = Cache::open(settings, given, Stash::new().unwrap()).unwrap();
+        let cache = Cache::open(settings, given, HashMap::new(), Stash::new().unwrap()).unwrap();
         cache.join_pool().unwrap();
         runtime.block_on(work(&cache))
     }

@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tierio_io::stash::{Stash, StashEntry};
+use tierio_io::stash::Stash;
 use tierio_local::socket::Listener;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
@@ -47,6 +47,7 @@ pub use mounts::unmount_unless_busy;
 use signals::NodeSignals;
 pub use signals::{Stop, StopSignals};
 use succession::Inheritance;
+use supervision::HeldHeap;
 pub use supervision::{Supervision, run_serving_process};
 use tenants::Tenants;
 
@@ -64,7 +65,8 @@ struct Node {
     lifetime: NodeLifetime,
     started: Instant,
     instance: u64,
-    lineage: StashEntry,
+    lineage: u64,
+    _heap: HeldHeap,
     metrics: Option<Arc<metrics::MetricsServer>>,
     users: Mutex<Users>,
     user_left: Notify,
@@ -135,16 +137,17 @@ pub fn start(
         )
     })?;
     supervision.hold(Held::Socket, &listener);
-    let (inheritance, memory) =
+    let (inheritance, memory, old_heaps) =
         Inheritance::take(&supervision).context("cannot keep open files")?;
     let stash = inheritance.stash.clone();
-    let cache = Cache::open(cache_settings, memory, stash.clone())
+    let cache = Cache::open(cache_settings, memory, old_heaps, stash.clone())
         .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
     supervision.hold(Held::Arena(cache.writes.arena_id()), cache.kv.local.memfd());
+    let _heap = HeldHeap::new(&supervision, cache.kv.local.heap());
     // Before the pool can bring their values.
     let tenants = match lifetime {
         NodeLifetime::OneCommand => Tenants::default(),
-        _ => Tenants::recover(&cache.kv.local)?,
+        _ => Tenants::recover(&cache.kv.local, &supervision)?,
     };
     cache.join_pool().map_err(|error| explain(error.into()))?;
     // That of a mount is saved once it has worked, so that a mistake in its flags does not last.
@@ -158,7 +161,8 @@ pub fn start(
     settings.disk_bytes.get_or_insert(cache.files.disk_stats().capacity_bytes);
     let (users, user_left, ending, answers_owed) = Default::default();
     let node = Arc::new(Node {
-        lineage: succession::lineage(&stash, &cache),
+        lineage: succession::lineage(&stash),
+        _heap,
         cache,
         direct: DirectStorage::default(),
         tenants,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use anyhow::{Context, Result};
 use futures::future::{join, join_all};
 use serde::{Deserialize, Serialize};
 use tierio_fs::{Attachment, FileSystem};
-use tierio_io::stash::{Stash, StashEntry, Stashed};
+use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{MountRequest, WriteMode};
 use tierio_origin::Address;
@@ -20,7 +21,6 @@ use tierio_writes::{InheritedBytes, copy_open_bytes};
 use tokio::time::timeout;
 
 use super::Node;
-use super::cache::Cache;
 use super::mounts::StashedMount;
 use super::supervision::Supervision;
 use crate::supervisor::channel::{Channel, Held, NOT_UPGRADED, Report, UpgradeStep};
@@ -37,14 +37,14 @@ pub struct Inheritance {
     pub stash: Stash,
     /// What open files had in earlier arenas, by those arenas' ids.
     arenas: HashMap<u64, File>,
-    /// The names under which the supervisor holds the memory tier.
+    /// The names under which the supervisor holds the memory tier and the heaps.
     memory: Vec<Held>,
 }
 
 impl Inheritance {
-    /// Also returns the descriptors of the memory tier, if that was handed over. Call it before the
-    /// cache is opened, which may reuse the room that open files had.
-    pub fn take(supervision: &Supervision) -> io::Result<(Self, Vec<OwnedFd>)> {
+    /// Also returns the descriptors of the memory tier, if that was handed over, and the old heaps.
+    /// Call it before the cache is opened, which may reuse the room that open files had.
+    pub fn take(supervision: &Supervision) -> io::Result<(Self, Vec<OwnedFd>, HashMap<u64, File>)> {
         let stash = supervision.take(Held::Stash).map_or_else(Stash::new, Stash::open)?;
         supervision.hold(Held::Stash, stash.memfd());
         let mut arenas = HashMap::new();
@@ -55,23 +55,27 @@ impl Inheritance {
             arenas.insert(id, copy);
         }
         let parts = supervision.take_all(|name| matches!(name, Held::Memory(_)).then_some(name));
-        let (memory, descriptors) = parts.into_iter().unzip();
-        Ok((Self { stash, arenas, memory }, descriptors))
+        let (mut memory, descriptors): (Vec<_>, _) = parts.into_iter().unzip();
+        let mut heaps = HashMap::new();
+        for (name, heap) in supervision.take_all(|it| matches!(it, Held::Heap(_)).then_some(it)) {
+            let heap = File::from(heap);
+            heaps.insert(heap.metadata()?.ino(), heap);
+            memory.push(name);
+        }
+        Ok((Self { stash, arenas, memory }, descriptors, heaps))
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Lineage;
+#[derive(Default, Serialize, Deserialize)]
+struct Lineage(Option<u64>);
 
 impl Stashed for Lineage {
     const KIND: [u8; 8] = *b"lineage ";
 }
 
-/// A number that changes whenever puts may have been lost, and the entry that keeps it.
-pub fn lineage(stash: &Stash, cache: &Cache) -> StashEntry {
-    let inherited = stash.take::<Lineage>().pop().map(|(entry, _)| entry);
-    let kept = inherited.filter(|_| cache.has_inherited);
-    kept.unwrap_or_else(|| stash.add_with(&Lineage, [fastrand::u64(..), 0]))
+/// A number that all processes of one supervisor share.
+pub fn lineage(stash: &Stash) -> u64 {
+    StashCell::<Lineage>::open(stash).change(|it| *it.0.get_or_insert_with(|| fastrand::u64(..)))
 }
 
 /// A mount that the kernel still has.

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tierio_fs::StandIn;
+use tierio_io::arena::Heap;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
@@ -30,6 +31,23 @@ pub struct Supervision {
     pub handover: CancellationToken,
     /// It looks after the inherited mounts until they are about to be served.
     pub stand_in: Mutex<Option<StandIn>>,
+}
+
+/// Has the supervisor hold a heap for as long as this lasts.
+pub struct HeldHeap(Arc<Supervision>, Held);
+
+impl HeldHeap {
+    pub fn new(supervision: &Arc<Supervision>, heap: &Heap) -> Self {
+        let name = Held::Heap(fastrand::u64(..));
+        supervision.hold(name, heap.arena().memfd());
+        Self(supervision.clone(), name)
+    }
+}
+
+impl Drop for HeldHeap {
+    fn drop(&mut self) {
+        self.0.release(self.1);
+    }
 }
 
 /// Runs the process that a supervisor has started, with its channel as the standard input.

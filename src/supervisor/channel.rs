@@ -18,7 +18,7 @@ use crate::node::{NodeLifetime, Stop};
 use crate::settings::NodeSettings;
 
 pub const NOT_UPGRADED: &str = "the node is not upgraded";
-const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 2;
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
 
 /// The version of all that one process hands to the next: these messages, the stash and the memory.
@@ -44,6 +44,8 @@ pub enum Held {
     Stash,
     /// The memory in which open files may lie, by the id that the stash has for it.
     Arena(u64),
+    /// The memory in which KV values may lie that the disk lacks, by a random number.
+    Heap(u64),
     /// A mount's FUSE device, by the mount's id.
     Mount(u64),
     /// One of the descriptors by which an upgrade hands the memory tier over.

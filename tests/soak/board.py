@@ -29,12 +29,10 @@ class Spell(Structure):
 
 class Troubles(Structure):
     """What lets a node's clients see errors. No other fault may reach them. `absence` is that of
-    the whole node. A `crash` of its serving process fails nothing, but it loses unwritten values,
-    and a flush that is under way has to report that."""
+    the whole node, and a crash of its serving process is none."""
 
     _fields_ = [
         ("absence", Spell),
-        ("crash", Spell),
         ("unwritable_disk", Spell),
         ("dead_disk", Spell),
     ]
@@ -67,11 +65,20 @@ class Board(Structure):
         ("rest", Spell),
         # While members cannot reach one another, changes may be refused.
         ("division", Spell),
+        # While any node's disk is full, frozen, unplugged or rotting, a flush may fail.
+        ("disk_fault", Spell),
         ("is_ending", c_bool),
         ("troubles", Troubles * NODES),
         ("model_versions", Versions * MODEL_FILES),
         ("clients", Client * MAX_CLIENTS),
     ]
+
+    def watch_for_losses(self):
+        """Gives a call that tells whether a fault that a flush may report has been in force."""
+        spells = [self.division, self.disk_fault]
+        spells += [spell for one in self.troubles for spell in (one.absence, one.dead_disk)]
+        watches = [spell.watch() for spell in spells]
+        return lambda: any(watch() for watch in watches)
 
 
 def die_with_parent():

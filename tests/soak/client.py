@@ -32,7 +32,7 @@ class Client(ABC):
 
     def run(self, seed):
         die_with_parent()
-        self.rng, self.connections = random.Random(seed), {}
+        self.rng, self.connections, self.flushes = random.Random(seed), {}, {}
         self.begin()
         while True:
             self.record.seen_at = time.monotonic()
@@ -61,6 +61,12 @@ class Client(ABC):
             cache_dir = self.homes[node].cache_dir
             self.connections[node] = tierio.connect(cache_dir, start=False, timeout=600)
         return self.connections[node]
+
+    def begin_flush(self, node):
+        """Gives the flush's excuse. It tells of any member's fault since the node's last flush."""
+        excuse = self.flushes.get(node, lambda: True)
+        self.flushes[node] = self.board.watch_for_losses()
+        return excuse
 
     def count_check(self, data):
         self.record.checks += 1

@@ -140,15 +140,12 @@ def restart(node, cluster, rng):
 
 def crash_node(node, cluster, rng, seconds):
     """Only the serving process goes, again and again."""
-    crash = cluster.board.troubles[node.number].crash
     for is_upgrade in rng.sample([False, True] * 2, 4):
         if is_upgrade:
             node.command("upgrade")
         else:
-            crash.begin()
             node.served.crash()
         cluster.until(f"{node} serves again", lambda: ask(node, bool))
-        crash.end()
         cluster.wait(seconds / 4)
     cluster.await_whole_pool()
 

@@ -22,14 +22,22 @@ def plan(cluster, rng, is_early):
     def on_any(name, fault):
         return on(rng.choice(cluster.nodes), name, fault)
 
+    def of_disk(name, fault):
+        def strike(cluster, rng, seconds):
+            cluster.board.disk_fault.begin()
+            fault(cluster, rng, seconds)
+            cluster.board.disk_fault.end()
+
+        return name, strike
+
     victim = cluster.nodes[WITH_DEVICE if is_early else MORTAL]
     return [
         [(f"origin: {name}", partial(faults.fail_origin, name)) for name in origin.FAULTS],
         [
-            on_any("fill the disk of", faults.fill_disk),
-            on_any("freeze the disk of", faults.freeze_disk),
-            ("unplug the device", faults.unplug_device),
-            ("rot", faults.rot_disks),
+            of_disk(*on_any("fill the disk of", faults.fill_disk)),
+            of_disk(*on_any("freeze the disk of", faults.freeze_disk)),
+            of_disk("unplug the device", faults.unplug_device),
+            of_disk("rot", faults.rot_disks),
         ],
         [
             on(victim, "crash and upgrade", faults.crash_node),

@@ -35,28 +35,26 @@ class KvClient(Client):
             self.board.troubles[node].absence.watch(),
             self.board.division.watch(),
         )
-        is_flush, has_crashed = 0.3 <= choice < 0.32, self.board.troubles[node].crash.watch()
+        is_flush = 0.3 <= choice < 0.34
+        may_tell_of_loss = self.begin_flush(node) if is_flush else lambda: False
         try:
             kv = self.connection(node).kv("values")
             if choice < 0.3:
                 self.write(kv, slots)
             elif is_flush:
                 kv.flush()
-            elif choice < 0.35:
+            elif choice < 0.37:
                 kv.unpin_many(key_of(self.node, slot) for slot in range(KEYS))
                 kv.pin_many(key_of(self.node, slot) for slot in slots[:2])
-            elif choice < 0.4:
+            elif choice < 0.42:
                 self.pass_through(self.connection(node).kv("hashes", immutable=True))
             else:
                 self.read(kv, self.rng.randrange(NODES), slots)
         except tierio.Unavailable as error:
-            reports_loss = is_flush and "recent puts may be lost" in str(error)
-            self.excuse(error, was_absent, lambda: reports_loss and has_crashed())
-        except tierio.DiskError:
-            # A flush tells of any member's fault since the last one, however long ago.
+            self.excuse(error, was_absent)
+        except tierio.DiskError as error:
             # A change fails on a node that cannot reach a majority of the members.
-            assert is_flush or (choice < 0.3 and was_divided()), "a call has failed for a disk"
-            self.record.excused_errors += 1
+            self.excuse(error, may_tell_of_loss, lambda: choice < 0.3 and was_divided())
 
     def write(self, kv, slots):
         puts, deletes = {}, {}

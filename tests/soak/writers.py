@@ -144,11 +144,11 @@ class KvFileWriter(Writer):
         return outages == self.outages(node) >= 0
 
     def sync(self, file):
-        """It is a flush, which tells of any member's fault since the last one."""
+        may_tell_of_loss = self.begin_flush(self.node)
         try:
             super().sync(file)
         except OSError as error:
-            if error.errno != errno.EIO:
+            if error.errno != errno.EIO or not may_tell_of_loss():
                 raise
             self.record.excused_errors += 1
 

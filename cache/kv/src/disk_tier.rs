@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
 use tierio_io::on_thread;
-use tierio_io::shared_lock::SharedLock;
+use tierio_io::stash::StashCell;
 use tierio_io::timeout::timeout_ignoring_pauses;
 use tierio_local::wire::kv::Refusal;
 use tierio_policy::RESERVED_SLOTS;
@@ -18,19 +18,21 @@ use tierio_store::health::{Health, OVERDUE_AFTER};
 use tierio_store::mirror::Mirrors;
 use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
-use crate::KeyIndex;
 use crate::devices::{DeviceWatcher, Upkeep};
 use crate::disk::{Disk, LogSpace, Writer, only_in_memory};
+use crate::index::SharedIndex;
+use crate::losses::Losses;
 
 /// All that is needed to start the disk, now or later.
 pub struct DiskSetup {
     pub folder: PathBuf,
     pub health: Arc<Health>,
-    pub index: Arc<SharedLock<KeyIndex>>,
+    pub index: Arc<SharedIndex>,
     pub window_bytes: usize,
     pub daily_write_bytes: Option<u64>,
     /// Why there is no disk, if there should have been one.
     pub why_no_disk: Option<String>,
+    pub losses: Arc<StashCell<Losses>>,
 }
 
 pub struct DiskTier {
@@ -65,16 +67,15 @@ impl DiskTier {
         mirrors: Option<Arc<Mirrors>>,
         space: LogSpace,
     ) -> &Arc<Disk> {
-        let DiskSetup { index, window_bytes, daily_write_bytes, .. } = &self.setup;
         let (disk, _) = self.started.get_or_init(|| {
-            let disk = Disk::new(store, mirrors, index.clone(), space, *daily_write_bytes);
+            let disk = Disk::new(store, mirrors, space, &self.setup);
             disk.measure();
             disk.mirrors.iter().for_each(|one| one.set_borrower(Arc::downgrade(&disk) as Weak<_>));
             for device in disk.store.raw_devices() {
                 tokio::spawn(DeviceWatcher { disk: disk.clone(), device }.run());
             }
             tokio::spawn(Upkeep(disk.clone()).run());
-            (disk.clone(), Writer::start(disk, *window_bytes))
+            (disk.clone(), Writer::start(disk, self.setup.window_bytes))
         });
         disk
     }
@@ -105,6 +106,11 @@ impl DiskTier {
             (None, Some(cause)) => Err(only_in_memory(cause)),
             (None, None) => Ok(()),
         }
+    }
+
+    /// A loss is told once.
+    pub(crate) fn take_loss(&self) -> Option<Refusal> {
+        self.setup.losses.change(|losses| losses.untold.take()).map(Refusal::Disk)
     }
 
     pub(crate) async fn make_changes_last(&self) -> io::Result<()> {

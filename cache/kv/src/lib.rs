@@ -28,6 +28,7 @@ mod index;
 mod lending;
 mod listing;
 mod load;
+mod losses;
 mod memory;
 pub mod mounts;
 mod pending_closes;
@@ -47,7 +48,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tierio_io::arena::Heap;
-use tierio_io::shared_lock::{SharedGuard, SharedLock};
 use tierio_local::wire::kv::Refusal;
 use tierio_store::memory::Memory;
 use tierio_types::usage::Usage;
@@ -59,8 +59,9 @@ pub use devices::{DeviceSettings, Drain};
 use disk::Disk;
 pub use disk_tier::DiskTier;
 pub use get::{Elsewhere, Getting};
+use index::SharedIndex;
 pub use index::{
-    Flag, KeyIndex, MAX_TENANTS, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue,
+    Flag, IndexGuard, KeyIndex, MAX_TENANTS, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue,
     too_many_namespaces,
 };
 pub use lending::{Located, wanted_range};
@@ -94,7 +95,7 @@ pub struct Kv {
     pub events: Events,
     pub disk_tier: Arc<DiskTier>,
     pub quotas: Quotas,
-    index: Arc<SharedLock<KeyIndex>>,
+    index: Arc<SharedIndex>,
     memory: Arc<Memory>,
     is_backing: AtomicBool,
     is_handed_over: AtomicBool,
@@ -102,7 +103,7 @@ pub struct Kv {
 
 impl Kv {
     /// No I/O may happen while the guard is held.
-    pub fn index(&self) -> SharedGuard<'_, KeyIndex> {
+    pub fn index(&self) -> IndexGuard<'_> {
         self.index.lock()
     }
 
@@ -147,6 +148,12 @@ impl Kv {
 
     /// Returns once the disk has all that was put, or says what it lacks.
     pub async fn flush(&self) -> Result<(), Refusal> {
+        let outcome = self.flush_remaining().await;
+        self.disk_tier.take_loss().map_or(outcome, Err)
+    }
+
+    /// As [`Self::flush`], for the values that the node still has. It uses up no report of a loss.
+    pub async fn flush_remaining(&self) -> Result<(), Refusal> {
         let outcome = self.disk_tier.flush().await;
         self.stall_if_handed_over().await;
         outcome

@@ -6,13 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tierio_io::shared_lock::SharedLock;
 use tierio_local::wire::kv::{Refusal, check_stored_name};
 use tierio_types::durable;
 use tierio_types::error::newer_format;
 
 use crate::DiskTier;
-use crate::index::{KeyIndex, too_many_namespaces};
+use crate::index::{SharedIndex, too_many_namespaces};
 
 const FILE: &str = "quotas.json";
 const VERSION: u32 = 1;
@@ -42,13 +41,13 @@ pub fn read(folder: &Path) -> io::Result<BTreeMap<String, usize>> {
 }
 
 pub struct Quotas {
-    index: Arc<SharedLock<KeyIndex>>,
+    index: Arc<SharedIndex>,
     disk_tier: Arc<DiskTier>,
     changes: tokio::sync::Mutex<()>,
 }
 
 impl Quotas {
-    pub(crate) fn new(index: Arc<SharedLock<KeyIndex>>, disk_tier: Arc<DiskTier>) -> Self {
+    pub(crate) fn new(index: Arc<SharedIndex>, disk_tier: Arc<DiskTier>) -> Self {
         Self { index, disk_tier, changes: Default::default() }
     }
 

@@ -5,7 +5,6 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tierio_io::shared_lock::{LockName, SharedLock};
 use tierio_policy::RESERVED_SLOTS;
 use tierio_store::extents::{
     DIRECTORY, DeviceId, DeviceList, ExtentStore, Log, SEGMENT_COST, device_of,
@@ -18,8 +17,8 @@ use tierio_store::placements::Standing;
 use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
 use crate::disk_tier::{DiskSetup, DiskTier};
-use crate::handover::InheritedKeys;
-use crate::index::{KeyIndex, Restoration, fingerprints_of_record};
+use crate::handover::{Inheritance, InheritedKeys};
+use crate::index::{KeyIndex, Restoration, SharedIndex, fingerprints_of_record};
 use crate::{Kv, Quotas, quotas, window_bytes};
 
 /// What the disk and the devices hold, before the budget is known.
@@ -31,7 +30,6 @@ pub struct RecoveredKv {
     store: Option<io::Result<Arc<ExtentStore>>>,
     new_devices: Vec<DeviceId>,
     daily_write_bytes: Option<u64>,
-    inherited: Option<InheritedKeys>,
 }
 
 impl RecoveredKv {
@@ -73,20 +71,19 @@ impl RecoveredKv {
         pinned_files.into_iter().for_each(|id| _ = index.blocks_mut().set_pinned(id, true));
         quotas.iter().for_each(|(name, &bytes)| _ = index.apply_quota(name, Some(bytes)));
         let daily_write_bytes = devices.and_then(|settings| settings.daily_write_bytes);
-        let (health, inherited) = (health.clone(), None);
-        Ok(Self { folder, index, health, store, new_devices, daily_write_bytes, inherited })
-    }
-
-    /// Adds the keys that the last process has handed over, which outrank what the disk says.
-    pub fn inherit(self, inherited: Option<InheritedKeys>) -> Self {
-        Self { inherited, ..self }
+        Ok(Self { folder, index, health: health.clone(), store, new_devices, daily_write_bytes })
     }
 
     pub fn disk_bytes(&self) -> u64 {
         self.index.placements().segments().len(&[DIRECTORY]) as u64 * SEGMENT_COST
     }
 
-    pub fn start(mut self, memory: Arc<Memory>, mirrors: Option<Arc<Mirrors>>) -> Arc<Kv> {
+    pub fn start(
+        mut self,
+        memory: Arc<Memory>,
+        mirrors: Option<Arc<Mirrors>>,
+        inheritance: &mut Inheritance,
+    ) -> Arc<Kv> {
         let (disk, why_no_disk) = match self.store.take() {
             Some(Ok(store)) if mirrors.is_some() || store.has_raw_devices() => {
                 (Some((self.fit_budget(&store, mirrors.as_ref()), store)), None)
@@ -98,18 +95,21 @@ impl RecoveredKv {
             Some(Err(error)) => (None, Some(format!("the store could not be opened: {error}"))),
             None => (None, None),
         };
-        let Self { folder, mut index, health, daily_write_bytes, inherited, .. } = self;
-        let left_unsynced = inherited.as_ref().and_then(|it| it.left_unsynced.clone());
-        if let Some(InheritedKeys { keys, values, budgets, .. }) = inherited {
+        let Self { folder, mut index, health, daily_write_bytes, .. } = self;
+        let losses = inheritance.losses.clone();
+        if let Some(InheritedKeys { keys, values, budgets }) = inheritance.keys.take() {
             for (tenant, budget) in budgets {
                 assert!(index.set_budget(&tenant, Some(budget)), "accounts are kept for tenants");
             }
             let store = disk.as_ref().map(|(_, store)| store);
-            keys.restore(values, &mut index, |device| store.is_some_and(|it| it.is_up(device)));
+            let is_up = |device| store.is_some_and(|it| it.is_up(device));
+            if keys.restore(values, &mut index, is_up) > 0 {
+                inheritance.has_memory = false;
+                losses.change(|it| it.note("they could not be taken over from the last process"));
+            }
             store.inspect(|store| store.ledger.write_soon());
         }
-        let (index, window_bytes) =
-            (Arc::new(SharedLock::new(LockName::Keys, index)), window_bytes(&memory.values));
+        let (index, window_bytes) = (SharedIndex::new(index), window_bytes(&memory.values));
         let disk_tier = DiskTier::new(DiskSetup {
             folder,
             health,
@@ -117,10 +117,10 @@ impl RecoveredKv {
             window_bytes,
             daily_write_bytes,
             why_no_disk,
+            losses,
         });
         if let Some((space, store)) = disk {
             let disk = disk_tier.start(store, mirrors, space).clone();
-            *disk.left_unsynced.lock() = left_unsynced.map(Into::into);
             tokio::spawn(async move { disk.allocator().await.restore_reserve().await });
         }
         let kv = Arc::new(Kv {

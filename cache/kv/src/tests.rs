@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use futures::FutureExt;
 use tierio_io::arena::Arena;
+use tierio_io::stash::Stash;
 use tierio_local::wire::kv::{Batch, PutOutcome, PutRequest};
 use tokio::time::{Instant, advance};
 
 use super::*;
+use crate::handover::Inheritance;
 
 const NAMESPACE: &str = "model";
 const LEN: usize = 256 << 10;
@@ -22,7 +24,7 @@ async fn start() -> (tempfile::TempDir, Arc<Kv>) {
     // The seconds of a hold count from the first request of any test, which must be in the past.
     Now::read();
     advance(Duration::from_secs(3600)).await;
-    (folder, found.unwrap().start(memory, None))
+    (folder, found.unwrap().start(memory, None, &mut Inheritance::new(Stash::new().unwrap())))
 }
 
 fn batch(numbers: Range<usize>) -> Batch {

@@ -187,7 +187,9 @@ impl<H: Host> Copier<H> {
             let least_copies = positions.iter().map(|&position| outcomes[position].copies).min();
             let Some((route, copies)) = member.route.as_ref().zip(least_copies) else { continue };
             match urgency {
-                Urgency::Put => self.unflushed.note(member.weight.id, since, copies),
+                Urgency::Put => {
+                    self.unflushed.note(&*self.gossip.host, member.weight.id, since, copies)
+                }
                 Urgency::Background if Safeguard::FlushBeforeRelease.applies() => {
                     let flushing = self.gossip.host.flush(route, since);
                     flushes.push(async { (flushing.await, positions) });

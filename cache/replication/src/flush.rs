@@ -11,7 +11,7 @@ use crate::messages::Intact;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Written {
-    /// The member's id, by which it is found after either node has been upgraded.
+    /// The member's id, by which it is found after either node has got a new process.
     member: u64,
     /// The member as it was before the first of those values.
     since: Intact,
@@ -25,28 +25,32 @@ pub struct Written {
 #[derive(Default)]
 pub struct Unflushed(Mutex<BTreeMap<u64, Written>>);
 
-impl Unflushed {
-    pub fn note(&self, member: u64, since: Intact, copies: usize) {
-        let mut all = self.0.lock();
-        let first = Written { member, since, least_copies: copies, serial: 0 };
-        let written = all.entry(since.instance).or_insert(first);
-        written.since.losses = since.losses.min(written.since.losses);
-        written.least_copies = copies.min(written.least_copies);
-        written.serial += 1;
-    }
+fn leave_to_successor(host: &impl Host, all: &BTreeMap<u64, Written>) {
+    host.leave_to_successor(|handover| handover.unflushed = all.values().copied().collect());
+}
 
-    pub fn all(&self) -> Vec<Written> {
-        self.0.lock().values().copied().collect()
+impl Unflushed {
+    pub fn note(&self, host: &impl Host, member: u64, since: Intact, copies: usize) {
+        let mut all = self.0.lock();
+        let first = Written { member, since, least_copies: usize::MAX, serial: 0 };
+        let written = all.entry(since.instance).or_insert(first);
+        written.serial += 1;
+        if since.losses < written.since.losses || copies < written.least_copies {
+            written.since.losses = since.losses.min(written.since.losses);
+            written.least_copies = copies.min(written.least_copies);
+            leave_to_successor(host, &all);
+        }
     }
 
     pub fn inherit(&self, all: Vec<Written>) {
-        all.into_iter().for_each(|one| self.note(one.member, one.since, one.least_copies));
+        self.0.lock().extend(all.into_iter().map(|one| (one.since.instance, one)));
     }
 
-    fn forget(&self, flushed: Written) {
+    fn forget(&self, host: &impl Host, flushed: Written) {
         let (mut all, instance) = (self.0.lock(), flushed.since.instance);
         if all.get(&instance).is_some_and(|written| written.serial == flushed.serial) {
             all.remove(&instance);
+            leave_to_successor(host, &all);
         }
     }
 
@@ -59,8 +63,12 @@ impl Unflushed {
     /// Flushes the members, and fails if a value may have lost all its copies. With `is_reported`,
     /// that is said only once, as by `fsync`.
     pub async fn flush(&self, host: &impl Host, is_reported: bool) -> Result<(), String> {
-        let failures = self.flush_each(host, self.all()).await;
-        failures.iter().filter(|_| is_reported).for_each(|(written, _)| self.forget(*written));
+        let all = Vec::from_iter(self.0.lock().values().copied());
+        let failures = self.flush_each(host, all).await;
+        failures
+            .iter()
+            .filter(|_| is_reported)
+            .for_each(|(written, _)| self.forget(host, *written));
         let count = failures.len();
         let loss = failures.into_iter().find(|(written, _)| written.least_copies <= count);
         loss.map_or(Ok(()), |(_, cause)| Err(cause))
@@ -80,7 +88,7 @@ impl Unflushed {
                 _ => Err("it is not in the pool".into()),
             };
             if outcome.is_ok() {
-                self.forget(written);
+                self.forget(host, written);
             }
             outcome.err().map(|cause| (written, cause))
         };

@@ -356,6 +356,7 @@ impl<H: Host> Gossip<H> {
     }
 
     pub fn note_loss(&self) {
+        self.host.leave_to_successor(crate::Handover::note_loss);
         self.peers().announce(|own| own.losses += 1);
     }
 

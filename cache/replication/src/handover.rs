@@ -1,7 +1,7 @@
-//! What a node leaves to the process that takes over its values in an upgrade.
+//! What a node leaves to the process that takes over its values after a crash or in an upgrade.
 //!
 //! That process is a new instance, and catches up as after any start. But nothing has been lost, so
-//! a flush must cover what was written before, whichever of its two ends has been upgraded.
+//! a flush must cover what was written before, whichever of its two ends has a new process.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,14 +12,26 @@ use crate::safeguards::Safeguard;
 /// Writers flush their members every few seconds, so none asks about an instance this far back.
 const MAX_PREDECESSORS: usize = 16;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Handover {
     pub(crate) predecessors: Predecessors,
     pub(crate) unflushed: Vec<Written>,
 }
 
+impl Handover {
+    /// Has the writers told that the node has restarted, since it lacks values that it had taken.
+    pub fn disown_predecessors(&mut self) {
+        self.predecessors.0.clear();
+    }
+
+    /// Counts a loss of the instance that is running.
+    pub(crate) fn note_loss(&mut self) {
+        self.predecessors.0.iter_mut().take(1).for_each(|own| own.losses += 1);
+    }
+}
+
 /// The instances whose values this one began with, newest first, each as it was at its end.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Predecessors(Vec<Intact>);
 
 impl Predecessors {

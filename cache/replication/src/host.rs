@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use tierio_types::version::{KvVersion, Versioned};
 
+use crate::Handover;
 use crate::journal::Saving;
 use crate::messages::{Caller, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write};
 use crate::placement::MemberWeight;
@@ -179,4 +180,7 @@ pub trait Host: Network {
 
     /// Whether this node has served a read since this was last asked.
     fn has_been_read(&self) -> bool;
+
+    /// Changes what the node's next process will be given, however this one ends.
+    fn leave_to_successor(&self, change: impl FnOnce(&mut Handover));
 }

@@ -70,13 +70,11 @@ impl<H: Host> Replicator<H> {
         let copier = Copier::new(Gossip::new(host, settings, journal), settings.repair_after);
         copier.unflushed.inherit(inherited.unflushed);
         let (repair, told_to_all, own_changes) = Default::default();
-        Self { copier, repair, told_to_all, own_changes, predecessors: inherited.predecessors }
-    }
-
-    /// Call this once the node's values have been saved for the next process.
-    pub fn hand_over(&self) -> Handover {
-        let predecessors = self.predecessors.and(self.intact());
-        Handover { predecessors, unflushed: self.copier.unflushed.all() }
+        let predecessors = inherited.predecessors;
+        let this = Self { copier, repair, told_to_all, own_changes, predecessors };
+        let with_own = this.predecessors.and(this.intact());
+        this.host().leave_to_successor(|handover| handover.predecessors = with_own);
+        this
     }
 
     fn intact(&self) -> Intact {

@@ -161,6 +161,7 @@ mod tests {
     use tierio_io::disk::DiskIo;
     use tierio_io::stash::Stash;
     use tierio_kv::RecoveredKv;
+    use tierio_kv::handover::Inheritance;
     use tierio_store::memory::Memory;
     use tierio_store::mirror::Mirrors;
 
@@ -175,7 +176,12 @@ mod tests {
         let (folder, io) =
             (Anchor::open(&root.join("mirrors")).unwrap(), DiskIo::on_ring_or_threads());
         let disk = Mirrors::recover(folder, |_| 1 << 30, 0, io, memory.clone(), health).unwrap();
-        Staging::new(root, kv.start(memory, None), Some(disk), Stash::new().unwrap())
+        Staging::new(
+            root,
+            kv.start(memory, None, &mut Inheritance::new(Stash::new().unwrap())),
+            Some(disk),
+            Stash::new().unwrap(),
+        )
     }
 
     #[tokio::test(flavor = "multi_thread")]

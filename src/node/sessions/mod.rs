@@ -51,7 +51,7 @@ pub async fn serve(node: &Node, tenant: Option<&Tenant>, mut connection: Connect
     // A tenant starts no node, and registers no buffer.
     let is_supervised = tenant.is_some() || node.lifetime == NodeLifetime::UntilStopped;
     let has_pool = tenant.is_none() && node.cache.kv.pool().is_some();
-    let (instance, lineage) = (node.instance, node.lineage.word(0));
+    let (instance, lineage) = (node.instance, node.lineage);
     let heap = tenant.map_or(node.cache.kv.local.heap(), |tenant| &tenant.heap).clone();
     let welcome = Response::KvSession { instance, lineage, is_supervised, has_pool };
     let Ok(()) = connection.send(&welcome).await else { return };

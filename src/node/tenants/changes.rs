@@ -82,8 +82,10 @@ pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
         (&old.access, old.memory_bytes) == (&settings.access, settings.memory_bytes)
     };
     let kept = tenants.find(&name).filter(|_| old.as_ref().is_some_and(is_same));
-    let new =
-        || TenantKv::new_heap(to_usize(settings.memory_bytes)).map(|it| Tenant::new(&name, it));
+    let new = || {
+        TenantKv::new_heap(to_usize(settings.memory_bytes))
+            .map(|it| Tenant::new(&name, it, &node.supervision))
+    };
     let tenant = kept.map_or_else(new, Ok).context("the tenant's memory cannot be had")?;
     let is_own = old.as_ref().is_some_and(|old| old.access.socket == *socket);
     let binding = settings.access.bind(is_own);

@@ -11,6 +11,8 @@ use tierio_local::wire::tenant::stored_name;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::node::{HeldHeap, Supervision};
+
 /// It lasts for as long as the same programs may map the same memory.
 pub struct Tenant {
     pub name: String,
@@ -20,6 +22,7 @@ pub struct Tenant {
     connections_by_pid: Mutex<HashMap<i32, usize>>,
     connections: TaskTracker,
     ended: CancellationToken,
+    _held: HeldHeap,
 }
 
 /// Counts one connection of a tenant's.
@@ -29,10 +32,19 @@ pub struct Admission {
 }
 
 impl Tenant {
-    pub fn new(name: &str, heap: Arc<Heap>) -> Arc<Self> {
+    pub fn new(name: &str, heap: Arc<Heap>, supervision: &Arc<Supervision>) -> Arc<Self> {
         let (traffic, events, connections_by_pid, connections, ended) = Default::default();
-        let name = name.into();
-        Arc::new(Self { name, heap, traffic, events, connections_by_pid, connections, ended })
+        let (name, _held) = (name.into(), HeldHeap::new(supervision, &heap));
+        Arc::new(Self {
+            name,
+            heap,
+            traffic,
+            events,
+            connections_by_pid,
+            connections,
+            ended,
+            _held,
+        })
     }
 
     pub fn connection_count(&self) -> usize {

@@ -5,6 +5,7 @@ mod readers;
 mod storm;
 mod supervisor;
 mod upgrades;
+mod values;
 
 use std::time::Duration;
 

@@ -135,30 +135,6 @@ fn busy_clients_lose_no_value_and_see_no_error() {
 }
 
 #[test]
-fn a_flush_under_way_goes_on_after_an_upgrade_and_covers_what_was_put_before() {
-    let world = World::new();
-    world.serve(&["--memory", "128M"]);
-    let client = kv::open(&world);
-    let is_over = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let flushing = scope.spawn(|| {
-            while !is_over.load(Ordering::Relaxed) {
-                fill(&client, 0..30, MIB);
-                client.flush().unwrap();
-            }
-        });
-        for _ in 0..5 {
-            eventually("it has put more", || flushing.is_finished() || world.stat("/kv/puts") > 60);
-            world.upgrade();
-        }
-        is_over.store(true, Ordering::Relaxed);
-        flushing.join().unwrap();
-    });
-    world.crash();
-    assert_eq!(hits(&client, 0..30, MIB), 30);
-}
-
-#[test]
 fn upgrades_and_mounts_at_the_same_time_all_succeed() {
     let world = World::new();
     world.serve(&["--memory", "64M"]);
@@ -185,46 +161,4 @@ fn a_member_stays_in_its_pool_with_the_only_copies() {
     cluster[2].await_members(2);
     eventually("all values are there", || hits(&cluster[2].kv(), 0..40, 100_000) == 40);
     assert_eq!(held(), before);
-}
-
-#[test]
-fn clients_of_a_pool_see_only_a_pause_while_each_node_is_upgraded() {
-    let cluster = Cluster::on_loopback(3);
-    cluster.start_members(0..2, &[]);
-    let client = cluster.start_user(2, 0..2, &[]).kv();
-    let (rounds, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
-    std::thread::scope(|scope| {
-        let writer = scope.spawn(|| {
-            while !is_over.load(Ordering::Relaxed) {
-                fill(&client, 0..8, 1000 + rounds.fetch_add(1, Ordering::Relaxed));
-                client.flush().unwrap();
-            }
-        });
-        for node in cluster.iter().cycle().take(6) {
-            let before = rounds.load(Ordering::Relaxed);
-            eventually("it writes", || {
-                writer.is_finished() || rounds.load(Ordering::Relaxed) > before + 1
-            });
-            node.upgrade();
-        }
-        is_over.store(true, Ordering::Relaxed);
-    });
-    cluster.iter().for_each(|node| node.restart());
-    cluster.iter().for_each(|node| node.await_members(2));
-    assert_eq!(hits(&client, 0..8, 999 + rounds.into_inner()), 8);
-}
-
-#[test]
-fn a_flush_after_an_upgrade_reports_a_member_that_has_lost_earlier_puts() {
-    let cluster = Cluster::on_loopback(2);
-    cluster.start_members(0..1, &[]);
-    let client = cluster.start_user(1, 0..1, &[]).kv();
-    // The writer also flushes by itself every few seconds, and may get there first.
-    eventually("the loss is reported", || {
-        fill(&client, 0..8, 1000);
-        cluster[0].restart();
-        cluster[1].upgrade();
-        client.flush().is_err_and(|error| error.to_string().contains("it has restarted"))
-    });
-    client.flush().unwrap();
 }

@@ -28,6 +28,28 @@ fn a_tenant_keeps_its_socket_budgets_and_values() {
 }
 
 #[test]
+fn a_crash_keeps_each_tenants_unwritten_values_in_memory_of_its_own() {
+    let world = served();
+    let all = [add(&world, "a", &[]), add(&world, "b", &[]), crate::kv::open(&world)];
+    for round in 0..4 {
+        // The writer lingers for values this small.
+        let lengths = [100, 200, 300].map(|len| len + round);
+        all.iter().zip(lengths).for_each(|(kv, len)| fill(kv, 0..20, len));
+        world.crash();
+        for (kv, len) in all.iter().zip(lengths) {
+            assert_eq!(hits(kv, 0..20, len), 20);
+            kv.flush().unwrap();
+        }
+    }
+    let supervisor = world.stat("/node/supervisor_pid");
+    eventually("it holds only the new heaps, and the node's for open files too", || {
+        let held = std::fs::read_dir(format!("/proc/{supervisor}/fd")).unwrap();
+        let names = held.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
+        names.filter(|name| name.to_string_lossy().contains("tierio-arena")).count() == 4
+    });
+}
+
+#[test]
 fn an_upgrade_keeps_a_tenants_memory_and_what_its_clients_have_borrowed() {
     let world = served();
     let (kv, other) = (add(&world, "a", &["--disk", "0"]), add(&world, "b", &[]));

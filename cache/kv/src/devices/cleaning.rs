@@ -6,10 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tierio_io::arena::Arena;
+use tierio_io::stash::Stash;
 use tierio_local::wire::devices::Wanted;
 use tierio_store::memory::Memory;
 
 use super::DeviceSettings;
+use crate::handover::Inheritance;
 use crate::{Getting, Kv, Need, Now, Parent, RecoveredKv};
 
 const DEVICES: [&str; 2] = ["a", "b"];
@@ -27,7 +29,7 @@ fn on_node<T>(root: &Path, work: impl AsyncFnOnce(&Arc<Kv>) -> T) -> T {
             (runtime.enter(), Arc::new(Memory::new(Arena::new(64 << 20).unwrap())));
         let found =
             RecoveredKv::read(root.join("kv"), &memory, false, Some(&settings), &Arc::default());
-        let kv = found.unwrap().start(memory, None);
+        let kv = found.unwrap().start(memory, None, &mut Inheritance::new(Stash::new().unwrap()));
         runtime.block_on(work(&kv))
     };
     drop(runtime);

@@ -55,7 +55,7 @@ impl DiskTier {
 
     /// How often a device has left with values that are nowhere else on this node.
     pub fn device_losses(&self) -> u64 {
-        self.disk().map_or(0, |disk| disk.losses.get())
+        self.disk().map_or(0, |disk| disk.device_losses.get())
     }
 
     /// The capacity of the devices, those that are away included.

@@ -41,9 +41,10 @@ impl Disk {
             has_lost |= take_segment_offline(&mut self.index(), segment);
             tokio::task::coop::consume_budget().await;
         }
-        self.losses.add(has_lost.into());
+        self.device_losses.add(has_lost.into());
         if has_lost && device.has_unsynced_writes() {
-            *self.left_unsynced.lock() = Some(device.path());
+            let cause = format!("{} left before it was synced", device.path().display());
+            self.losses.change(|losses| losses.note(&cause));
         }
         self.measure();
         self.queued.notify_one();

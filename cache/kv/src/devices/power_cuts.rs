@@ -8,12 +8,14 @@ use std::sync::Arc;
 use super::power;
 use fastrand::Rng;
 use tierio_io::arena::Arena;
+use tierio_io::stash::Stash;
 use tierio_local::wire::devices::{Class, Wanted};
 use tierio_store::extents::MIN_STRIPED_BYTES;
 use tierio_store::memory::Memory;
 use tokio_util::sync::CancellationToken;
 
 use super::DeviceSettings;
+use crate::handover::Inheritance;
 use crate::{Getting, Kv, Need, Now, Parent, RecoveredKv};
 
 const ROUNDS: usize = 1000;
@@ -130,7 +132,7 @@ fn start(root: &Path, second: Class) -> Arc<Kv> {
     let memory = Arc::new(Memory::new(Arena::new(32 << 20).unwrap()));
     let found =
         RecoveredKv::read(root.join("kv"), &memory, false, Some(&settings), &Arc::default());
-    found.unwrap().start(memory, None)
+    found.unwrap().start(memory, None, &mut Inheritance::new(Stash::new().unwrap()))
 }
 
 #[test]

@@ -15,12 +15,10 @@ impl Disk {
         while self.take_leaving_offline().await {
             outcome = outcome.and(self.write_and_sync().await);
         }
-        let Some(path) = self.left_unsynced.lock().take() else { return outcome };
-        let path = path.display();
-        Err(Refusal::Disk(format!("some values may be lost: {path} left before it was synced")))
+        outcome
     }
 
-    /// As [`Self::flush`], but leaves it to the next flush to report values lost with a device.
+    /// As [`Self::flush`], but passes over a device that has just gone.
     pub async fn write_and_sync(&self) -> Result<(), Refusal> {
         if self.store.is_deleted() {
             return Err(only_in_memory(&"the store has been deleted; restart the node"));

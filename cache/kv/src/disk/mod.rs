@@ -20,11 +20,10 @@ mod space;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tierio_io::shared_lock::{SharedGuard, SharedLock};
+use tierio_io::stash::StashCell;
 use tierio_local::wire::devices::Class;
 use tierio_policy::Slot;
 use tierio_store::extents::{DeviceId, Extent, ExtentStore, SEGMENT_BYTES, device_of};
@@ -32,7 +31,9 @@ use tierio_store::mirror::Mirrors;
 use tierio_types::counter::Counter;
 use tokio::sync::{Notify, watch};
 
-use crate::index::{Flag, KeyIndex};
+use crate::disk_tier::DiskSetup;
+use crate::index::{Flag, IndexGuard, KeyIndex, SharedIndex};
+use crate::losses::Losses;
 pub use allocator::{Allocator, devices_are_full, wanted_segments};
 pub use cleaner::Cleaner;
 pub use commit::WriteClass;
@@ -52,7 +53,7 @@ pub struct Disk {
     pub daily_write_bytes: Option<u64>,
     pub written_bytes: Counter,
     pub rewritten_bytes: Counter,
-    pub losses: Counter,
+    pub device_losses: Counter,
     /// Wakes the writer, since something has been queued.
     pub queued: Notify,
     /// Ends the writer's wait for more values to write together.
@@ -61,9 +62,8 @@ pub struct Disk {
     pub upkeep: Notify,
     /// The keys that are to move up to a fast device. This is locked after the index.
     pub rising: Mutex<BTreeSet<Slot>>,
-    /// A device that has left with values which the next flush cannot vouch for.
-    pub left_unsynced: Mutex<Option<PathBuf>>,
-    index: Arc<SharedLock<KeyIndex>>,
+    pub losses: Arc<StashCell<Losses>>,
+    index: Arc<SharedIndex>,
     space: tokio::sync::Mutex<LogSpace>,
     /// Has a receiver for each flush that is waiting.
     flushes: watch::Sender<()>,
@@ -100,23 +100,22 @@ impl Disk {
     pub fn new(
         store: Arc<ExtentStore>,
         mirrors: Option<Arc<Mirrors>>,
-        index: Arc<SharedLock<KeyIndex>>,
         space: LogSpace,
-        daily_write_bytes: Option<u64>,
+        setup: &DiskSetup,
     ) -> Arc<Self> {
         Arc::new(Self {
             store,
             mirrors,
-            daily_write_bytes,
+            daily_write_bytes: setup.daily_write_bytes,
             written_bytes: Counter::default(),
             rewritten_bytes: Counter::default(),
-            losses: Counter::default(),
+            device_losses: Counter::default(),
             queued: Notify::new(),
             hurry: Notify::new(),
             upkeep: Notify::new(),
             rising: Mutex::default(),
-            left_unsynced: Mutex::default(),
-            index,
+            losses: setup.losses.clone(),
+            index: setup.index.clone(),
             space: space.into(),
             flushes: watch::Sender::default(),
             settled: Notify::new(),
@@ -126,7 +125,7 @@ impl Disk {
         })
     }
 
-    pub fn index(&self) -> SharedGuard<'_, KeyIndex> {
+    pub fn index(&self) -> IndexGuard<'_> {
         self.index.lock()
     }
 

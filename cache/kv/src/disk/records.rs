@@ -106,6 +106,7 @@ impl OutgoingValue {
             return None;
         };
         index.place(slot, Placement::on_disk(*record, extents));
+        index.ahead_mut().note_written(slot, Some(&self.value));
         index.set_flag(slot, Flag::ReadSinceWritten, false);
         // The record may have a name that the value has given up.
         (!index.backlog().is_relabel_due(slot)).then(|| {
@@ -171,6 +172,7 @@ impl Relabel {
                 index.place(slot, Placement::on_disk(*record, extents));
                 index.placements().set_live(*record, true);
                 index.keep_formers(slot, formers);
+                index.ahead_mut().note_written(slot, None);
                 return Some((slot, *record));
             }
             None => {

@@ -15,6 +15,7 @@ use super::commit::{PendingCommit, Placed};
 use super::records::{OutgoingValue, Relabel, Setback};
 use super::snapshots::Snapshots;
 use super::{Cleaner, Disk, ReclaimFor, WriteClass};
+use crate::index::WrittenKeys;
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
 /// How long the writer waits for more values to write together. Each commit pads its data and its
@@ -164,7 +165,7 @@ impl Writer {
             Err(error) => Err(error),
         };
         let mut counting = Vec::new();
-        {
+        let keys = {
             let mut index = disk.index();
             let placed = written.and_then(|written| written.settle(&mut index, disk));
             let setback = match &placed {
@@ -193,9 +194,11 @@ impl Writer {
                     *disk.last_refusal.lock() = error.to_string();
                 }
             }
-        }
+            index.ahead_mut().end_commit()
+        };
         disk.store.ledger.write_soon();
         drop(values);
+        tokio::spawn(confirm(disk.clone(), keys));
         self.retire_formers(&counting).await;
         disk.index().backlog_mut().end_batch(from);
         disk.queued.notify_one();
@@ -219,6 +222,14 @@ impl Writer {
         drop(index);
         self.disk.store.ledger.write_soon();
     }
+}
+
+/// Takes the keys out of the stash once a successor would find their records. The next commit does
+/// not wait for that.
+async fn confirm(disk: Arc<Disk>, keys: WrittenKeys) {
+    let store = &disk.store;
+    let is_written = store.health.require_not_hung().is_ok() && store.ledger.write().await.is_ok();
+    keys.confirm(&mut disk.index(), !is_written);
 }
 
 pub fn no_room() -> io::Error {

@@ -10,12 +10,14 @@
 //! The descriptors are the snapshot, and then each arena with those of its [`Quarantine`]s: first
 //! the node's, and then the tenants'. The snapshot is [`HANDOVER_VERSION`] in four little-endian
 //! bytes, and a `Snapshot` in postcard.
+//!
+//! A process that crashes leaves no snapshot, and only what the disk lacks is [rescued](crash).
 
+mod crash;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::ffi::OsString;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -29,6 +31,7 @@ use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::{Arena, Heap, Quarantine, RangeSet, Run, Stored, footprint};
 use tierio_io::disk::end_of_operations;
+use tierio_io::stash::{Stash, StashCell};
 use tierio_io::to_usize;
 use tierio_store::memory::{Memory, OnDisk};
 use tierio_types::object::BlockKey;
@@ -36,10 +39,11 @@ use tokio::time::timeout;
 
 use crate::Kv;
 use crate::devices::save_devices;
-use crate::index::{AccountId, Budget, OWNER, SavedKeys};
+use crate::index::{AccountId, Budget, OWNER, SavedKeys, StashedKey};
+use crate::losses::Losses;
 
 /// This changes with the encoding or the meaning of anything that is handed over.
-pub const HANDOVER_VERSION: u32 = 2;
+pub const HANDOVER_VERSION: u32 = 3;
 /// The disk gets this long to end its commits, and as long again to write its ledger. One that is
 /// slower is left as a crash would leave it.
 const DISK_STOPS_WITHIN: Duration = Duration::from_millis(200);
@@ -73,8 +77,6 @@ struct Snapshot {
     in_use: RangeSet,
     blocks: Vec<SavedBlock>,
     keys: SavedKeys,
-    /// A device that has left with unsynced values, of which no flush has told yet.
-    left_unsynced: Option<OsString>,
 }
 
 impl SavedQuarantines {
@@ -154,11 +156,8 @@ pub async fn hand_over(kv: &Kv, loans: Vec<(Arc<Heap>, Quarantine)>) -> io::Resu
         let memory_bytes = heap.arena().capacity_bytes();
         tenants.push(SavedTenant { name, account, memory_bytes, disk_bytes, quarantines });
     }
-    let left_unsynced =
-        kv.disk().and_then(|disk| disk.left_unsynced.lock().clone()).map(Into::into);
     let reserved_bytes = heap.reserved_bytes();
-    let snapshot =
-        Snapshot { reserved_bytes, quarantines, tenants, in_use, blocks, keys, left_unsynced };
+    let snapshot = Snapshot { reserved_bytes, quarantines, tenants, in_use, blocks, keys };
     let version = HANDOVER_VERSION.to_le_bytes().to_vec();
     file.write_all(&postcard::to_extend(&snapshot, version).map_err(io::Error::other)?)?;
 
@@ -169,43 +168,81 @@ pub async fn hand_over(kv: &Kv, loans: Vec<(Arc<Heap>, Quarantine)>) -> io::Resu
     Ok(descriptors)
 }
 
-/// The keys of a snapshot, with the values that they have in memory.
-pub struct InheritedKeys {
-    pub(crate) keys: SavedKeys,
-    pub(crate) values: BTreeMap<AccountId, VecDeque<Stored>>,
-    pub(crate) budgets: Vec<(String, Budget)>,
-    pub(crate) left_unsynced: Option<OsString>,
+/// The last process's keys, with the values that they have in memory.
+pub(crate) struct InheritedKeys {
+    pub keys: SavedKeys,
+    pub values: Vec<Stored>,
+    pub budgets: BTreeMap<String, Budget>,
 }
 
-/// The snapshot that a process was started with, if any.
-pub struct Inheritance(Option<File>);
+/// What the last process has left of KV. The first process of a node has an empty one.
+pub struct Inheritance {
+    snapshot: Option<File>,
+    /// The whole memory tier has been taken over.
+    pub(crate) has_memory: bool,
+    pub(crate) keys: Option<InheritedKeys>,
+    pub(crate) losses: Arc<StashCell<Losses>>,
+    stash: Stash,
+}
 
 impl Inheritance {
-    /// Adopts the arena among the descriptors, which `set_up` makes into a memory tier. If anything
-    /// does not fit, it says why in the log and gives no memory. Needs a tokio runtime.
-    pub fn adopt<T>(
-        descriptors: Vec<OwnedFd>,
-        memory_bytes: usize,
-        set_up: impl FnOnce(Arc<Arena>) -> (Arc<Memory>, T),
-    ) -> (Self, Option<(Arc<Memory>, T, InheritedKeys)>) {
-        let mut descriptors = descriptors.into_iter();
-        let Some(file) = descriptors.next().map(File::from) else { return (Self(None), None) };
-        let adopted = Snapshot::read(&file).and_then(|snapshot| {
-            let memfd = descriptors.next().ok_or_else(missing_descriptor)?;
-            let (memory, rest) = set_up(Arena::inherit(memfd, memory_bytes)?);
-            let keys = snapshot.restore(&memory, descriptors)?;
-            Ok((memory, rest, keys))
-        });
-        if let Err(error) = &adopted {
-            tracing::warn!("starting without the memory of the last process: {error}");
-        }
-        (Self(Some(file)), adopted.ok())
+    pub fn new(stash: Stash) -> Self {
+        let losses = StashCell::open(&stash).into();
+        Self { snapshot: None, has_memory: false, keys: None, losses, stash }
     }
 
-    /// Lets the node change what it has adopted. The snapshot is emptied first, even if it was of
-    /// no use, since it will be out of date.
+    /// Has `set_up` make a memory tier of an arena. That is the one among the `handed_over`
+    /// descriptors if it fits. Otherwise it is new, and gets the unwritten values from `old_arenas`,
+    /// which go by their ids. Needs a tokio runtime.
+    pub fn open_memory<T>(
+        &mut self,
+        handed_over: Vec<OwnedFd>,
+        old_arenas: HashMap<u64, File>,
+        memory_bytes: usize,
+        set_up: impl Fn(Arc<Arena>) -> (Arc<Memory>, T),
+    ) -> io::Result<(Arc<Memory>, T)> {
+        let mut descriptors = handed_over.into_iter();
+        self.snapshot = descriptors.next().map(File::from);
+        let adopt = |file| {
+            let snapshot = Snapshot::read(file)?;
+            let memfd = descriptors.next().ok_or_else(missing_descriptor)?;
+            let tier = set_up(Arena::inherit(memfd, memory_bytes)?);
+            snapshot.restore(&tier.0, descriptors).map(|keys| (tier, keys))
+        };
+        match self.snapshot.as_ref().map(adopt) {
+            Some(Ok((tier, keys))) => {
+                (self.has_memory, self.keys) = (true, Some(keys));
+                return Ok(tier);
+            }
+            Some(Err(error)) => {
+                tracing::warn!("starting without the memory of the last process: {error}");
+            }
+            None => {}
+        }
+        let tier = set_up(Arena::new(memory_bytes).map_err(|error| {
+            io::Error::new(error.kind(), format!("its memory cannot be had: {error}"))
+        })?);
+        self.keys = Some(crash::rescue(&self.stash, &self.losses, &old_arenas, &tier.0.values));
+        Ok(tier)
+    }
+
+    /// Whether the node has every value that a flush of the last process would have vouched for.
+    /// Call it once tenants have their budgets.
+    pub fn is_whole(&self, kv: &Kv) -> bool {
+        let index = kv.index();
+        let mut tenants = index.table().namespaces.accounts.served();
+        let writes_all = kv.has_disk() && tenants.all(|(.., budget)| budget.disk_bytes > 0);
+        self.has_memory || (writes_all && self.losses.change(|losses| losses.untold.is_none()))
+    }
+
+    /// Lets the node change what it has adopted. The snapshot and the last process's entries go
+    /// first, even if they were of no use, since they will be out of date. The supervisor must hold
+    /// the node's heaps by now.
     pub fn take_over(&self, kv: &Kv) -> io::Result<()> {
-        self.0.iter().try_for_each(|file| file.set_len(0))?;
+        kv.index().ahead_mut().start_stashing(self.stash.clone(), self.losses.clone());
+        drop(self.stash.take::<StashedKey>());
+        self.losses.change(|losses| losses.restorations = 0);
+        self.snapshot.iter().try_for_each(|file| file.set_len(0))?;
         kv.memory.values.thaw();
         kv.index().table().namespaces.accounts.served().for_each(|(.., budget)| budget.heap.thaw());
         Ok(())
@@ -236,8 +273,7 @@ impl Snapshot {
         memory: &Memory,
         mut descriptors: impl Iterator<Item = OwnedFd>,
     ) -> io::Result<InheritedKeys> {
-        let Self { reserved_bytes, quarantines, tenants, in_use, blocks, keys, left_unsynced } =
-            self;
+        let Self { reserved_bytes, quarantines, tenants, in_use, blocks, keys } = self;
         if memory.values.reserved_bytes() > reserved_bytes {
             return Err(io::Error::other("the pool's NICs now need a part of it"));
         }
@@ -252,20 +288,21 @@ impl Snapshot {
 
         let (values, buffers) = memory.values.restore(&values, &runs, quarantines)?;
         let (mut values, mut budgets) =
-            (BTreeMap::from([(OWNER, VecDeque::from(values))]), Vec::new());
+            (BTreeMap::from([(OWNER, values.into_iter())]), BTreeMap::new());
         for SavedTenant { name, account, memory_bytes, disk_bytes, quarantines } in tenants {
             let memfd = descriptors.next().ok_or_else(missing_descriptor)?;
             let heap = Heap::untrusted(Arena::inherit(memfd, memory_bytes)?);
             let quarantines = quarantines.restore(&mut descriptors)?;
-            values.insert(account, heap.restore(&keys.values(account), &[], quarantines)?.0.into());
-            budgets.push((name, Budget { heap, disk_bytes }));
+            let (own, _) = heap.restore(&keys.values(account), &[], quarantines)?;
+            values.insert(account, own.into_iter());
+            budgets.insert(name, Budget { heap, disk_bytes });
         }
-        let kv_values: usize = values.values().map(VecDeque::len).sum();
-        tracing::info!(kv_values, blocks = runs.len(), "took over the memory tier");
+        let values = keys.in_order(values);
+        tracing::info!(kv_values = values.len(), blocks = runs.len(), "took over the memory tier");
         for (SavedBlock { key, is_on_disk, .. }, buffer) in blocks.into_iter().zip(buffers) {
             let on_disk = if is_on_disk { OnDisk::Yes } else { OnDisk::No };
             memory.insert(key, Arc::new(buffer), on_disk, false);
         }
-        Ok(InheritedKeys { keys, values, budgets, left_unsynced })
+        Ok(InheritedKeys { keys, values, budgets })
     }
 }

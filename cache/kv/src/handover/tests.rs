@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use futures::FutureExt;
+use parking_lot::Mutex;
 use tierio_io::arena::{SharedArena, slice_runs};
 use tierio_io::copy::Copier;
 use tierio_local::wire::devices::Wanted;
@@ -22,6 +23,12 @@ struct Machine {
     folder: tempfile::TempDir,
     device: Option<PathBuf>,
     memory_bytes: usize,
+    /// The stash and the heaps, as the supervisor holds them.
+    supervised: Mutex<(OwnedFd, HashMap<u64, File>)>,
+}
+
+fn supervisor() -> (OwnedFd, HashMap<u64, File>) {
+    (Stash::new().unwrap().memfd().try_clone_to_owned().unwrap(), HashMap::new())
 }
 
 impl Machine {
@@ -30,28 +37,39 @@ impl Machine {
         std::fs::create_dir(folder.path().join("kv")).unwrap();
         let device = has_disk.then(|| folder.path().canonicalize().unwrap().join("device"));
         device.iter().for_each(|path| File::create(path).unwrap().set_len(256 << 20).unwrap());
-        Self { folder, device, memory_bytes: MEMORY_BYTES }
+        Self { folder, device, memory_bytes: MEMORY_BYTES, supervised: supervisor().into() }
     }
 
-    /// Runs a node that has yet to take over.
+    fn kill_supervisor(&self) {
+        *self.supervised.lock() = supervisor();
+    }
+
+    /// Runs a node that has yet to take over. Its end is a crash, unless it hands over.
     fn open<T>(&self, given: &[OwnedFd], work: impl AsyncFnOnce(&Arc<Kv>, Inheritance) -> T) -> T {
         let wanted = self.device.iter().map(|path| Wanted { path: path.into(), class: None });
         let settings = DeviceSettings { wanted: wanted.collect(), ..DeviceSettings::default() };
         let runtime = tokio::runtime::Runtime::new().unwrap();
-        let outcome = {
+        let (outcome, kv) = {
             let _entered = runtime.enter();
             let given = given.iter().map(|one| one.try_clone().unwrap()).collect();
+            let (stash, heaps) = &mut *self.supervised.lock();
+            let mut inheritance =
+                Inheritance::new(Stash::open(stash.try_clone().unwrap()).unwrap());
+            let old = heaps.iter().map(|(&id, heap)| (id, heap.try_clone().unwrap())).collect();
             let set_up = |arena| (Arc::new(Memory::new(arena)), ());
-            let (inheritance, adopted) = Inheritance::adopt(given, self.memory_bytes, set_up);
-            let (memory, keys) = match adopted {
-                Some((memory, (), keys)) => (memory, Some(keys)),
-                None => (set_up(Arena::new(self.memory_bytes).unwrap()).0, None),
-            };
+            let (memory, ()) =
+                inheritance.open_memory(given, old, self.memory_bytes, set_up).unwrap();
+            let arena = memory.values.arena();
+            heaps.insert(arena.id(), arena.memfd().try_clone_to_owned().unwrap().into());
             let folder = self.folder.path().join("kv");
             let found = RecoveredKv::read(folder, &memory, false, Some(&settings), &Arc::default());
-            runtime.block_on(work(&found.unwrap().inherit(keys).start(memory, None), inheritance))
+            let kv = found.unwrap().start(memory, None, &mut inheritance);
+            (runtime.block_on(work(&kv, inheritance)), kv)
         };
         drop(runtime);
+        // A process that ends removes nothing from the stash.
+        std::mem::forget(std::mem::take(kv.index().ahead_mut()));
+        drop(kv);
         self.device.iter().for_each(|path| File::open(path).unwrap().lock().unwrap());
         outcome
     }
@@ -178,6 +196,7 @@ fn every_change_outlasts_handovers_and_failed_successors_and_reaches_the_disk() 
             });
             if machine.device.is_some() && random.u8(..3) == 0 {
                 machine.run(&std::mem::take(&mut given), async |kv| kv.flush().await.unwrap());
+                machine.kill_supervisor();
             }
         }
         machine.run(&given, async |kv| {
@@ -189,7 +208,65 @@ fn every_change_outlasts_handovers_and_failed_successors_and_reaches_the_disk() 
 }
 
 #[test]
-fn a_file_that_was_flushed_survives_a_crash_after_the_handover_of_its_replacement() {
+fn every_change_outlasts_crashes_and_reaches_the_disk_with_the_next_flush() {
+    for seed in 0..12 {
+        let (machine, mut random) = (Machine::new(true), fastrand::Rng::with_seed(seed));
+        let mut model = BTreeMap::new();
+        for _ in 0..6 {
+            if random.bool() {
+                machine.open(&[], async |kv, _| kv.flush().await.unwrap());
+            }
+            machine.run(&[], async |kv| {
+                if random.bool() {
+                    assert_holds(kv, &model).await;
+                }
+                change_at_random(kv, &mut model, &mut random).await;
+                // A change is answered only after this.
+                kv.make_all_changes_last().await.unwrap();
+            });
+        }
+        machine.run(&[], async |kv| kv.flush().await.unwrap());
+        machine.kill_supervisor();
+        machine.run(&[], async |kv| assert_holds(kv, &model).await);
+    }
+}
+
+#[test]
+fn a_flush_tells_once_of_values_that_a_crash_has_lost() {
+    let too_many = |machine: &Machine| {
+        machine.run(&[], async |kv| {
+            kv.disk().unwrap().stop().await;
+            for number in 0..9000 {
+                put(kv, &format!("{number:4000}"), b"value").await;
+            }
+        });
+    };
+    let unreadable = |machine: &Machine| machine.supervised.lock().1.clear();
+    let fatal = |machine: &Machine| {
+        (0..3).for_each(|_| machine.open(&[], async |_, _| ()));
+    };
+    let faults: [fn(&Machine); 3] = [too_many, unreadable, fatal];
+    for (fault, cause) in faults.into_iter().zip(["too far behind", "taken over", "crashed again"])
+    {
+        let machine = Machine::new(true);
+        machine.run(&[], async |kv| {
+            kv.disk().unwrap().stop().await;
+            put(kv, "key", b"unwritten").await;
+        });
+        fault(&machine);
+        machine.open(&[], async |kv, inheritance| {
+            assert!(!inheritance.is_whole(kv), "{cause}");
+            inheritance.take_over(kv).unwrap();
+        });
+        machine.run(&[], async |kv| {
+            assert!(kv.flush().await.unwrap_err().cause().contains(cause));
+            kv.flush().await.unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_file_that_was_flushed_survives_the_nodes_death_after_the_handover_of_its_replacement() {
     let machine = Machine::new(true);
     let given = machine.run_and_hand_over(&[], async |kv| {
         put(kv, "file", b"flushed").await;
@@ -201,6 +278,7 @@ fn a_file_that_was_flushed_survives_a_crash_after_the_handover_of_its_replacemen
         assert_eq!(get(kv, "file").await.unwrap(), b"unwritten");
         kv.disk().unwrap().store.sync().await.unwrap();
     });
+    machine.kill_supervisor();
     let after_crash = machine.run(&[], async |kv| get(kv, "file").await.unwrap());
     assert!(after_crash == b"flushed" || after_crash == b"unwritten");
 }

@@ -4,8 +4,8 @@ use tierio_policy::{Group, Slot};
 use tierio_types::attributes::Attributes;
 
 use super::{KeyIndex, VersionedValue};
-use crate::mounts::spelling::path_of;
 use crate::mounts::{MountedNamespace, ValueStamp};
+use tierio_folders::spelling::path_of;
 
 impl KeyIndex {
     /// The caller then shows [`Self::list_key`] each key that the namespace has. With `keeps`, no

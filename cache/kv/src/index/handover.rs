@@ -5,8 +5,12 @@
 //! The disk may have moved on since they were saved, under the old process's last writes or under a
 //! successor that then failed. So a saved position is used only while its segment has not been
 //! reused, and a value in memory that is in doubt is written again.
+//!
+//! An upgrade saves all keys that are in memory. After a crash there are those that were
+//! [stashed](super::stashed).
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
+use std::vec::IntoIter;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::{Runs, Stored};
@@ -16,18 +20,21 @@ use tierio_store::placements::{FormerRecord, Placement};
 use tierio_types::clock::Instant;
 use tierio_types::version::{KvVersion, Tag};
 
-use super::{AccountId, KeyIndex};
+use super::{AccountId, KeyIndex, StashedKey};
+
+/// The generations of the segments that outdated and former records refer to.
+pub type Generations = BTreeMap<SegmentId, Option<u64>>;
 
 #[derive(Serialize, Deserialize)]
-struct SavedKey {
+pub struct SavedKey {
     namespace: Group,
     #[serde(with = "serde_bytes")]
-    key: Box<[u8]>,
-    len: usize,
+    pub key: Box<[u8]>,
+    pub len: usize,
     /// This is empty unless the value is in memory.
-    room: Runs,
+    pub room: Runs,
     /// The account whose heap that room is in, as the old process numbered it.
-    home: AccountId,
+    pub home: AccountId,
     expires_at_ms: Option<u64>,
     file: Option<FileFields>,
     tag: Tag,
@@ -43,21 +50,19 @@ struct SavedKey {
     stays_in_memory: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct SavedKeys {
     namespaces: BTreeMap<Group, String>,
     /// Those in memory are in the order in which they would leave it, or go to the disk.
     keys: Vec<SavedKey>,
-    /// The generations of the segments that outdated and former records refer to.
-    generations: BTreeMap<SegmentId, Option<u64>>,
+    generations: Generations,
     latest_version: KvVersion,
 }
 
 impl SavedKeys {
     pub fn of(index: &mut KeyIndex) -> Self {
         let latest_version = index.versions.observe(KvVersion::default());
-        let (namespaces, keys, generations) = Default::default();
-        let mut saved = Self { namespaces, keys, generations, latest_version };
+        let mut saved = Self { latest_version, ..Self::default() };
         let KeyIndex { table, residents, backlog, placements, .. } = &*index;
         let unlisted = (0..table.end()).filter(|&slot| {
             let entry = &table[slot];
@@ -68,43 +73,28 @@ impl SavedKeys {
                     || placements.has_formers(slot))
         });
         let all = residents.all_settled(table).chain(unlisted).chain(residents.queued.iter(table));
-        all.filter(|&slot| !table[slot].is_block()).for_each(|slot| saved.add(index, slot));
+        for slot in all.filter(|&slot| !table[slot].is_block()) {
+            let name = || table.namespace_name(slot).to_string();
+            saved.namespaces.entry(table[slot].namespace).or_insert_with(name);
+            saved.keys.push(SavedKey::of(index, slot, &mut saved.generations));
+        }
         saved
     }
 
-    fn add(&mut self, index: &KeyIndex, slot: Slot) {
-        let (entry, placements) = (&index.table[slot], &index.placements);
-        let name = || index.table.namespace_name(slot).to_string();
-        self.namespaces.entry(entry.namespace).or_insert_with(name);
-        let saved = SavedKey {
-            namespace: entry.namespace,
-            key: index.table.key(slot).into(),
-            len: entry.len(),
-            room: entry
-                .memory
-                .as_ref()
-                .map(|it| index.heap_of(slot).room_of(it))
-                .unwrap_or_default(),
-            home: index.table.namespaces.home_of(entry.namespace),
-            expires_at_ms: entry.expires_at_ms(),
-            file: index.mounts.fields(slot),
-            tag: index.versions.tag(slot),
-            is_due_to_others: index.versions.is_due(slot),
-            parent: index.parent_fingerprint(slot),
-            seniority: index.policy.seniority(slot).unwrap_or_default(),
-            extents: placements[slot].extents(),
-            outdated_record: placements[slot]
-                .record()
-                .filter(|_| index.backlog.has_old_label(slot)),
-            former_records: placements.former_records(slot).collect(),
-            stays_in_memory: placements.has_disk()
-                && matches!(placements[slot], Placement::Nowhere),
-        };
-        let own = saved.outdated_record.into_iter().flat_map(|_| placements.segments_of(slot));
-        for segment in own.chain(saved.former_records.iter().map(|record| record.segment)) {
-            self.generations.insert(segment, placements.generation(segment));
+    pub fn from_stash(stashed: Vec<StashedKey>) -> Self {
+        let (mut all, mut ids) = (Self::default(), HashMap::new());
+        for StashedKey { namespace, saved, generations, .. } in stashed {
+            let next = Group::try_from(ids.len()).expect("one index has had all these namespaces");
+            let id = *ids.entry(namespace.clone()).or_insert(next);
+            all.namespaces.entry(id).or_insert_with(|| namespace.to_string());
+            all.keys.push(SavedKey { namespace: id, ..saved });
+            for (segment, generation) in generations {
+                // A segment has been reused between two entries, so the older record is elsewhere.
+                let known = all.generations.entry(segment).or_insert(generation);
+                known.take_if(|known| Some(*known) != generation);
+            }
         }
-        self.keys.push(saved);
+        all
     }
 
     /// The length and room of each value in one heap.
@@ -113,20 +103,25 @@ impl SavedKeys {
         in_memory.map(|saved| (saved.len, &saved.room)).collect()
     }
 
-    /// `values` are those of [`Self::values`], for each heap. `index` has those heaps, and what
-    /// the disk says.
+    /// Makes one list of what has become of [`Self::values`] in each heap.
+    pub fn in_order(&self, mut by_home: BTreeMap<AccountId, IntoIter<Stored>>) -> Vec<Stored> {
+        let in_memory = self.keys.iter().filter(|one| !one.room.is_empty());
+        in_memory.filter_map(|saved| by_home.get_mut(&saved.home)?.next()).collect()
+    }
+
+    /// `values` are those of the keys that are in memory. `index` has their heaps, and what the disk
+    /// says. Returns how many keys could not be restored.
     pub fn restore(
         &self,
-        mut values: BTreeMap<AccountId, VecDeque<Stored>>,
+        values: Vec<Stored>,
         index: &mut KeyIndex,
         is_up: impl Fn(DeviceId) -> bool,
-    ) {
+    ) -> usize {
         index.versions.observe(self.latest_version);
-        let mut formers = self.take_old_records(index);
+        let (mut values, mut formers) = (values.into_iter(), self.take_old_records(index));
         let mut restored = Vec::with_capacity(self.keys.len());
         for (position, saved) in self.keys.iter().enumerate() {
-            let of_home = values.get_mut(&saved.home).filter(|_| !saved.room.is_empty());
-            let value = of_home.and_then(VecDeque::pop_front);
+            let value = (!saved.room.is_empty()).then(|| values.next()).flatten();
             let record = saved.outdated_record.filter(|record| {
                 let segments = saved.extents.iter().map(|extent| extent.segment);
                 let is_there = |one| self.is_unchanged(index, one) && is_up(device_of(one));
@@ -142,7 +137,8 @@ impl SavedKeys {
         new.into_iter().for_each(|&(slot, saved)| index.enter_policy(slot, saved.parent));
         // Keys that were used between the same two inserts keep their order in memory.
         restored.sort_by_key(|(_, saved)| saved.seniority.last_used);
-        restored.into_iter().for_each(|(slot, saved)| index.policy.resume(slot, saved.seniority));
+        restored.iter().for_each(|&(slot, saved)| index.policy.resume(slot, saved.seniority));
+        self.keys.len() - restored.len()
     }
 
     fn is_unchanged(&self, index: &KeyIndex, segment: SegmentId) -> bool {
@@ -179,6 +175,39 @@ impl SavedKeys {
 }
 
 impl SavedKey {
+    pub fn of(index: &KeyIndex, slot: Slot, generations: &mut Generations) -> Self {
+        let (entry, placements) = (&index.table[slot], &index.placements);
+        let saved = Self {
+            namespace: entry.namespace,
+            key: index.table.key(slot).into(),
+            len: entry.len(),
+            room: entry
+                .memory
+                .as_ref()
+                .map(|it| index.heap_of(slot).room_of(it))
+                .unwrap_or_default(),
+            home: index.table.namespaces.home_of(entry.namespace),
+            expires_at_ms: entry.expires_at_ms(),
+            file: index.mounts.fields(slot),
+            tag: index.versions.tag(slot),
+            is_due_to_others: index.versions.is_due(slot),
+            parent: index.parent_fingerprint(slot),
+            seniority: index.policy.seniority(slot).unwrap_or_default(),
+            extents: placements[slot].extents(),
+            outdated_record: placements[slot]
+                .record()
+                .filter(|_| index.backlog.has_old_label(slot)),
+            former_records: placements.former_records(slot).collect(),
+            stays_in_memory: placements.has_disk()
+                && matches!(placements[slot], Placement::Nowhere),
+        };
+        let own = saved.outdated_record.into_iter().flat_map(|_| placements.segments_of(slot));
+        for segment in own.chain(saved.former_records.iter().map(|record| record.segment)) {
+            generations.insert(segment, placements.generation(segment));
+        }
+        saved
+    }
+
     /// `record` is the outdated one, if the value can still be read by it. The caller enters a new
     /// key in the policy.
     fn restore(

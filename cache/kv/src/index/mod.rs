@@ -26,6 +26,7 @@ mod pins;
 mod residents;
 mod restoring;
 mod retention;
+mod stashed;
 mod table;
 mod versions;
 mod write_back;
@@ -58,6 +59,8 @@ use pins::Pins;
 use residents::Residents;
 pub use restoring::{Restoration, fingerprints_of_record};
 pub use retention::Need;
+use stashed::KeysAhead;
+pub use stashed::{IndexGuard, SharedIndex, StashedKey, WrittenKeys};
 use table::KeyTable;
 use versions::Versions;
 pub use versions::{ValueInfo, VersionedValue};
@@ -76,6 +79,7 @@ pub struct KeyIndex {
     set_aside: VecDeque<(Slot, u32)>,
     placements: Placements,
     backlog: Backlog,
+    ahead: KeysAhead,
     /// The reads from the disk of values that are still current.
     loads: HashMap<Slot, PendingLoad>,
     last_load: u64,
@@ -114,6 +118,7 @@ impl KeyIndex {
             set_aside: VecDeque::new(),
             placements: Placements::default(),
             backlog: Backlog::default(),
+            ahead: KeysAhead::default(),
             loads: HashMap::new(),
             last_load: 0,
             mounts: MountedNamespaces::default(),
@@ -234,6 +239,8 @@ impl KeyIndex {
         // A queued key keeps its turn, so one that is often replaced still reaches the disk.
         let keeps_turn = matches!(self.placements[slot], Placement::Queued { .. });
         if keeps_turn {
+            self.ahead.forget(slot);
+            self.ahead.note_change(slot);
             self.placements.release_formers(slot);
             let backlog_bytes = self.backlog.bytes();
             self.backlog.resize(self.table[slot].len(), value.bytes());

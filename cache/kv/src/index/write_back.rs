@@ -5,6 +5,7 @@ use tierio_store::placements::{FormerRecord, Placement, Placements};
 use tierio_types::fingerprint::fingerprint_in;
 
 use super::backlog::Backlog;
+use super::stashed::KeysAhead;
 use super::{Flag, KeyIndex};
 use crate::disk::KeyLabel;
 
@@ -24,6 +25,10 @@ impl KeyIndex {
 
     pub(crate) fn backlog_mut(&mut self) -> &mut Backlog {
         &mut self.backlog
+    }
+
+    pub(crate) fn ahead_mut(&mut self) -> &mut KeysAhead {
+        &mut self.ahead
     }
 
     /// Sets one of the two flags that choose a value's device.
@@ -59,6 +64,9 @@ impl KeyIndex {
 
     /// Gives the value a placement. The record that it had stops counting.
     pub(crate) fn place(&mut self, slot: Slot, placement: Placement) {
+        if matches!(placement, Placement::Nowhere) {
+            self.ahead.forget(slot);
+        }
         if placement.is_only_in_memory() {
             self.backlog.forget_relabels(slot);
             self.placements.release_formers(slot);
@@ -109,6 +117,7 @@ impl KeyIndex {
         if self.placements.has_disk() && self.table.account(slot).uses_disk() {
             let serial = self.backlog.next_serial();
             self.place(slot, Placement::Queued { serial });
+            self.ahead.note_change(slot);
         }
     }
 
@@ -191,6 +200,9 @@ impl KeyIndex {
     /// Has a new record written for the value. One that is still queued has none yet to replace.
     pub fn relabel(&mut self, slot: Slot) {
         let placement = &self.placements[slot];
+        if !matches!(placement, Placement::Nowhere) {
+            self.ahead.note_change(slot);
+        }
         if placement.record().is_some() || matches!(placement, Placement::Writing) {
             self.backlog.add_relabel(slot);
         }

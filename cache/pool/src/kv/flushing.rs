@@ -6,33 +6,43 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tierio_io::stash::Stashed;
+use tierio_io::stash::{Stash, StashCell, Stashed};
 use tierio_local::wire::kv::Refusal;
 
+use super::host::PoolHandover;
 use super::sharing::to_its_end;
 use super::{PRIVATE_FOR, ReplicatedKv};
 
 /// The failure that each party has yet to hear of. The owner has no name.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct UntoldFailures(BTreeMap<Option<String>, Refusal>);
+#[derive(Default, Serialize, Deserialize)]
+struct UntoldFailures(BTreeMap<Option<String>, Refusal>);
 
 impl Stashed for UntoldFailures {
     const KIND: [u8; 8] = *b"kv-flush";
 }
 
-#[derive(Default)]
 pub struct Flushes {
-    pub untold: Mutex<UntoldFailures>,
+    untold: StashCell<UntoldFailures>,
+    pub(super) handover: Arc<StashCell<PoolHandover>>,
     /// A flush shares this until it has passed its failure on.
     underway: tokio::sync::RwLock<()>,
 }
 
 impl Flushes {
+    pub(super) fn inherit(stash: &Stash) -> Self {
+        let (untold, handover) = (StashCell::open(stash), StashCell::open(stash).into());
+        Self { untold, handover, underway: Default::default() }
+    }
+
+    /// Call this before the node joins its pool, if it lacks values that its last process had.
+    pub fn disown_predecessors(&self) {
+        self.handover.change(|handover| handover.0.disown_predecessors());
+    }
+
     /// A later tenant of the same name has lost nothing.
     pub fn forget_tenant(&self, name: &str) {
-        self.untold.lock().0.remove(&Some(name.into()));
+        self.untold.change(|untold| untold.0.remove(&Some(name.into())));
     }
 }
 
@@ -52,11 +62,11 @@ impl ReplicatedKv {
         });
         let outcome = flushing.await;
         // This is done only for a caller who is still there to be told.
-        let untold = self.flushes.untold.lock().0.remove(&party);
+        let untold = self.flushes.untold.change(|untold| untold.0.remove(&party));
         outcome.and(untold.map_or(Ok(()), Err))
     }
 
-    /// Keeps a failure for all parties as soon as it is known, since an upgrade may come before the
+    /// Keeps a failure for all parties as soon as it is known, since the process may end before the
     /// rest of the flush is done.
     async fn noting_failure(
         &self,
@@ -64,7 +74,8 @@ impl ReplicatedKv {
     ) -> Result<(), Refusal> {
         work.await.inspect_err(|failure| {
             let parties = self.local.tenants().into_iter().map(Some).chain([None]);
-            self.flushes.untold.lock().0.extend(parties.map(|party| (party, failure.clone())));
+            let failures = parties.map(|party| (party, failure.clone()));
+            self.flushes.untold.change(|untold| untold.0.extend(failures));
         })
     }
 
@@ -79,7 +90,7 @@ impl ReplicatedKv {
             outcome.map_err(|error| Refusal::Disk(format!("{cause}: {error}")))
         };
         let (own, journal, members) = tokio::join!(
-            self.noting_failure(replicator.host().device_losses.flush(&self.local)),
+            self.noting_failure(self.local.flush()),
             replicator.sync_journal(),
             self.noting_failure(members)
         );

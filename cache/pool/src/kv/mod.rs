@@ -30,6 +30,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use tierio_io::stash::Stash;
 use tierio_kv::Kv;
 use tierio_local::report::KvStats;
 use tierio_replication::Replicator;
@@ -40,9 +41,8 @@ use crate::Pool;
 use copies::ReadCounts;
 pub use directories::{DIRECTORIES, marker_of};
 pub use draining::Drain;
-pub use flushing::{Flushes, UntoldFailures};
+pub use flushing::Flushes;
 use host::NodeHost;
-pub use host::PoolHandover;
 pub use listing::names_in_pool;
 pub(crate) use messages::KvCall;
 pub use messages::{KeyWrite, QueryPurpose, RemoteValue, Resolution};
@@ -79,8 +79,9 @@ pub struct Backlog {
 }
 
 impl ReplicatedKv {
-    pub fn new(local: Arc<Kv>) -> Arc<Self> {
-        let (flushes, replicator, remote_reads, sessions, timers) = Default::default();
+    pub fn new(local: Arc<Kv>, stash: &Stash) -> Arc<Self> {
+        let flushes = Flushes::inherit(stash);
+        let (replicator, remote_reads, sessions, timers) = Default::default();
         Arc::new(Self { local, flushes, replicator, remote_reads, sessions, timers })
     }
 
@@ -90,16 +91,15 @@ impl ReplicatedKv {
         self: &Arc<Self>,
         directory: &Path,
         pool: Option<&Arc<Pool>>,
-        inherited: PoolHandover,
     ) -> io::Result<()> {
-        let replicator = host::start(self, directory, pool, inherited)?;
+        let replicator = host::start(self, directory, pool)?;
         assert!(self.replicator.set(replicator).is_ok(), "a node starts once");
         Ok(())
     }
 
     /// Call this once the node's values have been saved for the next process.
-    pub fn hand_over(&self) -> Option<PoolHandover> {
-        self.replicator.get().map(|replicator| PoolHandover::of(replicator))
+    pub fn hand_over(&self) {
+        self.replicator.get().inspect(|replicator| host::announce_losses(replicator));
     }
 
     /// Whether changes have to be shared, now or once the node has its pool again.

@@ -13,7 +13,7 @@ use tierio_policy::Slot;
 use tierio_replication::{Intact, Replicator, Taken};
 
 use super::ReplicatedKv;
-use super::host::NodeHost;
+use super::host::{NodeHost, announce_losses};
 use super::messages::{KeyBytes, KeyOffer, KvCall, QueryPurpose, ValuePart};
 use super::pins::Guests;
 use super::querying::await_closes_for;
@@ -97,12 +97,9 @@ impl Replica {
         replicator: &Replicator<NodeHost>,
         since: Intact,
     ) -> Result<(), String> {
-        let (local, host) = (&self.kv.local, replicator.host());
-        let flushed = local.flush().await;
-        if let Err(refusal) = &flushed {
-            host.device_losses.keep_report(local, refusal);
-        }
-        host.device_losses.announce(local, || replicator.note_loss());
+        // The node's own clients hear of a loss from its disk, and other nodes from its count.
+        let flushed = self.kv.local.flush_remaining().await;
+        announce_losses(replicator);
         flushed.map_err(|refusal| refusal.cause().to_owned())?;
         replicator.check_nothing_lost(since)
     }

@@ -184,6 +184,9 @@ impl Host for SimulatedHost {
     fn has_been_read(&self) -> bool {
         false
     }
+
+    /// A simulated node that ends loses its memory, and so has no successor.
+    fn leave_to_successor(&self, _: impl FnOnce(&mut crate::Handover)) {}
 }
 
 /// What a client's requests come to, as in `tierio-pool`.

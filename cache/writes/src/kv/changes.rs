@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use chrono::{TimeDelta, Utc};
 use rustix::io::Errno;
+use tierio_folders::spelling::key_of;
 use tierio_io::arena::{Draft, Lease};
-use tierio_kv::mounts::spelling::key_of;
 use tierio_kv::{ChangeMark, KeyIndex, Need, Now, OwnPins, Parent};
 use tierio_local::wire::kv::Refusal;
 use tierio_policy::Slot;

@@ -3,8 +3,8 @@
 use std::io;
 
 use rustix::io::Errno;
-use tierio_kv::mounts::directory_log::{DirectoryChange, DirectoryLog};
-use tierio_kv::mounts::folders::{join, split};
+use tierio_folders::directory_log::{DirectoryChange, DirectoryLog};
+use tierio_folders::folders::{join, split};
 use tierio_pool::kv::{DIRECTORIES, marker_of};
 use tierio_staging::blocking;
 use tierio_types::entry::Access;

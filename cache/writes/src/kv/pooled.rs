@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use tierio_folders::folders::split;
+use tierio_folders::spelling::key_of;
 use tierio_io::arena::Lease;
 use tierio_kv::mounts::ValueStamp;
-use tierio_kv::mounts::folders::split;
-use tierio_kv::mounts::spelling::key_of;
 use tierio_kv::{KeyIndex, VersionedValue};
 use tierio_local::wire::kv::MAX_KEY_BYTES;
 use tierio_policy::Slot;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use chrono::Utc;
 use rustix::io::Errno;
-use tierio_kv::mounts::folders::split;
-use tierio_kv::mounts::spelling::{key_of, path_of};
+use tierio_folders::folders::split;
+use tierio_folders::spelling::{key_of, path_of};
 use tierio_kv::{Getting, KEYS_PER_STEP, KeyIndex, Now, OwnPins};
 use tierio_types::error::{Error, Result};
 use tierio_types::usage::Tier;

@@ -25,6 +25,11 @@ impl Lease {
         slice_runs(&self.room, 0..self.len).collect()
     }
 
+    /// As [`Heap::room_of`].
+    pub fn room(&self) -> &Runs {
+        &self.room
+    }
+
     pub fn chunks(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
         // SAFETY: the lease keeps the room, which only a draft writes, and that has no leases.
         self.pointers(range).map(|chunk| unsafe { &*chunk })

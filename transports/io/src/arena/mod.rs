@@ -61,6 +61,7 @@ fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
 }
 
 pub struct Arena {
+    id: u64,
     memfd: Option<OwnedFd>,
     mapping: Mapping,
     backed: Regions,
@@ -106,6 +107,7 @@ impl Arena {
         let mut space = Buddy::default();
         space.give(0..capacity_bytes);
         Ok(Self {
+            id: rustix::fs::fstat(&memfd)?.st_ino,
             mapping: Mapping::new(&memfd, capacity_bytes)?,
             memfd: Some(memfd),
             backed: Regions::new(capacity_bytes),
@@ -126,6 +128,11 @@ impl Arena {
     /// An allocator asks this under its lock, so that [`Heap::freeze`] misses no allocation.
     pub fn is_frozen(&self) -> bool {
         self.is_frozen.load(Ordering::SeqCst)
+    }
+
+    /// The inode number of its memfd, which is the same in every process.
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     /// The descriptor that a client maps as a [`SharedArena`].

@@ -10,6 +10,7 @@
 //! its kind. The encoding is postcard's, so a change to a [`Stashed`] type needs a new
 //! [`VERSION`].
 
+mod cell;
 mod slots;
 #[cfg(test)]
 mod tests;
@@ -27,10 +28,11 @@ use rustix::fs::MemfdFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use cell::StashCell;
 use slots::{Slot, Slots};
 
 /// The version of the stash's layout and of all that is kept in it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// A thread keeps a buffer for encoding values, unless a large one has stretched it beyond this.
 const KEPT_BUFFER_BYTES: usize = 64 << 10;
 

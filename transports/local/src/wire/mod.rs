@@ -184,7 +184,7 @@ pub enum Response {
     /// The arena follows. `instance` differs from one start of a node to the next.
     KvSession {
         instance: u64,
-        /// This stays the same for as long as a flush covers all puts that any process has taken.
+        /// This is the same for all processes of one supervisor, whose flushes cover one another's puts.
         lineage: u64,
         /// Whether somebody runs the node with `serve`, so that a client must not start another in
         /// its place.

@@ -1,7 +1,6 @@
 //! The node as the replication protocol sees it: its index (`store`), its connections (`network`),
 //! the file of its journal, and the clock.
 
-mod device_losses;
 mod journal_file;
 mod network;
 mod store;
@@ -13,8 +12,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tierio_io::stash::Stashed;
+use tierio_io::stash::{StashCell, Stashed};
 use tierio_kv::Kv;
 use tierio_replication::{
     Handover, Host, Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Replicator, Settings,
@@ -24,7 +24,6 @@ use tierio_types::clock::Instant;
 use super::ReplicatedKv;
 use super::messages::ITEMS_BYTES;
 use crate::Pool;
-use device_losses::DeviceLosses;
 use journal_file::JournalFile;
 
 /// A generation of the journal has one change for so many bytes of the node's memory, within these
@@ -38,21 +37,10 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// What the next process needs, beside the node's values, for its flushes to cover earlier puts.
 #[derive(Default, Serialize, Deserialize)]
-pub struct PoolHandover {
-    protocol: Handover,
-    loss_report: Option<String>,
-}
+pub struct PoolHandover(pub Handover);
 
 impl Stashed for PoolHandover {
     const KIND: [u8; 8] = *b"pool-kv ";
-}
-
-impl PoolHandover {
-    pub(super) fn of(replicator: &Replicator<NodeHost>) -> Self {
-        let NodeHost { local, device_losses, .. } = &**replicator.host();
-        device_losses.announce(local, || replicator.note_loss());
-        Self { protocol: replicator.hand_over(), loss_report: device_losses.report() }
-    }
 }
 
 pub struct NodeHost {
@@ -60,8 +48,10 @@ pub struct NodeHost {
     /// The pool, if the node has members to use.
     pub pool: Option<Arc<Pool>>,
     owner: Weak<ReplicatedKv>,
-    pub device_losses: DeviceLosses,
+    /// How often a device had left with values when the pool was last told.
+    told_losses: Mutex<u64>,
     journal_file: JournalFile,
+    handover: Arc<StashCell<PoolHandover>>,
     started: Instant,
     was_read: AtomicBool,
 }
@@ -89,6 +79,10 @@ impl Host for NodeHost {
     fn has_been_read(&self) -> bool {
         self.was_read.swap(false, Ordering::Relaxed)
     }
+
+    fn leave_to_successor(&self, change: impl FnOnce(&mut Handover)) {
+        self.handover.change(|handover| change(&mut handover.0));
+    }
 }
 
 /// Blocks while it reads the journal, and starts the protocol's background work.
@@ -96,7 +90,6 @@ pub fn start(
     kv: &Arc<ReplicatedKv>,
     directory: &Path,
     pool: Option<&Arc<Pool>>,
-    inherited: PoolHandover,
 ) -> io::Result<Arc<Replicator<NodeHost>>> {
     let (journal_file, saved) = JournalFile::open(directory)?;
     if saved.is_none() {
@@ -118,12 +111,14 @@ pub fn start(
         local: kv.local.clone(),
         pool: pool.filter(|pool| pool.has_members()).cloned(),
         owner: Arc::downgrade(kv),
-        device_losses: DeviceLosses::with_report(inherited.loss_report),
+        told_losses: Mutex::default(),
+        handover: kv.flushes.handover.clone(),
         journal_file,
         started: Instant::now(),
         was_read: AtomicBool::new(false),
     });
-    let replicator = Arc::new(Replicator::new(host, &settings, journal, inherited.protocol));
+    let inherited = host.handover.change(|handover| handover.0.clone());
+    let replicator = Arc::new(Replicator::new(host, &settings, journal, inherited));
     for (namespace, write) in store::latest_owed(&kv.local) {
         replicator.note_interrupted(&namespace, &write.key, write.version);
     }
@@ -161,10 +156,18 @@ async fn follow_majority(replicator: Arc<Replicator<NodeHost>>) {
     }
 }
 
+/// No caller returns before the pool has been told of every device that has left with values.
+pub fn announce_losses(replicator: &Replicator<NodeHost>) {
+    let NodeHost { told_losses, local, .. } = &**replicator.host();
+    let (mut told, count) = (told_losses.lock(), local.disk_tier.device_losses());
+    if count > std::mem::replace(&mut *told, count) {
+        replicator.note_loss();
+    }
+}
+
 async fn follow_devices(replicator: Arc<Replicator<NodeHost>>) {
-    let host = replicator.host();
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
-        host.device_losses.announce(&host.local, || replicator.note_loss());
+        announce_losses(&replicator);
     }
 }

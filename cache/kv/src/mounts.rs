@@ -1,26 +1,22 @@
 //! What keys need to be files, for the namespaces that are mounted.
 //!
-//! A key is a path (see [`spelling`]), and the slashes in the keys imply the [`folders`]. A value
+//! A key is a path, and the slashes in the keys imply the [`Folders`]. A value
 //! that was written as a file also has a [`ValueStamp`] with its owner, mode and times. The index
 //! keeps all this in step with every change to the namespace, whether that comes from a mount, the
 //! SDK, another node or an eviction. The file system itself is in the crate `tierio-writes`.
-
-pub mod directory_log;
-pub mod folders;
-pub mod spelling;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use tierio_folders::directory_log::DirectoryLog;
+use tierio_folders::folders::Folders;
 use tierio_policy::{Group, Slot};
 use tierio_store::extents::FileFields;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::Access;
 
 use crate::index::{OwnPins, VersionedValue};
-use directory_log::DirectoryLog;
-use folders::Folders;
 
 /// The memory that a stamp, which is a key's [`ValueStamp`], takes with its hash table entry.
 const STAMP_BYTES: usize = 112;

@@ -1,0 +1,192 @@
+//! Keeping each key that is ahead of the disk in the stash, so that a crash does not lose it.
+//!
+//! A key is *ahead* from its put, rename or change of attributes until the ledger's file has the
+//! record that says so. For that long it has an entry with what an upgrade would [save](SavedKey) of
+//! it. The supervisor holds the heaps, so the successor can copy the values that the entries name.
+//!
+//! Entries are written as the index is unlocked, when a key's value, version and attributes agree.
+//! They are removed at once, since an entry must not name room that has been freed, nor bring back
+//! a key that has gone.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use tierio_io::arena::Lease;
+use tierio_io::shared_lock::{LockName, SharedGuard, SharedLock};
+use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
+use tierio_policy::Slot;
+
+use super::KeyIndex;
+use super::handover::{Generations, SavedKey};
+use crate::losses::Losses;
+
+/// Bounds the entries while the disk is slow or broken. They take up to twice as much of the stash.
+const MAX_ENTRY_BYTES: usize = 32 << 20;
+/// What an entry takes besides its key and the name of its namespace.
+const ENTRY_BYTES: usize = 128;
+
+#[derive(Serialize, Deserialize)]
+pub struct StashedKey {
+    pub namespace: Arc<str>,
+    /// The id of the arena that has the value.
+    pub arena: u64,
+    pub saved: SavedKey,
+    pub generations: Generations,
+}
+
+impl Stashed for StashedKey {
+    const KIND: [u8; 8] = *b"kv-key  ";
+}
+
+#[derive(Default)]
+struct KeyAhead {
+    /// The entry with what it is charged. It is dropped before `written`, whose room it may name.
+    entry: Option<(StashEntry, usize)>,
+    is_changed: bool,
+    /// The commit that has given the key a record which the ledger's file still lacks.
+    commit: Option<u64>,
+    /// Keeps the value's room until then, though the index may drop it from memory.
+    written: Option<Arc<Lease>>,
+}
+
+/// The keys to which one commit has given records.
+pub struct WrittenKeys(u64, Vec<Slot>);
+
+#[derive(Default)]
+pub struct KeysAhead {
+    keys: HashMap<Slot, KeyAhead>,
+    changed: Vec<Slot>,
+    written: Vec<Slot>,
+    commits: u64,
+    entries: usize,
+    entry_bytes: usize,
+    has_ledger_failed: bool,
+    /// What [`Losses::has_unstashed_changes`] says.
+    has_unstashed_changes: Option<bool>,
+    /// No entry is made until the process has taken over.
+    stash: Option<(Stash, Arc<StashCell<Losses>>)>,
+}
+
+impl KeysAhead {
+    pub fn start_stashing(&mut self, stash: Stash, losses: Arc<StashCell<Losses>>) {
+        self.stash = Some((stash, losses));
+        Vec::from_iter(self.keys.keys().copied()).into_iter().for_each(|it| self.note_change(it));
+    }
+
+    pub(super) fn note_change(&mut self, slot: Slot) {
+        if !std::mem::replace(&mut self.keys.entry(slot).or_default().is_changed, true) {
+            self.changed.push(slot);
+        }
+    }
+
+    /// Call this before the key's value is freed.
+    pub(super) fn forget(&mut self, slot: Slot) {
+        if let Some(KeyAhead { entry: Some((_, bytes)), .. }) = &self.keys.remove(&slot) {
+            self.entries -= 1;
+            self.entry_bytes -= bytes;
+        }
+    }
+
+    /// Notes that the key has a new record, and `value` too if its bytes have just been written.
+    pub fn note_written(&mut self, slot: Slot, value: Option<&Arc<Lease>>) {
+        let key = self.keys.entry(slot).or_default();
+        key.commit = Some(self.commits);
+        key.written = value.cloned().or(key.written.take());
+        self.written.push(slot);
+    }
+
+    pub fn end_commit(&mut self) -> WrittenKeys {
+        self.commits += 1;
+        WrittenKeys(self.commits - 1, std::mem::take(&mut self.written))
+    }
+}
+
+impl WrittenKeys {
+    /// Call this once the ledger has been written, or has failed.
+    pub fn confirm(self, index: &mut KeyIndex, has_ledger_failed: bool) {
+        index.ahead.has_ledger_failed = has_ledger_failed;
+        for slot in self.1 {
+            let key = index.ahead.keys.get_mut(&slot).filter(|key| key.commit == Some(self.0));
+            if let Some(key) = key {
+                let _until_no_entry_names_it = (key.commit.take(), key.written.take());
+                update_entry(index, slot);
+            }
+        }
+    }
+}
+
+fn update_entry(index: &mut KeyIndex, slot: Slot) {
+    let Some(key) = index.ahead.keys.get(&slot) else { return };
+    let has_record = index.placements[slot].record().is_some();
+    if has_record && key.commit.is_none() && !index.backlog.has_old_label(slot) {
+        return index.ahead.forget(slot);
+    }
+    let (namespace, mut generations) = (index.table.namespace_name(slot), Generations::new());
+    let bytes = ENTRY_BYTES + namespace.len() + index.table.key(slot).len();
+    let mut saved = SavedKey::of(index, slot, &mut generations);
+    let mut heap = index.heap_of(slot);
+    if has_record {
+        saved.room = key.written.as_ref().map(|it| it.room().clone()).unwrap_or_default();
+        heap = key.written.as_ref().map_or(heap, |it| it.heap());
+    }
+    let (namespace, arena) = (namespace.clone(), heap.arena().id());
+    let stashed = StashedKey { namespace, arena, saved, generations };
+
+    let KeysAhead { keys, entries, entry_bytes, stash, .. } = &mut index.ahead;
+    let key = keys.get_mut(&slot).expect("it has just been found");
+    key.is_changed = false;
+    match (&mut key.entry, stash) {
+        (Some((entry, _)), _) => entry.set(&stashed),
+        (None, Some((stash, _))) if *entry_bytes + bytes <= MAX_ENTRY_BYTES => {
+            key.entry = Some((stash.add(&stashed), bytes));
+            *entries += 1;
+            *entry_bytes += bytes;
+        }
+        (None, _) => {}
+    }
+}
+
+/// The index behind its lock.
+pub struct SharedIndex(SharedLock<KeyIndex>);
+
+/// Brings the stash up to date as it is dropped, and so before any change is answered.
+pub struct IndexGuard<'a>(SharedGuard<'a, KeyIndex>);
+
+impl SharedIndex {
+    pub fn new(index: KeyIndex) -> Arc<Self> {
+        Arc::new(Self(SharedLock::new(LockName::Keys, index)))
+    }
+
+    pub fn lock(&self) -> IndexGuard<'_> {
+        IndexGuard(self.0.lock())
+    }
+}
+
+impl Deref for IndexGuard<'_> {
+    type Target = KeyIndex;
+
+    fn deref(&self) -> &KeyIndex {
+        &self.0
+    }
+}
+
+impl DerefMut for IndexGuard<'_> {
+    fn deref_mut(&mut self) -> &mut KeyIndex {
+        &mut self.0
+    }
+}
+
+impl Drop for IndexGuard<'_> {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.ahead.changed).into_iter().for_each(|it| update_entry(self, it));
+        let ahead = &mut self.ahead;
+        let has_some = ahead.has_ledger_failed || ahead.entries < ahead.keys.len();
+        if let Some((_, losses)) = &ahead.stash
+            && ahead.has_unstashed_changes.replace(has_some) != Some(has_some)
+        {
+            losses.change(|losses| losses.has_unstashed_changes = has_some);
+        }
+    }
+}
