@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tierio_files::{FileCache, Verify};
+use tierio_index::{Need, Now};
 use tierio_io::anchor::Anchor;
 use tierio_io::arena::Arena;
 use tierio_io::disk::DiskIo;
 use tierio_io::stash::Stash;
 use tierio_io::to_usize;
 use tierio_kv::handover::{self, Inheritance};
-use tierio_kv::{DeviceSettings, Need, Now, RecoveredKv};
+use tierio_kv::{DeviceSettings, RecoveredKv};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
 use tierio_store::memory::Memory;
@@ -169,7 +170,8 @@ fn open_disk(
 
 #[cfg(test)]
 mod tests {
-    use tierio_kv::{Getting, Parent};
+    use tierio_index::Parent;
+    use tierio_kv::Getting;
 
     use super::*;
 

@@ -5,12 +5,12 @@
 
 use std::convert::Infallible;
 
+use tierio_index::{KEYS_PER_STEP, KeyIndex, Now};
 use tierio_local::wire::kv::Batch;
 use tierio_policy::Slot;
 use tierio_types::fingerprint::{fingerprint, seed_of};
 
-use crate::index::{KeyIndex, Now};
-use crate::{KEYS_PER_STEP, Kv};
+use crate::Kv;
 
 impl Kv {
     /// Shows `visit` each key's position and slot, until it fails. It must add no key.

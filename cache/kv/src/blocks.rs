@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use tierio_index::{BLOCKS, BlockIndex, Flag, KeyIndex, Need, Now, key_of_block};
 use tierio_io::arena::{Buffer, MAX_SMALL_BYTES};
 use tierio_policy::Slot;
 use tierio_store::extents::{Commit, Extents, ReadError, Record, SEGMENT_BYTES, Source};
@@ -13,7 +14,6 @@ use tierio_types::object::{Block, BlockKey, Object, ObjectId};
 
 use crate::Kv;
 use crate::disk::{Cleaner, Disk, ReclaimFor, WriteClass};
-use crate::index::{BLOCKS, BlockIndex, Flag, KeyIndex, Need, Now, key_of_block};
 
 fn record<'a>(key: &'a [u8], extents: &Extents) -> Record<'a> {
     let (expires_at_ms, parent, file, tag) = Default::default();

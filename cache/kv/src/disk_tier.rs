@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
+use tierio_index::{Losses, SharedIndex};
 use tierio_io::on_thread;
 use tierio_io::stash::StashCell;
 use tierio_io::timeout::timeout_ignoring_pauses;
@@ -20,8 +21,6 @@ use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
 use crate::devices::{DeviceWatcher, Upkeep};
 use crate::disk::{Disk, LogSpace, Writer, only_in_memory};
-use crate::index::SharedIndex;
-use crate::losses::Losses;
 
 /// All that is needed to start the disk, now or later.
 pub struct DiskSetup {

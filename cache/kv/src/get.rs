@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use tierio_index::{KEYS_PER_STEP, KeyIndex, Lack, Loaded, Loading, Need, Now, OWNER};
 use tierio_io::arena::{Heap, Lease};
 use tierio_local::wire::kv::{Batch, KvResponse, Refusal};
 use tierio_types::usage::Tier;
 
-use crate::index::{KeyIndex, Lack, Need, Now, OWNER};
-use crate::load::{Loaded, Loader, Loading, ReadRoom};
+use crate::load::{Loader, ReadRoom};
 use crate::memory::RoomWait;
-use crate::{KEYS_PER_STEP, Kv, window_bytes};
+use crate::{Kv, window_bytes};
 
 /// A value that keeps being replaced under its read is a miss in the end.
 const MAX_LOOKS: usize = 8;

@@ -1,6 +1,6 @@
 //! One node's KV: values under keys, in memory and on the disk, within the node's budgets.
 //!
-//! A put copies a value into the arena and enters its key in the [`KeyIndex`]. From there a writer
+//! A put copies a value into the arena and enters its key in the [index](tierio_index). From there a writer
 //! takes it to the log on the disk, and after that memory may drop it. A get lends the client the
 //! value in the arena, once it has been read back if need be. The larger of the two tiers holds
 //! every key, and a [policy](tierio_policy) that learns from reuse says which key goes when that is full.
@@ -13,8 +13,8 @@
 //! copies to and from that, so all that it checks, writes or sends is out of their reach.
 //!
 //! Nothing here talks to another node. The crate `tierio-pool` wraps a [`Kv`] for that, and keeps
-//! its versions in the index. Start with [`Putting`] and [`Getting`], then the modules `index` and
-//! `disk`.
+//! its versions in the index. Start with [`Putting`] and [`Getting`], then the module `disk`. The
+//! index is in the crate `tierio-index`.
 
 mod batches;
 mod blocks;
@@ -24,13 +24,10 @@ mod disk;
 mod disk_tier;
 mod get;
 pub mod handover;
-mod index;
 mod lending;
 mod listing;
 mod load;
-mod losses;
 mod memory;
-pub mod mounts;
 mod pending_closes;
 mod put;
 mod quotas;
@@ -39,7 +36,6 @@ mod stats;
 mod tenants;
 #[cfg(test)]
 mod tests;
-mod watches;
 
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -47,6 +43,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tierio_index::{IndexGuard, Now, SharedIndex};
 use tierio_io::arena::Heap;
 use tierio_local::wire::kv::Refusal;
 use tierio_store::memory::Memory;
@@ -59,24 +56,16 @@ pub use devices::{DeviceSettings, Drain};
 use disk::Disk;
 pub use disk_tier::DiskTier;
 pub use get::{Elsewhere, Getting};
-use index::SharedIndex;
-pub use index::{
-    Flag, IndexGuard, KeyIndex, MAX_TENANTS, Need, Now, OwnPins, Parent, ValueInfo, VersionedValue,
-    too_many_namespaces,
-};
 pub use lending::{Located, wanted_range};
 pub use listing::SLOTS_PER_LISTING;
-pub use load::{Loaded, Loading, ReadRoom};
+pub use load::ReadRoom;
 pub use pending_closes::PendingCloses;
 pub use put::{Putting, StoredKey};
 pub use quotas::Quotas;
 pub use recovery::RecoveredKv;
 pub use stats::Events;
 pub use tenants::TenantKv;
-pub use watches::LossWatch;
 
-/// Bounds the time under the index's lock, whatever the size of a batch.
-pub const KEYS_PER_STEP: usize = 1024;
 const WINDOW_BYTES: (usize, usize) = (1 << 20, 64 << 20);
 /// Sweeps can be this far apart since they only free room: an expired key is a miss at once.
 const SWEEPS_APART: Duration = Duration::from_millis(200);
@@ -95,7 +84,7 @@ pub struct Kv {
     pub events: Events,
     pub disk_tier: Arc<DiskTier>,
     pub quotas: Quotas,
-    index: Arc<SharedIndex>,
+    pub index: Arc<SharedIndex>,
     memory: Arc<Memory>,
     is_backing: AtomicBool,
     is_handed_over: AtomicBool,
@@ -120,7 +109,7 @@ impl Kv {
         self.disk_tier.disk()
     }
 
-    /// Brings [`KeyIndex::capacity_bytes`] up to date, since files share the disk's budget.
+    /// Brings `KeyIndex::capacity_bytes` up to date, since files share the disk's budget.
     pub fn measure_disk(&self) {
         self.disk().iter().for_each(|disk| _ = disk.measure());
     }
@@ -135,7 +124,7 @@ impl Kv {
         self.disk_tier.writer().iter().for_each(|writer| writer.wake_for_file());
     }
 
-    /// Wakes the writer after [`KeyIndex::relabel`] or [`KeyIndex::rename`]. The index may be
+    /// Wakes the writer after `KeyIndex::relabel` or `KeyIndex::rename`. The index may be
     /// locked.
     pub fn wake_writer_for_labels(&self) {
         self.disk().iter().for_each(|disk| disk.queued.notify_one());

@@ -1,11 +1,11 @@
 //! Listing a namespace's keys a page at a time. A key keeps its slot, so one that is there
 //! throughout a listing is in it.
 
+use tierio_index::Now;
 use tierio_local::wire::kv::ListedKey;
 use tierio_policy::Slot;
 
 use crate::Kv;
-use crate::index::Now;
 
 /// Bounds both the time under the lock and the size of the answer.
 pub const SLOTS_PER_LISTING: Slot = 8192;

@@ -4,25 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures::FutureExt;
-use futures::future::Shared;
-use tierio_io::arena::{Draft, Lease};
+use tierio_index::{KeyIndex, Loaded, Loading};
+use tierio_io::arena::Draft;
 use tierio_policy::Slot;
 use tierio_store::extents::{Extents, Neighbours, ReadError};
 use tierio_types::usage::Tier;
 use tokio::sync::oneshot;
 
 use crate::Kv;
-use crate::index::KeyIndex;
-
-#[derive(Clone)]
-pub enum Loaded {
-    Value(Arc<Lease>),
-    Miss,
-    /// The value was moved or replaced under the read.
-    LookAgain,
-}
-
-pub type Loading = Shared<oneshot::Receiver<Loaded>>;
 
 /// The memory for a value that is read from a disk or a network.
 pub struct ReadRoom {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use tierio_index::{Lack, Need, Now};
 use tierio_io::arena::{Draft, HUGE_PAGE_BYTES, Heap, Lease, MAX_BUFFER_BYTES, Run};
 use tierio_types::clock::Instant;
 
 use crate::Kv;
-use crate::index::{Lack, Need, Now};
 
 /// How long memory that other clients are using is waited for. They may have stalled.
 const WAIT_FOR_CLIENTS: Duration = Duration::from_secs(5);

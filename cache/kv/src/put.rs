@@ -5,14 +5,16 @@
 
 use std::sync::Arc;
 
+use tierio_index::{
+    Flag, KEYS_PER_STEP, KeyIndex, Lack, Need, Now, Parent, charge, too_many_namespaces,
+};
 use tierio_io::arena::{Draft, Heap, Runs};
 use tierio_local::wire::kv::{PutOutcome, PutRequest, Refusal};
 use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Slot;
 
-use crate::index::{Flag, KeyIndex, Lack, Need, Now, Parent, charge, too_many_namespaces};
 use crate::memory::RoomWait;
-use crate::{KEYS_PER_STEP, Kv, window_bytes};
+use crate::{Kv, window_bytes};
 
 enum PutPlan {
     Copy(Draft),

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tierio_index::{SharedIndex, too_many_namespaces};
 use tierio_local::wire::kv::{Refusal, check_stored_name};
 use tierio_types::durable;
 use tierio_types::error::newer_format;
 
 use crate::DiskTier;
-use crate::index::{SharedIndex, too_many_namespaces};
 
 const FILE: &str = "quotas.json";
 const VERSION: u32 = 1;

@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tierio_index::{KeyIndex, Restoration, SharedIndex, fingerprints_of_record};
 use tierio_policy::RESERVED_SLOTS;
 use tierio_store::extents::{
     DIRECTORY, DeviceId, DeviceList, ExtentStore, Log, SEGMENT_COST, device_of,
@@ -18,7 +19,6 @@ use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
 use crate::disk_tier::{DiskSetup, DiskTier};
 use crate::handover::{Inheritance, InheritedKeys};
-use crate::index::{KeyIndex, Restoration, SharedIndex, fingerprints_of_record};
 use crate::{Kv, Quotas, quotas, window_bytes};
 
 /// What the disk and the devices hold, before the budget is known.

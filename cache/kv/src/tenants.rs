@@ -3,13 +3,13 @@
 use std::io;
 use std::sync::Arc;
 
+use tierio_index::Budget;
 use tierio_io::arena::{Arena, Heap};
 use tierio_local::report::TenantStats;
 use tierio_local::wire::kv::Refusal;
 use tierio_local::wire::tenant::{split_stored_name, stored_name};
 
 use crate::Kv;
-use crate::index::Budget;
 
 /// One tenant's part of a node's KV.
 pub struct TenantKv<'a> {

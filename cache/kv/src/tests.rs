@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use futures::FutureExt;
+use tierio_index::OwnPins;
 use tierio_io::arena::Arena;
 use tierio_io::stash::Stash;
 use tierio_local::wire::kv::{Batch, PutOutcome, PutRequest};

@@ -4,8 +4,9 @@ use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tierio_index::MAX_TENANTS;
 use tierio_io::to_usize;
-use tierio_kv::{MAX_TENANTS, TenantKv};
+use tierio_kv::TenantKv;
 use tierio_local::wire::Response;
 use tierio_local::wire::tenant::{MAX_TENANT_NAME_BYTES, TenantRequest, is_tenant_name};
 use tierio_reports::text::size;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
+use tierio_index::{Need, Now, Parent};
 use tierio_io::arena::Arena;
 use tierio_io::stash::Stash;
 use tierio_local::wire::devices::Wanted;
@@ -12,7 +13,7 @@ use tierio_store::memory::Memory;
 
 use super::DeviceSettings;
 use crate::handover::Inheritance;
-use crate::{Getting, Kv, Need, Now, Parent, RecoveredKv};
+use crate::{Getting, Kv, RecoveredKv};
 
 const DEVICES: [&str; 2] = ["a", "b"];
 const DEVICE_BYTES: u64 = 520 << 20;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use tierio_index::{Flag, KeyIndex};
 use tierio_io::on_thread;
 use tierio_local::wire::devices::Class;
 use tierio_policy::Slot;
@@ -14,7 +15,6 @@ use tierio_types::version::Role;
 use tokio::task::JoinHandle;
 
 use crate::disk::{Disk, Move, ReclaimFor, WriteClass};
-use crate::index::{Flag, KeyIndex};
 
 /// How many passes a drain makes. A value that changes during its move is retried in the next.
 const ROUNDS: usize = 3;

@@ -3,11 +3,11 @@
 
 use std::sync::atomic::Ordering;
 
+use tierio_index::KeyIndex;
 use tierio_store::extents::{Device, SegmentId, device_of};
 use tierio_store::placements::Placement;
 
 use crate::disk::Disk;
-use crate::index::KeyIndex;
 
 impl Disk {
     /// Takes the device's keys offline if it is not up. The caller must hold [`Device::turn`].

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tierio_index::{KeyIndex, Now, fingerprints_of_record};
 use tierio_io::on_thread;
 use tierio_policy::Slot;
 use tierio_store::extents::{Device, Scanned, device_of};
@@ -11,7 +12,6 @@ use tierio_store::placements::{Placement, Standing};
 use tierio_types::clock::Instant;
 
 use crate::disk::Disk;
-use crate::index::{KeyIndex, Now, fingerprints_of_record};
 
 /// Idle devices are probed this often, so that lookups stop promising what a dead one held.
 const PROBES_APART: Duration = Duration::from_secs(3);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::power;
 use fastrand::Rng;
+use tierio_index::{Need, Now, Parent};
 use tierio_io::arena::Arena;
 use tierio_io::stash::Stash;
 use tierio_local::wire::devices::{Class, Wanted};
@@ -16,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::DeviceSettings;
 use crate::handover::Inheritance;
-use crate::{Getting, Kv, Need, Now, Parent, RecoveredKv};
+use crate::{Getting, Kv, RecoveredKv};
 
 const ROUNDS: usize = 1000;
 const KEYS: u8 = 40;

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use tierio_index::{Flag, KeyIndex};
 use tierio_policy::Slot;
 use tierio_store::extents::{DIRECTORY, Extent, SEGMENT_BYTES, SegmentId, device_of};
 use tierio_store::placements::ReclaimScope;
@@ -9,7 +10,6 @@ use tierio_store::placements::ReclaimScope;
 use crate::disk::{
     Classes, Disk, Move, ReclaimFor, WriteClass, commit_bytes, evict_evictable_in, wanted_segments,
 };
-use crate::index::{Flag, KeyIndex};
 
 /// This share of the fast devices is kept free, for bursts.
 const SPARE_SHARE: usize = 8;

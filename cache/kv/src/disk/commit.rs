@@ -4,12 +4,12 @@ use std::io;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tierio_index::KeyIndex;
 use tierio_store::extents::{
     Checksums, Commit, DIRECTORY, DeviceId, Extents, Full, RecordAt, SegmentId, Stream, device_of,
 };
 
 use super::{Allocator, Disk};
-use crate::index::KeyIndex;
 
 pub type Placed = Result<(RecordAt, Extents), Full>;
 

@@ -23,6 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tierio_index::{Flag, IndexGuard, KeyIndex, Losses, SharedIndex};
 use tierio_io::stash::StashCell;
 use tierio_local::wire::devices::Class;
 use tierio_policy::Slot;
@@ -32,15 +33,12 @@ use tierio_types::counter::Counter;
 use tokio::sync::{Notify, watch};
 
 use crate::disk_tier::DiskSetup;
-use crate::index::{Flag, IndexGuard, KeyIndex, SharedIndex};
-use crate::losses::Losses;
 pub use allocator::{Allocator, devices_are_full, wanted_segments};
 pub use cleaner::Cleaner;
 pub use commit::WriteClass;
 pub use flush::only_in_memory;
 pub use moving::Move;
 pub use reclaim::{ReclaimFor, evict_evictable_in};
-pub use records::KeyLabel;
 pub use space::{LogSpace, commit_bytes};
 pub use writer::Writer;
 

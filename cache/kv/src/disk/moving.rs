@@ -4,6 +4,7 @@
 use std::io;
 
 use bytes::Bytes;
+use tierio_index::{KeyIndex, KeyLabel};
 use tierio_io::arena::MAX_SMALL_BYTES;
 use tierio_policy::Slot;
 use tierio_store::extents::{
@@ -15,9 +16,8 @@ use tierio_store::placements::{Placement, disk_bytes};
 
 use super::cleaner::CleanerWatch;
 use super::commit::{PendingCommit, Placed};
-use super::records::{EXTENT_BYTES, KeyLabel};
+use super::records::EXTENT_BYTES;
 use super::{Allocator, Disk, ReclaimFor, WriteClass, devices_are_full};
-use crate::index::KeyIndex;
 
 struct Survivor {
     slot: Slot,

@@ -8,14 +8,13 @@
 
 use std::io;
 
+use tierio_index::{Flag, KEYS_PER_STEP, KeyIndex, Need, Now};
 use tierio_policy::Slot;
 use tierio_store::extents::{DIRECTORY, DeviceId, SEGMENT_BYTES, SegmentId, Stream, device_of};
 use tierio_store::placements::{ReclaimScope, Segments};
 use tierio_types::load::LoadId;
 
 use super::{Allocator, Disk, Move, WriteClass, commit_bytes};
-use crate::KEYS_PER_STEP;
-use crate::index::{Flag, KeyIndex, Need, Now};
 
 /// Moving this much costs a quarter more writing than the puts alone.
 const CHEAP_MOVE_BYTES: usize = SEGMENT_BYTES / 5;

@@ -3,43 +3,18 @@
 
 use std::sync::Arc;
 
+use tierio_index::{Flag, KeyIndex, KeyLabel};
 use tierio_io::arena::Lease;
 use tierio_policy::Slot;
-use tierio_store::extents::{Commit, Extents, FileFields, Record, RecordAt, Source};
+use tierio_store::extents::{Commit, Extents, RecordAt, Source};
 use tierio_store::placements::{Placement, disk_bytes};
-use tierio_types::version::Tag;
 
 use super::commit::Placed;
-use crate::index::{Flag, KeyIndex};
 
 const MAX_COMMIT_VALUES: usize = 8192;
 const MAX_COMMIT_LABEL_BYTES: usize = 256 << 10;
 /// The most that an extent takes of a record.
 pub const EXTENT_BYTES: usize = 24;
-
-/// What a record says of a key.
-pub struct KeyLabel {
-    pub namespace: Arc<str>,
-    pub key: Box<[u8]>,
-    pub expires_at_ms: Option<u64>,
-    pub parent: Option<u64>,
-    pub file: Option<FileFields>,
-    pub tag: Option<Tag>,
-}
-
-impl KeyLabel {
-    pub fn record(&self, extents: &Extents) -> Record<'_> {
-        Record {
-            namespace: Some(&self.namespace),
-            key: &self.key,
-            expires_at_ms: self.expires_at_ms,
-            parent: self.parent.map(u64::to_le_bytes),
-            extents: extents.clone(),
-            file: self.file,
-            tag: self.tag,
-        }
-    }
-}
 
 /// Why a record was not written.
 #[derive(Clone, Copy, PartialEq)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tierio_index::WrittenKeys;
 use tierio_io::arena::MAX_SMALL_BYTES;
 use tierio_policy::Slot;
 use tierio_store::extents::{Commit, RecordAt, SEGMENT_BYTES};
@@ -15,7 +16,6 @@ use super::commit::{PendingCommit, Placed};
 use super::records::{OutgoingValue, Relabel, Setback};
 use super::snapshots::Snapshots;
 use super::{Cleaner, Disk, ReclaimFor, WriteClass};
-use crate::index::WrittenKeys;
 
 const MAX_COMMIT_BYTES: usize = SEGMENT_BYTES;
 /// How long the writer waits for more values to write together. Each commit pads its data and its

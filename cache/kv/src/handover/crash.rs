@@ -9,6 +9,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use tierio_index::{Budget, Losses, OWNER, SavedKeys, StashedKey};
 use tierio_io::arena::{Heap, Stored, slice_runs};
 use tierio_io::stash::{Stash, StashCell};
 use tierio_io::to_usize;
@@ -16,8 +17,6 @@ use tierio_local::wire::tenant::split_stored_name;
 
 use super::InheritedKeys;
 use crate::TenantKv;
-use crate::index::{Budget, OWNER, SavedKeys, StashedKey};
-use crate::losses::Losses;
 
 /// The copies take memory while the old heaps are still held. If that keeps ending the process, the
 /// values are given up before the node is.

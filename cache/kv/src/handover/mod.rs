@@ -29,6 +29,7 @@ use std::time::Duration;
 use futures::future::join;
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
+use tierio_index::{AccountId, Budget, Losses, OWNER, SavedKeys, StashedKey};
 use tierio_io::arena::{Arena, Heap, Quarantine, RangeSet, Run, Stored, footprint};
 use tierio_io::disk::end_of_operations;
 use tierio_io::stash::{Stash, StashCell};
@@ -39,8 +40,6 @@ use tokio::time::timeout;
 
 use crate::Kv;
 use crate::devices::save_devices;
-use crate::index::{AccountId, Budget, OWNER, SavedKeys, StashedKey};
-use crate::losses::Losses;
 
 /// This changes with the encoding or the meaning of anything that is handed over.
 pub const HANDOVER_VERSION: u32 = 3;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
+use tierio_index::{KeyIndex, Need, Now, Parent};
 use tierio_io::arena::{SharedArena, slice_runs};
 use tierio_io::copy::Copier;
 use tierio_local::wire::devices::Wanted;
@@ -14,7 +15,7 @@ use tierio_types::object::{BLOCK_BYTES, ObjectId};
 use tierio_types::version::{KvVersion, Role, Tag};
 
 use super::*;
-use crate::{DeviceSettings, Getting, KeyIndex, Need, Now, Parent, RecoveredKv};
+use crate::{DeviceSettings, Getting, RecoveredKv};
 
 const NAMESPACE: &str = "model";
 const MEMORY_BYTES: usize = 32 << 20;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tierio_index::{KeyIndex, Need, Now, Parent, VersionedValue};
 use tierio_io::arena::{Draft, Lease};
-use tierio_kv::{KeyIndex, Need, Now, Parent, VersionedValue};
 use tierio_policy::Slot;
 use tierio_types::fingerprint::fingerprint_in;
 use tierio_types::version::{Role, Tag};

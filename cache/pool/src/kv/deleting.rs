@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tierio_kv::{KEYS_PER_STEP, Now};
+use tierio_index::{KEYS_PER_STEP, Now};
 use tierio_local::wire::kv::{Refusal, check_stored_name};
 
 use super::sharing::to_its_end;

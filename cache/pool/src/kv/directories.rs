@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tierio_folders::spelling::path_of;
-use tierio_kv::{Now, Parent, ValueInfo, VersionedValue};
+use tierio_index::{Now, Parent, ValueInfo, VersionedValue};
 use tierio_local::wire::tenant::split_stored_name;
 use tierio_types::version::Role;
 

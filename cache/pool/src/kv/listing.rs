@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use tierio_folders::spelling::path_of;
-use tierio_kv::{Now, SLOTS_PER_LISTING};
+use tierio_index::Now;
+use tierio_kv::SLOTS_PER_LISTING;
 use tierio_local::wire::kv::{KvResponse, ListedKey, ListedNamespace, Refusal, check_stored_name};
 use tierio_local::wire::tenant::{split_stored_name, stored_name};
 use tierio_net::{ConnectionPool, Lane};

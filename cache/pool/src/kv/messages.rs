@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tierio_kv::ValueInfo;
+use tierio_index::ValueInfo;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_stored_name};
 use tierio_net::{ConnectionPool, MAX_HEAD_BYTES};
 use tierio_policy::Slot;

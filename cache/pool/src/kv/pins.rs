@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tierio_kv::{KeyIndex, Now, OwnPins};
+use tierio_index::{KeyIndex, Now, OwnPins};
 use tierio_local::wire::kv::{Batch, Refusal};
 use tierio_net::{ConnectionPool, Lane};
 use tierio_policy::Slot;

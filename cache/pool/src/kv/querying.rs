@@ -1,6 +1,7 @@
 //! Asking the pool what it has of a client's keys.
 
-use tierio_kv::{KEYS_PER_STEP, Kv, Now};
+use tierio_index::{KEYS_PER_STEP, Now};
+use tierio_kv::Kv;
 use tierio_local::wire::kv::Batch;
 
 use super::{QueryPurpose, ReplicatedKv, Resolution};

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
+use tierio_index::{KeyIndex, Now};
 use tierio_io::arena::Lease;
-use tierio_kv::{Getting, KeyIndex, Now};
+use tierio_kv::Getting;
 use tierio_net::{Call, Payload, Reply};
 use tierio_policy::Slot;
 use tierio_replication::{Intact, Replicator, Taken};

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use tierio_index::LossWatch;
 use tierio_io::arena::{Draft, Lease};
 use tierio_io::to_usize;
-use tierio_kv::{Elsewhere, Getting, LossWatch, Putting, StoredKey};
+use tierio_kv::{Elsewhere, Getting, Putting, StoredKey};
 use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PutRequest, Refusal};
 
 use super::listing::Lister;
@@ -117,7 +118,7 @@ impl KvSession {
                 Lister(&kv).list(&namespace, &prefix, cursor).await
             }
             KvRequest::Losses { namespace } => {
-                LossWatch::losses(&kv.local, &mut self.watch, namespace).await
+                LossWatch::losses(&kv.local.index, &mut self.watch, namespace).await
             }
             KvRequest::Flush => kv.flush_for(self.tenant.clone()).await.map(|()| KvResponse::Done),
             KvRequest::SetQuota { namespace, quota_bytes } => kv

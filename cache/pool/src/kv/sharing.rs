@@ -6,7 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierio_kv::{KeyIndex, may_be_undone};
+use tierio_index::KeyIndex;
+use tierio_kv::may_be_undone;
 use tierio_local::wire::kv::Refusal;
 use tierio_policy::Slot;
 use tierio_replication::Effect;

@@ -28,8 +28,8 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use tierio_folders::spelling::{self, key_of, path_of};
-use tierio_kv::mounts::ValueStamp;
-use tierio_kv::{KEYS_PER_STEP, KeyIndex, Kv, Now, too_many_namespaces};
+use tierio_index::{KEYS_PER_STEP, KeyIndex, Now, ValueStamp, too_many_namespaces};
+use tierio_kv::Kv;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
 use tierio_policy::{Group, Slot};
 use tierio_pool::ReplicatedKv;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tierio_folders::folders::join;
 use tierio_folders::spelling::key_of;
-use tierio_kv::Now;
+use tierio_index::Now;
 use tierio_pool::Pool;
 use tierio_pool::kv::{DIRECTORIES, QueryPurpose, marker_of, names_in_pool};
 use tierio_types::entry::is_file_name;

@@ -8,7 +8,8 @@ use chrono::Utc;
 use rustix::io::Errno;
 use tierio_folders::folders::split;
 use tierio_folders::spelling::{key_of, path_of};
-use tierio_kv::{Getting, KEYS_PER_STEP, KeyIndex, Now, OwnPins};
+use tierio_index::{KEYS_PER_STEP, KeyIndex, Now, OwnPins};
+use tierio_kv::Getting;
 use tierio_types::error::{Error, Result};
 use tierio_types::usage::Tier;
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tierio_files::{Lendable, Piece};
+use tierio_index::OwnPins;
 use tierio_io::arena::Lease;
 use tierio_io::stash::StashEntry;
 use tierio_io::to_usize;
-use tierio_kv::{Kv, OwnPins};
+use tierio_kv::Kv;
 use tierio_staging::{Content, Held, Stage, Staging};
 use tierio_types::error::Result;
 

@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::future::try_join_all;
 use futures::stream::BoxStream;
+use tierio_index::ValueInfo;
 use tierio_io::arena::Draft;
-use tierio_kv::ValueInfo;
 use tierio_net::{ConnectionPool, Lane, MAX_PAYLOAD_BYTES};
 use tierio_replication::{
     Caller, Fetched, Intact, Listed, Listing, Network, Pull, Pulled, Push, Pushed, RETURNS_WITHIN,

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tierio_index::{Flag, KeyIndex, Now, Parent, ValueInfo, VersionedValue};
 use tierio_io::arena::Draft;
-use tierio_kv::{Flag, KeyIndex, Kv, Now, Parent, SLOTS_PER_LISTING, ValueInfo, VersionedValue};
+use tierio_kv::{Kv, SLOTS_PER_LISTING};
 use tierio_policy::Slot;
 use tierio_replication::{Effect, Saving, Settlement, Store, Voids};
 use tierio_types::clock::Instant;

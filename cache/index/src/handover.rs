@@ -7,7 +7,7 @@
 //! reused, and a value in memory that is in doubt is written again.
 //!
 //! An upgrade saves all keys that are in memory. After a crash there are those that were
-//! [stashed](super::stashed).
+//! [stashed](crate::stashed).
 
 use std::collections::{BTreeMap, HashMap};
 use std::vec::IntoIter;
@@ -20,7 +20,7 @@ use tierio_store::placements::{FormerRecord, Placement};
 use tierio_types::clock::Instant;
 use tierio_types::version::{KvVersion, Tag};
 
-use super::{AccountId, KeyIndex, StashedKey};
+use crate::{AccountId, KeyIndex, StashedKey};
 
 /// The generations of the segments that outdated and former records refer to.
 pub type Generations = BTreeMap<SegmentId, Option<u64>>;

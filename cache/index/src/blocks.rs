@@ -70,7 +70,7 @@ impl BlockIndex {
     }
 
     /// Returns whether that changed anything.
-    pub(crate) fn set_pinned(&mut self, id: ObjectId, is_pinned: bool) -> bool {
+    pub fn set_pinned(&mut self, id: ObjectId, is_pinned: bool) -> bool {
         if is_pinned { self.pinned.insert(id) } else { self.pinned.remove(&id) }
     }
 
@@ -90,7 +90,7 @@ impl BlockIndex {
         self.open.add_reader(id);
     }
 
-    pub(crate) fn remove_reader(&mut self, id: ObjectId) {
+    pub fn remove_reader(&mut self, id: ObjectId) {
         self.open.remove_reader(id);
     }
 
@@ -99,12 +99,12 @@ impl BlockIndex {
     }
 
     /// `key` must be a block's.
-    pub(crate) fn is_of_pinned_file(&self, key: &[u8]) -> bool {
+    pub fn is_of_pinned_file(&self, key: &[u8]) -> bool {
         parse(key).is_some_and(|((id, _), ..)| self.pinned.contains(&id))
     }
 
     /// Returns `false` if the key is malformed, or the block is there under another name.
-    pub(super) fn add(&mut self, key: &[u8], slot: Slot, len: usize) -> bool {
+    pub(crate) fn add(&mut self, key: &[u8], slot: Slot, len: usize) -> bool {
         let Some(((id, index), size, name)) = parse(key).filter(|one| self.slot(one.0).is_none())
         else {
             return false;
@@ -126,7 +126,7 @@ impl BlockIndex {
         true
     }
 
-    pub(super) fn remove(&mut self, key: &[u8], slot: Slot, len: usize) {
+    pub(crate) fn remove(&mut self, key: &[u8], slot: Slot, len: usize) {
         let Some(((id, index), ..)) = parse(key).filter(|one| self.slot(one.0) == Some(slot))
         else {
             return;
@@ -141,12 +141,12 @@ impl BlockIndex {
         }
     }
 
-    pub(super) fn slots_of(&self, id: ObjectId) -> Vec<Slot> {
+    pub(crate) fn slots_of(&self, id: ObjectId) -> Vec<Slot> {
         self.files.get(&id).iter().flat_map(|file| file.slots.values().copied()).collect()
     }
 
     /// As with mirrors, a load never evicts its own files.
-    pub(super) fn victim(&self, load: Option<LoadId>) -> Option<ObjectId> {
+    pub(crate) fn victim(&self, load: Option<LoadId>) -> Option<ObjectId> {
         let mut by_age = self.by_age.iter().map(|&(_, id)| id);
         by_age.find(|&id| !self.is_in_use(id) && (load.is_none() || self.files[&id].load != load))
     }

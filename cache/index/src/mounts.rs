@@ -16,7 +16,7 @@ use tierio_store::extents::FileFields;
 use tierio_types::attributes::Attributes;
 use tierio_types::entry::Access;
 
-use crate::index::{OwnPins, VersionedValue};
+use crate::{OwnPins, VersionedValue};
 
 /// The memory that a stamp, which is a key's [`ValueStamp`], takes with its hash table entry.
 const STAMP_BYTES: usize = 112;
@@ -44,7 +44,7 @@ impl ValueStamp {
     }
 }
 
-pub(crate) fn attributes_of(FileFields { mode, uid, gid, modified }: FileFields) -> Attributes {
+fn attributes_of(FileFields { mode, uid, gid, modified }: FileFields) -> Attributes {
     let modified = DateTime::from_timestamp(modified.0, modified.1).unwrap_or_default();
     Attributes::at(modified, Access { mode, uid, gid })
 }

@@ -5,8 +5,8 @@
 use tierio_policy::{Groups, Slot};
 use tierio_types::fingerprint::fingerprint_in;
 
-use super::accounts::{Account, AccountId, charge, groups_of, index_charge};
-use super::{Flag, KeyIndex, Need, Now};
+use crate::accounts::{Account, AccountId, charge, groups_of, index_charge};
+use crate::{Flag, KeyIndex, Need, Now};
 
 /// The index is outside the arena. It may take half the arena's size, within these bounds.
 const INDEX_BYTES: (usize, usize) = (512 << 20, 256 << 30);
@@ -17,7 +17,7 @@ pub enum Parent {
     /// The key has no parent, or one that the node has never seen and that another put may bring.
     None,
     Key(Slot),
-    /// There was no room for the parent, so the key will be an [orphan](super::orphans).
+    /// There was no room for the parent, so the key will be an [orphan](crate::orphans).
     Lost,
 }
 
@@ -37,7 +37,7 @@ impl KeyIndex {
         }
     }
 
-    pub(crate) fn note_refused(&mut self, namespace: &str, key: &[u8]) {
+    pub fn note_refused(&mut self, namespace: &str, key: &[u8]) {
         self.policy.turn_away(fingerprint_in(namespace, key));
     }
 
@@ -85,7 +85,7 @@ impl KeyIndex {
 
     /// Evicts a tenant's keys until it has room for a key and a value of these lengths, in place of
     /// `replaced`.
-    pub(super) fn fit_budget(
+    pub(crate) fn fit_budget(
         &mut self,
         home: AccountId,
         replaced: Option<Slot>,
@@ -118,7 +118,7 @@ impl KeyIndex {
 
     /// Evicts what a tenant's new values that are charged `bytes` will displace, up to a small part
     /// of its budget. For more, the policy might have given up some of those values themselves.
-    pub(crate) fn evict_ahead(&mut self, name: &str, bytes: usize, need: Need) {
+    pub fn evict_ahead(&mut self, name: &str, bytes: usize, need: Need) {
         let (namespaces, home) = (&self.table.namespaces, self.home_of(name));
         let account = &namespaces.accounts[home];
         let Some(limit_bytes) = account.budget.as_ref().map(|it| self.capacity_of(it)) else {
@@ -133,7 +133,7 @@ impl KeyIndex {
     }
 
     /// Evicts until the namespace has room for `len` bytes in place of the value of `replaced`.
-    pub(super) fn fit_quota(
+    pub(crate) fn fit_quota(
         &mut self,
         name: &str,
         replaced: Option<Slot>,
@@ -160,7 +160,7 @@ impl KeyIndex {
     }
 
     /// Returns whether the node has room for the namespace.
-    pub(crate) fn apply_quota(&mut self, name: &str, quota_bytes: Option<usize>) -> bool {
+    pub fn apply_quota(&mut self, name: &str, quota_bytes: Option<usize>) -> bool {
         let Some(id) = self.table.namespaces.find_or_add(name) else { return false };
         self.table.namespaces[id].quota_bytes = quota_bytes;
         self.table.namespaces.drop_if_unused(id);

@@ -8,10 +8,10 @@ use hashbrown::HashTable;
 use tierio_policy::{Group, RESERVED_SLOTS, Slot};
 use tierio_types::fingerprint::fingerprint;
 
-use super::accounts::{Account, account_of, index_charge};
-use super::entry::KeyEntry;
-use super::keys::Keys;
-use super::namespaces::Namespaces;
+use crate::accounts::{Account, account_of, index_charge};
+use crate::entry::KeyEntry;
+use crate::keys::Keys;
+use crate::namespaces::Namespaces;
 
 /// A table rehashes all at once when it grows, so many small ones keep the pauses short.
 const SHARDS: usize = 256;
@@ -62,7 +62,7 @@ impl Default for KeyTable {
 }
 
 impl KeyTable {
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.entries.len() - self.free.len()
     }
 

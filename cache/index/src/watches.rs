@@ -8,7 +8,7 @@ use tierio_local::wire::kv::{KvResponse, Refusal, check_stored_name};
 use tierio_local::wire::tenant::split_stored_name;
 use tokio::sync::Notify;
 
-use crate::Kv;
+use crate::SharedIndex;
 
 /// A client that falls further behind is told that it has missed some.
 const MAX_UNTOLD_BYTES: usize = 8 << 20;
@@ -53,7 +53,7 @@ impl LossWatch {
     /// Answers a session's request for losses. A session has one watch, which its first request
     /// begins.
     pub async fn losses(
-        kv: &Kv,
+        index: &SharedIndex,
         own: &mut Option<Arc<LossWatch>>,
         namespace: String,
     ) -> Result<KvResponse, Refusal> {
@@ -61,7 +61,7 @@ impl LossWatch {
         let Some(watch) = own.as_ref().filter(|watch| watch.namespace == namespace) else {
             let untold = Untold { limit_bytes: MAX_UNTOLD_BYTES, ..Untold::default() }.into();
             let watch = LossWatch { namespace, untold, has_news: Notify::new() };
-            kv.index().watches_mut().add(own.insert(Arc::new(watch)));
+            index.lock().watches.add(own.insert(Arc::new(watch)));
             return Ok(KvResponse::Lost(None));
         };
         let _ = tokio::time::timeout(LONGEST_WAIT, watch.has_news.notified()).await;

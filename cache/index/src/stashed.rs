@@ -18,8 +18,8 @@ use tierio_io::shared_lock::{LockName, SharedGuard, SharedLock};
 use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
 use tierio_policy::Slot;
 
-use super::KeyIndex;
-use super::handover::{Generations, SavedKey};
+use crate::KeyIndex;
+use crate::handover::{Generations, SavedKey};
 use crate::losses::Losses;
 
 /// Bounds the entries while the disk is slow or broken. They take up to twice as much of the stash.
@@ -75,14 +75,14 @@ impl KeysAhead {
         Vec::from_iter(self.keys.keys().copied()).into_iter().for_each(|it| self.note_change(it));
     }
 
-    pub(super) fn note_change(&mut self, slot: Slot) {
+    pub(crate) fn note_change(&mut self, slot: Slot) {
         if !std::mem::replace(&mut self.keys.entry(slot).or_default().is_changed, true) {
             self.changed.push(slot);
         }
     }
 
     /// Call this before the key's value is freed.
-    pub(super) fn forget(&mut self, slot: Slot) {
+    pub(crate) fn forget(&mut self, slot: Slot) {
         if let Some(KeyAhead { entry: Some((_, bytes)), .. }) = &self.keys.remove(&slot) {
             self.entries -= 1;
             self.entry_bytes -= bytes;

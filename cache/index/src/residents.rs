@@ -4,8 +4,8 @@
 use tierio_policy::Slot;
 use tierio_store::placements::Placement;
 
-use super::accounts::AccountId;
-use super::table::KeyTable;
+use crate::accounts::AccountId;
+use crate::table::KeyTable;
 
 const END: Slot = Slot::MAX;
 

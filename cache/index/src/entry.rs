@@ -7,8 +7,8 @@ use tierio_io::arena::Stored;
 use tierio_policy::{Group, Slot};
 use tierio_types::clock::{Instant, now_ms};
 
-use super::keys::KeyAt;
-use super::residents::Residence;
+use crate::keys::KeyAt;
+use crate::residents::Residence;
 
 /// A lookup holds a key for at least this many seconds, and less than one more.
 pub const HOLD_SECONDS: u32 = 5;
@@ -59,13 +59,13 @@ pub enum Flag {
 #[derive(Default)]
 pub struct KeyEntry {
     /// A free slot has an empty key.
-    pub(super) key: KeyAt,
-    pub(super) memory: Option<Stored>,
+    pub(crate) key: KeyAt,
+    pub(crate) memory: Option<Stored>,
     len: u32,
     /// The list of values in memory that the entry is in, and its neighbours there.
-    pub(super) residence: Option<Residence>,
-    pub(super) older: Slot,
-    pub(super) newer: Slot,
+    pub(crate) residence: Option<Residence>,
+    pub(crate) older: Slot,
+    pub(crate) newer: Slot,
     pub namespace: Group,
     /// Zero stands for no expiry.
     expires_at_ms: [u8; 6],
@@ -76,7 +76,7 @@ pub struct KeyEntry {
 const _: () = assert!(size_of::<KeyEntry>() == 40);
 
 impl KeyEntry {
-    pub(super) fn new(namespace: Group, key: KeyAt) -> Self {
+    pub(crate) fn new(namespace: Group, key: KeyAt) -> Self {
         Self { namespace, key, ..Self::default() }
     }
 
@@ -93,11 +93,12 @@ impl KeyEntry {
     }
 
     /// The length of the value.
+    #[expect(clippy::len_without_is_empty, reason = "an entry is free, or has a value")]
     pub fn len(&self) -> usize {
         self.len as usize
     }
 
-    pub(super) fn set_len(&mut self, len: usize) {
+    pub(crate) fn set_len(&mut self, len: usize) {
         self.len = len.try_into().expect("values are at most 2 GiB");
     }
 
@@ -106,7 +107,7 @@ impl KeyEntry {
         Some(u64::from_le_bytes([a, b, c, d, e, f, 0, 0])).filter(|&at| at != 0)
     }
 
-    pub(super) fn set_expiry(&mut self, at_ms: Option<u64>) {
+    pub(crate) fn set_expiry(&mut self, at_ms: Option<u64>) {
         let [low @ .., _, _] = at_ms.map_or(0, |at| at.clamp(1, NEVER_MS)).to_le_bytes();
         self.expires_at_ms = low;
     }
@@ -119,11 +120,11 @@ impl KeyEntry {
         self.flags & flag as u8 != 0
     }
 
-    pub(super) fn set(&mut self, flag: Flag, is_set: bool) {
+    pub(crate) fn set(&mut self, flag: Flag, is_set: bool) {
         self.flags = if is_set { self.flags | flag as u8 } else { self.flags & !(flag as u8) };
     }
 
-    pub(super) fn note_read(&mut self, now: Now) {
+    pub(crate) fn note_read(&mut self, now: Now) {
         self.read_at = now.seconds;
         self.set(Flag::WasRead, true);
         self.set(Flag::ReadSinceWritten, true);

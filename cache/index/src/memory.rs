@@ -4,14 +4,15 @@
 
 use std::sync::Arc;
 
+use futures::future::Shared;
 use tierio_io::arena::{Draft, Heap, Lease, Shortage};
 use tierio_policy::Slot;
+use tokio::sync::oneshot;
 
-use super::accounts::{Account, AccountId, Budget, OWNER, account_of};
-use super::residents::List;
-use super::{Flag, KeyIndex, Need, Now};
 use crate::KEYS_PER_STEP;
-use crate::load::Loading;
+use crate::accounts::{Account, AccountId, Budget, OWNER, account_of};
+use crate::residents::List;
+use crate::{Flag, KeyIndex, Need, Now};
 
 /// Why there is no memory for a value.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +38,16 @@ impl Lack {
     }
 }
 
+#[derive(Clone)]
+pub enum Loaded {
+    Value(Arc<Lease>),
+    Miss,
+    /// The value was moved or replaced under the read.
+    LookAgain,
+}
+
+pub type Loading = Shared<oneshot::Receiver<Loaded>>;
+
 /// A read from the disk, which all who want the value meanwhile share.
 pub struct PendingLoad {
     serial: u64,
@@ -45,12 +56,12 @@ pub struct PendingLoad {
 
 impl KeyIndex {
     /// Whether the disk is the larger tier, which holds every key. The other holds only some.
-    pub(crate) fn disk_is_larger(&self) -> bool {
+    pub fn disk_is_larger(&self) -> bool {
         self.disk_holds_bytes > self.heap.limit_bytes()
     }
 
     /// Sets what the disk can hold. Blocks of files may take up to half, and values the rest.
-    pub(crate) fn set_disk_capacity(&mut self, bytes: usize) {
+    pub fn set_disk_capacity(&mut self, bytes: usize) {
         self.disk_holds_bytes = bytes - self.blocks.bytes().min(bytes / 2);
     }
 
@@ -60,7 +71,7 @@ impl KeyIndex {
     }
 
     /// What a tenant's values may take in all. With a disk, each is written there.
-    pub(super) fn capacity_of(&self, budget: &Budget) -> usize {
+    pub(crate) fn capacity_of(&self, budget: &Budget) -> usize {
         match budget.disk_bytes > 0 && self.placements.has_disk() {
             true => budget.disk_bytes,
             false => budget.heap.limit_bytes(),
@@ -75,7 +86,7 @@ impl KeyIndex {
     }
 
     /// The part of a total that belongs to the values of one heap.
-    pub(super) fn part_at(
+    pub(crate) fn part_at(
         &self,
         home: AccountId,
         total: usize,
@@ -91,18 +102,18 @@ impl KeyIndex {
 
     /// Whether `more_bytes` must wait for the disk. A quarter of memory is left to values that are
     /// being read, however slow the disk.
-    pub(crate) fn is_behind(&self, home: AccountId, more_bytes: usize) -> bool {
+    pub fn is_behind(&self, home: AccountId, more_bytes: usize) -> bool {
         let (bytes, heap) = (self.unwritten_bytes_at(home), self.heap_at(home));
         self.disk_is_larger_than(home)
             && bytes > 0
             && bytes + more_bytes > heap.limit_bytes() / 4 * 3
     }
 
-    pub(crate) fn home_of(&self, namespace: &str) -> AccountId {
+    pub fn home_of(&self, namespace: &str) -> AccountId {
         self.table.namespaces.home_named(namespace)
     }
 
-    pub(crate) fn heap_at(&self, home: AccountId) -> &Arc<Heap> {
+    pub fn heap_at(&self, home: AccountId) -> &Arc<Heap> {
         self.table.namespaces.accounts[home].budget.as_ref().map_or(&self.heap, |one| &one.heap)
     }
 
@@ -112,7 +123,7 @@ impl KeyIndex {
     }
 
     /// About how much the values take that belong in this heap, whether or not they are in it.
-    pub(crate) fn value_bytes_in(&self, heap: &Arc<Heap>) -> usize {
+    pub fn value_bytes_in(&self, heap: &Arc<Heap>) -> usize {
         let accounts = &self.table.namespaces.accounts;
         match accounts.served().find(|(.., budget)| Arc::ptr_eq(&budget.heap, heap)) {
             Some((_, id, _)) => accounts[id].charged_bytes,
@@ -122,13 +133,13 @@ impl KeyIndex {
         }
     }
 
-    pub(super) fn heap_of(&self, slot: Slot) -> &Arc<Heap> {
+    pub(crate) fn heap_of(&self, slot: Slot) -> &Arc<Heap> {
         self.heap_at(account_of(self.table[slot].namespace))
     }
 
     /// Gives a tenant another budget, or none. If its heap changes, its values leave memory, and
     /// those that are nowhere else are evicted. Returns whether there was room for its account.
-    pub(crate) fn set_budget(&mut self, tenant: &str, budget: Option<Budget>) -> bool {
+    pub fn set_budget(&mut self, tenant: &str, budget: Option<Budget>) -> bool {
         let Some(id) = self.table.namespaces.accounts.find_or_add(tenant) else { return false };
         let old_heap = self.heap_at(id).clone();
         let is_moving = !Arc::ptr_eq(&old_heap, budget.as_ref().map_or(&self.heap, |it| &it.heap));
@@ -161,30 +172,30 @@ impl KeyIndex {
     }
 
     /// Whether the lease is of the key's present value.
-    pub(crate) fn has(&self, slot: Slot, lease: &Lease) -> bool {
+    pub fn has(&self, slot: Slot, lease: &Lease) -> bool {
         let stored = self.table[slot].memory.as_ref();
         Arc::ptr_eq(lease.heap(), self.heap_of(slot)) && stored.is_some_and(|it| lease.is_of(it))
     }
 
-    pub(crate) fn pending_load(&self, slot: Slot) -> Option<Loading> {
+    pub fn pending_load(&self, slot: Slot) -> Option<Loading> {
         self.loads.get(&slot).map(|load| load.outcome.clone())
     }
 
     /// Returns the serial for [`Self::end_load`].
-    pub(crate) fn begin_load(&mut self, slot: Slot, outcome: Loading) -> u64 {
+    pub fn begin_load(&mut self, slot: Slot, outcome: Loading) -> u64 {
         self.last_load += 1;
         self.loads.insert(slot, PendingLoad { serial: self.last_load, outcome });
         self.last_load
     }
 
     /// Returns whether the key still has the value that was read.
-    pub(crate) fn end_load(&mut self, slot: Slot, serial: u64) -> bool {
+    pub fn end_load(&mut self, slot: Slot, serial: u64) -> bool {
         let is_current = self.loads.get(&slot).is_some_and(|load| load.serial == serial);
         is_current && self.loads.remove(&slot).is_some()
     }
 
     /// Keeps a value that has been read from the disk in memory, and lends it.
-    pub(crate) fn keep_in_memory(&mut self, slot: Slot, value: Draft) -> Lease {
+    pub fn keep_in_memory(&mut self, slot: Slot, value: Draft) -> Lease {
         // The tenant may have got another heap during the read.
         if !Arc::ptr_eq(value.heap(), self.heap_of(slot)) {
             return value.into_lease();
@@ -195,19 +206,14 @@ impl KeyIndex {
         lease
     }
 
-    pub(super) fn drop_from_memory(&mut self, slot: Slot) {
+    pub(crate) fn drop_from_memory(&mut self, slot: Slot) {
         self.residents.remove(&mut self.table, slot);
         if let Some(stored) = self.table[slot].memory.take() {
             self.heap_of(slot).free(stored);
         }
     }
 
-    pub(crate) fn try_allocate(
-        &mut self,
-        home: AccountId,
-        len: usize,
-        need: Need,
-    ) -> Result<Draft, Lack> {
+    pub fn try_allocate(&mut self, home: AccountId, len: usize, need: Need) -> Result<Draft, Lack> {
         loop {
             let heap = self.heap_at(home);
             match heap.try_allocate(len) {

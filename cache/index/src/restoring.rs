@@ -10,7 +10,7 @@ use tierio_store::extents::{Record, RecordAt, Scanned};
 use tierio_store::placements::{Placement, Placements};
 use tierio_types::fingerprint::{fingerprint_in, fingerprint_of_namespace};
 
-use super::{BLOCKS, Flag, KeyIndex, Need, Now};
+use crate::{BLOCKS, Flag, KeyIndex, Need, Now};
 
 /// The fingerprints whose change voids the record: its key's, its namespace's, its tenant's and that
 /// of all keys.
@@ -136,7 +136,7 @@ impl KeyIndex {
     }
 
     /// Restores the key of a record whose device has returned. Returns whether it was taken.
-    pub(crate) fn restore(&mut self, at: RecordAt, record: &Record<'_>, now: Now) -> bool {
+    pub fn restore(&mut self, at: RecordAt, record: &Record<'_>, now: Now) -> bool {
         let (need, name) = (Need::plain(now), record.namespace.unwrap_or_default());
         record.namespace.is_some()
             && self.is_worth_restoring(record, now)
@@ -152,7 +152,7 @@ impl KeyIndex {
     }
 
     /// The record's key must not be there. Returns whether there was room for its namespace.
-    pub(crate) fn insert_record(&mut self, at: RecordAt, record: &Record<'_>) -> bool {
+    pub fn insert_record(&mut self, at: RecordAt, record: &Record<'_>) -> bool {
         let name = record.namespace.unwrap_or_default();
         let Some(namespace) = self.table.namespaces.find_or_add(name) else { return false };
         let (slot, _) = self.table.insert(namespace, record.key);

@@ -1,44 +1,71 @@
 //! Keeping the disk in step with the index: queueing values for it, and giving up their records.
 
+use std::sync::Arc;
+
 use tierio_policy::Slot;
+use tierio_store::extents::{Extents, FileFields, Record};
 use tierio_store::placements::{FormerRecord, Placement, Placements};
 use tierio_types::fingerprint::fingerprint_in;
+use tierio_types::version::Tag;
 
-use super::backlog::Backlog;
-use super::stashed::KeysAhead;
-use super::{Flag, KeyIndex};
-use crate::disk::KeyLabel;
+use crate::backlog::Backlog;
+use crate::stashed::KeysAhead;
+use crate::{Flag, KeyIndex};
+
+/// What a record says of a key.
+pub struct KeyLabel {
+    pub namespace: Arc<str>,
+    pub key: Box<[u8]>,
+    pub expires_at_ms: Option<u64>,
+    pub parent: Option<u64>,
+    pub file: Option<FileFields>,
+    pub tag: Option<Tag>,
+}
+
+impl KeyLabel {
+    pub fn record(&self, extents: &Extents) -> Record<'_> {
+        Record {
+            namespace: Some(&self.namespace),
+            key: &self.key,
+            expires_at_ms: self.expires_at_ms,
+            parent: self.parent.map(u64::to_le_bytes),
+            extents: extents.clone(),
+            file: self.file,
+            tag: self.tag,
+        }
+    }
+}
 
 impl KeyIndex {
-    pub(crate) fn placements(&self) -> &Placements {
+    pub fn placements(&self) -> &Placements {
         &self.placements
     }
 
     /// Access to segments and records. A key's placement must change only through [`Self::place`].
-    pub(crate) fn placements_mut(&mut self) -> &mut Placements {
+    pub fn placements_mut(&mut self) -> &mut Placements {
         &mut self.placements
     }
 
-    pub(crate) fn backlog(&self) -> &Backlog {
+    pub fn backlog(&self) -> &Backlog {
         &self.backlog
     }
 
-    pub(crate) fn backlog_mut(&mut self) -> &mut Backlog {
+    pub fn backlog_mut(&mut self) -> &mut Backlog {
         &mut self.backlog
     }
 
-    pub(crate) fn ahead_mut(&mut self) -> &mut KeysAhead {
+    pub fn ahead_mut(&mut self) -> &mut KeysAhead {
         &mut self.ahead
     }
 
     /// Sets one of the two flags that choose a value's device.
-    pub(crate) fn set_flag(&mut self, slot: Slot, flag: Flag, is_set: bool) {
+    pub fn set_flag(&mut self, slot: Slot, flag: Flag, is_set: bool) {
         debug_assert!(matches!(flag, Flag::ReadSinceWritten | Flag::ReadFromCapacity));
         self.table[slot].set(flag, is_set);
     }
 
     /// What a record that is written now says of the key.
-    pub(crate) fn label(&self, slot: Slot) -> KeyLabel {
+    pub fn label(&self, slot: Slot) -> KeyLabel {
         KeyLabel {
             namespace: self.table.namespace_name(slot).clone(),
             key: self.table.key(slot).into(),
@@ -55,7 +82,7 @@ impl KeyIndex {
         self.placements.note_change(fingerprint_in(namespace, key));
     }
 
-    pub(super) fn note_change_of(&self, slot: Slot) {
+    pub(crate) fn note_change_of(&self, slot: Slot) {
         // A file's block is the same for ever.
         if !self.table[slot].is_block() {
             self.placements.note_change(self.table.fingerprint_of(slot));
@@ -63,7 +90,7 @@ impl KeyIndex {
     }
 
     /// Gives the value a placement. The record that it had stops counting.
-    pub(crate) fn place(&mut self, slot: Slot, placement: Placement) {
+    pub fn place(&mut self, slot: Slot, placement: Placement) {
         if matches!(placement, Placement::Nowhere) {
             self.ahead.forget(slot);
         }
@@ -77,7 +104,7 @@ impl KeyIndex {
     }
 
     /// As [`Self::place`], but the old record goes on counting.
-    pub(crate) fn replace_placement(&mut self, slot: Slot, placement: Placement) -> Placement {
+    pub fn replace_placement(&mut self, slot: Slot, placement: Placement) -> Placement {
         self.readmit(slot);
         self.residents.remove(&mut self.table, slot);
         let old = self.placements.replace(slot, placement, self.table[slot].key.len());
@@ -89,12 +116,12 @@ impl KeyIndex {
     }
 
     /// Charges the key's account with the change since the backlog had `old_bytes`.
-    pub(super) fn charge_backlog(&mut self, slot: Slot, old_bytes: usize) {
+    pub(crate) fn charge_backlog(&mut self, slot: Slot, old_bytes: usize) {
         let account = self.table.account_mut(slot);
         account.unwritten_bytes = account.unwritten_bytes + self.backlog.bytes() - old_bytes;
     }
 
-    pub(crate) fn drop_from_disk(&mut self, slot: Slot) {
+    pub fn drop_from_disk(&mut self, slot: Slot) {
         match self.table[slot].memory {
             Some(_) => {
                 self.give_up_record(slot);
@@ -106,14 +133,14 @@ impl KeyIndex {
 
     /// Clears the record of a value that is still right, without anyone waiting for a sync. A record
     /// that has a former name is left to be cleared as a change.
-    pub(super) fn give_up_record(&mut self, slot: Slot) {
+    pub(crate) fn give_up_record(&mut self, slot: Slot) {
         if !self.backlog.has_old_label(slot) {
             self.placements.give_up(slot, Some(self.table.fingerprint_of(slot)));
         }
     }
 
     /// Puts a value that is in memory in line for the disk, if there is one.
-    pub(crate) fn queue(&mut self, slot: Slot) {
+    pub fn queue(&mut self, slot: Slot) {
         if self.placements.has_disk() && self.table.account(slot).uses_disk() {
             let serial = self.backlog.next_serial();
             self.place(slot, Placement::Queued { serial });
@@ -122,19 +149,19 @@ impl KeyIndex {
     }
 
     /// Queues the value again, in such a way that a flush which is waiting for it goes on waiting.
-    pub(crate) fn queue_again(&mut self, slot: Slot) {
+    pub fn queue_again(&mut self, slot: Slot) {
         self.queue(slot);
         self.backlog.note_retry();
     }
 
     /// Queues the values in memory whose placement passes the test.
-    pub(crate) fn queue_all(&mut self, is_wanted: impl Fn(&Placement) -> bool) {
+    pub fn queue_all(&mut self, is_wanted: impl Fn(&Placement) -> bool) {
         let settled = self.residents.all_settled(&self.table);
         let wanted: Vec<_> = settled.filter(|&slot| is_wanted(&self.placements[slot])).collect();
         wanted.into_iter().for_each(|slot| self.queue(slot));
     }
 
-    pub(crate) fn queue_refused(&mut self) {
+    pub fn queue_refused(&mut self) {
         for slot in self.backlog.take_refused_relabels() {
             self.relabel(slot);
             self.backlog.note_retry();
@@ -145,12 +172,12 @@ impl KeyIndex {
         }
     }
 
-    pub(crate) fn oldest_queued(&self) -> Option<Slot> {
+    pub fn oldest_queued(&self) -> Option<Slot> {
         self.residents.queued.oldest()
     }
 
     /// The serial of the first value or relabel that the writer has yet to take.
-    pub(crate) fn first_waiting(&self) -> Option<u64> {
+    pub fn first_waiting(&self) -> Option<u64> {
         let queued = match self.oldest_queued().map(|slot| &self.placements[slot]) {
             Some(&Placement::Queued { serial }) => Some(serial),
             _ => None,
@@ -159,7 +186,7 @@ impl KeyIndex {
     }
 
     /// The serial of the first value or relabel that the disk has neither taken nor refused.
-    pub(crate) fn first_unsettled(&self) -> Option<u64> {
+    pub fn first_unsettled(&self) -> Option<u64> {
         self.backlog.first_being_written().into_iter().chain(self.first_waiting()).min()
     }
 

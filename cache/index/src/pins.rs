@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tierio_policy::Slot;
 
-use super::accounts::{AccountId, OWNER, account_of, charge};
-use super::{Flag, KeyEntry, KeyIndex, Need, Now};
+use crate::accounts::{AccountId, OWNER, account_of, charge};
+use crate::{Flag, KeyEntry, KeyIndex, Need, Now};
 
 /// Tells the pinning of one key from that of a later key in the same slot.
 type PinId = u64;
@@ -49,7 +49,7 @@ impl Pins {
 }
 
 impl KeyIndex {
-    pub(crate) fn pinned_keys(&self) -> usize {
+    pub fn pinned_keys(&self) -> usize {
         self.pins.by_slot.len()
     }
 
@@ -58,14 +58,14 @@ impl KeyIndex {
         if self.disk_is_larger() { self.pins.bytes } else { self.pinned_bytes_at(OWNER) }
     }
 
-    pub(super) fn pinned_bytes_at(&self, home: AccountId) -> usize {
+    pub(crate) fn pinned_bytes_at(&self, home: AccountId) -> usize {
         self.part_at(home, self.pins.bytes, |account| account.pinned_bytes)
     }
 
     /// Whether the entry's account may pin a value of `len` in place of `old_len`. With more than the
     /// capacity, values that only memory has could leave no room to load the others. A tenant gets
     /// half of its own, and all tenants together half of the disk, so that pins stop nobody's puts.
-    pub(super) fn may_pin(&self, entry: &KeyEntry, [old_len, len]: [usize; 2]) -> bool {
+    pub(crate) fn may_pin(&self, entry: &KeyEntry, [old_len, len]: [usize; 2]) -> bool {
         let (accounts, id) = (&self.table.namespaces.accounts, account_of(entry.namespace));
         let more_bytes = charge(len) - charge(old_len);
         let of_tenants = self.pins.charge - accounts[OWNER].pinned_charge + more_bytes;
@@ -98,7 +98,7 @@ impl KeyIndex {
         fits
     }
 
-    pub(super) fn pin_regardless(&mut self, slot: Slot, own: &mut OwnPins) {
+    pub(crate) fn pin_regardless(&mut self, slot: Slot, own: &mut OwnPins) {
         if let Some(own) =
             own.by_slot.get_mut(&slot).filter(|own| self.pins.is_current(slot, own.id))
         {
@@ -160,7 +160,7 @@ impl KeyIndex {
     }
 
     /// Counts `len` as pinned in place of `old_len`.
-    pub(super) fn resize_pinned(&mut self, slot: Slot, [old_len, len]: [usize; 2]) {
+    pub(crate) fn resize_pinned(&mut self, slot: Slot, [old_len, len]: [usize; 2]) {
         let resize = |total: &mut usize| *total = *total - old_len + len;
         let recharge = |total: &mut usize| *total = *total - charge(old_len) + charge(len);
         let namespace = self.table[slot].namespace;

@@ -3,8 +3,8 @@
 use tierio_policy::{Group, Slot};
 use tierio_types::attributes::Attributes;
 
-use super::{KeyIndex, VersionedValue};
 use crate::mounts::{MountedNamespace, ValueStamp};
+use crate::{KeyIndex, VersionedValue};
 use tierio_folders::spelling::path_of;
 
 impl KeyIndex {
@@ -56,13 +56,13 @@ impl KeyIndex {
         true
     }
 
-    pub(super) fn unlist_key(&mut self, slot: Slot) {
+    pub(crate) fn unlist_key(&mut self, slot: Slot) {
         if let Some(mounted) = self.mounts.get_mut(self.table[slot].namespace) {
             mounted.folders.remove_file(&path_of(self.table.key(slot)), slot);
         }
     }
 
-    pub(super) fn note_new_value(&mut self, slot: Slot) {
+    pub(crate) fn note_new_value(&mut self, slot: Slot) {
         match self.list_key(slot) {
             true => self.mounts.renew_stamp(slot, self.backlog.flushes()),
             false => self.mounts.forget_stamp(slot),

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 
 use tierio_policy::{Group, Groups, Slot};
 
-use super::entry::{Flag, KeyEntry};
-use super::retention::slots_of;
+use crate::entry::{Flag, KeyEntry};
+use crate::retention::slots_of;
 
 #[derive(Default)]
 pub struct Orphans(BTreeSet<(Group, Slot)>);

@@ -9,7 +9,7 @@ use tierio_local::wire::tenant::split_stored_name;
 use tierio_policy::Group;
 use tierio_types::fingerprint::{Seed, seed_of};
 
-use super::accounts::{
+use crate::accounts::{
     AccountId, Accounts, MAX_OWN_NAMESPACES, MAX_TENANT_NAMESPACES, OWNER, account_of,
 };
 

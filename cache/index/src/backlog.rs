@@ -36,7 +36,7 @@ impl Backlog {
         self.last_serial
     }
 
-    pub(super) fn next_serial(&mut self) -> u64 {
+    pub(crate) fn next_serial(&mut self) -> u64 {
         self.last_serial += 1;
         self.last_serial
     }
@@ -63,12 +63,12 @@ impl Backlog {
         self.has_refused_values() || !self.refused_relabels.is_empty()
     }
 
-    pub(super) fn has_refused_values(&self) -> bool {
+    pub(crate) fn has_refused_values(&self) -> bool {
         self.refused_values > 0
     }
 
     /// Follows a value of `len` bytes from one placement to the next.
-    pub(super) fn follow(&mut self, len: usize, old: &Placement, new: &Placement) {
+    pub(crate) fn follow(&mut self, len: usize, old: &Placement, new: &Placement) {
         let unwritten = |one: &Placement| usize::from(one.is_unwritten()) * Heap::room_for(len);
         let refused = |one: &Placement| usize::from(matches!(one, Placement::Refused));
         self.bytes = self.bytes - unwritten(old) + unwritten(new);
@@ -76,7 +76,7 @@ impl Backlog {
     }
 
     /// Adjusts the backlog's bytes when a queued value is replaced.
-    pub(super) fn resize(&mut self, old_len: usize, new_len: usize) {
+    pub(crate) fn resize(&mut self, old_len: usize, new_len: usize) {
         self.bytes = self.bytes - Heap::room_for(old_len) + Heap::room_for(new_len);
     }
 
@@ -89,11 +89,11 @@ impl Backlog {
         position.map(|at| self.batches.swap_remove(at));
     }
 
-    pub(super) fn first_being_written(&self) -> Option<u64> {
+    pub(crate) fn first_being_written(&self) -> Option<u64> {
         self.batches.iter().copied().min()
     }
 
-    pub(super) fn add_relabel(&mut self, slot: Slot) {
+    pub(crate) fn add_relabel(&mut self, slot: Slot) {
         let serial = self.next_serial();
         self.due_relabels.entry(slot).or_insert(serial);
     }
@@ -119,7 +119,7 @@ impl Backlog {
     }
 
     /// Drops the due or refused relabel of a value that has left the disk.
-    pub(super) fn forget_relabels(&mut self, slot: Slot) {
+    pub(crate) fn forget_relabels(&mut self, slot: Slot) {
         self.cancel_relabel(slot);
         self.refused_relabels.remove(&slot);
     }
@@ -139,7 +139,7 @@ impl Backlog {
         self.refused_relabels.insert(slot);
     }
 
-    pub(super) fn take_refused_relabels(&mut self) -> BTreeSet<Slot> {
+    pub(crate) fn take_refused_relabels(&mut self) -> BTreeSet<Slot> {
         std::mem::take(&mut self.refused_relabels)
     }
 }

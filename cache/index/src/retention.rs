@@ -9,9 +9,9 @@ use tierio_policy::{Group, Groups, Slot};
 use tierio_types::load::LoadId;
 use tierio_types::object::ObjectId;
 
-use super::KeyIndex;
-use super::accounts::{Account, AccountId, OWNER, account_of, groups_of};
-use super::entry::{Flag, HOLD_SECONDS, Now};
+use crate::KeyIndex;
+use crate::accounts::{Account, AccountId, OWNER, account_of, groups_of};
+use crate::entry::{Flag, HOLD_SECONDS, Now};
 
 /// What is known of whoever needs room, since that decides which keys may go for it.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ impl KeyIndex {
 
     /// Ends the holds on a key and its ancestors. A client that stores what follows a key has
     /// already loaded the chain up to it.
-    pub(crate) fn end_holds_up_to(&mut self, mut next: Option<Slot>) {
+    pub fn end_holds_up_to(&mut self, mut next: Option<Slot>) {
         while let Some(slot) = next.filter(|&slot| self.table[slot].is(Flag::Held)) {
             self.end_hold(slot);
             next = self.policy.parent(slot);
@@ -102,7 +102,7 @@ impl KeyIndex {
     }
 
     /// Evicts one of the keys whose values belong in this account's heap, if there is one.
-    pub(crate) fn evict_at_home(&mut self, home: AccountId, need: Need) -> bool {
+    pub fn evict_at_home(&mut self, home: AccountId, need: Need) -> bool {
         match home {
             OWNER => (self.givers(|account| account.budget.is_none()))
                 .any(|account| self.evict_one(groups_of(account), need)),
@@ -111,12 +111,12 @@ impl KeyIndex {
     }
 
     /// The key that goes next for lack of room on the disk.
-    pub(crate) fn next_disk_victim(&mut self, need: Need) -> Option<Slot> {
+    pub fn next_disk_victim(&mut self, need: Need) -> Option<Slot> {
         self.givers(Account::uses_disk).find_map(|id| self.next_victim(groups_of(id), need))
     }
 
     /// Returns whether there was a key to evict. The groups are one namespace, or an account's.
-    pub(super) fn evict_one(&mut self, groups: Groups, need: Need) -> bool {
+    pub(crate) fn evict_one(&mut self, groups: Groups, need: Need) -> bool {
         let mut evictable = self.evictable.range(slots_of(groups)).map(|(key, _)| key.1);
         evictable
             .find(|&slot| !need.spares(slot))
@@ -162,7 +162,7 @@ impl KeyIndex {
     /// Marks the policy's victim as evictable. Evicting a value on a device frees nothing until its
     /// segment is reclaimed, so it is served until then, and any use readmits it. That keeps the
     /// devices full of values while reclaiming moves few. Any other victim is evicted at once.
-    pub(crate) fn make_evictable(&mut self, slot: Slot) {
+    pub fn make_evictable(&mut self, slot: Slot) {
         let entry = &self.table[slot];
         if !self.placements.is_on_raw_device(slot) || entry.is(Flag::Orphan) {
             return self.evict(slot);
@@ -173,37 +173,37 @@ impl KeyIndex {
         [Flag::Held, Flag::SetAside].into_iter().for_each(|flag| self.table[slot].set(flag, false));
     }
 
-    pub(crate) fn has_evictable_keys(&self) -> bool {
+    pub fn has_evictable_keys(&self) -> bool {
         !self.evictable.is_empty()
     }
 
-    pub(crate) fn is_evictable(&self, slot: Slot) -> bool {
+    pub fn is_evictable(&self, slot: Slot) -> bool {
         self.evictable.contains_key(&(self.table[slot].namespace, slot))
     }
 
     /// Clears the key's evictable mark. If it had one, returns its parent's fingerprint, and the
     /// caller updates the policy.
-    pub(super) fn end_evictable(&mut self, slot: Slot) -> Option<Option<u64>> {
+    pub(crate) fn end_evictable(&mut self, slot: Slot) -> Option<Option<u64>> {
         let parent = self.evictable.remove(&(self.table[slot].namespace, slot))?;
         self.placements.set_evictable(slot, false);
         Some(parent)
     }
 
     /// Returns whether the key was evictable. To the policy it is a key that returns.
-    pub(super) fn readmit(&mut self, slot: Slot) -> bool {
+    pub(crate) fn readmit(&mut self, slot: Slot) -> bool {
         if self.evictable.is_empty() || self.policy.has(slot) {
             return false;
         }
         self.end_evictable(slot).map(|parent| self.enter_policy(slot, parent)).is_some()
     }
 
-    pub(super) fn parent_fingerprint(&self, slot: Slot) -> Option<u64> {
+    pub(crate) fn parent_fingerprint(&self, slot: Slot) -> Option<u64> {
         let parent = self.policy.has(slot).then(|| self.policy.parent(slot)).flatten();
         parent.map(|parent| self.table.fingerprint_of(parent))
     }
 
     /// Enters the key in the policy, under the key whose fingerprint is `parent` if that is there.
-    pub(super) fn enter_policy(&mut self, slot: Slot, parent: Option<u64>) {
+    pub(crate) fn enter_policy(&mut self, slot: Slot, parent: Option<u64>) {
         let namespace = self.table[slot].namespace;
         let parent = parent.and_then(|parent| self.table.find_by_fingerprint(parent, |_| true));
         let parent =
@@ -212,14 +212,14 @@ impl KeyIndex {
     }
 
     /// Removes all of a file's blocks, and returns their bytes.
-    pub(crate) fn remove_file(&mut self, id: ObjectId) -> u64 {
+    pub fn remove_file(&mut self, id: ObjectId) -> u64 {
         let (slots, cached_bytes) = (self.blocks.slots_of(id), self.blocks.cached_bytes(id));
         slots.into_iter().for_each(|slot| self.remove(slot));
         cached_bytes
     }
 
     /// Returns whether there was a file that `load` may evict.
-    pub(crate) fn evict_file(&mut self, load: Option<LoadId>) -> bool {
+    pub fn evict_file(&mut self, load: Option<LoadId>) -> bool {
         self.blocks.victim(load).map(|id| self.remove_file(id)).is_some()
     }
 

@@ -1,10 +1,10 @@
-//! The index: every key, and whether its value is in memory, on the disk or both.
+//! The index of one node's KV: every key, and whether its value is in memory, on the disk or both.
 //!
 //! [`KeyIndex`] is behind one lock, and no I/O happens under that. A key has a *slot*, a dense
 //! number that it keeps until it goes, and all the index's parts go by slot: the [`KeyTable`] that
 //! finds it, the [`Policy`] that says when it is evicted, its pins, its expiry and its version. The
 //! slot is also its item in the store's [`Placements`], so the index says *that* a value is written
-//! or given up and never *where*. Segments are the business of [`crate::disk`].
+//! or given up and never *where*. Segments are the business of the writer, in `tierio-kv`.
 //!
 //! The parts know nothing of one another. This type keeps them in step, and its fields are private
 //! so that every change goes through it. Start with [`KeyIndex::set_value`] and `unlink`, which
@@ -19,7 +19,9 @@ mod expiry;
 mod files;
 mod handover;
 mod keys;
+mod losses;
 mod memory;
+mod mounts;
 mod namespaces;
 mod orphans;
 mod pins;
@@ -29,6 +31,7 @@ mod retention;
 mod stashed;
 mod table;
 mod versions;
+mod watches;
 mod write_back;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -40,8 +43,6 @@ use tierio_policy::{Group, Policy, Slot};
 use tierio_store::placements::{Placement, Placements};
 use tierio_types::version::KvVersion;
 
-use crate::mounts::MountedNamespaces;
-use crate::watches::LossWatches;
 pub use accounts::charge;
 pub use accounts::{AccountId, Budget, MAX_TENANTS, OWNER};
 pub use admission::Parent;
@@ -50,8 +51,11 @@ pub use blocks::{BLOCKS, BlockIndex, key_of_block};
 pub use entry::{Flag, KeyEntry, Now};
 use expiry::Expiry;
 pub use handover::SavedKeys;
-pub use memory::Lack;
+pub use losses::Losses;
 use memory::PendingLoad;
+pub use memory::{Lack, Loaded, Loading};
+use mounts::MountedNamespaces;
+pub use mounts::ValueStamp;
 pub use namespaces::too_many_namespaces;
 use orphans::Orphans;
 pub use pins::OwnPins;
@@ -64,6 +68,12 @@ pub use stashed::{IndexGuard, SharedIndex, StashedKey, WrittenKeys};
 use table::KeyTable;
 use versions::Versions;
 pub use versions::{ValueInfo, VersionedValue};
+pub use watches::LossWatch;
+use watches::LossWatches;
+pub use write_back::KeyLabel;
+
+/// Bounds the time under the index's lock, whatever the size of a batch.
+pub const KEYS_PER_STEP: usize = 1024;
 
 pub struct KeyIndex {
     table: KeyTable,
@@ -106,7 +116,7 @@ impl Index<Slot> for KeyIndex {
 }
 
 impl KeyIndex {
-    pub(crate) fn new(heap: Arc<Heap>) -> Self {
+    pub fn new(heap: Arc<Heap>) -> Self {
         Self {
             table: KeyTable::default(),
             policy: Policy::default(),
@@ -145,28 +155,24 @@ impl KeyIndex {
         &mut self.versions
     }
 
-    pub(crate) fn evictions(&self) -> u64 {
+    pub fn evictions(&self) -> u64 {
         self.evictions
     }
 
-    pub(crate) fn expirations(&self) -> u64 {
+    pub fn expirations(&self) -> u64 {
         self.expirations
     }
 
-    pub(crate) fn blocks(&self) -> &BlockIndex {
+    pub fn blocks(&self) -> &BlockIndex {
         &self.blocks
     }
 
-    pub(crate) fn blocks_mut(&mut self) -> &mut BlockIndex {
+    pub fn blocks_mut(&mut self) -> &mut BlockIndex {
         &mut self.blocks
     }
 
-    pub(crate) fn expiry_mut(&mut self) -> &mut Expiry {
+    pub fn expiry_mut(&mut self) -> &mut Expiry {
         &mut self.expiry
-    }
-
-    pub(crate) fn watches_mut(&mut self) -> &mut LossWatches {
-        &mut self.watches
     }
 
     /// What the keys are charged, which falls as they go, though their slots are kept for reuse.
@@ -175,7 +181,7 @@ impl KeyIndex {
     }
 
     /// The memory that the index itself takes.
-    pub(crate) fn memory_bytes(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         self.bytes_beside_policy() + self.policy.memory_bytes()
     }
 
@@ -185,7 +191,7 @@ impl KeyIndex {
     }
 
     /// The bytes of the values, without those of blocks.
-    pub(crate) fn value_bytes(&self) -> usize {
+    pub fn value_bytes(&self) -> usize {
         self.entry_bytes - self.blocks.bytes()
     }
 
@@ -328,7 +334,7 @@ impl KeyIndex {
     }
 
     /// Removes a key whose device has left. It counts as unchanged, and returns with the device.
-    pub(crate) fn remove_until_return(&mut self, slot: Slot) {
+    pub fn remove_until_return(&mut self, slot: Slot) {
         self.unlink(slot);
         if self.policy.has(slot) {
             self.policy.remove(slot);
@@ -336,7 +342,7 @@ impl KeyIndex {
     }
 
     /// Removes a key for lack of room. Unlike a deleted key, the policy remembers it.
-    pub(crate) fn evict(&mut self, slot: Slot) {
+    pub fn evict(&mut self, slot: Slot) {
         if self.table[slot].is_block() {
             return self.remove(slot);
         }
@@ -357,7 +363,7 @@ impl KeyIndex {
         self.expirations += 1;
     }
 
-    pub(crate) fn expire_among(&mut self, slots: Range<Slot>, now: Now) {
+    pub fn expire_among(&mut self, slots: Range<Slot>, now: Now) {
         for slot in slots.start..slots.end.min(self.table.end()) {
             match self.table[slot].expires_at_ms() {
                 Some(at_ms) if at_ms <= now.epoch_ms => self.expire(slot),
