@@ -9,7 +9,7 @@
 //! have, since whoever can create a pod writes an inline volume, and the node runs as root. `publisher`
 //! makes and removes the bind mounts.
 //!
-//! Start with [`Policy::admit`], and go on with [`Publisher::publish`].
+//! Start with [`VolumePolicy::admit`], and go on with [`Publisher::publish`].
 
 mod locks;
 mod messages;
@@ -25,15 +25,15 @@ use tierio_local::report::Stats;
 use tierio_local::wire::MountRequest;
 use tierio_local::wire::tenant::TenantRequest;
 
-pub use policy::{Policy, TenantBudget};
+pub use policy::{TenantBudget, VolumePolicy};
 pub use publisher::Publisher;
-pub use service::Service;
+pub use service::CsiService;
 pub use variables::AllowedServers;
 
 type Strings = BTreeMap<String, String>;
 
 /// The node on this machine. Each call blocks.
-pub trait Node: Send + Sync {
+pub trait LocalNode: Send + Sync {
     /// Reads mount settings by their names, as the command line does. It asks the node nothing.
     fn mount_request(&self, origin: &str, settings: &Strings) -> Result<MountRequest>;
 

@@ -65,13 +65,13 @@ pub struct PublishRequest {
 pub struct Capability {
     /// This is absent if a block device is asked for.
     #[prost(message, optional, tag = "2")]
-    pub file_system: Option<FileSystem>,
+    pub file_system: Option<MountVolume>,
     #[prost(message, optional, tag = "3")]
     pub access: Option<AccessMode>,
 }
 
 #[derive(Message)]
-pub struct FileSystem {
+pub struct MountVolume {
     #[prost(string, repeated, tag = "2")]
     pub mount_options: Vec<String>,
 }

@@ -10,7 +10,7 @@ use tierio_local::wire::MountRequest;
 use tierio_local::wire::tenant::is_tenant_name;
 use tierio_origin::{Address, Environment};
 
-use crate::{AllowedServers, Node, Strings};
+use crate::{AllowedServers, LocalNode, Strings};
 
 /// The kubelet sets the attributes that begin with this, over any that the pod has given.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
@@ -23,7 +23,7 @@ pub struct TenantBudget {
     pub disk_bytes: u64,
 }
 
-pub struct Policy {
+pub struct VolumePolicy {
     pub servers: AllowedServers,
     /// The tenants that there may be, by name, where `*` stands for all others.
     pub tenants: BTreeMap<String, TenantBudget>,
@@ -31,7 +31,7 @@ pub struct Policy {
     pub node_variables: Strings,
 }
 
-pub enum Volume {
+pub enum PodVolume {
     Origin(Box<OriginVolume>),
     Tenant { name: String, budget: TenantBudget },
 }
@@ -44,13 +44,13 @@ pub struct OriginVolume {
     pub follows_branch: bool,
 }
 
-impl Policy {
+impl VolumePolicy {
     pub fn admit(
         &self,
-        node: &dyn Node,
+        node: &dyn LocalNode,
         attributes: &Strings,
         secrets: &Strings,
-    ) -> Result<Volume> {
+    ) -> Result<PodVolume> {
         let of_kubelet = |name| attributes.get(&format!("{KUBELET_PREFIX}{name}"));
         let namespace = of_kubelet("pod.namespace").filter(|name| is_tenant_name(name));
         let namespace = namespace
@@ -89,7 +89,7 @@ impl Policy {
         // Nothing would bound what pods keep in the node's cache directory.
         let request =
             MountRequest { keeps_own_files: false, ..node.mount_request(origin, &settings)? };
-        Ok(Volume::Origin(Box::new(OriginVolume {
+        Ok(PodVolume::Origin(Box::new(OriginVolume {
             namespace: namespace.clone(),
             request: MountRequest { environment, scope: Some(namespace.clone()), ..request },
             follows_branch: address.is_some_and(|it| it.follows_branch()),
@@ -101,7 +101,7 @@ impl Policy {
         namespace: &str,
         mut settings: Strings,
         is_persistent: bool,
-    ) -> Result<Volume> {
+    ) -> Result<PodVolume> {
         let name = settings.remove("tenant").unwrap_or(namespace.into());
         if let Some(other) = settings.keys().next() {
             bail!("the volume has the attribute {other:?} but no origin");
@@ -113,7 +113,7 @@ impl Policy {
         );
         let budget = self.tenants.get(&name).or(self.tenants.get(ANY_TENANT));
         let unlisted = || format!("{name} has no budget; the administrator can add it to tenants");
-        Ok(Volume::Tenant { budget: *budget.with_context(unlisted)?, name })
+        Ok(PodVolume::Tenant { budget: *budget.with_context(unlisted)?, name })
     }
 
     /// Takes the attributes that concern credentials out of `settings`, and gives the mount's

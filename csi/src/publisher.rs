@@ -22,8 +22,8 @@ use tonic::Status;
 
 use crate::locks::{NamedGuard, NamedLocks};
 use crate::messages::{PublishRequest, UnpublishRequest};
-use crate::policy::{OriginVolume, Volume};
-use crate::{Node, Policy, TenantBudget};
+use crate::policy::{OriginVolume, PodVolume};
+use crate::{LocalNode, TenantBudget, VolumePolicy};
 
 const SOCKET_NAME: &str = "tierio.sock";
 /// After this long the kubelet is told what is being waited for, and calls again.
@@ -31,8 +31,8 @@ const UPLOADS_AWAITED_FOR: Duration = Duration::from_secs(10);
 const UPLOADS_LOOKED_AT_EVERY: Duration = Duration::from_millis(200);
 
 pub struct Publisher {
-    node: Arc<dyn Node>,
-    policy: Policy,
+    node: Arc<dyn LocalNode>,
+    policy: VolumePolicy,
     /// A mount is here as `FAMILY.SETTINGS`, where a family is one namespace's mounts of one origin.
     mounts_dir: PathBuf,
     tenants_dir: PathBuf,
@@ -93,7 +93,11 @@ fn users_of(mountpoint: &Path, all: &[Mounted]) -> Vec<PathBuf> {
 
 impl Publisher {
     /// The node must see `state_dir` at the same path, and mounts there must propagate both ways.
-    pub fn new(node: Arc<dyn Node>, policy: Policy, state_dir: &Path) -> io::Result<Self> {
+    pub fn new(
+        node: Arc<dyn LocalNode>,
+        policy: VolumePolicy,
+        state_dir: &Path,
+    ) -> io::Result<Self> {
         // Everything in these is open to all users, so only a bind mount may lead there.
         let private = |name| {
             let path = state_dir.join(name);
@@ -137,12 +141,12 @@ impl Publisher {
             (_, Some(present)) if present.is_writable && is_read_only => {
                 return Err(Status::already_exists("the volume is published there as writable"));
             }
-            (Ok(Volume::Tenant { name, budget }), _) => {
+            (Ok(PodVolume::Tenant { name, budget }), _) => {
                 let directory = self.serve_tenant(&name, budget).map_err(unavailable)?;
                 if present.is_some() { Ok(()) } else { bind(&directory, &target, false) }
             }
             (_, Some(_)) => Ok(()),
-            (Ok(Volume::Origin(volume)), None) => {
+            (Ok(PodVolume::Origin(volume)), None) => {
                 self.publish_origin(*volume, &target, is_read_only)
             }
             (Err(error), None) => return Err(invalid(&format!("{error:#}"))),

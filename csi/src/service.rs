@@ -15,21 +15,21 @@ use tonic::Status;
 use tonic_prost::ProstCodec;
 
 use crate::messages::{NodeInfo, PluginInfo, ProbeAnswer, RegistrationInfo, RegistrationStatus};
-use crate::{Node, Publisher};
+use crate::{LocalNode, Publisher};
 
 const DRIVER_NAME: &str = "tierio";
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 type Answer = hyper::Response<tonic::body::Body>;
 
-pub struct Service {
-    pub node: Arc<dyn Node>,
+pub struct CsiService {
+    pub node: Arc<dyn LocalNode>,
     /// The name by which Kubernetes knows this machine.
     pub node_id: String,
     pub publisher: Publisher,
 }
 
-impl Service {
+impl CsiService {
     /// Serves until `stop`. The socket is then removed, by which the kubelet sees the driver go.
     pub async fn run(self, socket: &Path, stop: impl Future) -> Result<()> {
         // A driver that was killed has left its socket.

@@ -29,7 +29,7 @@ pub struct KernelTerms {
 
 /// What a successor needs to know of a mount, beside its device.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Attachment {
+pub struct KernelAttachment {
     pub(crate) terms: KernelTerms,
     /// The mount's device number, which tells it from a later mount at the same path.
     pub(crate) number: Option<DeviceNumber>,

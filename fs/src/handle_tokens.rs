@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tierio_files::Lendable;
 use tierio_io::stash::{Stash, StashEntry, Stashed};
 use tierio_local::socket::handle_token::{HandleToken, NodeIdentity, SHOW_HANDLE_TOKEN};
-use tierio_local::wire::direct::OpenFile;
+use tierio_local::wire::direct::MountedFile;
 
 /// Handles are numbered in order, so a tenant could guess those of others. It cannot guess a hash
 /// with this key.
@@ -44,7 +44,7 @@ impl HandleTokens {
         if command != SHOW_HANDLE_TOKEN {
             return reply.error(Errno::ENOTTY);
         }
-        let file = OpenFile { mount: self.mount, handle, proof: self.proof_of(handle) };
+        let file = MountedFile { mount: self.mount, handle, proof: self.proof_of(handle) };
         reply.ioctl(0, &HandleToken { node: self.node.clone(), file }.encode());
     }
 }

@@ -34,8 +34,8 @@ pub mod signal_masks;
 mod stand_in;
 mod writable;
 
-pub use connection::{Attachment, KernelTerms};
-pub use probe::{Probed, probe};
+pub use connection::{KernelAttachment, KernelTerms};
+pub use probe::{KernelSupport, probe};
 pub use read_only::REMOVED_FOLDER;
 pub use session::{FileSystem, Mount, MountSource};
 pub use stand_in::StandIn;

@@ -24,14 +24,14 @@ impl Filesystem for Empty {
     }
 }
 
-pub struct Probed {
+pub struct KernelSupport {
     /// Whether the kernel accepts the file for passthrough. It is `Unsupported` if it has none.
     pub passthrough: io::Result<()>,
     pub terms: KernelTerms,
 }
 
 /// Fails if nothing can be mounted.
-pub fn probe(empty_directory: &Path, backing: &File) -> io::Result<Probed> {
+pub fn probe(empty_directory: &Path, backing: &File) -> io::Result<KernelSupport> {
     let ((offer, offered), mut config) = (channel(), Config::default());
     config.mount_options.push(mountpoint::subtype());
     let (_mounted, device) = connection::mount(Empty(offer), empty_directory, &config)?;
@@ -40,5 +40,5 @@ pub fn probe(empty_directory: &Path, backing: &File) -> io::Result<Probed> {
         true => BackingId::create_raw(device, backing).map(drop),
         false => Err(io::ErrorKind::Unsupported.into()),
     };
-    Ok(Probed { passthrough, terms })
+    Ok(KernelSupport { passthrough, terms })
 }

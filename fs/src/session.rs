@@ -12,13 +12,13 @@ use tierio_io::stash::Stash;
 use tierio_local::report::{MountStats, OriginStats};
 use tierio_local::socket::handle_token::NodeIdentity;
 use tierio_local::wire::MountRequest;
-use tierio_local::wire::direct::OpenFile;
+use tierio_local::wire::direct::MountedFile;
 use tierio_types::error::Error;
 use tierio_writes::{InheritedBytes, KvFiles, OriginFiles, Store};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use crate::connection::{self, Attachment};
+use crate::connection::{self, KernelAttachment};
 use crate::counters::MountCounters;
 use crate::handle_tokens::HandleTokens;
 use crate::serving::Server;
@@ -81,7 +81,7 @@ pub struct Mount {
     pub mountpoint: PathBuf,
     pub files: Arc<MountSource>,
     device: Arc<OwnedFd>,
-    pub attachment: Attachment,
+    pub attachment: KernelAttachment,
     _own: Option<OwnMount>,
     state: MountState,
     server: Arc<Server>,
@@ -147,7 +147,7 @@ impl Mount {
         file_system: FileSystem,
         mountpoint: &Path,
         allow_other: bool,
-        inherited: Option<(OwnedFd, Attachment)>,
+        inherited: Option<(OwnedFd, KernelAttachment)>,
     ) -> io::Result<Self> {
         let (config, server) = (file_system.config(allow_other), file_system.server.clone());
         match &file_system.state {
@@ -168,7 +168,7 @@ impl Mount {
         FileSystem { files, state, server }: FileSystem,
         mountpoint: &Path,
         config: &Config,
-        inherited: Option<(OwnedFd, Attachment)>,
+        inherited: Option<(OwnedFd, KernelAttachment)>,
     ) -> io::Result<Self> {
         let (session, device, attachment) = match inherited {
             Some((device, known)) => {
@@ -178,7 +178,7 @@ impl Mount {
                 let (session, device) = connection::mount(requests, mountpoint, config)?;
                 let terms = *server.terms.get().ok_or(io::ErrorKind::NotConnected)?;
                 let number = mountpoint::find(mountpoint).map(|mounted| mounted.device);
-                (session, device, Attachment { terms, number })
+                (session, device, KernelAttachment { terms, number })
             }
         };
         if !attachment.terms.can_resend() {
@@ -267,7 +267,7 @@ impl Mount {
 
     /// Returns the object or value behind a token's handle, if a client can read its bytes
     /// directly.
-    pub fn lendable(&self, OpenFile { handle, proof, .. }: OpenFile) -> Option<Lendable> {
+    pub fn lendable(&self, MountedFile { handle, proof, .. }: MountedFile) -> Option<Lendable> {
         (proof == self.server.handle_tokens.proof_of(handle)).then_some(())?;
         match &self.state {
             MountState::ReadOnly(state) => state.lendable(FileHandle(handle)),

@@ -20,7 +20,7 @@ pub type Ticket = u64;
 
 type QueuedCall<T> = Box<dyn FnOnce() -> T + Send>;
 
-struct CallTable<T> {
+struct QueuedCalls<T> {
     last_ticket: Ticket,
     /// The calls that have not started, each with whether it must wait for all before it.
     waiting: VecDeque<(Ticket, bool, QueuedCall<T>)>,
@@ -30,7 +30,7 @@ struct CallTable<T> {
 }
 
 struct QueueState<T> {
-    calls: Mutex<CallTable<T>>,
+    calls: Mutex<QueuedCalls<T>>,
     submitted: Condvar,
     finished: Condvar,
     /// This is readable exactly while there are finished calls. It is only touched under their
@@ -69,7 +69,7 @@ impl<T: Send + 'static> Queue<T> {
     fn start(threads: usize) -> io::Result<Self> {
         let (waiting, unfinished, finished) = Default::default();
         let shared = Arc::new(QueueState {
-            calls: Mutex::new(CallTable {
+            calls: Mutex::new(QueuedCalls {
                 last_ticket: 0,
                 waiting,
                 unfinished,
@@ -148,12 +148,13 @@ impl<T: Send + 'static> Queue<T> {
 impl<T> QueueState<T> {
     fn work(&self) {
         loop {
-            let idle = |calls: &mut CallTable<T>| calls.waiting.is_empty() && !calls.is_closed;
+            let idle = |calls: &mut QueuedCalls<T>| calls.waiting.is_empty() && !calls.is_closed;
             let calls = self.submitted.wait_while(lock(&self.calls), idle);
             let next = calls.unwrap_or_else(PoisonError::into_inner).waiting.pop_front();
             let Some((ticket, is_after_all, call)) = next else { return };
             if is_after_all {
-                let is_early = |calls: &mut CallTable<T>| calls.unfinished.first() != Some(&ticket);
+                let is_early =
+                    |calls: &mut QueuedCalls<T>| calls.unfinished.first() != Some(&ticket);
                 drop(self.finished.wait_while(lock(&self.calls), is_early));
             }
             let result = catch_unwind(AssertUnwindSafe(call));

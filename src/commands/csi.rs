@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use tierio_csi::{AllowedServers, Node, Policy, Publisher, Service, TenantBudget};
+use tierio_csi::{AllowedServers, CsiService, LocalNode, Publisher, TenantBudget, VolumePolicy};
 use tierio_local::report::Stats;
 use tierio_local::wire::tenant::TenantRequest;
 use tierio_local::wire::{MountRequest, Request, Response};
@@ -36,7 +36,7 @@ pub fn run(sources: &Sources, cache_dir: PathBuf, args: &CsiArgs) -> Result<()> 
     let mut node_variables = Environment::of_this_process().0;
     node_variables.retain(|name, _| Environment::configures_origins(name));
     let tenants = args.tenant.iter().map(|text| values::read("--tenant", text, tenant_budget));
-    let policy = Policy {
+    let policy = VolumePolicy {
         servers: AllowedServers::parse(&args.allow_server).context("--allow-server")?,
         tenants: tenants.collect::<Result<_>>()?,
         node_variables,
@@ -49,7 +49,7 @@ pub fn run(sources: &Sources, cache_dir: PathBuf, args: &CsiArgs) -> Result<()> 
     if args.upgrade_node {
         std::thread::spawn(move || keep_node_upgraded(&cache_dir));
     }
-    let service = Service { node, node_id: args.node_id.clone(), publisher };
+    let service = CsiService { node, node_id: args.node_id.clone(), publisher };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         service.run(&args.kubelet_dir.join(SOCKET), StopSignals::listen()?.received()).await
@@ -102,7 +102,7 @@ fn runs_this_program(cache_dir: &Path) -> Result<bool> {
     Ok(hash(&stats::fetch(cache_dir)?.node.pid.to_string())? == hash("self")?)
 }
 
-impl Node for RunningNode {
+impl LocalNode for RunningNode {
     fn mount_request(
         &self,
         origin: &str,

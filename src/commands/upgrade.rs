@@ -11,7 +11,7 @@ use tierio_reports::text::print;
 
 use super::backoff::Backoff;
 use super::{NodeEnded, no_node};
-use crate::supervisor::channel::{Channel, UpgradeStep};
+use crate::supervisor::channel::{SupervisorChannel, UpgradeStep};
 
 pub fn run(cache_dir: &Path) -> Result<()> {
     let pid = hand_over(cache_dir)?;
@@ -30,12 +30,12 @@ pub fn hand_over(cache_dir: &Path) -> Result<u32> {
 }
 
 /// Retries, since the process that is to pass the connection on may be ending for another upgrade.
-fn reach_supervisor(cache_dir: &Path) -> Result<Channel> {
+fn reach_supervisor(cache_dir: &Path) -> Result<SupervisorChannel> {
     let (directory, mut backoff) = (cache_dir.display(), Backoff::default());
     loop {
         let connected = connect_to_supervisor(cache_dir)
             .with_context(|| format!("cannot use the node in {directory}"))?;
-        let supervisor = Channel(connected.ok_or_else(|| no_node(cache_dir))?);
+        let supervisor = SupervisorChannel(connected.ok_or_else(|| no_node(cache_dir))?);
         match supervisor.receive() {
             Ok((UpgradeStep::Ready, _)) => return Ok(supervisor),
             Ok((UpgradeStep::Done(Err(cause)), _)) => bail!(cause),

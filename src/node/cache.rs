@@ -15,7 +15,7 @@ use tierio_io::arena::Arena;
 use tierio_io::disk::DiskIo;
 use tierio_io::stash::Stash;
 use tierio_io::to_usize;
-use tierio_kv::handover::{self, Inheritance};
+use tierio_kv::handover::{self, KvInheritance};
 use tierio_kv::{DeviceSettings, RecoveredKv};
 use tierio_pool::{Pool, PoolService, PoolSettings, ReplicatedKv};
 use tierio_store::health::Health;
@@ -44,7 +44,7 @@ pub struct Cache {
     pub kv: Arc<ReplicatedKv>,
     pub writes: Arc<WriteArea>,
     pub loans: Loans,
-    inheritance: Inheritance,
+    inheritance: KvInheritance,
     pool_service: Option<Arc<PoolService>>,
     settings: CacheSettings,
 }
@@ -66,7 +66,7 @@ impl Cache {
             (Arc::new(Memory::new(arena)), nics)
         };
         let memory_bytes = to_usize(settings.memory_bytes);
-        let mut inheritance = Inheritance::new(stash.clone());
+        let mut inheritance = KvInheritance::new(stash.clone());
         let (memory, nics) =
             inheritance.open_memory(handed_over, old_heaps, memory_bytes, set_up)?;
         let health = Arc::new(Health::default());

@@ -9,17 +9,17 @@ use tierio_local::socket::Connection;
 use tierio_local::wire::Response;
 use tierio_local::wire::devices::Wanted;
 
-use super::Node;
+use super::ServingNode;
 use super::requests::{PROGRESS_EVERY, while_connected};
 
-pub async fn add(node: &Node, device: Wanted, wipe: bool) -> Result<Response> {
+pub async fn add(node: &ServingNode, device: Wanted, wipe: bool) -> Result<Response> {
     ensure!(node.takes_users(), "the node is ending; start one with `tierio serve`");
     let (class, capacity_bytes) = node.cache.kv.local.disk_tier.add_device(device, wipe).await?;
     Ok(Response::DeviceAdded { class, capacity_bytes })
 }
 
 pub async fn drain(
-    node: &Node,
+    node: &ServingNode,
     name: &OsStr,
     path: &Path,
     connection: &mut Connection,

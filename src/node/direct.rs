@@ -11,13 +11,13 @@ use tierio_io::disk::reopen_read_only;
 use tierio_io::on_thread;
 use tierio_local::report::{DirectStats, DirectTraffic};
 use tierio_local::socket::Connection;
-use tierio_local::wire::direct::{DirectRequest, DirectResponse, OpenFile, Place, Target};
+use tierio_local::wire::direct::{DirectRequest, DirectResponse, MountedFile, Place, Target};
 use tierio_local::wire::kv::{KvResponse, Refusal};
 use tierio_local::wire::tenant::stored_name;
 use tierio_pool::{ClientBuffers, RegisteredBuffer};
 use tierio_types::error::Error;
 
-use super::Node;
+use super::ServingNode;
 use super::sessions::with_heartbeat;
 use super::tenants::Tenant;
 
@@ -40,7 +40,7 @@ pub struct DirectSession {
 }
 
 impl DirectSession {
-    pub fn new(node: &Node, tenant: Option<&Tenant>, connection: &Connection) -> Self {
+    pub fn new(node: &ServingNode, tenant: Option<&Tenant>, connection: &Connection) -> Self {
         let owners = [0, rustix::process::geteuid().as_raw()];
         let borrower = tenant.map(|tenant| TenantBorrower {
             kv: node.cache.kv.local.clone(),
@@ -55,7 +55,7 @@ impl DirectSession {
         }
     }
 
-    async fn register(&mut self, node: &Node, memory: Option<OwnedFd>) -> Answer {
+    async fn register(&mut self, node: &ServingNode, memory: Option<OwnedFd>) -> Answer {
         let refusal = |cause: &str| Refusal::Invalid(cause.into());
         let pool = node.cache.kv.pool().ok_or_else(|| refusal("the node has no pool"))?;
         let memory = memory.ok_or_else(|| refusal("the buffer's descriptor did not arrive"))?;
@@ -66,7 +66,7 @@ impl DirectSession {
     }
 }
 
-pub fn stats(node: &Node) -> DirectStats {
+pub fn stats(node: &ServingNode) -> DirectStats {
     let (buffers, buffer_bytes) = node.direct.buffers.totals();
     let relayed_bytes = node.cache.pool().map_or(0, |pool| pool.endpoint().relayed_bytes());
     DirectStats { traffic: *node.direct.traffic.lock(), relayed_bytes, buffers, buffer_bytes }
@@ -74,7 +74,7 @@ pub fn stats(node: &Node) -> DirectStats {
 
 /// Gives `None` if nothing more is to be sent.
 pub async fn answer(
-    node: &Node,
+    node: &ServingNode,
     session: &mut DirectSession,
     request: DirectRequest,
     connection: &mut Connection,
@@ -135,7 +135,7 @@ pub async fn answer(
 
 /// Returns once nothing more can arrive in the targets.
 async fn read_from_pool(
-    node: &Node,
+    node: &ServingNode,
     file: Lendable,
     blocks: Vec<(usize, Target)>,
 ) -> tierio_types::error::Result<DirectResponse> {
@@ -152,8 +152,8 @@ async fn read_from_pool(
 }
 
 async fn on_file<F>(
-    node: &Node,
-    file: OpenFile,
+    node: &ServingNode,
+    file: MountedFile,
     size: u64,
     work: impl FnOnce(Lendable) -> F,
 ) -> Answer
@@ -172,7 +172,7 @@ where
     }
 }
 
-async fn find(node: &Node, file: OpenFile) -> Option<(Arc<Mount>, Lendable)> {
+async fn find(node: &ServingNode, file: MountedFile) -> Option<(Arc<Mount>, Lendable)> {
     let mount = node.mounts().into_iter().find(|mount| mount.id() == file.mount)?;
     let content = mount.lendable(file)?;
     Some((mount, content))

@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use super::mounts::Mounts;
-use super::{Node, Started};
+use super::{ServingNode, Started};
 
 /// How long a new node waits for its first mount, in case the command that started it dies.
 const FIRST_MOUNT_WITHIN: Duration = Duration::from_secs(10);
@@ -46,7 +46,7 @@ impl Users {
 }
 
 /// Counts one SDK session, and so keeps the node from ending by itself.
-pub struct SessionUser(Arc<Node>);
+pub struct SessionUser(Arc<ServingNode>);
 
 impl Drop for SessionUser {
     fn drop(&mut self) {
@@ -57,7 +57,7 @@ impl Drop for SessionUser {
 
 /// A node inside a command. Dropping it waits for the requests that it has taken from other
 /// commands.
-pub struct EmbeddedNode(Arc<Node>, Handle);
+pub struct EmbeddedNode(Arc<ServingNode>, Handle);
 
 impl Drop for EmbeddedNode {
     fn drop(&mut self) {
@@ -77,7 +77,7 @@ impl Started {
     }
 }
 
-impl Node {
+impl ServingNode {
     /// Whether the command that this node runs inside is done, so that its process may end at any
     /// moment. Call it while holding a token of `answers_owed`.
     pub fn has_stood_down(&self) -> bool {

@@ -61,10 +61,10 @@ pub struct Loans {
 }
 
 impl Loans {
-    pub fn borrower(&self) -> Borrower<'_> {
+    pub fn borrower(&self) -> BorrowingSession<'_> {
         // A token of its own, since each poll takes that token's lock.
         let handover = self.handover.child_token();
-        Borrower { loans: self, handover, _counted: self.borrowers.token() }
+        BorrowingSession { loans: self, handover, _counted: self.borrowers.token() }
     }
 
     /// Stops every session, and gives the loans that are still open.
@@ -77,13 +77,13 @@ impl Loans {
 }
 
 /// A session that a handover has to hear from.
-pub struct Borrower<'a> {
+pub struct BorrowingSession<'a> {
     loans: &'a Loans,
     handover: CancellationToken,
     _counted: TaskTrackerToken,
 }
 
-impl Borrower<'_> {
+impl BorrowingSession<'_> {
     pub async fn until_handover(&self) {
         self.handover.cancelled().await;
     }

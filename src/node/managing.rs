@@ -10,15 +10,15 @@ use tierio_fs::{MountSource, mountpoint};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{Action, ManageRequest, MemberFailure, Response};
 use tierio_origin::Address;
-use tierio_pool::{Follower, MemberProgress, Order};
+use tierio_pool::{FleetOrder, Follower, MemberProgress};
 use tierio_types::error::Error;
 
-use super::Node;
+use super::ServingNode;
 use super::requests::{PROGRESS_EVERY, while_connected};
 
 /// Finds the files that a request is about.
 struct Selecting<'a> {
-    node: &'a Node,
+    node: &'a ServingNode,
     request: &'a ManageRequest,
     selection: Selection,
     /// The names under which other members may have versions that this node has not.
@@ -28,7 +28,7 @@ struct Selecting<'a> {
 }
 
 pub async fn manage(
-    node: &Arc<Node>,
+    node: &Arc<ServingNode>,
     request: &ManageRequest,
     connection: &mut Connection,
 ) -> Result<Response> {
@@ -69,8 +69,14 @@ pub async fn manage(
         false => Vec::new(),
     };
     let (patterns, objects) = (request.patterns.clone(), selection.objects());
-    let order =
-        Order { action, patterns, names, objects, revisions: selection.revisions.clone(), notes };
+    let order = FleetOrder {
+        action,
+        patterns,
+        names,
+        objects,
+        revisions: selection.revisions.clone(),
+        notes,
+    };
     let work = async {
         let tally = match action {
             Action::Warm => selection.warm().await,

@@ -14,7 +14,7 @@ use tierio_reports::metrics;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
 
-use super::{Node, PAUSE_AFTER_FAILED_ACCEPT};
+use super::{PAUSE_AFTER_FAILED_ACCEPT, ServingNode};
 use crate::settings::MetricsSettings;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -44,7 +44,7 @@ impl MetricsServer {
         Ok(Self { address, listener, key, started: SystemTime::now(), scraping: Mutex::default() })
     }
 
-    pub(super) async fn run(self: Arc<Self>, node: Arc<Node>) {
+    pub(super) async fn run(self: Arc<Self>, node: Arc<ServingNode>) {
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let place = places.clone().acquire_owned().await;
@@ -67,7 +67,7 @@ impl MetricsServer {
         }
     }
 
-    async fn answer(&self, node: Arc<Node>, request: Request<()>) -> Response<String> {
+    async fn answer(&self, node: Arc<ServingNode>, request: Request<()>) -> Response<String> {
         let with = |mut response: Response<String>, name, value| {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
             response

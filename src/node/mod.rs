@@ -53,7 +53,7 @@ use tenants::Tenants;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
-struct Node {
+struct ServingNode {
     cache: Cache,
     direct: DirectStorage,
     tenants: Tenants,
@@ -76,7 +76,7 @@ struct Node {
 
 /// A node that clients can connect to, and that answers them once it runs.
 pub struct Started {
-    node: Arc<Node>,
+    node: Arc<ServingNode>,
     listener: Listener,
     stop_signals: NodeSignals,
     runtime: Runtime,
@@ -160,7 +160,7 @@ pub fn start(
 
     settings.disk_bytes.get_or_insert(cache.files.disk_stats().capacity_bytes);
     let (users, user_left, ending, answers_owed) = Default::default();
-    let node = Arc::new(Node {
+    let node = Arc::new(ServingNode {
         lineage: succession::lineage(&stash),
         _heap,
         cache,
@@ -231,7 +231,7 @@ impl Started {
     }
 }
 
-async fn until_stopped(node: &Node, signals: &mut NodeSignals, own_mount: Option<&Path>) {
+async fn until_stopped(node: &ServingNode, signals: &mut NodeSignals, own_mount: Option<&Path>) {
     while signals.received().await == Stop::FromTerminal
         && let Some(path) = own_mount
         && node.detach_if_others_remain(path).await
@@ -240,7 +240,7 @@ async fn until_stopped(node: &Node, signals: &mut NodeSignals, own_mount: Option
     }
 }
 
-async fn accept(node: &Arc<Node>, listener: &Listener) {
+async fn accept(node: &Arc<ServingNode>, listener: &Listener) {
     loop {
         match listener.accept().await {
             Ok(connection) => drop(tokio::spawn(requests::serve(node.clone(), connection))),

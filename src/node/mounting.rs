@@ -9,11 +9,11 @@ use tierio_local::socket::Connection;
 use tierio_local::wire::{MountRequest, Response};
 use tierio_reports::text::{count, size};
 
-use super::Node;
+use super::ServingNode;
 use super::requests::{PROGRESS_EVERY, while_connected};
 
 pub async fn mount(
-    node: &Arc<Node>,
+    node: &Arc<ServingNode>,
     request: &MountRequest,
     connection: &mut Connection,
 ) -> Result<Response> {
@@ -48,7 +48,7 @@ pub async fn mount(
     })
 }
 
-fn warning_at_start(node: &Node, files: &MountSource) -> Option<String> {
+fn warning_at_start(node: &ServingNode, files: &MountSource) -> Option<String> {
     let view = files.view()?;
     let outage = view.outage_at_start.as_ref();
     let outage = outage
@@ -63,7 +63,11 @@ fn warning_at_start(node: &Node, files: &MountSource) -> Option<String> {
 }
 
 /// Unmounts, and reports progress until the uploads are done. They go on if the client leaves.
-pub async fn unmount(node: &Node, path: &Path, connection: &mut Connection) -> Result<Response> {
+pub async fn unmount(
+    node: &ServingNode,
+    path: &Path,
+    connection: &mut Connection,
+) -> Result<Response> {
     let Some(active) = node.unmount(path).await? else { return Ok(Response::NotMounted) };
     tokio::select! {
         () = active.settled() => Ok(unmounted(node, Some(&active.mount))),
@@ -86,13 +90,13 @@ async fn report_uploads(mount: &Mount, connection: &mut Connection) -> Result<Re
     }
 }
 
-pub async fn await_unmount(node: &Node, path: &Path) -> Response {
+pub async fn await_unmount(node: &ServingNode, path: &Path) -> Response {
     let Some(active) = node.active_at(path) else { return unmounted(node, None) };
     active.removed.cancelled().await;
     unmounted(node, Some(&active.mount))
 }
 
-fn unmounted(node: &Node, mount: Option<&Mount>) -> Response {
+fn unmounted(node: &ServingNode, mount: Option<&Mount>) -> Response {
     let (mut warnings, mut unpaid) = (Vec::new(), None);
     if let Some(MountSource::Origin(files)) = mount.map(|mount| &*mount.files) {
         warnings.extend(files.stats().conflicts.iter().map(ToString::to_string));

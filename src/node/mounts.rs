@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tierio_files::{Scope, View, ViewOpening, ViewRoot, ViewSettings};
 use tierio_fs::mountpoint::{self, IfBusy};
-use tierio_fs::{Attachment, FileSystem, Mount, MountSource};
+use tierio_fs::{FileSystem, KernelAttachment, Mount, MountSource};
 use tierio_io::stash::{StashEntry, Stashed};
 use tierio_local::socket::handle_token::NodeIdentity;
 use tierio_local::wire::MountRequest;
@@ -20,7 +20,7 @@ use tierio_writes::{InheritedBytes, KvFiles, OriginFiles};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
-use super::Node;
+use super::ServingNode;
 use crate::settings::devices;
 use crate::supervisor::channel::Held;
 
@@ -35,7 +35,7 @@ pub struct StashedMount {
     pub id: u64,
     pub request: MountRequest,
     pub root: Option<ViewRoot>,
-    pub attachment: Attachment,
+    pub attachment: KernelAttachment,
 }
 
 impl Stashed for StashedMount {
@@ -82,7 +82,7 @@ impl Active {
 
 /// A mount that is being made. It keeps the node from ending, and others from its mountpoint.
 pub struct Starting {
-    node: Arc<Node>,
+    node: Arc<ServingNode>,
     mountpoint: PathBuf,
 }
 
@@ -93,7 +93,7 @@ impl Drop for Starting {
     }
 }
 
-impl Node {
+impl ServingNode {
     pub fn mounts(&self) -> Vec<Arc<Mount>> {
         self.users.lock().mounts.active.iter().map(|active| active.mount.clone()).collect()
     }
@@ -201,7 +201,7 @@ impl Node {
         &self,
         file_system: FileSystem,
         request: &MountRequest,
-        inherited: Option<(OwnedFd, Attachment)>,
+        inherited: Option<(OwnedFd, KernelAttachment)>,
     ) -> Result<Mount> {
         let (path, allow_other) = (PathBuf::from(&request.mountpoint), request.allow_other);
         let start = move || Mount::start(file_system, &path, allow_other, inherited);

@@ -7,18 +7,18 @@ use anyhow::{Context, Result, bail};
 use futures::future::join_all;
 use tierio_io::shared_lock::held_times;
 use tierio_local::report::{NodeStats, Stats};
-use tierio_local::socket::{Connection, Greeting};
+use tierio_local::socket::{ClientGreeting, Connection};
 use tierio_local::wire::{Request, Response};
 
-use super::{Node, devices, managing, mounting, sessions, tenants};
+use super::{ServingNode, devices, managing, mounting, sessions, tenants};
 
 const FILES_PER_MESSAGE: usize = 1024;
 pub const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
-pub async fn serve(node: Arc<Node>, mut connection: Connection) {
+pub async fn serve(node: Arc<ServingNode>, mut connection: Connection) {
     match connection.greet().await {
-        Ok(Greeting::Client) => {}
-        Ok(Greeting::Upgrade) => return node.pass_upgrade_on(&connection).await,
+        Ok(ClientGreeting::Client) => {}
+        Ok(ClientGreeting::Upgrade) => return node.pass_upgrade_on(&connection).await,
         Err(error) => return tracing::warn!("refused a client: {error}"),
     }
     loop {
@@ -44,7 +44,7 @@ pub async fn serve(node: Arc<Node>, mut connection: Connection) {
 }
 
 async fn answer(
-    node: &Arc<Node>,
+    node: &Arc<ServingNode>,
     request: Request,
     connection: &mut Connection,
 ) -> Result<Response> {
@@ -88,8 +88,8 @@ async fn answer(
 }
 
 /// The drain goes on if the command is ended.
-async fn drain_member(node: &Node, connection: &mut Connection) -> Result<Response> {
-    let drain = tierio_pool::kv::Drain::begin(&node.cache.kv).await?;
+async fn drain_member(node: &ServingNode, connection: &mut Connection) -> Result<Response> {
+    let drain = tierio_pool::kv::MemberDrain::begin(&node.cache.kv).await?;
     while !while_connected(connection, drain.is_done()).await?? {
         let (done_bytes, total_bytes) = (drain.moved_bytes(), drain.total_bytes);
         connection.send(&Response::Progress { done_bytes, total_bytes }).await?;
@@ -109,7 +109,7 @@ pub async fn while_connected<T>(
     }
 }
 
-impl Node {
+impl ServingNode {
     pub fn stats(&self) -> Stats {
         let cache = &self.cache;
         Stats {

@@ -7,13 +7,13 @@ use tierio_fs::MountSource;
 use tierio_reports::text::{count, size};
 use tierio_writes::OriginFiles;
 
-use super::Node;
+use super::ServingNode;
 
 const LAST_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 /// A stop waits for an origin for as long as that takes something in this time.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(20);
 
-impl Node {
+impl ServingNode {
     /// `answering` takes new clients, so that a long upload can be watched.
     pub(super) async fn stop(&self, answering: impl Future<Output = ()>) {
         self.answers_owed.close();

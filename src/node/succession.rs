@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::future::{join, join_all};
 use serde::{Deserialize, Serialize};
-use tierio_fs::{Attachment, FileSystem};
+use tierio_fs::{FileSystem, KernelAttachment};
 use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{MountRequest, WriteMode};
@@ -20,10 +20,10 @@ use tierio_origin::Address;
 use tierio_writes::{InheritedBytes, copy_open_bytes};
 use tokio::time::timeout;
 
-use super::Node;
+use super::ServingNode;
 use super::mounts::StashedMount;
 use super::supervision::Supervision;
-use crate::supervisor::channel::{Channel, Held, NOT_UPGRADED, Report, UpgradeStep};
+use crate::supervisor::channel::{Held, NOT_UPGRADED, Report, SupervisorChannel, UpgradeStep};
 
 /// Opening a mount again asks its origin nothing, but a directory may be on a share that hangs.
 const REOPENED_WITHIN: Duration = Duration::from_secs(30);
@@ -82,11 +82,11 @@ pub fn lineage(stash: &Stash) -> u64 {
 struct InheritedMount {
     id: u64,
     request: MountRequest,
-    device: (OwnedFd, Attachment),
+    device: (OwnedFd, KernelAttachment),
     entry: StashEntry,
 }
 
-impl Node {
+impl ServingNode {
     /// Serves the predecessor's mounts again. One that cannot be opened is given up.
     pub(super) async fn resume(
         self: &Arc<Self>,
@@ -168,7 +168,8 @@ impl Node {
             let path = mount.mountpoint.display();
             let refusal =
                 format!("{NOT_UPGRADED}, since {path} could not be opened again: {error}");
-            let channel = command.as_fd().try_clone_to_owned().map(|it| Channel(it.into()));
+            let channel =
+                command.as_fd().try_clone_to_owned().map(|it| SupervisorChannel(it.into()));
             return drop(channel.and_then(|it| it.send(&UpgradeStep::Done(Err(refusal)), None)));
         }
         self.supervision.report(&Report::UpgradeAsked, Some(command.as_fd()));

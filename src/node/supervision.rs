@@ -16,13 +16,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 
 use super::signals::Stop;
-use crate::supervisor::channel::{self, Channel, Held, Order, Plan, Report};
+use crate::supervisor::channel::{self, Held, Order, Plan, Report, SupervisorChannel};
 
 /// The default has no supervisor, as for a node inside a command.
 #[derive(Default)]
 pub struct Supervision {
     /// This is locked for each message.
-    channel: Option<Mutex<Arc<Channel>>>,
+    channel: Option<Mutex<Arc<SupervisorChannel>>>,
     inherited: Mutex<BTreeMap<Held, OwnedFd>>,
     /// How the last process ended, unless this is the first or it handed over.
     pub crash: Option<String>,
@@ -55,7 +55,8 @@ pub fn run_serving_process() -> Result<ExitCode> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     // The kernel has named the process after the descriptor by which it was run.
     rustix::thread::set_name(c"tierio")?;
-    let channel = Arc::new(Channel(std::io::stdin().as_fd().try_clone_to_owned()?.into()));
+    let channel =
+        Arc::new(SupervisorChannel(std::io::stdin().as_fd().try_clone_to_owned()?.into()));
     // The channel must end with this process, so none of its children may have it.
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let plan = read_plan(&channel);
@@ -80,7 +81,7 @@ pub fn run_serving_process() -> Result<ExitCode> {
     }
 }
 
-fn read_plan(channel: &Channel) -> Result<Plan> {
+fn read_plan(channel: &SupervisorChannel) -> Result<Plan> {
     let (Order::Prepare { version, plan }, _) = channel.receive()? else { bail!("it has no plan") };
     ensure!(
         version == channel::version(),
@@ -92,7 +93,7 @@ fn read_plan(channel: &Channel) -> Result<Plan> {
 
 impl Supervision {
     /// Receives what is inherited, and goes on listening for orders.
-    fn receive(channel: Arc<Channel>) -> Result<Self> {
+    fn receive(channel: Arc<SupervisorChannel>) -> Result<Self> {
         let mut inherited = BTreeMap::<_, OwnedFd>::new();
         let (crash, crashes) = loop {
             match channel.receive()? {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tierio_net::{Address, Fabric};
+use tierio_net::{Fabric, PeerAddress};
 use tierio_pool::Discovery;
 
 use super::values;
@@ -16,22 +16,22 @@ fn after_scheme<'a>(text: &'a str, scheme: &str) -> Option<&'a str> {
     given.eq_ignore_ascii_case(scheme).then_some(rest)
 }
 
-pub fn address(text: &str) -> Result<Address> {
-    let mut address: Address = text.parse().map_err(|problem: String| anyhow!(problem))?;
+pub fn address(text: &str) -> Result<PeerAddress> {
+    let mut address: PeerAddress = text.parse().map_err(|problem: String| anyhow!(problem))?;
     if let Ok(ip) = address.host.parse::<IpAddr>() {
         address.host = ip.to_string();
     }
     Ok(address)
 }
 
-fn remote(text: &str) -> Result<Address> {
+fn remote(text: &str) -> Result<PeerAddress> {
     let address = address(text)?;
     ensure!(address.port != 0, "has port 0, which only --listen takes");
     Ok(address)
 }
 
 /// Parses a list of addresses and sorts it, so that the same set always prints the same.
-fn remotes(text: &str) -> Result<Vec<Address>> {
+fn remotes(text: &str) -> Result<Vec<PeerAddress>> {
     let parse = |item| match remote(item) {
         Err(problem) if item != text => Err(anyhow!("lists {item:?}, which {problem}")),
         other => other,
@@ -41,9 +41,9 @@ fn remotes(text: &str) -> Result<Vec<Address>> {
     Ok(addresses.into_iter().collect())
 }
 
-pub fn listen(text: &str) -> Result<Address> {
+pub fn listen(text: &str) -> Result<PeerAddress> {
     let address = address(text)?;
-    Ok(Address { fabric: address.fabric.or(Some(Fabric::Tcp)), ..address })
+    Ok(PeerAddress { fabric: address.fabric.or(Some(Fabric::Tcp)), ..address })
 }
 
 pub fn pool(text: &str) -> Result<Discovery> {
@@ -53,7 +53,7 @@ pub fn pool(text: &str) -> Result<Discovery> {
         etcd(rest, true)
     } else if let Some(rest) = after_scheme(text, "dns") {
         let at = remote(rest).ok().filter(|at| at.fabric.is_none());
-        let Address { host, port, .. } = at.context("is not like dns://NAME:PORT")?;
+        let PeerAddress { host, port, .. } = at.context("is not like dns://NAME:PORT")?;
         Ok(Discovery::Dns { name: host, port })
     } else {
         let is_known = |item: &str| {
@@ -88,11 +88,12 @@ fn etcd(text: &str, tls: bool) -> Result<Discovery> {
 }
 
 pub fn spell_pool(discovery: &Discovery) -> String {
-    let joined = |all: &[Address]| all.iter().map(Address::to_string).collect::<Vec<_>>().join(",");
+    let joined =
+        |all: &[PeerAddress]| all.iter().map(PeerAddress::to_string).collect::<Vec<_>>().join(",");
     match discovery {
         Discovery::List(addresses) => joined(addresses),
         Discovery::Dns { name, port } => {
-            format!("dns://{}", Address { fabric: None, host: name.clone(), port: *port })
+            format!("dns://{}", PeerAddress { fabric: None, host: name.clone(), port: *port })
         }
         Discovery::Etcd { endpoints, pool, tls } => {
             format!("etcd{}://{}/{pool}", if *tls { "+https" } else { "" }, joined(endpoints))

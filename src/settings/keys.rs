@@ -6,13 +6,13 @@ use std::net::ToSocketAddrs;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 
 const MIN_KEY_BYTES: usize = 16;
 const MAX_KEY_FILE_BYTES: usize = 64 << 10;
 
 /// Whether the address is only loopback, where a node may listen without a key.
-pub fn is_loopback(address: &Address) -> io::Result<bool> {
+pub fn is_loopback(address: &PeerAddress) -> io::Result<bool> {
     let mut sockets = (address.host.as_str(), address.port).to_socket_addrs()?;
     Ok(sockets.all(|socket| socket.ip().to_canonical().is_loopback()))
 }

@@ -27,7 +27,7 @@ pub struct LaneOptions {
     demand: Marks,
     background: Marks,
     background_rate: Option<u64>,
-    pub verbs: verbs::Settings,
+    pub verbs: verbs::VerbsSettings,
 }
 
 struct LaneReader<'a> {
@@ -71,7 +71,7 @@ impl LaneOptions {
                 traffic_class: reader.get("ib-background-tc", &args.ib_background_tc, byte)?,
             },
             background_rate: reader.get("background-rate", &args.background_rate, values::rate)?,
-            verbs: verbs::Settings {
+            verbs: verbs::VerbsSettings {
                 devices: reader
                     .get("ib-devices", &args.ib_devices, |text| {
                         values::devices(text, "mlx5_0,mlx5_1")
@@ -104,7 +104,7 @@ impl LaneOptions {
             demand,
             background: self.background.or(demand),
             background_rate: self.background_rate.or(Some(values::NO_LIMIT)),
-            verbs: verbs::Settings {
+            verbs: verbs::VerbsSettings {
                 pkey_index: self.verbs.pkey_index.or(Some(0)),
                 ..self.verbs.clone()
             },

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 
 use super::{Sources, Spelling, addresses, keys};
 use crate::cli::NodeArgs;
@@ -13,17 +13,17 @@ const HOW_TO_MAKE_A_KEY: &str = "make one with `(umask 077; head -c 32 /dev/uran
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct MetricsOptions {
-    address: Option<Address>,
+    address: Option<PeerAddress>,
     key_file: Option<OsString>,
 }
 
 pub struct MetricsSettings {
-    pub address: Address,
+    pub address: PeerAddress,
     /// The hash of the bearer token, which unlike the token compares in constant time.
     pub key: Option<blake3::Hash>,
 }
 
-fn address(text: &str) -> Result<Address> {
+fn address(text: &str) -> Result<PeerAddress> {
     let address = addresses::address(text).ok().filter(|address| address.fabric.is_none());
     address.ok_or_else(|| anyhow!("is not HOST:PORT; write one such as 127.0.0.1:9730"))
 }
@@ -60,7 +60,7 @@ impl MetricsOptions {
 
     pub fn spellings(&self) -> [Spelling; 2] {
         [
-            ("metrics", self.address.as_ref().map(Address::to_string)),
+            ("metrics", self.address.as_ref().map(PeerAddress::to_string)),
             ("metrics-key-file", self.key_file.as_ref().map(|path| path.display().to_string())),
         ]
     }

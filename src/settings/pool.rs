@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tierio_net::{Address, Fabric, Key, urma, verbs};
+use tierio_net::{Fabric, Key, PeerAddress, urma, verbs};
 use tierio_pool::{Discovery, EtcdAccess, PoolSettings};
 
 use super::lanes::LaneOptions;
@@ -21,7 +21,7 @@ const HOW_TO_MAKE_A_KEY: &str = "make one with `(umask 077; head -c 32 /dev/uran
 /// key.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PoolOptions {
-    listen: Option<Address>,
+    listen: Option<PeerAddress>,
     members: Option<Discovery>,
     #[serde(default)]
     etcd: EtcdAccess,
@@ -31,7 +31,7 @@ pub struct PoolOptions {
     replicas: Option<u8>,
     repair_after: Option<Duration>,
     lanes: LaneOptions,
-    ub: urma::Settings,
+    ub: urma::UrmaSettings,
 }
 
 impl PoolOptions {
@@ -65,7 +65,7 @@ impl PoolOptions {
         self.members.is_some()
     }
 
-    fn listed(&self) -> &[Address] {
+    fn listed(&self) -> &[PeerAddress] {
         if let Some(Discovery::List(addresses)) = &self.members { addresses } else { &[] }
     }
 
@@ -74,7 +74,7 @@ impl PoolOptions {
         self.listen.iter().chain(self.listed()).any(|address| address.fabric == Some(fabric))
     }
 
-    pub fn devices(&self) -> (&verbs::Settings, &urma::Settings) {
+    pub fn devices(&self) -> (&verbs::VerbsSettings, &urma::UrmaSettings) {
         (&self.lanes.verbs, &self.ub)
     }
 
@@ -151,7 +151,7 @@ impl PoolOptions {
 
     pub fn spellings(&self) -> impl Iterator<Item = Spelling> + use<> {
         let own = [
-            ("listen", self.listen.as_ref().map(Address::to_string)),
+            ("listen", self.listen.as_ref().map(PeerAddress::to_string)),
             ("pool", self.members.as_ref().map(addresses::spell_pool)),
             ("pool-key-file", self.key_file.as_ref().map(|path| path.display().to_string())),
             ("pool-tls", self.tls.map(|tls| if tls { "on" } else { "off" }.into())),

@@ -1,16 +1,16 @@
 //! The settings that choose Unified Bus devices.
 
 use anyhow::{Result, anyhow};
-use tierio_net::urma::{Mode, Settings};
+use tierio_net::urma::{Mode, UrmaSettings};
 
 use super::values::{self, between};
 use super::{Sources, Spelling};
 use crate::cli::LaneArgs;
 
-pub fn read(sources: &Sources, args: &LaneArgs) -> Result<Settings> {
+pub fn read(sources: &Sources, args: &LaneArgs) -> Result<UrmaSettings> {
     let mode = |text: &str| text.parse::<Mode>().map_err(|problem| anyhow!(problem));
     let (port, index) = (between::<_, 0, 7>, between::<_, 0, 65535>);
-    Ok(Settings {
+    Ok(UrmaSettings {
         devices: sources
             .unless_empty("ub-devices", &args.ub_devices, |text| {
                 values::devices(text, "udma2,udma3")
@@ -22,7 +22,7 @@ pub fn read(sources: &Sources, args: &LaneArgs) -> Result<Settings> {
     })
 }
 
-pub fn spellings(Settings { devices, port, eid_index, mode }: &Settings) -> [Spelling; 4] {
+pub fn spellings(UrmaSettings { devices, port, eid_index, mode }: &UrmaSettings) -> [Spelling; 4] {
     [
         ("ub-devices", (!devices.is_empty()).then(|| devices.join(","))),
         ("ub-port", port.map(|port| port.to_string())),

@@ -98,9 +98,9 @@ pub enum UpgradeStep {
     Done(Result<u32, String>),
 }
 
-pub struct Channel(pub UnixStream);
+pub struct SupervisorChannel(pub UnixStream);
 
-impl Channel {
+impl SupervisorChannel {
     pub fn send(
         &self,
         message: &impl Serialize,

@@ -30,7 +30,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use crate::node::log::NodeLog;
 use crate::node::{NodeLifetime, Stop, StopSignals};
 use crate::settings::limits;
-use channel::{Channel, Held, NOT_UPGRADED, Order, Plan, Report, UpgradeStep};
+use channel::{Held, NOT_UPGRADED, Order, Plan, Report, SupervisorChannel, UpgradeStep};
 use crashes::{Crashes, MAX_TRIES};
 pub use process::clean_environment;
 use process::{ANSWER_WITHIN, ServingProcess};
@@ -58,7 +58,7 @@ struct Supervisor {
     process: ServingProcess,
     held: BTreeMap<Held, OwnedFd>,
     events: (Sender<Event>, Receiver<Event>),
-    upgrades: VecDeque<Channel>,
+    upgrades: VecDeque<SupervisorChannel>,
     crashes: Crashes,
     /// Why the last process could not start, if it said.
     failure: Option<String>,
@@ -244,7 +244,7 @@ impl Supervisor {
                 return Some(Step::Started { is_serving });
             }
             Report::UpgradeAsked => {
-                self.upgrades.push_back(Channel(descriptor?.into()));
+                self.upgrades.push_back(SupervisorChannel(descriptor?.into()));
                 return Some(Step::UpgradeAsked);
             }
         }
@@ -263,7 +263,7 @@ impl Supervisor {
 
     /// Replaces the serving process with one that runs the command's program, or else with one that
     /// runs the old program again. Returns the last step, which may be that process's end.
-    fn upgrade(&mut self, command: &Channel) -> Result<Step> {
+    fn upgrade(&mut self, command: &SupervisorChannel) -> Result<Step> {
         let answer = |outcome: Result<u32>| {
             let _ = command
                 .send(&UpgradeStep::Done(outcome.map_err(|error| format!("{error:#}"))), None);
@@ -312,7 +312,7 @@ impl Supervisor {
         step
     }
 
-    fn prepare_successor(&self, command: &Channel) -> Result<(File, ServingProcess)> {
+    fn prepare_successor(&self, command: &SupervisorChannel) -> Result<(File, ServingProcess)> {
         command.0.set_nonblocking(false)?;
         command.0.set_read_timeout(Some(ANSWER_WITHIN))?;
         command.send(&UpgradeStep::Ready, None)?;

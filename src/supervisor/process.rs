@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use tierio_origin::Environment;
 
-use super::channel::{self, Channel, Held, Order, Plan, Report};
+use super::channel::{self, Held, Order, Plan, Report, SupervisorChannel};
 use super::{Event, systemd};
 
 /// How long a process may take to say whether it can take over, or to read a message.
@@ -23,7 +23,7 @@ pub const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 /// Dropping it kills the process, so that no two ever serve at once.
 pub struct ServingProcess {
     child: Child,
-    channel: Arc<Channel>,
+    channel: Arc<SupervisorChannel>,
     pub serving_since: Option<Instant>,
 }
 
@@ -47,7 +47,7 @@ impl ServingProcess {
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
         command.arg0("tierio").arg("serving-process").stdin(OwnedFd::from(theirs));
         let child = clean_environment(&mut command).spawn().context("cannot run the program")?;
-        let process = Self { child, channel: Channel(own).into(), serving_since: None };
+        let process = Self { child, channel: SupervisorChannel(own).into(), serving_since: None };
         let plan = serde_json::to_value(plan)?;
         process.tell(&Order::Prepare { version: channel::version(), plan });
         Ok(process)

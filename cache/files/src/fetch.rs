@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 use tierio_io::arena::Buffer;
 use tierio_link::catalog::Catalog;
-use tierio_link::{Link, Retry, Slot};
+use tierio_link::{Link, RequestSlot, Retry};
 use tierio_origin::FileAt;
 use tierio_types::entry::{Entry, Kind, Version};
 use tierio_types::error::{Error, Result};
@@ -106,7 +106,7 @@ impl Span {
     }
 
     /// Fetches the span, through the pool if there is one. Its waiters get the same outcome.
-    pub async fn fetch(self, cache: &Arc<FileCache>, slot: Slot) -> Result<()> {
+    pub async fn fetch(self, cache: &Arc<FileCache>, slot: RequestSlot) -> Result<()> {
         let source = self.source.clone();
         if let Err(error) = source.catalog.require_undamaged(source.object.id) {
             return self.fail(error);
@@ -127,7 +127,11 @@ impl Span {
     }
 
     /// Reads the span from the origin. A retry resumes from where the last attempt broke off.
-    pub async fn fetch_from_origin(mut self, cache: &FileCache, mut slot: Slot) -> Result<()> {
+    pub async fn fetch_from_origin(
+        mut self,
+        cache: &FileCache,
+        mut slot: RequestSlot,
+    ) -> Result<()> {
         let link = self.source.link.clone();
         let mut retry = Retry::new(&link, link.timeout);
         while let Err(error) = self.attempt(cache, &mut retry, &mut slot).await {
@@ -162,7 +166,7 @@ impl Span {
         &mut self,
         cache: &FileCache,
         retry: &mut Retry<'_>,
-        slot: &mut Slot,
+        slot: &mut RequestSlot,
     ) -> Result<()> {
         let source = self.source.clone();
         let BlockSource { object, link, catalog, .. } = &*source;
@@ -232,7 +236,7 @@ impl Span {
     }
 }
 
-async fn noting_silence<T>(slot: &mut Slot, step: impl Future<Output = T>) -> T {
+async fn noting_silence<T>(slot: &mut RequestSlot, step: impl Future<Output = T>) -> T {
     let mut step = std::pin::pin!(step);
     if let Ok(result) = tokio::time::timeout(SILENT_AFTER, &mut step).await {
         return result;

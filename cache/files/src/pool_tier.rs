@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tierio_io::arena::Buffer;
-use tierio_link::Slot;
+use tierio_link::RequestSlot;
 use tierio_types::error::Result;
 use tierio_types::object::{Block, Object};
 
@@ -25,7 +25,7 @@ pub trait PoolTier: Send + Sync {
         cache: &Arc<FileCache>,
         source: Arc<BlockSource>,
         blocks: ClaimedBlocks,
-        slot: Slot,
+        slot: RequestSlot,
     ) -> Result<()>;
 
     /// Has every member that can be reached evict the files.

@@ -17,18 +17,18 @@ use crate::FileCache;
 type Turn = tokio::sync::Mutex<()>;
 
 pub struct VerifiedFiles {
-    marks: Arc<Marks>,
+    marks: Arc<VerifiedMarks>,
     /// How many files were left when the evicted ones were last forgotten.
     count_at_pruning: Mutex<usize>,
     turns: Mutex<HashMap<Digest, Weak<Turn>>>,
 }
 
-struct Marks {
+struct VerifiedMarks {
     folder: PathBuf,
     ids: RwLock<HashSet<ObjectId>>,
 }
 
-impl Marks {
+impl VerifiedMarks {
     fn path_of(&self, id: ObjectId) -> PathBuf {
         self.folder.join(id.to_string())
     }
@@ -53,7 +53,7 @@ impl VerifiedFiles {
         let numbers = names.filter_map(|name| u128::from_str_radix(name.to_str()?, 16).ok());
         let ids = HashSet::from_iter(numbers.map(|it| ObjectId(it.to_be_bytes()))).into();
         Self {
-            marks: Arc::new(Marks { folder, ids }),
+            marks: Arc::new(VerifiedMarks { folder, ids }),
             count_at_pruning: 0.into(),
             turns: Mutex::default(),
         }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use tierio_link::catalog::{Catalog, Folder, Known, Remembered};
-use tierio_link::{Link, Slots};
+use tierio_link::catalog::{Catalog, Known, NamesFolder, Remembered};
+use tierio_link::{Link, RequestSlots};
 use tierio_local::report::OriginStats;
 use tierio_local::wire::OriginCheck;
 use tierio_origin::{Address, Environment, Origin, ResolvedRoot, Use};
@@ -97,12 +97,13 @@ impl ViewOpening {
     }
 
     fn link_to(&self, origin: Box<dyn Origin>) -> Arc<Link> {
-        let slots = Slots::new(self.settings.connections, self.cache.memory.capacity_blocks());
+        let slots =
+            RequestSlots::new(self.settings.connections, self.cache.memory.capacity_blocks());
         Arc::new(Link::new(self.address.to_string(), origin, slots, self.settings.timeout))
     }
 
-    fn folder(&self, identity: &str) -> Folder {
-        Folder::of(&self.cache.names_dir(), &self.settings.scope.qualify(identity))
+    fn folder(&self, identity: &str) -> NamesFolder {
+        NamesFolder::of(&self.cache.names_dir(), &self.settings.scope.qualify(identity))
     }
 
     /// Opens the view of a new mount, after checking that the origin lets it in.
@@ -315,7 +316,8 @@ pub async fn check_origin(address: &Address, environment: &Environment) -> Origi
 async fn check_as(address: &Address, environment: &Environment, usage: Use) -> OriginCheck {
     let checking = async {
         let origin = tierio_origin::open(address, environment, usage, Path::new("")).await?;
-        let link = Link::new(address.to_string(), origin, Slots::new(Some(1), 1), CHECK_TIMEOUT);
+        let link =
+            Link::new(address.to_string(), origin, RequestSlots::new(Some(1), 1), CHECK_TIMEOUT);
         let asked = Instant::now();
         check(&link, CHECK_TIMEOUT).await?;
         Ok((*address != Address::HubCache).then(|| asked.elapsed()))

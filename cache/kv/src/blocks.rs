@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tierio_index::{BLOCKS, BlockIndex, Flag, KeyIndex, Need, Now, key_of_block};
 use tierio_io::arena::{Buffer, MAX_SMALL_BYTES};
 use tierio_policy::Slot;
-use tierio_store::extents::{Commit, Extents, ReadError, Record, SEGMENT_BYTES, Source};
+use tierio_store::extents::{Commit, CommitSource, Extents, ReadError, Record, SEGMENT_BYTES};
 use tierio_store::lending::LentStretch;
 use tierio_store::placements::disk_bytes;
 use tierio_types::load::LoadId;
@@ -167,7 +167,7 @@ async fn commit_block(
     }
     let group = allocator.allot(bytes, WriteClass::Blocks, purpose).await?;
     let add = |commit: &mut Commit<'_>| {
-        let extents = commit.add_whole(&Source::Block(data.clone()))?;
+        let extents = commit.add_whole(&CommitSource::Block(data.clone()))?;
         Ok((commit.add_record(record(key, &extents))?, extents))
     };
     let underway = allocator.lay_out(&group, WriteClass::Blocks, |to| vec![add(to)]);

@@ -18,7 +18,7 @@ use tierio_store::placements::Standing;
 use crate::devices::{DeviceSettings, take_segment_offline};
 use crate::disk::LogSpace;
 use crate::disk_tier::{DiskSetup, DiskTier};
-use crate::handover::{Inheritance, InheritedKeys};
+use crate::handover::{InheritedKeys, KvInheritance};
 use crate::{Kv, Quotas, quotas, window_bytes};
 
 /// What the disk and the devices hold, before the budget is known.
@@ -82,7 +82,7 @@ impl RecoveredKv {
         mut self,
         memory: Arc<Memory>,
         mirrors: Option<Arc<Mirrors>>,
-        inheritance: &mut Inheritance,
+        inheritance: &mut KvInheritance,
     ) -> Arc<Kv> {
         let (disk, why_no_disk) = match self.store.take() {
             Some(Ok(store)) if mirrors.is_some() || store.has_raw_devices() => {

@@ -10,7 +10,7 @@ use tierio_local::wire::kv::{Batch, PutOutcome, PutRequest};
 use tokio::time::{Instant, advance};
 
 use super::*;
-use crate::handover::Inheritance;
+use crate::handover::KvInheritance;
 
 const NAMESPACE: &str = "model";
 const LEN: usize = 256 << 10;
@@ -25,7 +25,7 @@ async fn start() -> (tempfile::TempDir, Arc<Kv>) {
     // The seconds of a hold count from the first request of any test, which must be in the past.
     Now::read();
     advance(Duration::from_secs(3600)).await;
-    (folder, found.unwrap().start(memory, None, &mut Inheritance::new(Stash::new().unwrap())))
+    (folder, found.unwrap().start(memory, None, &mut KvInheritance::new(Stash::new().unwrap())))
 }
 
 fn batch(numbers: Range<usize>) -> Batch {

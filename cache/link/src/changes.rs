@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use rustix::io::Errno;
-use tierio_origin::sink::{Sink, is_temporary};
+use tierio_origin::sink::{OriginSink, is_temporary};
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Entry, Kind, MAX_NAME_BYTES};
 use tierio_types::error::{Error, Result};
@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::{Link, ended};
 
 impl Link {
-    pub(super) fn sink(&self) -> Result<&dyn Sink> {
+    pub(super) fn sink(&self) -> Result<&dyn OriginSink> {
         self.origin.sink().ok_or_else(|| Errno::ROFS.into())
     }
 
@@ -39,7 +39,7 @@ impl Link {
     }
 
     pub fn max_file_bytes(&self) -> u64 {
-        self.origin.sink().map_or(0, Sink::max_file_bytes)
+        self.origin.sink().map_or(0, OriginSink::max_file_bytes)
     }
 
     /// Whether two versions of a file differ in no more than names and attributes.

@@ -1,7 +1,7 @@
 //! A mount's requests to its origin: timeouts, retries, concurrency limits and uploads.
 //!
 //! An origin makes single attempts. A [`Link`] makes them reliable: it times them out, retries
-//! them, and limits how many are in flight, putting waiting readers ahead of prefetch ([`Slots`]).
+//! them, and limits how many are in flight, putting waiting readers ahead of prefetch ([`RequestSlots`]).
 //! For writes it sends an [`Upload`] in parts (`send`), and then makes it visible only if nobody
 //! else has written meanwhile (`commit`). Each step is safe to repeat after a crash.
 //!
@@ -45,7 +45,7 @@ pub use move_tree::Copied;
 use outstanding::OutstandingRequests;
 pub use retry::Retry;
 pub use send::{Sent, Upload};
-pub use slots::{Slot, Slots};
+pub use slots::{RequestSlot, RequestSlots};
 pub use upload_body::UploadBody;
 
 /// A range request should last this many times its latency, so that it mostly flows. Within these
@@ -62,7 +62,7 @@ pub struct Link {
     pub id: u64,
     name: String,
     pub origin: Box<dyn Origin>,
-    pub slots: Arc<Slots>,
+    pub slots: Arc<RequestSlots>,
     /// Fires when the mount ends.
     pub stop: CancellationToken,
     pub counters: LinkCounters,
@@ -85,7 +85,12 @@ pub struct LinkCounters {
 }
 
 impl Link {
-    pub fn new(name: String, origin: Box<dyn Origin>, slots: Slots, timeout: Duration) -> Self {
+    pub fn new(
+        name: String,
+        origin: Box<dyn Origin>,
+        slots: RequestSlots,
+        timeout: Duration,
+    ) -> Self {
         Self {
             id: fastrand::u64(..),
             name,

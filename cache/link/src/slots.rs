@@ -20,7 +20,7 @@ const YIELD_FACTOR: usize = 4;
 /// The limit on requests of one kind, stalled ones included, as a multiple of `connections`.
 const OVERSUBSCRIPTION: usize = 4;
 
-pub struct Slots {
+pub struct RequestSlots {
     /// How many uploads run at once. The limits on stalled and demand reads follow it too.
     pub connections: usize,
     /// This is locked after `by_load`.
@@ -43,8 +43,8 @@ struct LoadUsage {
 }
 
 /// The right to one request.
-pub struct Slot {
-    slots: Arc<Slots>,
+pub struct RequestSlot {
+    slots: Arc<RequestSlots>,
     load: LoadId,
     is_prefetch: bool,
     permit: Option<OwnedSemaphorePermit>,
@@ -52,7 +52,7 @@ pub struct Slot {
     last_heard: Option<Instant>,
 }
 
-impl Slots {
+impl RequestSlots {
     /// A stalled demand read may hold a block of memory, so at most half of `memory_blocks` are let
     /// in.
     pub fn new(given: Option<usize>, memory_blocks: usize) -> Self {
@@ -81,17 +81,17 @@ impl Slots {
         self.concurrency.lock().least_latency()
     }
 
-    pub async fn for_demand(self: &Arc<Self>, load: LoadId) -> Slot {
+    pub async fn for_demand(self: &Arc<Self>, load: LoadId) -> RequestSlot {
         let mut slot = self.wait_for(|| self.try_for_demand(load)).await;
         slot.resume().await;
         slot
     }
 
-    pub async fn for_prefetch(self: &Arc<Self>, load: LoadId) -> Slot {
+    pub async fn for_prefetch(self: &Arc<Self>, load: LoadId) -> RequestSlot {
         self.wait_for(|| self.try_for_prefetch(load)).await
     }
 
-    async fn wait_for(&self, attempt: impl Fn() -> Option<Slot>) -> Slot {
+    async fn wait_for(&self, attempt: impl Fn() -> Option<RequestSlot>) -> RequestSlot {
         loop {
             let freed = self.freed.notified();
             if let Some(slot) = attempt() {
@@ -101,7 +101,7 @@ impl Slots {
         }
     }
 
-    fn try_for_demand(self: &Arc<Self>, load: LoadId) -> Option<Slot> {
+    fn try_for_demand(self: &Arc<Self>, load: LoadId) -> Option<RequestSlot> {
         let mut by_load = self.by_load.lock();
         let using = by_load.entry(load).or_default();
         if using.demands >= self.demands_per_load {
@@ -109,10 +109,10 @@ impl Slots {
         }
         using.demands += 1;
         using.flowing_demands += 1;
-        Some(Slot::new(self.clone(), load, false))
+        Some(RequestSlot::new(self.clone(), load, false))
     }
 
-    fn try_for_prefetch(self: &Arc<Self>, load: LoadId) -> Option<Slot> {
+    fn try_for_prefetch(self: &Arc<Self>, load: LoadId) -> Option<RequestSlot> {
         let mut by_load = self.by_load.lock();
         let (mut all, mut active, mut yielded) = (0, 0, 0);
         for (id, using) in by_load.iter() {
@@ -133,12 +133,12 @@ impl Slots {
         let using = by_load.entry(load).or_default();
         using.prefetches += 1;
         using.flowing_prefetches += 1;
-        Some(Slot::new(self.clone(), load, true))
+        Some(RequestSlot::new(self.clone(), load, true))
     }
 }
 
-impl Slot {
-    fn new(slots: Arc<Slots>, load: LoadId, is_prefetch: bool) -> Self {
+impl RequestSlot {
+    fn new(slots: Arc<RequestSlots>, load: LoadId, is_prefetch: bool) -> Self {
         Self { slots, load, is_prefetch, permit: None, silent: false, last_heard: None }
     }
 
@@ -205,7 +205,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for RequestSlot {
     fn drop(&mut self) {
         self.update(|using| {
             *self.flowing_in(using) -= usize::from(!self.silent);
@@ -218,13 +218,13 @@ impl Drop for Slot {
 mod tests {
     use super::*;
 
-    fn take_all(slots: &Arc<Slots>, load: u64) -> Vec<Slot> {
+    fn take_all(slots: &Arc<RequestSlots>, load: u64) -> Vec<RequestSlot> {
         std::iter::from_fn(|| slots.try_for_prefetch(LoadId(load))).collect()
     }
 
     #[tokio::test]
     async fn prefetch_yields_to_other_readers_but_never_stops() {
-        let slots = Arc::new(Slots::new(Some(16), 1024));
+        let slots = Arc::new(RequestSlots::new(Some(16), 1024));
         assert_eq!(take_all(&slots, 1).len(), 16);
         let mut demands = vec![slots.for_demand(LoadId(2)).await];
         assert_eq!(take_all(&slots, 1).len(), 12);
@@ -237,19 +237,19 @@ mod tests {
 
     #[tokio::test]
     async fn one_file_cannot_take_every_demand() {
-        let slots = Arc::new(Slots::new(Some(16), 32));
+        let slots = Arc::new(RequestSlots::new(Some(16), 32));
         let mut hung: Vec<_> = std::iter::from_fn(|| slots.try_for_demand(LoadId(1))).collect();
         for slot in &mut hung {
             slot.resume().await;
         }
         assert_eq!(slots.demands.available_permits(), 12);
-        hung.iter_mut().for_each(Slot::stand_aside);
+        hung.iter_mut().for_each(RequestSlot::stand_aside);
         assert_eq!(slots.demands.available_permits(), 16);
     }
 
     #[test]
     fn a_stalled_load_leaves_the_link_to_others() {
-        let slots = Arc::new(Slots::new(Some(16), 1024));
+        let slots = Arc::new(RequestSlots::new(Some(16), 1024));
         let mut stalled = take_all(&slots, 1);
         assert!(take_all(&slots, 2).is_empty());
         stalled.iter_mut().for_each(|slot| slot.set_silent(true));

@@ -81,7 +81,8 @@ pub(crate) async fn open() -> (TempDir, Arc<Link>) {
         (Address::Directory(root.path().into()), Use { private: true, writable: true });
     let origin =
         tierio_origin::open(&address, &Environment::default(), usage, "".as_ref()).await.unwrap();
-    let link = Link::new("test".into(), origin, Slots::new(Some(4), 64), Duration::from_secs(60));
+    let link =
+        Link::new("test".into(), origin, RequestSlots::new(Some(4), 64), Duration::from_secs(60));
     (root, Arc::new(link))
 }
 

@@ -42,7 +42,7 @@ use digest::DigestPlan;
 pub use directory::ResolvedRoot;
 pub use environment::Environment;
 pub use oci::{Artifact, LayerNote};
-use sink::Sink;
+use sink::OriginSink;
 
 pub type Body = BoxStream<'static, Result<Bytes>>;
 
@@ -72,7 +72,7 @@ pub trait Origin: Send + Sync {
     }
 
     /// The write side, or `None` for an origin that cannot be written to.
-    fn sink(&self) -> Option<&dyn Sink> {
+    fn sink(&self) -> Option<&dyn OriginSink> {
         None
     }
 

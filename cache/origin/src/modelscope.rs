@@ -34,14 +34,14 @@ pub struct ModelScope {
     client: AuthorizedClient,
     id: String,
     revision: String,
-    progress: Mutex<ListingProgress>,
+    progress: Mutex<ListedFiles>,
     commit: OnceLock<String>,
-    files: OnceLock<Files>,
+    files: OnceLock<RepositoryFiles>,
     redirects: Redirects,
 }
 
 #[derive(Default)]
-struct Files {
+struct RepositoryFiles {
     tree: FileTree,
     /// The commit at which each file is read.
     commits: HashMap<ObjectId, String>,
@@ -49,27 +49,27 @@ struct Files {
 
 /// The list of files as far as it has been read, so that a retry goes on from there.
 #[derive(Default)]
-struct ListingProgress {
-    files: Files,
+struct ListedFiles {
+    files: RepositoryFiles,
     unlisted: Vec<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Answer {
-    data: Option<Listing>,
+struct ApiAnswer {
+    data: Option<ApiListing>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Listing {
+struct ApiListing {
     files: Option<Vec<Item>>,
-    latest_committer: Option<Commit>,
+    latest_committer: Option<ApiCommit>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Commit {
+struct ApiCommit {
     id: String,
     short_id: String,
 }
@@ -111,12 +111,12 @@ impl ModelScope {
         Ok(url)
     }
 
-    async fn ask_for_files(&self, query: &[(&str, &str)]) -> Result<(Vec<Item>, Commit)> {
+    async fn ask_for_files(&self, query: &[(&str, &str)]) -> Result<(Vec<Item>, ApiCommit)> {
         let url = self.url("repo/files", query)?;
         let (request, label) =
             (self.client.following.get(url.clone()), web::label(&Method::GET, &url));
         let document = web::document(self.client.send(request, label.clone()).await?).await?;
-        let Answer { data } = serde_json::from_slice(&document).map_err(|error| {
+        let ApiAnswer { data } = serde_json::from_slice(&document).map_err(|error| {
             Error::Invalid(format!(
                 "{label} was not answered as ModelScope does ({error}); check MODELSCOPE_ENDPOINT"
             ))
@@ -126,7 +126,7 @@ impl ModelScope {
         found.ok_or_else(|| Error::NotFound(format!("{label} was answered with no files")))
     }
 
-    fn add(&self, files: &mut Files, items: Vec<Item>, commit: &str) {
+    fn add(&self, files: &mut RepositoryFiles, items: Vec<Item>, commit: &str) {
         let place = format!("{}/{}", web::shown(&self.client.endpoint), self.id);
         for item in items.into_iter().filter(|it| it.r#type != "tree" && is_usable_path(&it.path)) {
             let commit = if item.revision.is_empty() { commit.into() } else { item.revision };
@@ -141,12 +141,12 @@ impl ModelScope {
     }
 
     /// Reads the listing of the revision, which pins the mount.
-    async fn begin_listing(&self, progress: &mut ListingProgress) -> Result<&str> {
+    async fn begin_listing(&self, progress: &mut ListedFiles) -> Result<&str> {
         if let Some(commit) = self.commit.get() {
             return Ok(commit);
         }
         let query = [("Revision", &*self.revision), ("Recursive", "True")];
-        let (items, Commit { id, short_id }) = self.ask_for_files(&query).await?;
+        let (items, ApiCommit { id, short_id }) = self.ask_for_files(&query).await?;
         let commit = [id, short_id].into_iter().find(|it| !it.is_empty());
         let commit = commit.ok_or_else(|| {
             Error::Invalid("the server names no commit, so files of two could be mixed".into())
@@ -158,7 +158,7 @@ impl ModelScope {
         Ok(self.commit.get_or_init(|| commit))
     }
 
-    async fn files(&self) -> Result<&Files> {
+    async fn files(&self) -> Result<&RepositoryFiles> {
         let progress = &mut *self.progress.lock().await;
         let commit = self.begin_listing(progress).await?;
         let Some(directory) = progress.unlisted.last() else {

@@ -68,7 +68,7 @@ pub enum WriteSource<'a> {
 
 /// The calls that change an origin. The default methods are those of an object store.
 #[async_trait]
-pub trait Sink: Send + Sync {
+pub trait OriginSink: Send + Sync {
     /// The calls that only an object store has, or `None` for a file system.
     fn object_store(&self) -> Option<&dyn ObjectStore>;
 
@@ -198,7 +198,7 @@ pub trait ObjectStore: Send + Sync {
 /// `NotFound` from any call means that the origin has lost the draft.
 #[async_trait]
 pub trait PendingWrite: Send + Sync {
-    /// What `Sink::abandon` needs, if a crash would leave something behind.
+    /// What `OriginSink::abandon` needs, if a crash would leave something behind.
     fn trace(&self) -> Option<String>;
 
     /// Writes one part, and returns the receipt, such as an ETag, that `commit` needs for it.

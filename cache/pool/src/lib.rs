@@ -37,7 +37,7 @@ use discovery::Watcher;
 pub use identity::is_saved as has_been_joined;
 pub use kv::{KvSession, ReplicatedKv};
 use members::Members;
-pub use orders::{Follower, MemberProgress, Order};
+pub use orders::{FleetOrder, Follower, MemberProgress};
 use ring::Ring;
 pub use service::PoolService;
 pub use settings::{Discovery, PoolSettings};

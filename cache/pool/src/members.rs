@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tierio_net::{Address, Endpoint, Peer};
+use tierio_net::{Endpoint, Peer, PeerAddress};
 use tierio_replication::placement::MemberWeight;
 use tokio::sync::watch;
 
@@ -19,7 +19,7 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Members {
     endpoint: Arc<Endpoint>,
-    pub peers: Mutex<BTreeMap<Address, Arc<Peer>>>,
+    pub peers: Mutex<BTreeMap<PeerAddress, Arc<Peer>>>,
     /// The members, or `None` at the start until each address has answered or failed to.
     membership: watch::Sender<Option<Arc<Membership>>>,
 }
@@ -76,7 +76,7 @@ impl Members {
     }
 
     /// Dials the new ones among the sorted `addresses`, and leaves those no longer listed.
-    fn dial(&self, addresses: &[Address]) {
+    fn dial(&self, addresses: &[PeerAddress]) {
         let width = (CONNECTIONS_PER_LANE_IN_ALL / addresses.len().max(1)).clamp(1, CONNECTIONS);
         let mut peers = self.peers.lock();
         for address in addresses {
@@ -122,7 +122,7 @@ impl Members {
     }
 }
 
-fn warn_of_twin(address: &Address) {
+fn warn_of_twin(address: &PeerAddress) {
     static TOLD: Once = Once::new();
     TOLD.call_once(|| {
         let cure = "delete the file node-id from a cache directory that was copied";

@@ -70,7 +70,7 @@ pub enum MemberProgress {
 }
 
 /// What the leader has every member do.
-pub struct Order {
+pub struct FleetOrder {
     pub action: Action,
     pub patterns: Patterns,
     /// For `unpin` and `evict`, the names under which each member looks for versions of its own.
@@ -140,7 +140,7 @@ impl Pool {
 
 impl Follower {
     /// Returns once the member is done, has failed or has gone. One that has come back is tried too.
-    pub async fn carry_out(&self, pool: &Pool, order: &Order) {
+    pub async fn carry_out(&self, pool: &Pool, order: &FleetOrder) {
         if self.route.is_up() || matches!(*self.progress.lock(), MemberProgress::Working { .. }) {
             let outcome = self.send(pool, order).await;
             *self.progress.lock() =
@@ -148,7 +148,7 @@ impl Follower {
         }
     }
 
-    async fn send(&self, pool: &Pool, order: &Order) -> io::Result<MemberProgress> {
+    async fn send(&self, pool: &Pool, order: &FleetOrder) -> io::Result<MemberProgress> {
         let (id, leader) = (fastrand::u64(..), pool.instance());
         let mut calls = Vec::from_iter(order.parts(id));
         calls.push(OrderCall::Start { id, action: order.action, leader });
@@ -169,7 +169,7 @@ impl Follower {
     }
 }
 
-impl Order {
+impl FleetOrder {
     pub(crate) fn evicting(objects: Vec<Arc<Object>>) -> Self {
         let (patterns, names, revisions, notes) = Default::default();
         Self { action: Action::Evict, patterns, names, objects, revisions, notes }

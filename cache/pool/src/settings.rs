@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::Arena;
-use tierio_net::{Address, Fabric, NicSet};
+use tierio_net::{Fabric, NicSet, PeerAddress};
 
 use super::EtcdAccess;
 
@@ -42,13 +42,13 @@ impl PoolSettings {
 /// Who says which nodes are members.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Discovery {
-    List(Vec<Address>),
+    List(Vec<PeerAddress>),
     Dns {
         name: String,
         port: u16,
     },
     Etcd {
-        endpoints: Vec<Address>,
+        endpoints: Vec<PeerAddress>,
         pool: String,
         #[serde(default)]
         tls: bool,

@@ -6,10 +6,10 @@ use tierio_local::report::{LaneStats, MemberStats, PoolStats};
 use tierio_net::{Lanes, Peer};
 
 use super::Pool;
-use crate::kv::Backlog;
+use crate::kv::ReplicationBacklog;
 
 impl Pool {
-    pub fn stats(&self, backlog: &Backlog) -> PoolStats {
+    pub fn stats(&self, backlog: &ReplicationBacklog) -> PoolStats {
         let describe = |peer: &Arc<Peer>| {
             let (identity, error, (fabric, fallback)) =
                 (peer.identity(), peer.error(), peer.fabric());

@@ -12,9 +12,9 @@ use tierio_types::version::KvVersion;
 use crate::flush::Unflushed;
 use crate::gossip::Gossip;
 use crate::host::{Host, Settlement};
-use crate::journal::Change;
-use crate::messages::{Caller, Effect, Intact, Offer, Taken, Write};
-use crate::ring::Ring;
+use crate::journal::JournalChange;
+use crate::messages::{CallingNode, Effect, Intact, Offer, Taken, Write};
+use crate::ring::ReplicaRing;
 use crate::safeguards::Safeguard;
 
 /// How often an offer is made at once. A member that fails is passed over in the next round.
@@ -69,7 +69,7 @@ impl Drop for Arriving<'_> {
     }
 }
 
-pub struct Copier<H: Host> {
+pub struct ValueCopier<H: Host> {
     pub gossip: Gossip<H>,
     pub unflushed: Unflushed,
     /// How long a member may be away before its values are copied again.
@@ -77,7 +77,7 @@ pub struct Copier<H: Host> {
     arriving: Mutex<BTreeSet<Arrival>>,
 }
 
-impl<H: Host> Copier<H> {
+impl<H: Host> ValueCopier<H> {
     pub fn new(gossip: Gossip<H>, repair_after: Duration) -> Self {
         Self { gossip, unflushed: Unflushed::default(), repair_after, arriving: Mutex::default() }
     }
@@ -133,7 +133,7 @@ impl<H: Host> Copier<H> {
 
     async fn offer(
         &self,
-        ring: &Ring<H::Route>,
+        ring: &ReplicaRing<H::Route>,
         namespace: &str,
         writes: &[&Write<H::Details>],
         chain: Option<&H::Chain>,
@@ -176,7 +176,7 @@ impl<H: Host> Copier<H> {
     /// Flushes the members that have taken values, or leaves that to a client's next flush.
     async fn secure(
         &self,
-        ring: &Ring<H::Route>,
+        ring: &ReplicaRing<H::Route>,
         takers: Takers,
         outcomes: &mut [Outcome],
         urgency: Urgency,
@@ -229,7 +229,7 @@ impl<H: Host> Copier<H> {
             screen.ticket()
         };
         self.recheck_strays(offer, &taken);
-        let caller = Caller { instance: gossip.instance, epoch: ticket.0 };
+        let caller = CallingNode { instance: gossip.instance, epoch: ticket.0 };
         let mut packs = host.fetch(from, caller, offer, wanted);
         while let Some(pack) = packs.next().await {
             let (screen, mut values) = (gossip.screen(namespace).await, Vec::new());
@@ -250,7 +250,7 @@ impl<H: Host> Copier<H> {
                 if has_room && *effect > Effect::Adds {
                     let overdue_at = host.now() + gossip.timeout * CHANGE_TIMEOUTS;
                     gossip.uncommitted.note(
-                        Change::of_key(namespace, key, *version),
+                        JournalChange::of_key(namespace, key, *version),
                         overdue_at,
                         false,
                     );

@@ -17,10 +17,10 @@ use tierio_types::version::KvVersion;
 
 use crate::host::Host;
 use crate::journal::{Journal, Page};
-use crate::messages::{Caller, Pull, Pulled, Status};
-use crate::peers::{Peer, Peers};
-use crate::replicator::Settings;
-use crate::ring::Ring;
+use crate::messages::{CallingNode, Pull, Pulled, Status};
+use crate::peers::{PeerState, Peers};
+use crate::replicator::ReplicationSettings;
+use crate::ring::ReplicaRing;
 use crate::safeguards::Safeguard;
 use crate::uncommitted::Uncommitted;
 
@@ -33,19 +33,19 @@ pub async fn each_at_once<T>(calls: Vec<impl Future<Output = T>>) -> Vec<T> {
     futures::stream::iter(calls).buffer_unordered(PEERS_AT_ONCE).collect().await
 }
 
-/// Taken before another node is asked for a copy. See [`Screen::allows`].
+/// Taken before another node is asked for a copy. See [`JournalScreen::allows`].
 #[derive(Clone, Copy, Default)]
 pub struct Ticket(pub(crate) u64);
 
 /// The journal's word on the keys of one namespace. No change is learnt while it is held, so a copy
 /// that it allows is stored before any later change comes to drop it.
-pub struct Screen<'a> {
+pub struct JournalScreen<'a> {
     journal: AsyncGuard<'a, Journal>,
     seed: Seed,
     cleared: KvVersion,
 }
 
-impl Screen<'_> {
+impl JournalScreen<'_> {
     pub(crate) fn ticket(&self) -> Ticket {
         Ticket(self.journal.epoch())
     }
@@ -73,7 +73,7 @@ impl Screen<'_> {
 
 /// Counts of the times that the journal has learnt something.
 #[derive(Default)]
-struct Saved {
+struct SavedCounts {
     written: u64,
     synced: u64,
     /// The last save failed or was given up, so it is not known how the file ends.
@@ -93,12 +93,12 @@ pub struct Gossip<H: Host> {
     /// A node that lacks much takes it from one peer at a time, or each would send it all.
     paging: AsyncMutex<()>,
     learnt: AtomicU64,
-    saved: AsyncMutex<Saved>,
+    saved: AsyncMutex<SavedCounts>,
 }
 
 impl<H: Host> Gossip<H> {
-    pub fn new(host: Arc<H>, settings: &Settings, journal: Journal) -> Self {
-        let Settings { instance, replicas, timeout, .. } = *settings;
+    pub fn new(host: Arc<H>, settings: &ReplicationSettings, journal: Journal) -> Self {
+        let ReplicationSettings { instance, replicas, timeout, .. } = *settings;
         host.observe(journal.newest());
         Self {
             host,
@@ -117,9 +117,9 @@ impl<H: Host> Gossip<H> {
         self.peers.lock()
     }
 
-    pub async fn screen(&self, namespace: &str) -> Screen<'_> {
+    pub async fn screen(&self, namespace: &str) -> JournalScreen<'_> {
         let journal = self.journal.lock().await;
-        Screen { seed: seed_of(namespace), cleared: journal.cleared(namespace), journal }
+        JournalScreen { seed: seed_of(namespace), cleared: journal.cleared(namespace), journal }
     }
 
     /// Takes the members anew from the host.
@@ -128,7 +128,7 @@ impl<H: Host> Gossip<H> {
         self.peers().follow(self.host.listing(), self.host.now());
     }
 
-    pub async fn ring(&self) -> Arc<Ring<H::Route>> {
+    pub async fn ring(&self) -> Arc<ReplicaRing<H::Route>> {
         if self.peers().listed_since.is_none() {
             self.relist().await;
         }
@@ -137,7 +137,7 @@ impl<H: Host> Gossip<H> {
 
     /// Gives a ring to read under, once each peer has been told of it and has given its changes, or
     /// has failed to answer.
-    pub async fn catch_up(&self) -> Arc<Ring<H::Route>> {
+    pub async fn catch_up(&self) -> Arc<ReplicaRing<H::Route>> {
         self.ring().await;
         let (ring, (awaited, demand)) = {
             let mut peers = self.peers();
@@ -282,7 +282,7 @@ impl<H: Host> Gossip<H> {
         &self,
         from: &H::Route,
         instance: u64,
-        look: impl FnOnce(&Peer<H::Route>) -> T,
+        look: impl FnOnce(&PeerState<H::Route>) -> T,
     ) -> T {
         look(self.peers().meet(instance, H::is_inbound(from).then(|| from.clone())))
     }
@@ -332,7 +332,11 @@ impl<H: Host> Gossip<H> {
     }
 
     /// Returns whether this node's copies may be shown to the caller.
-    pub async fn catch_up_with(&self, from: &H::Route, Caller { instance, epoch }: Caller) -> bool {
+    pub async fn catch_up_with(
+        &self,
+        from: &H::Route,
+        CallingNode { instance, epoch }: CallingNode,
+    ) -> bool {
         let pulled_epoch = self.meet(from, instance, |peer| peer.pulled_epoch);
         pulled_epoch >= epoch
             || !Safeguard::CatchUpWithCaller.applies()
@@ -389,7 +393,7 @@ impl<H: Host> Gossip<H> {
         match &outcome {
             Ok(()) => {
                 let synced = if must_sync { learnt } else { saved.synced };
-                *saved = Saved { written: learnt, synced, ..Saved::default() };
+                *saved = SavedCounts { written: learnt, synced, ..SavedCounts::default() };
             }
             Err(cause) => saved.failure = Some((self.host.now(), cause.clone())),
         }

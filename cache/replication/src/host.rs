@@ -8,7 +8,9 @@ use tierio_types::version::{KvVersion, Versioned};
 
 use crate::Handover;
 use crate::journal::Saving;
-use crate::messages::{Caller, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write};
+use crate::messages::{
+    CallingNode, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write,
+};
 use crate::placement::MemberWeight;
 use crate::voids::Voids;
 
@@ -30,7 +32,7 @@ pub enum Settlement {
 
 /// This node's values, and its disk.
 #[async_trait]
-pub trait Store: Send + Sync + 'static {
+pub trait ReplicaStore: Send + Sync + 'static {
     /// What is known of a value besides its version and its bytes.
     type Details: Clone + Send + Sync;
     type Bytes: Send;
@@ -110,7 +112,7 @@ pub struct Listed<R> {
     pub is_up: bool,
 }
 
-pub struct Listing<R> {
+pub struct MemberListing<R> {
     /// No two have the same id.
     pub members: Vec<Listed<R>>,
     /// Some addresses have never answered.
@@ -121,7 +123,7 @@ pub struct Listing<R> {
 
 /// The other nodes. A call that gives `None` has failed, and may or may not have had its effect.
 #[async_trait]
-pub trait Network: Store {
+pub trait Network: ReplicaStore {
     /// A way to call another node, whichever of the two has dialed.
     type Route: Clone + Send + Sync;
 
@@ -129,7 +131,7 @@ pub trait Network: Store {
     async fn until_listed(&self);
 
     /// `None` if this node uses no members.
-    fn listing(&self) -> Option<Listing<Self::Route>>;
+    fn listing(&self) -> Option<MemberListing<Self::Route>>;
 
     fn is_up(&self, route: &Self::Route) -> bool;
 
@@ -143,7 +145,7 @@ pub trait Network: Store {
     async fn query(
         &self,
         route: &Self::Route,
-        caller: Caller,
+        caller: CallingNode,
         namespace: &str,
         keys: &[&[u8]],
         purpose: Self::Purpose,
@@ -161,7 +163,7 @@ pub trait Network: Store {
     fn fetch<'a>(
         &'a self,
         route: &'a Self::Route,
-        caller: Caller,
+        caller: CallingNode,
         offer: &'a Offer<Self::Details, Self::Chain>,
         places: Vec<usize>,
     ) -> BoxStream<'a, Fetched<Self::Bytes>>;

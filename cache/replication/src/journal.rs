@@ -36,7 +36,7 @@ pub struct Limits {
 
 /// Voids the older versions of a key, or of all keys in a namespace.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Change {
+pub struct JournalChange {
     #[serde(with = "postcard::fixint::le")]
     pub fingerprint: u64,
     pub version: KvVersion,
@@ -44,7 +44,7 @@ pub struct Change {
     pub is_clear: bool,
 }
 
-impl Change {
+impl JournalChange {
     pub fn of_key(namespace: &str, key: &[u8], version: KvVersion) -> Self {
         let (fingerprint, group) = (fingerprint_in(namespace, key), Group::of(namespace));
         Self { fingerprint, version, group, is_clear: false }
@@ -72,7 +72,7 @@ struct Horizon {
 
 /// Consecutive changes of one writer.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Run {
+pub struct ChangeRun {
     pub writer: u64,
     /// How many changes come before these.
     pub after: u64,
@@ -81,10 +81,10 @@ pub struct Run {
     /// What the sender has forgotten of the earlier changes, if the run starts later than was asked
     /// for.
     horizons: BTreeMap<Group, Horizon>,
-    changes: Vec<Change>,
+    changes: Vec<JournalChange>,
 }
 
-impl Run {
+impl ChangeRun {
     /// A run without changes, which only says whose they would be.
     pub(crate) fn naming(writer: u64) -> Self {
         Self { writer, ..Self::default() }
@@ -93,13 +93,13 @@ impl Run {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Page {
-    runs: Vec<Run>,
+    runs: Vec<ChangeRun>,
     floor: KvVersion,
 }
 
 impl Page {
     /// The run must not start beyond its writer's head.
-    pub(crate) fn of_run(run: Run) -> Self {
+    pub(crate) fn of_run(run: ChangeRun) -> Self {
         Self { runs: vec![run], ..Self::default() }
     }
 
@@ -117,28 +117,28 @@ pub enum Saving {
 }
 
 #[derive(Default)]
-struct Writer {
+struct WriterLog {
     forgotten_count: u64,
     horizons: BTreeMap<Group, Horizon>,
-    changes: VecDeque<Change>,
+    changes: VecDeque<JournalChange>,
     /// How many of `changes` are of the older generation.
     older_count: usize,
     newest: KvVersion,
 }
 
-impl Writer {
+impl WriterLog {
     fn head(&self) -> u64 {
         self.forgotten_count + self.changes.len() as u64
     }
 
     /// Up to `most` changes after the first `after`, or after the forgotten ones if that is later.
-    fn run(&self, writer: u64, after: u64, most: usize) -> Run {
+    fn run(&self, writer: u64, after: u64, most: usize) -> ChangeRun {
         let lacked = self.horizons.iter().filter(|(_, horizon)| horizon.count > after);
         let horizons = lacked.map(|(&group, &horizon)| (group, horizon)).collect();
         let after = after.max(self.forgotten_count);
         let skipped = usize::try_from(after - self.forgotten_count).unwrap_or(usize::MAX);
         let changes = self.changes.iter().skip(skipped).take(most).copied().collect();
-        Run { writer, after, newest: self.newest, horizons, changes }
+        ChangeRun { writer, after, newest: self.newest, horizons, changes }
     }
 
     fn raise(&mut self, group: Group, Horizon { count, newest }: Horizon) {
@@ -149,7 +149,7 @@ impl Writer {
 
     fn forget(&mut self, count: usize) {
         for _ in 0..count {
-            let Change { group, version, .. } =
+            let JournalChange { group, version, .. } =
                 self.changes.pop_front().expect("there are so many");
             self.forgotten_count += 1;
             self.raise(group, Horizon { count: self.forgotten_count, newest: version });
@@ -158,7 +158,7 @@ impl Writer {
     }
 
     /// Counts the changes before the run as known and forgotten.
-    fn skip_to(&mut self, run: &Run) {
+    fn skip_to(&mut self, run: &ChangeRun) {
         self.forget(self.changes.len());
         (self.forgotten_count, self.newest) = (run.after, run.newest.max(self.newest));
         run.horizons.iter().for_each(|(&group, &horizon)| self.raise(group, horizon));
@@ -168,7 +168,7 @@ impl Writer {
 pub struct Journal {
     limits: Limits,
     own_writer: u64,
-    writers: BTreeMap<u64, Writer>,
+    writers: BTreeMap<u64, WriterLog>,
     /// The newest version for each fingerprint, in the older generation and in the newer.
     latest: [HashMap<u64, KvVersion>; 2],
     newer_count: usize,
@@ -208,7 +208,7 @@ impl Journal {
     }
 
     /// Whether it has this change, or a later one of the same key.
-    pub(crate) fn has(&self, change: &Change) -> bool {
+    pub(crate) fn has(&self, change: &JournalChange) -> bool {
         self.latest(change.fingerprint) >= Some(change.version)
     }
 
@@ -218,7 +218,7 @@ impl Journal {
     }
 
     pub(crate) fn head(&self, writer: u64) -> u64 {
-        self.writers.get(&writer).map_or(0, Writer::head)
+        self.writers.get(&writer).map_or(0, WriterLog::head)
     }
 
     pub(crate) fn heads(&self) -> Heads {
@@ -260,9 +260,9 @@ impl Journal {
     }
 
     /// This node's latest changes after the first `after`, as many as fit one message.
-    pub(crate) fn own_run(&self, after: u64) -> Run {
+    pub(crate) fn own_run(&self, after: u64) -> ChangeRun {
         let (id, most) = (self.own_writer, self.limits.page.saturating_sub(RUN_COST).max(1));
-        let Some(own) = self.writers.get(&id) else { return Run::naming(id) };
+        let Some(own) = self.writers.get(&id) else { return ChangeRun::naming(id) };
         own.run(
             id,
             after.max(own.forgotten_count).max(own.head().saturating_sub(most as u64)),
@@ -270,9 +270,9 @@ impl Journal {
         )
     }
 
-    pub(crate) fn page_of_own(&self, changes: Vec<Change>) -> Page {
+    pub(crate) fn page_of_own(&self, changes: Vec<JournalChange>) -> Page {
         let (writer, after) = (self.own_writer, self.head(self.own_writer));
-        Page::of_run(Run { writer, after, changes, ..Run::default() })
+        Page::of_run(ChangeRun { writer, after, changes, ..ChangeRun::default() })
     }
 
     /// A page that raises the floor, if there are too many writers.
@@ -288,7 +288,7 @@ impl Journal {
         })
     }
 
-    fn unknown_changes<'a>(&self, run: &'a Run) -> &'a [Change] {
+    fn unknown_changes<'a>(&self, run: &'a ChangeRun) -> &'a [JournalChange] {
         let known = usize::try_from(self.head(run.writer).saturating_sub(run.after));
         run.changes.get(known.unwrap_or(usize::MAX)..).unwrap_or_default()
     }
@@ -303,7 +303,7 @@ impl Journal {
                     raise(&mut namespaces.in_doubt, group, horizon.newest);
                 }
             }
-            for &Change { fingerprint, version, is_clear, .. } in self.unknown_changes(run) {
+            for &JournalChange { fingerprint, version, is_clear, .. } in self.unknown_changes(run) {
                 match is_clear {
                     true => raise(&mut namespaces.cleared, fingerprint, version),
                     false => keys.push((fingerprint, version)),
@@ -341,7 +341,12 @@ impl Journal {
             }
             writer.changes.extend(&changes);
             self.newer_count += changes.len();
-            news.runs.push(Run { writer: run.writer, after, changes, ..Run::default() });
+            news.runs.push(ChangeRun {
+                writer: run.writer,
+                after,
+                changes,
+                ..ChangeRun::default()
+            });
         }
         let has_news = !news.runs.is_empty();
         match &mut self.unsaved {
@@ -390,8 +395,9 @@ mod tests {
 
     fn change(journal: &mut Journal, writer: u64, time_us: u64) {
         let (version, group) = (KvVersion { time_us, writer: 0 }, Group::of("n"));
-        let changes = vec![Change { fingerprint: time_us, version, group, is_clear: false }];
-        let run = Run { writer, after: journal.head(writer), changes, ..Run::default() };
+        let changes = vec![JournalChange { fingerprint: time_us, version, group, is_clear: false }];
+        let run =
+            ChangeRun { writer, after: journal.head(writer), changes, ..ChangeRun::default() };
         journal.learn(Page::of_run(run));
         journal.retirement().map(|page| journal.learn(page));
     }

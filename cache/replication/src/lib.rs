@@ -49,14 +49,15 @@ mod telling;
 mod uncommitted;
 mod voids;
 
-pub use gossip::{Screen, Ticket};
+pub use gossip::{JournalScreen, Ticket};
 pub use handover::Handover;
-pub use host::{Fetched, Host, Listed, Listing, Network, Settlement, Slot, Store};
+pub use host::{Fetched, Host, Listed, MemberListing, Network, ReplicaStore, Settlement, Slot};
 pub use journal::{Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Page, Saving};
 pub use majority::RETURNS_WITHIN;
 pub use messages::{
-    Caller, Effect, Intact, Key, Offer, Pull, Pulled, Push, Pushed, Report, Reports, Taken, Write,
+    CallingNode, Effect, Intact, Key, KeyReport, Offer, Pull, Pulled, Push, Pushed, Reports, Taken,
+    Write,
 };
 pub use reading::{Remote, Resolution};
-pub use replicator::{Progress, Replicator, Settings};
+pub use replicator::{Progress, ReplicationSettings, Replicator};
 pub use voids::{NamespaceVoids, Voids};

@@ -57,13 +57,13 @@ impl Majority {
 }
 
 /// One call's wait for members that have only just gone. See [`RETURNS_WITHIN`].
-pub struct Wait<'a, H: Host> {
+pub struct MajorityWait<'a, H: Host> {
     gossip: &'a Gossip<H>,
     /// This is fixed at the first failure, so that a member which keeps going cannot prolong it.
     until: Option<Duration>,
 }
 
-impl<'a, H: Host> Wait<'a, H> {
+impl<'a, H: Host> MajorityWait<'a, H> {
     pub fn for_members(gossip: &'a Gossip<H>) -> Self {
         Self { gossip, until: None }
     }

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tierio_types::version::{KvVersion, Versioned};
 
-use crate::journal::{Heads, Page, Run};
-use crate::voids::Groups;
+use crate::journal::{ChangeRun, Heads, Page};
+use crate::voids::VoidedNamespaces;
 
 pub type Key = serde_bytes::ByteBuf;
 
@@ -17,7 +17,7 @@ pub struct Status {
     /// A hash of the members that it places keys on, if it uses any.
     pub view: Option<u64>,
     /// The namespaces in which it reads its own copies without asking.
-    pub read_locally: Groups,
+    pub read_locally: VoidedNamespaces,
     /// How often it has lost copies that others could give it again.
     pub losses: u64,
     pub is_leaving: bool,
@@ -52,11 +52,11 @@ pub struct Pulled {
 #[derive(Serialize, Deserialize)]
 pub struct Push {
     pub status: Status,
-    pub run: Run,
+    pub run: ChangeRun,
     pub head: u64,
     pub must_last: bool,
     /// The other node passes the changes on to those that read these namespaces locally.
-    pub relay: Groups,
+    pub relay: VoidedNamespaces,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,20 +64,20 @@ pub struct Pushed {
     pub status: Status,
     pub is_saved: bool,
     /// The namespaces that any of its peers reads locally.
-    pub read_by_peers: Groups,
+    pub read_by_peers: VoidedNamespaces,
 }
 
 /// Comes with each call about copies. The answer may only show copies that are current as far as
 /// the caller's journal went at the start of `epoch`, since the caller is about to forget that.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Caller {
+pub struct CallingNode {
     pub instance: u64,
     pub epoch: u64,
 }
 
 /// What one node knows of a key.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Report<D> {
+pub struct KeyReport<D> {
     pub found: Option<Versioned<D>>,
     /// Older versions than this are void.
     pub voided: KvVersion,
@@ -90,7 +90,7 @@ pub struct Reports<D> {
     pub clock: KvVersion,
     /// The epoch of the node's journal. What it has forgotten is in no report.
     pub epoch: u64,
-    pub keys: Vec<Report<D>>,
+    pub keys: Vec<KeyReport<D>>,
 }
 
 /// What a write does to the key's other values.

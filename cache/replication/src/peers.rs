@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use futures::lock::Mutex as AsyncMutex;
 
-use crate::host::Listing;
+use crate::host::MemberListing;
 use crate::majority::Majority;
 use crate::messages::{Intact, Status};
-use crate::ring::{Member, Ring};
+use crate::ring::{ReplicaRing, RingMember};
 use crate::safeguards::Safeguard;
 use crate::shifts::Shifts;
-use crate::voids::Groups;
+use crate::voids::VoidedNamespaces;
 
 /// Calls of each kind go to a peer one at a time, so that those who wait can share the next.
 #[derive(Default)]
@@ -28,14 +28,14 @@ pub struct Turns {
 }
 
 #[derive(Clone)]
-struct Dialed<R> {
+struct DialedPeer<R> {
     id: u64,
     session: u64,
     route: R,
 }
 
-pub struct Peer<R> {
-    dialed: Option<Dialed<R>>,
+pub struct PeerState<R> {
+    dialed: Option<DialedPeer<R>>,
     callback: Option<R>,
     pub status: Option<Status>,
     pub turns: Arc<Turns>,
@@ -53,10 +53,10 @@ pub struct Peer<R> {
     /// How many of this node's own changes the peer has, and how many of them on its disk.
     pub told: u64,
     pub saved: u64,
-    pub read_by_its_peers: Groups,
+    pub read_by_its_peers: VoidedNamespaces,
 }
 
-impl<R> Peer<R> {
+impl<R> PeerState<R> {
     fn new() -> Self {
         Self {
             dialed: None,
@@ -70,7 +70,7 @@ impl<R> Peer<R> {
             pulled_at: None,
             told: 0,
             saved: 0,
-            read_by_its_peers: Groups::default(),
+            read_by_its_peers: VoidedNamespaces::default(),
         }
     }
 
@@ -81,7 +81,7 @@ impl<R> Peer<R> {
 
 pub struct Peers<R> {
     pub own: Status,
-    pub ring: Arc<Ring<R>>,
+    pub ring: Arc<ReplicaRing<R>>,
     pub majority: Majority,
     pub shifts: Shifts,
     pub listed_since: Option<Duration>,
@@ -91,8 +91,8 @@ pub struct Peers<R> {
     awake_at: Option<Duration>,
     pub has_strangers: bool,
     pub is_anyone_away: bool,
-    pub read_by_peers: Groups,
-    all: BTreeMap<u64, Peer<R>>,
+    pub read_by_peers: VoidedNamespaces,
+    all: BTreeMap<u64, PeerState<R>>,
     guests: BTreeSet<u64>,
     /// The peers to pull from before the next read, each with the number of that demand.
     awaited: BTreeMap<u64, u64>,
@@ -107,7 +107,7 @@ impl<R: Clone> Peers<R> {
     pub fn new(instance: u64, replicas: usize) -> Self {
         Self {
             own: Status { instance, ..Status::default() },
-            ring: Arc::new(Ring::new(Vec::new(), replicas)),
+            ring: Arc::new(ReplicaRing::new(Vec::new(), replicas)),
             majority: Majority::default(),
             shifts: Shifts::default(),
             listed_since: None,
@@ -115,7 +115,7 @@ impl<R: Clone> Peers<R> {
             awake_at: None,
             has_strangers: false,
             is_anyone_away: false,
-            read_by_peers: Groups::default(),
+            read_by_peers: VoidedNamespaces::default(),
             all: BTreeMap::new(),
             guests: BTreeSet::new(),
             awaited: BTreeMap::new(),
@@ -125,17 +125,17 @@ impl<R: Clone> Peers<R> {
         }
     }
 
-    pub fn get(&mut self, instance: u64) -> Option<&mut Peer<R>> {
+    pub fn get(&mut self, instance: u64) -> Option<&mut PeerState<R>> {
         self.all.get_mut(&instance)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &Peer<R>)> {
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &PeerState<R>)> {
         self.all.iter().map(|(&instance, peer)| (instance, peer))
     }
 
-    pub fn follow(&mut self, listing: Option<Listing<R>>, now: Duration) {
+    pub fn follow(&mut self, listing: Option<MemberListing<R>>, now: Duration) {
         self.listed_since.get_or_insert(now);
-        let Some(Listing { members, has_strangers, count }) = listing else { return };
+        let Some(MemberListing { members, has_strangers, count }) = listing else { return };
         self.majority.listed = Some(count);
         let (up, away): (Vec<_>, Vec<_>) = members.into_iter().partition(|member| member.is_up);
         (self.has_strangers, self.is_anyone_away) =
@@ -158,8 +158,8 @@ impl<R: Clone> Peers<R> {
         for member in &up {
             let Some(route) = member.route.clone() else { continue };
             let (id, session) = (member.weight.id, member.session);
-            let peer = self.all.entry(member.instance).or_insert_with(Peer::new);
-            let before = peer.dialed.replace(Dialed { id, session, route });
+            let peer = self.all.entry(member.instance).or_insert_with(PeerState::new);
+            let before = peer.dialed.replace(DialedPeer { id, session, route });
             self.guests.remove(&member.instance);
             if before.is_none_or(|before| before.session != session) {
                 peer.greeting_demand = self.demands + 1;
@@ -167,7 +167,7 @@ impl<R: Clone> Peers<R> {
             }
         }
         let members = up.into_iter().map(|member| (member.weight, member.instance, member.route));
-        let members = members.map(|(weight, instance, route)| Member {
+        let members = members.map(|(weight, instance, route)| RingMember {
             weight,
             instance,
             route,
@@ -181,8 +181,8 @@ impl<R: Clone> Peers<R> {
         status.map_or(instance == self.own.instance && self.own.is_leaving, |one| one.is_leaving)
     }
 
-    fn set_ring(&mut self, members: Vec<Member<R>>, now: Duration) {
-        let ring = Ring::new(members, self.ring.replicas);
+    fn set_ring(&mut self, members: Vec<RingMember<R>>, now: Duration) {
+        let ring = ReplicaRing::new(members, self.ring.replicas);
         if self.own.view != Some(ring.view) {
             self.shifts.follow(&self.ring, &ring, now);
             self.announce(|own| own.view = Some(ring.view));
@@ -211,11 +211,11 @@ impl<R: Clone> Peers<R> {
     }
 
     /// Notes a call from another node, and the way back to it if that node has dialed.
-    pub fn meet(&mut self, instance: u64, callback: Option<R>) -> &mut Peer<R> {
+    pub fn meet(&mut self, instance: u64, callback: Option<R>) -> &mut PeerState<R> {
         if !self.all.contains_key(&instance) {
             self.guests.insert(instance);
         }
-        let peer = self.all.entry(instance).or_insert_with(Peer::new);
+        let peer = self.all.entry(instance).or_insert_with(PeerState::new);
         peer.callback = callback.or(peer.callback.take());
         peer
     }
@@ -320,7 +320,7 @@ impl<R: Clone> Peers<R> {
 
     /// The peers that might not ask a key's quorum, as this node sees it, before they read a key
     /// in these namespaces.
-    pub fn not_asking(&self, groups: Groups) -> impl Iterator<Item = u64> {
+    pub fn not_asking(&self, groups: VoidedNamespaces) -> impl Iterator<Item = u64> {
         let may_not_ask = move |status: Status| {
             let has_other_view = status.view.is_some() && status.view != self.own.view;
             (has_other_view && Safeguard::TellOtherViews.applies())
@@ -331,8 +331,8 @@ impl<R: Clone> Peers<R> {
     }
 
     /// The peers that read these namespaces locally, and that a node with `view` may not reach.
-    pub fn reading_beyond(&self, view: Option<u64>, groups: Groups) -> Vec<u64> {
-        let is_beyond = |(_, peer): &(u64, &Peer<R>)| {
+    pub fn reading_beyond(&self, view: Option<u64>, groups: VoidedNamespaces) -> Vec<u64> {
+        let is_beyond = |(_, peer): &(u64, &PeerState<R>)| {
             peer.status.is_some_and(|status| status.read_locally.overlaps(groups))
                 && (peer.dialed.is_none() || view != self.own.view)
         };

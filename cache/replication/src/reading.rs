@@ -12,11 +12,11 @@ use tierio_types::version::{KvVersion, Versioned};
 use crate::gossip::{Gossip, Ticket};
 use crate::host::Host;
 use crate::majority::{Majority, lease_for};
-use crate::messages::{Caller, Effect, Report, Reports};
-use crate::ring::{Member, Ring};
+use crate::messages::{CallingNode, Effect, KeyReport, Reports};
+use crate::ring::{ReplicaRing, RingMember};
 use crate::safeguards::Safeguard;
 use crate::uncommitted::WriteId;
-use crate::voids::{Group, Groups};
+use crate::voids::{Group, VoidedNamespaces};
 
 /// The pauses between looks at whether a value's change has come.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
@@ -74,11 +74,11 @@ impl<D, R> Resolution<D, R> {
 /// What a key's quorum has said: the other members' places in the ring, best first, each with its
 /// report.
 struct Answers<D> {
-    reports: SmallVec<[(usize, Option<Report<D>>); 3]>,
+    reports: SmallVec<[(usize, Option<KeyReport<D>>); 3]>,
 }
 
 impl<D> Answers<D> {
-    fn given(&self) -> impl Iterator<Item = (usize, &Report<D>)> {
+    fn given(&self) -> impl Iterator<Item = (usize, &KeyReport<D>)> {
         self.reports.iter().filter_map(|(place, report)| Some((*place, report.as_ref()?)))
     }
 
@@ -91,12 +91,12 @@ impl<D> Answers<D> {
     }
 }
 
-pub struct Reader<'a, H: Host>(pub &'a Gossip<H>);
+pub struct QuorumReader<'a, H: Host>(pub &'a Gossip<H>);
 
-impl<H: Host> Reader<'_, H> {
+impl<H: Host> QuorumReader<'_, H> {
     /// Returns once this node's own copies in the namespace can be read without asking anyone.
     pub async fn until_own_copies_are_current(&self, namespace: &str) {
-        let groups = Groups::only(Group::of(namespace));
+        let groups = VoidedNamespaces::only(Group::of(namespace));
         {
             let mut peers = self.0.peers();
             if !peers.own.read_locally.overlaps(groups) {
@@ -106,7 +106,7 @@ impl<H: Host> Reader<'_, H> {
         self.ring_to_read_under().await;
     }
 
-    async fn ring_to_read_under(&self) -> Arc<Ring<H::Route>> {
+    async fn ring_to_read_under(&self) -> Arc<ReplicaRing<H::Route>> {
         match Safeguard::CatchUpBeforeReading.applies() {
             true => self.0.catch_up().await,
             false => self.0.ring().await,
@@ -131,7 +131,7 @@ impl<H: Host> Reader<'_, H> {
             ring = self.ring_to_read_under().await;
         }
         let ticket = gossip.screen(namespace).await.ticket();
-        let caller = Caller { instance: gossip.instance, epoch: ticket.0 };
+        let caller = CallingNode { instance: gossip.instance, epoch: ticket.0 };
         let answers = self.ask(&ring, caller, namespace, keys, purpose).await;
         let is_complete = answers.iter().all(Answers::is_complete);
         if !is_complete {
@@ -194,8 +194,8 @@ impl<H: Host> Reader<'_, H> {
 
     async fn ask(
         &self,
-        ring: &Ring<H::Route>,
-        caller: Caller,
+        ring: &ReplicaRing<H::Route>,
+        caller: CallingNode,
         namespace: &str,
         keys: &[&[u8]],
         purpose: H::Purpose,
@@ -218,7 +218,7 @@ impl<H: Host> Reader<'_, H> {
         for (&place, asked) in &questions {
             calls.push(async move {
                 let keys = Vec::from_iter(asked.iter().map(|&(position, _)| keys[position]));
-                let Member { route, instance, .. } = &ring.members[place];
+                let RingMember { route, instance, .. } = &ring.members[place];
                 let reports =
                     self.0.host.query(route.as_ref()?, caller, namespace, &keys, purpose).await?;
                 self.has_all_forgotten_by(*instance, reports.epoch).await.then_some(reports)
@@ -256,7 +256,7 @@ impl<H: Host> Reader<'_, H> {
         let (host, screen) = (&self.0.host, self.0.screen(namespace).await);
         let report = |(key, found): (&&[u8], _)| {
             let (voided, was_changed) = screen.voided(key);
-            Report { found, voided, was_changed }
+            KeyReport { found, voided, was_changed }
         };
         let reports = keys.iter().zip(host.report(namespace, keys, purpose)).map(report).collect();
         let (epoch, uncommitted) = (screen.ticket().0, self.uncommitted(namespace, keys));

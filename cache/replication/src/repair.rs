@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures::lock::Mutex as AsyncMutex;
 
-use crate::copying::{Copier, Urgency};
+use crate::copying::{Urgency, ValueCopier};
 use crate::host::{Host, Slot};
 use crate::messages::Write;
 use crate::replicator::{Replicator, TICK};
@@ -41,7 +41,7 @@ impl RepairState {
 pub struct Repairer<'a, H: Host>(pub &'a Replicator<H>);
 
 impl<H: Host> Repairer<'_, H> {
-    fn copier(&self) -> &Copier<H> {
+    fn copier(&self) -> &ValueCopier<H> {
         &self.0.copier
     }
 

@@ -8,16 +8,16 @@ use futures::future::{join, join5};
 use tierio_types::fingerprint::fingerprint_of_namespace;
 use tierio_types::version::KvVersion;
 
-use crate::copying::{Copier, Urgency};
-use crate::gossip::{Gossip, Screen, each_at_once};
+use crate::copying::{Urgency, ValueCopier};
+use crate::gossip::{Gossip, JournalScreen, each_at_once};
 use crate::handover::{Handover, Predecessors};
 use crate::host::Host;
-use crate::journal::{Change, Journal};
-use crate::majority::Wait;
+use crate::journal::{Journal, JournalChange};
+use crate::majority::MajorityWait;
 use crate::messages::{
-    Caller, Effect, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write,
+    CallingNode, Effect, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write,
 };
-use crate::reading::{Reader, Resolution};
+use crate::reading::{QuorumReader, Resolution};
 use crate::repair::{RepairState, Repairer};
 use crate::telling::Teller;
 use crate::voids::Group;
@@ -31,7 +31,7 @@ const SYNC_EVERY: Duration = Duration::from_secs(5);
 /// After so many timeouts a write's change is made, even though its values are still on their way.
 const OWN_CHANGE_TIMEOUTS: u32 = 10;
 
-pub struct Settings {
+pub struct ReplicationSettings {
     /// A random number that is new with each start.
     pub instance: u64,
     pub replicas: usize,
@@ -57,7 +57,7 @@ pub struct Progress {
 }
 
 pub struct Replicator<H: Host> {
-    pub(crate) copier: Copier<H>,
+    pub(crate) copier: ValueCopier<H>,
     pub(crate) repair: RepairState,
     /// How many of this node's changes every member has.
     told_to_all: AtomicU64,
@@ -66,8 +66,13 @@ pub struct Replicator<H: Host> {
 }
 
 impl<H: Host> Replicator<H> {
-    pub fn new(host: Arc<H>, settings: &Settings, journal: Journal, inherited: Handover) -> Self {
-        let copier = Copier::new(Gossip::new(host, settings, journal), settings.repair_after);
+    pub fn new(
+        host: Arc<H>,
+        settings: &ReplicationSettings,
+        journal: Journal,
+        inherited: Handover,
+    ) -> Self {
+        let copier = ValueCopier::new(Gossip::new(host, settings, journal), settings.repair_after);
         copier.unflushed.inherit(inherited.unflushed);
         let (repair, told_to_all, own_changes) = Default::default();
         let predecessors = inherited.predecessors;
@@ -164,9 +169,10 @@ impl<H: Host> Replicator<H> {
         purpose: H::Purpose,
         is_immutable: bool,
     ) -> Vec<Resolution<H::Details, H::Route>> {
-        let mut wait = Wait::for_members(self.gossip());
+        let mut wait = MajorityWait::for_members(self.gossip());
         loop {
-            let found = Reader(self.gossip()).query(namespace, keys, purpose, is_immutable).await;
+            let found =
+                QuorumReader(self.gossip()).query(namespace, keys, purpose, is_immutable).await;
             if !found.iter().any(|one| one.is_cut_off) || !wait.is_worth_a_retry().await {
                 return found;
             }
@@ -176,10 +182,10 @@ impl<H: Host> Replicator<H> {
     /// Returns once this node's own copies in the namespace can be read without a query. From then
     /// on, each change in the namespace has to wait for this node.
     pub async fn until_own_copies_are_current(&self, namespace: &str) {
-        Reader(self.gossip()).until_own_copies_are_current(namespace).await;
+        QuorumReader(self.gossip()).until_own_copies_are_current(namespace).await;
     }
 
-    pub async fn screen(&self, namespace: &str) -> Screen<'_> {
+    pub async fn screen(&self, namespace: &str) -> JournalScreen<'_> {
         self.gossip().screen(namespace).await
     }
 
@@ -191,7 +197,7 @@ impl<H: Host> Replicator<H> {
 
     /// As [`Self::check_majority`], but waits for members that have only just gone.
     pub async fn await_majority(&self) -> Result<(), String> {
-        let mut wait = Wait::for_members(self.gossip());
+        let mut wait = MajorityWait::for_members(self.gossip());
         while self.check_majority().is_err() && wait.is_worth_a_retry().await {}
         self.check_majority()
     }
@@ -211,7 +217,7 @@ impl<H: Host> Replicator<H> {
     pub fn note_written(&self, namespace: &str, write: &Write<H::Details>) {
         if write.effect > Effect::Adds {
             let (gossip, change) =
-                (self.gossip(), Change::of_key(namespace, &write.key, write.version));
+                (self.gossip(), JournalChange::of_key(namespace, &write.key, write.version));
             let overdue_at = self.host().now() + gossip.timeout * OWN_CHANGE_TIMEOUTS;
             gossip.uncommitted.note(change, overdue_at, true);
         }
@@ -219,7 +225,7 @@ impl<H: Host> Replicator<H> {
 
     /// Call this at the start for a value that the last run may have been sharing when it ended.
     pub fn note_interrupted(&self, namespace: &str, key: &[u8], version: KvVersion) {
-        let change = Change::of_key(namespace, key, version);
+        let change = JournalChange::of_key(namespace, key, version);
         self.gossip().uncommitted.note(change, Duration::ZERO, false);
     }
 
@@ -246,11 +252,12 @@ impl<H: Host> Replicator<H> {
         writes: &[Write<H::Details>],
     ) -> Result<(), String> {
         let changing = writes.iter().filter(|write| write.effect > Effect::Adds);
-        let changes = changing.map(|write| Change::of_key(namespace, &write.key, write.version));
+        let changes =
+            changing.map(|write| JournalChange::of_key(namespace, &write.key, write.version));
         self.publish_changes(&Vec::from_iter(changes)).await
     }
 
-    async fn publish_changes(&self, changes: &[Change]) -> Result<(), String> {
+    async fn publish_changes(&self, changes: &[JournalChange]) -> Result<(), String> {
         if changes.is_empty() {
             return Ok(());
         }
@@ -278,7 +285,7 @@ impl<H: Host> Replicator<H> {
         }
         let (fingerprint, group) = (fingerprint_of_namespace(namespace), Group::of(namespace));
         let version = self.host().next_version();
-        let change = Change { fingerprint, version, group, is_clear: true };
+        let change = JournalChange { fingerprint, version, group, is_clear: true };
         self.publish_changes(&[change]).await.map(|()| version)
     }
 
@@ -331,7 +338,7 @@ impl<H: Host> Replicator<H> {
 
     /// Call this before a query is answered or a value is read for another node. It returns whether
     /// that may be done.
-    pub async fn catch_up_with(&self, from: &H::Route, caller: Caller) -> bool {
+    pub async fn catch_up_with(&self, from: &H::Route, caller: CallingNode) -> bool {
         self.gossip().catch_up_with(from, caller).await
     }
 
@@ -341,7 +348,7 @@ impl<H: Host> Replicator<H> {
         keys: &[&[u8]],
         purpose: H::Purpose,
     ) -> Reports<H::Details> {
-        Reader(self.gossip()).answer_query(namespace, keys, purpose).await
+        QuorumReader(self.gossip()).answer_query(namespace, keys, purpose).await
     }
 
     pub async fn answer_offer(

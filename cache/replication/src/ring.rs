@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::placement::{MemberWeight, mix, ranked};
 
-pub struct Member<R> {
+pub struct RingMember<R> {
     pub weight: MemberWeight,
     pub instance: u64,
     /// `None` for this node.
@@ -13,12 +13,12 @@ pub struct Member<R> {
     pub is_leaving: bool,
 }
 
-/// Places in [`Ring::members`], best first.
+/// Places in [`ReplicaRing::members`], best first.
 pub type Places = SmallVec<[usize; 4]>;
 
-pub struct Ring<R> {
+pub struct ReplicaRing<R> {
     /// Those that are leaving come last.
-    pub members: Vec<Member<R>>,
+    pub members: Vec<RingMember<R>>,
     pub replicas: usize,
     /// Nodes with the same view ask the same members about every key.
     pub view: u64,
@@ -26,10 +26,10 @@ pub struct Ring<R> {
     staying_count: usize,
 }
 
-impl<R> Ring<R> {
-    pub fn new(mut members: Vec<Member<R>>, replicas: usize) -> Self {
+impl<R> ReplicaRing<R> {
+    pub fn new(mut members: Vec<RingMember<R>>, replicas: usize) -> Self {
         members.sort_by_key(|member| (member.is_leaving, member.weight.id));
-        let hash_of = |member: &Member<R>| mix(member.instance ^ u64::from(member.is_leaving));
+        let hash_of = |member: &RingMember<R>| mix(member.instance ^ u64::from(member.is_leaving));
         Self {
             view: members.iter().map(hash_of).fold(mix(replicas as u64), u64::wrapping_add),
             weights: members.iter().map(|member| member.weight).collect(),
@@ -39,7 +39,7 @@ impl<R> Ring<R> {
         }
     }
 
-    pub fn staying(&self) -> &[Member<R>] {
+    pub fn staying(&self) -> &[RingMember<R>] {
         &self.members[..self.staying_count]
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::placement::{MemberWeight, ranked};
-use crate::ring::Ring;
+use crate::ring::ReplicaRing;
 
 #[derive(Clone, Default)]
 pub struct Shifts {
@@ -18,8 +18,8 @@ pub struct Shifts {
 }
 
 impl Shifts {
-    pub fn follow<R>(&mut self, old: &Ring<R>, new: &Ring<R>, now: Duration) {
-        let staying = |ring: &Ring<R>| -> BTreeSet<_> {
+    pub fn follow<R>(&mut self, old: &ReplicaRing<R>, new: &ReplicaRing<R>, now: Duration) {
+        let staying = |ring: &ReplicaRing<R>| -> BTreeSet<_> {
             ring.staying().iter().map(|member| (member.weight, member.instance)).collect()
         };
         let (old, new) = (staying(old), staying(new));
@@ -38,13 +38,13 @@ impl Shifts {
         self.unsteady.is_empty()
     }
 
-    pub fn note_repaired<R>(&mut self, ring: &Ring<R>) {
+    pub fn note_repaired<R>(&mut self, ring: &ReplicaRing<R>) {
         self.everyone = ring.staying().iter().map(|member| member.weight).collect();
         self.unsteady.clear();
     }
 
     /// When the first went, of the members that have gone without handing over and are not back.
-    pub fn missing_since<R>(&self, ring: &Ring<R>) -> Option<Duration> {
+    pub fn missing_since<R>(&self, ring: &ReplicaRing<R>) -> Option<Duration> {
         let present: BTreeSet<_> = ring.members.iter().map(|member| member.weight.id).collect();
         self.unsteady.iter().filter(|(id, _)| !present.contains(id)).map(|(_, &at)| at).min()
     }

@@ -7,18 +7,18 @@ use futures::future::join;
 
 use crate::gossip::{Gossip, each_at_once};
 use crate::host::Host;
-use crate::journal::{Change, Journal, Page, Run};
-use crate::majority::{Wait, lease_for};
+use crate::journal::{ChangeRun, Journal, JournalChange, Page};
+use crate::majority::{MajorityWait, lease_for};
 use crate::messages::{Push, Pushed};
 use crate::safeguards::Safeguard;
-use crate::voids::Groups;
+use crate::voids::VoidedNamespaces;
 
 pub struct Teller<'a, H: Host>(pub &'a Gossip<H>);
 
 impl<H: Host> Teller<'_, H> {
     /// Returns once no node that can be reached will read what the changes void. It fails unless a
     /// majority of the members have them, and some disk.
-    pub async fn publish(&self, changes: &[Change]) -> Result<(), String> {
+    pub async fn publish(&self, changes: &[JournalChange]) -> Result<(), String> {
         let gossip = self.0;
         gossip.ring().await;
         let head = {
@@ -34,7 +34,7 @@ impl<H: Host> Teller<'_, H> {
             }
         };
         let telling = async {
-            let mut wait = Wait::for_members(gossip);
+            let mut wait = MajorityWait::for_members(gossip);
             loop {
                 let told = self.tell(changes, head).await;
                 if told.is_ok() || !wait.is_worth_a_retry().await {
@@ -47,10 +47,10 @@ impl<H: Host> Teller<'_, H> {
         if gossip.peers().iter().any(|(_, peer)| peer.saved >= head) { Ok(()) } else { saved }
     }
 
-    async fn tell(&self, changes: &[Change], head: u64) -> Result<(), String> {
+    async fn tell(&self, changes: &[JournalChange], head: u64) -> Result<(), String> {
         let gossip = self.0;
-        let groups = changes.iter().map(|one| Groups::only(one.group));
-        let groups = groups.fold(Groups::default(), Groups::with);
+        let groups = changes.iter().map(|one| VoidedNamespaces::only(one.group));
+        let groups = groups.fold(VoidedNamespaces::default(), VoidedNamespaces::with);
         let (ring, majority, others, mut audience) = {
             let peers = self.0.peers();
             let audience = BTreeSet::from_iter(peers.not_asking(groups));
@@ -101,7 +101,9 @@ impl<H: Host> Teller<'_, H> {
     /// Gives the peers that have answered.
     async fn push_to(&self, peers: BTreeSet<u64>, head: u64, must_last: bool) -> BTreeSet<u64> {
         let push = async |instance| {
-            self.push(instance, head, must_last, Groups::default()).await.then_some(instance)
+            self.push(instance, head, must_last, VoidedNamespaces::default())
+                .await
+                .then_some(instance)
         };
         each_at_once(peers.into_iter().map(push).collect()).await.into_iter().flatten().collect()
     }
@@ -120,14 +122,20 @@ impl<H: Host> Teller<'_, H> {
     }
 
     /// Returns whether the peer now has this node's changes up to `head`.
-    async fn push(&self, instance: u64, head: u64, must_last: bool, relay: Groups) -> bool {
+    async fn push(
+        &self,
+        instance: u64,
+        head: u64,
+        must_last: bool,
+        relay: VoidedNamespaces,
+    ) -> bool {
         let gossip = self.0;
         let turns = gossip.peers().get(instance).map(|peer| peer.turns.clone());
         let Some(turns) = turns else { return false };
         let _turn = turns.pushing.lock().await;
         let known = gossip.peers().get(instance).map(|peer| (peer.told, peer.saved));
         let Some((told, saved)) = known else { return false };
-        if relay == Groups::default() && head <= if must_last { saved } else { told } {
+        if relay == VoidedNamespaces::default() && head <= if must_last { saved } else { told } {
             return true;
         }
         let (run, head) = {
@@ -172,12 +180,13 @@ impl<H: Host> Teller<'_, H> {
         if !is_complete && !gossip.pull_back(from, status.instance, has_all).await {
             return None;
         }
-        let readers = match relay == Groups::default() {
+        let readers = match relay == VoidedNamespaces::default() {
             true => Vec::new(),
             false => gossip.peers().reading_beyond(status.view, relay),
         };
         let relays = readers.into_iter().filter(|&reader| reader != writer).map(|reader| {
-            let (status, run, relay) = (gossip.status(), Run::naming(writer), Groups::default());
+            let (status, run, relay) =
+                (gossip.status(), ChangeRun::naming(writer), VoidedNamespaces::default());
             self.call(reader, Push { status, run, head, must_last: false, relay })
         });
         each_at_once(relays.collect()).await;

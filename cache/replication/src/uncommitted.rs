@@ -10,14 +10,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tierio_types::version::KvVersion;
 
-use crate::journal::{Change, Journal};
+use crate::journal::{Journal, JournalChange};
 use crate::safeguards::Safeguard;
 
 /// A key's fingerprint, and a version of it.
 pub type WriteId = (u64, KvVersion);
 
 struct Awaited {
-    change: Change,
+    change: JournalChange,
     overdue_at: Duration,
     /// This node is making the change, so its own journal has that before any other does.
     is_own: bool,
@@ -27,7 +27,7 @@ struct Awaited {
 pub struct Uncommitted(Mutex<BTreeMap<WriteId, Awaited>>);
 
 impl Uncommitted {
-    pub fn note(&self, change: Change, overdue_at: Duration, is_own: bool) {
+    pub fn note(&self, change: JournalChange, overdue_at: Duration, is_own: bool) {
         if Safeguard::AwaitCommit.applies() {
             let awaited = Awaited { change, overdue_at, is_own };
             self.0.lock().entry((change.fingerprint, change.version)).or_insert(awaited);
@@ -49,13 +49,13 @@ impl Uncommitted {
     }
 
     /// Forgets the changes that have come, and gives those that this node has to make.
-    pub fn overdue(&self, journal: &Journal, now: Duration) -> Vec<Change> {
+    pub fn overdue(&self, journal: &Journal, now: Duration) -> Vec<JournalChange> {
         let mut all = self.0.lock();
         all.retain(|_, one| one.is_own || !journal.has(&one.change));
         all.values().filter(|one| one.overdue_at <= now).map(|one| one.change).collect()
     }
 
-    pub fn forget(&self, changes: &[Change]) {
+    pub fn forget(&self, changes: &[JournalChange]) {
         let mut all = self.0.lock();
         changes.iter().for_each(|change| _ = all.remove(&(change.fingerprint, change.version)));
     }

@@ -18,9 +18,9 @@ impl Group {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Groups([u64; 4]);
+pub struct VoidedNamespaces([u64; 4]);
 
-impl Groups {
+impl VoidedNamespaces {
     pub fn only(Group(number): Group) -> Self {
         let mut words = [0; 4];
         words[usize::from(number / 64)] = 1 << (number % 64);

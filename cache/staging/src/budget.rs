@@ -38,7 +38,7 @@ struct Totals {
     last_upload: Option<Instant>,
 }
 
-pub struct Budget {
+pub struct StagingBudget {
     pub disk: Arc<Mirrors>,
     totals: Mutex<Totals>,
     changed: Notify,
@@ -47,7 +47,7 @@ pub struct Budget {
 }
 
 /// Says that an upload is moving, until it is dropped.
-pub struct Moving(Arc<Budget>);
+pub struct Moving(Arc<StagingBudget>);
 
 impl Drop for Moving {
     fn drop(&mut self) {
@@ -58,12 +58,12 @@ impl Drop for Moving {
 
 /// One file's part of the budget, until it is dropped.
 pub struct Charge {
-    budget: Arc<Budget>,
+    budget: Arc<StagingBudget>,
     id: u64,
     held: Mutex<(u64, Phase)>,
 }
 
-impl Budget {
+impl StagingBudget {
     pub fn new(disk: Arc<Mirrors>) -> Arc<Self> {
         Arc::new(Self {
             disk,

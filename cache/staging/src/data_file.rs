@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Staging;
+use super::StagingArea;
 
 /// The extension of unfinished files, which a start removes.
 pub const STAGED: &str = "staged";
@@ -12,13 +12,13 @@ pub const STAGED: &str = "staged";
 pub const OWED: &str = "data";
 
 pub struct DataFile {
-    staging: Arc<Staging>,
+    staging: Arc<StagingArea>,
     id: u64,
     extension: &'static str,
 }
 
 impl DataFile {
-    pub fn new(staging: Arc<Staging>, id: u64, extension: &'static str) -> Self {
+    pub fn new(staging: Arc<StagingArea>, id: u64, extension: &'static str) -> Self {
         Self { staging, id, extension }
     }
 

@@ -8,22 +8,22 @@ use rustix::io::Errno;
 use tierio_io::arena::{Draft, MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES, Runs};
 use tierio_types::error::{Error, Result};
 
-use super::Staging;
+use super::StagingArea;
 
 /// Counts memory that open files keep from the cache.
-pub struct Held {
-    staging: Arc<Staging>,
+pub struct HeldMemory {
+    staging: Arc<StagingArea>,
     bytes: usize,
 }
 
-impl Held {
-    pub fn new(staging: Arc<Staging>, bytes: usize) -> Self {
+impl HeldMemory {
+    pub fn new(staging: Arc<StagingArea>, bytes: usize) -> Self {
         staging.held_bytes.fetch_add(bytes, Ordering::Relaxed);
         Self { staging, bytes }
     }
 }
 
-impl Drop for Held {
+impl Drop for HeldMemory {
     fn drop(&mut self) {
         self.staging.held_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
     }
@@ -33,7 +33,7 @@ pub struct InMemory {
     room: Option<Draft>,
     /// How much of the room has been written. The rest holds others' old bytes, and reads as zeros.
     filled: usize,
-    held: Held,
+    held: HeldMemory,
 }
 
 fn no_memory() -> Error {
@@ -41,8 +41,8 @@ fn no_memory() -> Error {
 }
 
 impl InMemory {
-    pub fn new(staging: Arc<Staging>) -> Self {
-        Self { room: None, filled: 0, held: Held::new(staging, 0) }
+    pub fn new(staging: Arc<StagingArea>) -> Self {
+        Self { room: None, filled: 0, held: HeldMemory::new(staging, 0) }
     }
 
     pub fn room_bytes(&self) -> usize {
@@ -79,7 +79,7 @@ impl InMemory {
             Some(room) => room.append(more),
             None => self.room = Some(more),
         }
-        self.held = Held::new(staging, self.room_bytes());
+        self.held = HeldMemory::new(staging, self.room_bytes());
         Ok(())
     }
 
@@ -112,7 +112,7 @@ impl InMemory {
         let kept_bytes = self.room_bytes().min(size.next_multiple_of(PAGE_BYTES));
         self.room.take_if(|_| kept_bytes == 0);
         self.room.iter_mut().for_each(|room| room.truncate(kept_bytes));
-        self.held = Held::new(self.held.staging.clone(), kept_bytes);
+        self.held = HeldMemory::new(self.held.staging.clone(), kept_bytes);
     }
 
     /// Turns the file into a value. After a failure the bytes are still here.

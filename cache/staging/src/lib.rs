@@ -3,7 +3,7 @@
 //! A [`Stage`] is the bytes of one such file. In memory it uses KV's heap, so that a KV file
 //! becomes a value without a copy. It *spills* to the cache directory's `writes` when it grows
 //! large or memory is crowded, and an origin's file starts there if it can. On the disk it is
-//! *charged* to the [`Budget`] that cached files use too: a writer evicts those, then waits for
+//! *charged* to the [`StagingBudget`] that cached files use too: a writer evicts those, then waits for
 //! uploads to free room, and only then gets `ENOSPC`.
 //!
 //! A [`WorkingCopy`] is the stage of an origin's file. A [`Snapshot`] of it keeps its bytes for an
@@ -29,22 +29,22 @@ use tierio_kv::Kv;
 use tierio_store::mirror::Mirrors;
 use tokio::runtime::Handle;
 
-use budget::Budget;
+use budget::StagingBudget;
 pub use budget::{Moving, Phase};
 pub use content::Content;
 pub use data_file::{OWED, STAGED};
-pub use in_memory::Held;
+pub use in_memory::HeldMemory;
 pub use stage::{Allocation, Stage};
 pub use stashed::{InheritedBytes, copy_open_bytes, inherited_sizes};
 pub use working_copy::{Snapshot, WorkingCopy};
 
 const FOLDER: &str = "writes";
 
-pub struct Staging {
+pub struct StagingArea {
     kv: Arc<Kv>,
     folder: Option<Anchor>,
     /// The disk budget, which a node without a disk lacks.
-    pub budget: Option<Arc<Budget>>,
+    pub budget: Option<Arc<StagingBudget>>,
     held_bytes: AtomicUsize,
     runtime: Handle,
     pub stash: Stash,
@@ -52,7 +52,7 @@ pub struct Staging {
     pub arena_id: u64,
 }
 
-impl Staging {
+impl StagingArea {
     pub fn new(
         cache_dir: &Path,
         kv: Arc<Kv>,
@@ -60,7 +60,7 @@ impl Staging {
         stash: Stash,
     ) -> Arc<Self> {
         let folder = Anchor::open(&cache_dir.join(FOLDER)).ok();
-        let budget = disk.filter(|_| folder.is_some()).map(Budget::new);
+        let budget = disk.filter(|_| folder.is_some()).map(StagingBudget::new);
         let (runtime, arena_id) = (Handle::current(), fastrand::u64(..));
         Arc::new(Self { kv, folder, budget, held_bytes: 0.into(), runtime, stash, arena_id })
     }

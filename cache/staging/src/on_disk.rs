@@ -16,8 +16,8 @@ use tierio_io::to_usize;
 use tierio_types::error::Result;
 use tierio_types::object::{BLOCK_BYTES, block_count, block_range, blocks_of};
 
-use super::Staging;
-use super::budget::{Budget, Charge};
+use super::StagingArea;
+use super::budget::{Charge, StagingBudget};
 use super::data_file::{DataFile, STAGED};
 
 /// The disk starts on each stretch of this size as soon as it is full, so that it works while the
@@ -25,7 +25,7 @@ use super::data_file::{DataFile, STAGED};
 const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 
 pub struct StagedOnDisk {
-    staging: Arc<Staging>,
+    staging: Arc<StagingArea>,
     pub name: DataFile,
     pub is_created: bool,
     /// The file is open only while in use, since any number of uploads may be pending.
@@ -41,7 +41,7 @@ pub struct StagedOnDisk {
 }
 
 impl StagedOnDisk {
-    pub fn new(staging: Arc<Staging>, id: u64, budget: &Arc<Budget>) -> Self {
+    pub fn new(staging: Arc<StagingArea>, id: u64, budget: &Arc<StagingBudget>) -> Self {
         let name = DataFile::new(staging.clone(), id, STAGED);
         let (is_created, file, blocks, summing, tail) = Default::default();
         Self {
@@ -57,7 +57,12 @@ impl StagedOnDisk {
     }
 
     /// Takes over a file that an earlier node left. `sums` has a checksum for each block, or none.
-    pub fn found(staging: Arc<Staging>, name: DataFile, size: u64, sums: Option<&[u64]>) -> Self {
+    pub fn found(
+        staging: Arc<StagingArea>,
+        name: DataFile,
+        size: u64,
+        sums: Option<&[u64]>,
+    ) -> Self {
         let charge = staging.budget.as_ref().map(|budget| budget.charge_found(size).into());
         let blocks = blocks_of(0..size).map(|index| (index, None)).collect();
         let (file, summing, tail) = Default::default();

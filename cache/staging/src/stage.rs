@@ -22,7 +22,7 @@ use super::data_file::DataFile;
 use super::in_memory::InMemory;
 use super::on_disk::StagedOnDisk;
 use super::stashed::{FILLED, SIZE, StashedBytes};
-use super::{Content, OWED, Phase, Staging, blocking};
+use super::{Content, OWED, Phase, StagingArea, blocking};
 
 /// A larger file is probably scratch space, and should not push values out of memory.
 const SPILL_ABOVE_BYTES: u64 = 256 << 20;
@@ -46,7 +46,7 @@ pub struct Stage {
     entry: StashEntry,
     /// How much room in memory the entry names, or `None` if it names the file.
     stashed_room_bytes: Option<usize>,
-    staging: Arc<Staging>,
+    staging: Arc<StagingArea>,
     id: u64,
     size: u64,
     place: StagePlace,
@@ -73,13 +73,13 @@ pub(super) fn require_sum(id: u64, block: &[u8], sum: Option<u64>) -> Result<()>
 
 impl Stage {
     /// An empty stage in memory, which spills to the disk when it must.
-    pub fn in_memory(staging: &Arc<Staging>) -> Self {
+    pub fn in_memory(staging: &Arc<StagingArea>) -> Self {
         let (id, place) = (fastrand::u64(..), StagePlace::Memory(InMemory::new(staging.clone())));
         Self::new(staging, id, 0, place, Some((staging.arena_id, Default::default())))
     }
 
     fn new(
-        staging: &Arc<Staging>,
+        staging: &Arc<StagingArea>,
         id: u64,
         size: u64,
         place: StagePlace,
@@ -99,7 +99,7 @@ impl Stage {
     }
 
     /// An empty stage on the disk, or in memory if the node has no disk.
-    pub fn on_disk(staging: &Arc<Staging>) -> Self {
+    pub fn on_disk(staging: &Arc<StagingArea>) -> Self {
         let mut stage = Self::in_memory(staging);
         if let Some(budget) = &staging.budget {
             stage.place =
@@ -110,7 +110,7 @@ impl Stage {
 
     /// See [`StagedOnDisk::found`].
     pub fn found(
-        staging: &Arc<Staging>,
+        staging: &Arc<StagingArea>,
         id: u64,
         extension: &'static str,
         size: u64,

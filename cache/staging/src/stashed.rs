@@ -18,7 +18,7 @@ use tierio_io::to_usize;
 use tierio_types::error::{Error, Result};
 use tierio_types::object::BLOCK_BYTES;
 
-use super::{OWED, STAGED, Stage, Staging};
+use super::{OWED, STAGED, Stage, StagingArea};
 
 /// The entry's word with the file's size.
 pub const SIZE: usize = 0;
@@ -71,14 +71,14 @@ pub fn inherited_sizes(stash: &Stash) -> HashMap<u64, u64> {
 
 /// What the predecessor's open files had, while the mounts take it up.
 pub struct InheritedBytes {
-    staging: Arc<Staging>,
+    staging: Arc<StagingArea>,
     arenas: HashMap<u64, File>,
     by_id: HashMap<u64, (StashEntry, StashedBytes)>,
     resumed: parking_lot::Mutex<Vec<u64>>,
 }
 
 impl InheritedBytes {
-    pub fn take(staging: Arc<Staging>, arenas: HashMap<u64, File>) -> Self {
+    pub fn take(staging: Arc<StagingArea>, arenas: HashMap<u64, File>) -> Self {
         let mut all = staging.stash.take::<StashedBytes>();
         // The journal has taken up those that are owed.
         all.retain(|(_, bytes)| !staging.path_of(bytes.id, OWED).exists());

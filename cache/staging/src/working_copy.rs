@@ -161,14 +161,14 @@ mod tests {
     use tierio_io::disk::DiskIo;
     use tierio_io::stash::Stash;
     use tierio_kv::RecoveredKv;
-    use tierio_kv::handover::Inheritance;
+    use tierio_kv::handover::KvInheritance;
     use tierio_store::memory::Memory;
     use tierio_store::mirror::Mirrors;
 
     use super::*;
-    use crate::Staging;
+    use crate::StagingArea;
 
-    fn staging_in(root: &std::path::Path) -> Arc<Staging> {
+    fn staging_in(root: &std::path::Path) -> Arc<StagingArea> {
         ["mirrors", "writes"].iter().for_each(|name| std::fs::create_dir(root.join(name)).unwrap());
         let (memory, health) =
             (Arc::new(Memory::new(Arena::new(32 << 20).unwrap())), Arc::default());
@@ -176,9 +176,9 @@ mod tests {
         let (folder, io) =
             (Anchor::open(&root.join("mirrors")).unwrap(), DiskIo::on_ring_or_threads());
         let disk = Mirrors::recover(folder, |_| 1 << 30, 0, io, memory.clone(), health).unwrap();
-        Staging::new(
+        StagingArea::new(
             root,
-            kv.start(memory, None, &mut Inheritance::new(Stash::new().unwrap())),
+            kv.start(memory, None, &mut KvInheritance::new(Stash::new().unwrap())),
             Some(disk),
             Stash::new().unwrap(),
         )

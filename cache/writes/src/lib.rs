@@ -28,7 +28,7 @@ use tierio_files::View;
 use tierio_io::stash::Stash;
 use tierio_kv::Kv;
 use tierio_local::report::{OwedStats, OwedTo};
-use tierio_staging::Staging;
+use tierio_staging::StagingArea;
 pub use tierio_staging::{Allocation, InheritedBytes, copy_open_bytes, holds_owed_files};
 use tierio_store::mirror::Mirrors;
 
@@ -36,8 +36,8 @@ pub use attempts::{Attempt, Attempts};
 pub use inodes::{InodeId, number_for};
 pub use kv::KvFiles;
 pub use live_names::{LiveNames, Paths};
-use origin::Journal;
 pub use origin::OriginFiles;
+use origin::WriteJournal;
 pub use store::{
     Caching, Close, Creation, Found, Intent, Name, Names, OpenFile, OpenFiles, Position, Shape,
     Space, Stat, Store,
@@ -45,8 +45,8 @@ pub use store::{
 
 /// The room for files that are being written, and the journal of pending uploads.
 pub struct WriteArea {
-    staging: Arc<Staging>,
-    journal: Journal,
+    staging: Arc<StagingArea>,
+    journal: WriteJournal,
 }
 
 impl WriteArea {
@@ -57,8 +57,8 @@ impl WriteArea {
         disk: Option<Arc<Mirrors>>,
         stash: Stash,
     ) -> io::Result<Arc<Self>> {
-        let staging = Staging::new(cache_dir, kv, disk, stash);
-        Ok(Arc::new(Self { journal: Journal::recover(&staging)?, staging }))
+        let staging = StagingArea::new(cache_dir, kv, disk, stash);
+        Ok(Arc::new(Self { journal: WriteJournal::recover(&staging)?, staging }))
     }
 
     /// The number by which the stash names this process's arena.

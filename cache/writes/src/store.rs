@@ -133,7 +133,7 @@ pub struct Names {
 
 #[derive(Clone)]
 pub struct Cursor {
-    pub(crate) page: crate::kv::Page,
+    pub(crate) page: crate::kv::ListingPosition,
     /// The names of drafts, which were in the first page and are left out of the others.
     pub(crate) drafts: Arc<BTreeSet<OsString>>,
 }

@@ -19,12 +19,12 @@ use crate::passthrough::RegisteredBacking;
 const HAS_ACCESS: usize = 0;
 
 #[derive(Serialize, Deserialize)]
-struct StashedHandle {
+struct StashedReadHandle {
     inode: u64,
     opened_by: u64,
 }
 
-impl Stashed for StashedHandle {
+impl Stashed for StashedReadHandle {
     const KIND: [u8; 8] = *b"ro-file ";
 }
 
@@ -41,7 +41,7 @@ impl ReadOnlyState {
         let backings = self.stash.take::<RegisteredBacking>().into_iter();
         let mut backings: HashMap<_, _> = backings.map(|one| (one.1.inode, one)).collect();
         let mut unguarded = Vec::new();
-        for (entry, StashedHandle { inode, opened_by }) in self.stash.take() {
+        for (entry, StashedReadHandle { inode, opened_by }) in self.stash.take() {
             let Ok(inode) = self.inodes.get(INodeNo(inode)) else { continue };
             let Ok(reader) = self.view.reader(&inode.path, &inode.entry).map(Arc::new) else {
                 continue;
@@ -116,7 +116,7 @@ impl ReadOnlyState {
         }
         let reads_through_node = is_direct && backing.as_ref().is_some_and(|b| !b.takes_direct_io);
         openers.add(inode.number, backing, &self.passthrough, &self.stash);
-        let stashed = StashedHandle { inode: inode.number.0, opened_by: caller.request_id() };
+        let stashed = StashedReadHandle { inode: inode.number.0, opened_by: caller.request_id() };
         let entry = self.stash.add_with(&stashed, [reader.has_access().into(), 0]);
         let (number, file) =
             (entry.id(), ReadHandle { inode: inode.clone(), reader: reader.into(), entry });

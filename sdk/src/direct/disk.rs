@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use tierio_io::arena::PAGE_BYTES;
-use tierio_io::disk::scatter::{Part, Read, Reads, Scatter, Tally};
+use tierio_io::disk::scatter::{Part, Read, ReadTally, Reads, Scatter};
 use tierio_io::{lock, to_usize};
 use tierio_local::wire::direct::{BLOCK_BYTES, DirectRequest, Stretch};
 use tierio_local::wire::kv::KvRequest;
@@ -20,7 +20,7 @@ const MAX_IDLE_READERS: usize = 4;
 static IDLE_READERS: LazyLock<PerProcess<Mutex<Vec<Scatter>>>> = LazyLock::new(PerProcess::new);
 
 /// Returns once every read that `submit` pushes has ended.
-pub fn read<'a, T>(submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> Result<(T, Tally)> {
+pub fn read<'a, T>(submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> Result<(T, ReadTally)> {
     let idle = IDLE_READERS.get();
     let scatter = lock(&idle).pop();
     let mut scatter = (scatter.map_or_else(Scatter::new, Ok))

@@ -11,7 +11,7 @@ use tierio_io::lock;
 use tierio_local::report::DirectTraffic;
 use tierio_local::socket::handle_token::HandleToken;
 use tierio_local::wire::direct::{
-    DirectRequest, DirectResponse, MAX_BLOCKS_PER_REQUEST, OpenFile, Place, Stretch,
+    DirectRequest, DirectResponse, MAX_BLOCKS_PER_REQUEST, MountedFile, Place, Stretch,
 };
 
 use super::blocks::{PendingRead, bytes_of};
@@ -30,7 +30,7 @@ static FOUND_NODES: LazyLock<PerProcess<Mutex<HashMap<u64, WeakNode>>>> =
 
 pub struct NodeReader {
     pub node: Node,
-    file: OpenFile,
+    file: MountedFile,
     size: u64,
 }
 

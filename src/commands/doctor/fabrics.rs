@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use tierio_fs::signal_masks::mask;
 use tierio_io::arena::{Arena, PAGE_BYTES};
 use tierio_local::report::Stats;
-use tierio_net::fabric::Device;
+use tierio_net::fabric::NicReport;
 use tierio_net::{Fabric, urma, verbs};
 use tierio_reports::text::size;
 use tierio_store::memory::MIN_MEMORY_BYTES;
@@ -36,7 +36,7 @@ pub fn check(settings: &NodeSettings, stats: Option<&Stats>) -> Vec<Check> {
     checks
 }
 
-fn try_devices(fabric: Fabric, settings: &NodeSettings) -> io::Result<Vec<Device>> {
+fn try_devices(fabric: Fabric, settings: &NodeSettings) -> io::Result<Vec<NicReport>> {
     let (arena, (for_verbs, for_urma)) = (Arena::new(TRIAL_ARENA_BYTES)?, settings.pool.devices());
     let nics = match fabric {
         Fabric::Ub => urma::open(for_urma, &arena, 0..PAGE_BYTES),
@@ -45,8 +45,12 @@ fn try_devices(fabric: Fabric, settings: &NodeSettings) -> io::Result<Vec<Device
     Ok(nics?.iter().map(|nic| nic.device()).collect())
 }
 
-fn describe(name: &'static str, devices: io::Result<Vec<Device>>, is_wanted: bool) -> Vec<Check> {
-    let of_device = |device: &Device| match device.up {
+fn describe(
+    name: &'static str,
+    devices: io::Result<Vec<NicReport>>,
+    is_wanted: bool,
+) -> Vec<Check> {
+    let of_device = |device: &NicReport| match device.up {
         true => Check::new(name, CheckStatus::Ok, device.to_string()),
         false => Check::new(name, CheckStatus::Warning, device.to_string()).costs(
             "other devices carry its traffic, or TCP if there is none",

@@ -20,13 +20,13 @@ use tierio_pool::KvSession;
 use super::direct::DirectSession;
 use super::loans::Lent;
 use super::tenants::Tenant;
-use super::{Node, NodeLifetime, direct};
+use super::{NodeLifetime, ServingNode, direct};
 use streaming::Batches;
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
 struct Session<'a> {
-    node: &'a Node,
+    node: &'a ServingNode,
     tenant: Option<&'a Tenant>,
     /// The heap that the client has mapped.
     heap: Arc<Heap>,
@@ -36,7 +36,7 @@ struct Session<'a> {
     lent: Lent,
 }
 
-pub async fn serve_owner(node: Arc<Node>, mut connection: Connection) {
+pub async fn serve_owner(node: Arc<ServingNode>, mut connection: Connection) {
     match node.begin_session() {
         Ok(Some(_user)) => serve(&node, None, connection).await,
         Ok(None) => {
@@ -47,7 +47,7 @@ pub async fn serve_owner(node: Arc<Node>, mut connection: Connection) {
     }
 }
 
-pub async fn serve(node: &Node, tenant: Option<&Tenant>, mut connection: Connection) {
+pub async fn serve(node: &ServingNode, tenant: Option<&Tenant>, mut connection: Connection) {
     // A tenant starts no node, and registers no buffer.
     let is_supervised = tenant.is_some() || node.lifetime == NodeLifetime::UntilStopped;
     let has_pool = tenant.is_none() && node.cache.kv.pool().is_some();

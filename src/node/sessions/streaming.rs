@@ -20,14 +20,14 @@ const MAX_TRIES_OF_STEP: u32 = 5;
 const MIN_BYTES_PER_TIMEOUT: u32 = 32 << 20;
 
 /// How far the values of a put's streamed step have arrived.
-struct Arrival {
+struct StreamedPut {
     received_bytes: usize,
     total_bytes: usize,
 }
 
 pub struct Batches {
     pub kv: KvSession,
-    arrival: Option<Arrival>,
+    arrival: Option<StreamedPut>,
     timeout: Duration,
     /// How often in a row a step has been taken back.
     failed_tries: u32,
@@ -145,7 +145,7 @@ impl Batches {
     ) -> io::Result<()> {
         let lengths = lengths_of(room);
         self.arrival =
-            Some(Arrival { received_bytes: 0, total_bytes: lengths.iter().flatten().sum() });
+            Some(StreamedPut { received_bytes: 0, total_bytes: lengths.iter().flatten().sum() });
         let response = KvResponse::RoomToStream { outcomes, lengths };
         self.restart_timer();
         watch(self.deadline, connection.send(&response), || self.note_stall()).await

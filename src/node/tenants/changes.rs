@@ -13,9 +13,9 @@ use tierio_reports::text::size;
 use tierio_store::memory::MIN_MEMORY_BYTES;
 
 use super::listening::listen;
-use super::registry::{self, Access, AllSettings, TenantSettings};
-use super::{Entry, Tenant};
-use crate::node::Node;
+use super::registry::{self, AllSettings, SocketAccess, TenantSettings};
+use super::{Tenant, TenantEntry};
+use crate::node::ServingNode;
 use crate::settings::machine::{WHOLE_MEBIBYTES, available_bytes};
 
 /// A budget that is not given is one part in so many of the node's own.
@@ -23,7 +23,7 @@ const DEFAULT_SHARE: u64 = 4;
 
 /// Fills in the budgets, and checks them against the node and its `others`.
 fn resolve(
-    node: &Node,
+    node: &ServingNode,
     request: TenantRequest,
     old: Option<&TenantSettings>,
     others: &AllSettings,
@@ -61,7 +61,7 @@ fn resolve(
         (node_disk_bytes / DEFAULT_SHARE).max(memory_bytes).min(node_disk_bytes);
     let disk_bytes = disk_bytes.unwrap_or(default_disk_bytes & WHOLE_MEBIBYTES);
     Ok(TenantSettings {
-        access: Access { socket, user, group, allow_other },
+        access: SocketAccess { socket, user, group, allow_other },
         memory_bytes,
         disk_bytes,
     })
@@ -69,7 +69,7 @@ fn resolve(
 
 /// Adds a tenant, or changes one. Whatever can be refused is done before anything changes. If the
 /// disk then fails, the tenant keeps its values and waits to be added again.
-pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
+pub async fn add(node: &Arc<ServingNode>, request: TenantRequest) -> Result<Response> {
     let (tenants, kv, name) = (&node.tenants, &node.cache.kv.local, request.name.clone());
     let _turn = tenants.changes.lock().await;
     ensure!(node.takes_users(), "the node is ending, or runs only inside another command");
@@ -114,12 +114,12 @@ pub async fn add(node: &Arc<Node>, request: TenantRequest) -> Result<Response> {
     let listening = published.as_ref().map(|()| listen(node, tenant.clone(), listener));
     let listening = listening.map_err(|error| format!("{error:#}"));
     tracing::info!(tenant = name, socket, "serving a tenant");
-    tenants.all.lock().insert(name, Entry { settings, tenant: Some(tenant), listening });
+    tenants.all.lock().insert(name, TenantEntry { settings, tenant: Some(tenant), listening });
     published.map(|()| Response::Done)
 }
 
 /// Its values go first, so that a later tenant of its name cannot find them after a crash.
-pub async fn remove(node: &Node, name: &str) -> Result<Response> {
+pub async fn remove(node: &ServingNode, name: &str) -> Result<Response> {
     let (tenants, kv) = (&node.tenants, &node.cache.kv.local);
     let _turn = tenants.changes.lock().await;
     let mut all = tenants.settings();
@@ -139,7 +139,7 @@ pub async fn remove(node: &Node, name: &str) -> Result<Response> {
     Ok(Response::Done)
 }
 
-fn close_socket(node: &Node, access: &Access, unlinks: bool) {
+fn close_socket(node: &ServingNode, access: &SocketAccess, unlinks: bool) {
     node.supervision.release(access.held_as());
     let found = std::fs::symlink_metadata(&access.socket);
     if unlinks && found.is_ok_and(|found| found.file_type().is_socket()) {

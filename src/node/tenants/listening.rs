@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
 
 use super::Tenant;
-use crate::node::{Node, PAUSE_AFTER_FAILED_ACCEPT, sessions};
+use crate::node::{PAUSE_AFTER_FAILED_ACCEPT, ServingNode, sessions};
 
 const MAX_CONNECTIONS: usize = 1024;
 /// Beyond this many refusals under way, a connection is closed without a word.
@@ -20,7 +20,7 @@ const MAX_REFUSALS: usize = 4;
 const REFUSED_WITHIN: Duration = Duration::from_secs(1);
 
 /// Listens until the guard is dropped, or the node ends or hands over.
-pub fn listen(node: &Arc<Node>, tenant: Arc<Tenant>, listener: TenantListener) -> DropGuard {
+pub fn listen(node: &Arc<ServingNode>, tenant: Arc<Tenant>, listener: TenantListener) -> DropGuard {
     let (node, stopped) = (node.clone(), node.ending.child_token());
     let guard = stopped.clone().drop_guard();
     tokio::spawn(async move {
@@ -35,12 +35,12 @@ pub fn listen(node: &Arc<Node>, tenant: Arc<Tenant>, listener: TenantListener) -
 }
 
 /// A connection takes two descriptors, and all tenants together get a quarter of the node's.
-fn max_connections(node: &Node) -> usize {
+fn max_connections(node: &ServingNode) -> usize {
     let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, tierio_io::to_usize);
     (descriptors / 8 / node.tenants.count().max(1)).clamp(2, MAX_CONNECTIONS)
 }
 
-async fn accept(node: &Arc<Node>, tenant: &Arc<Tenant>, listener: &TenantListener) {
+async fn accept(node: &Arc<ServingNode>, tenant: &Arc<Tenant>, listener: &TenantListener) {
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     loop {
         let Ok(mut connection) = listener.accept().await else {
@@ -74,7 +74,7 @@ async fn refuse(connection: &mut Connection, cause: String) -> io::Result<()> {
     connection.send(&Response::Failed(cause)).await
 }
 
-async fn serve(node: &Node, tenant: &Tenant, mut connection: Connection) -> io::Result<()> {
+async fn serve(node: &ServingNode, tenant: &Tenant, mut connection: Connection) -> io::Result<()> {
     connection.greet().await?;
     loop {
         let response = match connection.receive().await? {

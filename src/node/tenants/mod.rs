@@ -26,13 +26,13 @@ use tierio_local::report::TenantStats;
 use tierio_local::socket::TenantListener;
 use tokio_util::sync::DropGuard;
 
-use super::{Node, Supervision};
+use super::{ServingNode, Supervision};
 use crate::supervisor::channel::Held;
 pub use changes::{add, remove};
-use registry::{Access, AllSettings, TenantSettings};
+use registry::{AllSettings, SocketAccess, TenantSettings};
 pub use tenant::Tenant;
 
-struct Entry {
+struct TenantEntry {
     settings: TenantSettings,
     /// This is `None` if it has no memory that its clients could use.
     tenant: Option<Arc<Tenant>>,
@@ -42,7 +42,7 @@ struct Entry {
 
 #[derive(Default)]
 pub struct Tenants {
-    all: Mutex<BTreeMap<String, Entry>>,
+    all: Mutex<BTreeMap<String, TenantEntry>>,
     changes: tokio::sync::Mutex<()>,
 }
 
@@ -62,7 +62,7 @@ impl Tenants {
                     (None, format!("its memory cannot be had: {error}"))
                 }
             };
-            (name, Entry { settings, tenant, listening: Err(cause) })
+            (name, TenantEntry { settings, tenant, listening: Err(cause) })
         };
         let all = BTreeMap::from_iter(registry::read(kv.folder())?.into_iter().map(recover));
         Ok(Self { all: all.into(), changes: Default::default() })
@@ -95,32 +95,33 @@ impl Tenants {
 
     /// Describes all tenants, or only one.
     pub fn stats(&self, kv: &Kv, only: Option<&str>) -> Vec<TenantStats> {
-        let describe = |(name, Entry { settings, tenant, listening }): (&String, &Entry)| {
-            let Access { socket, user, group, allow_other } = settings.access.clone();
-            let is_gone = matches!(std::fs::exists(&socket), Ok(false));
-            let removal = is_gone.then(|| "its socket has been removed; add it again".into());
-            TenantStats {
-                name: name.clone(),
-                socket,
-                user,
-                group,
-                allow_other,
-                error: listening.as_ref().err().cloned().or(removal),
-                memory_capacity_bytes: settings.memory_bytes,
-                disk_capacity_bytes: settings.disk_bytes,
-                connections: tenant.as_ref().map_or(0, |it| it.connection_count() as u64),
-                events: tenant.as_ref().map(|it| *it.events.lock()).unwrap_or_default(),
-                direct: tenant.as_ref().map(|it| *it.traffic.lock()).unwrap_or_default(),
-                ..TenantKv { kv, name }.stats()
-            }
-        };
+        let describe =
+            |(name, TenantEntry { settings, tenant, listening }): (&String, &TenantEntry)| {
+                let SocketAccess { socket, user, group, allow_other } = settings.access.clone();
+                let is_gone = matches!(std::fs::exists(&socket), Ok(false));
+                let removal = is_gone.then(|| "its socket has been removed; add it again".into());
+                TenantStats {
+                    name: name.clone(),
+                    socket,
+                    user,
+                    group,
+                    allow_other,
+                    error: listening.as_ref().err().cloned().or(removal),
+                    memory_capacity_bytes: settings.memory_bytes,
+                    disk_capacity_bytes: settings.disk_bytes,
+                    connections: tenant.as_ref().map_or(0, |it| it.connection_count() as u64),
+                    events: tenant.as_ref().map(|it| *it.events.lock()).unwrap_or_default(),
+                    direct: tenant.as_ref().map(|it| *it.traffic.lock()).unwrap_or_default(),
+                    ..TenantKv { kv, name }.stats()
+                }
+            };
         let all = self.all.lock();
         all.iter().filter(|(name, _)| only.is_none_or(|only| only == *name)).map(describe).collect()
     }
 }
 
 /// Listens on the sockets of the tenants that the node has recovered.
-pub async fn listen_again(node: &Arc<Node>) {
+pub async fn listen_again(node: &Arc<ServingNode>) {
     let of_tenant = |name| matches!(name, Held::TenantSocket(_)).then_some(name);
     let mut inherited = BTreeMap::from_iter(node.supervision.take_all(of_tenant));
     for (name, TenantSettings { access, .. }) in node.tenants.settings() {
@@ -139,7 +140,7 @@ pub async fn listen_again(node: &Arc<Node>) {
     inherited.into_keys().for_each(|name| node.supervision.release(name));
 }
 
-async fn reopen(access: &Access, inherited: Option<OwnedFd>) -> io::Result<TenantListener> {
+async fn reopen(access: &SocketAccess, inherited: Option<OwnedFd>) -> io::Result<TenantListener> {
     if let Some(socket) = inherited {
         return TenantListener::inherit(socket);
     }

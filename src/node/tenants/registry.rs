@@ -16,14 +16,14 @@ const FILE: &str = "tenants.json";
 const VERSION: u32 = 1;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Access {
+pub struct SocketAccess {
     pub socket: String,
     pub user: Option<u32>,
     pub group: Option<u32>,
     pub allow_other: bool,
 }
 
-impl Access {
+impl SocketAccess {
     pub async fn bind(&self, is_own: bool) -> io::Result<(NewSocket, TenantListener)> {
         let mode = match (self.allow_other, self.group) {
             (true, _) => 0o666,
@@ -44,7 +44,7 @@ impl Access {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TenantSettings {
     #[serde(flatten)]
-    pub access: Access,
+    pub access: SocketAccess,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
 }
@@ -52,7 +52,7 @@ pub struct TenantSettings {
 pub type AllSettings = BTreeMap<String, TenantSettings>;
 
 #[derive(Deserialize)]
-struct Head {
+struct RegistryHead {
     version: u32,
 }
 
@@ -65,7 +65,7 @@ struct SavedTenants {
 /// Only a newer format is an error, since the node's owner and mounts need no tenants.
 pub fn read(folder: &Path) -> Result<AllSettings> {
     let text = std::fs::read(folder.join(FILE));
-    if let Ok(Ok(Head { version })) = text.as_deref().map(serde_json::from_slice)
+    if let Ok(Ok(RegistryHead { version })) = text.as_deref().map(serde_json::from_slice)
         && version > VERSION
     {
         return Err(newer_format("its tenants have", version, VERSION).into());

@@ -3,12 +3,12 @@
 use std::fs::File;
 
 use tierio_local::socket::handle_token::HandleToken;
-use tierio_local::wire::direct::{DirectRequest, DirectResponse, OpenFile, Place};
+use tierio_local::wire::direct::{DirectRequest, DirectResponse, MountedFile, Place};
 use tierio_local::wire::kv::{KvRequest, KvResponse};
 
 use super::*;
 
-fn locate(client: &mut Stepper, file: OpenFile, len: usize) -> Option<Vec<Place>> {
+fn locate(client: &mut Stepper, file: MountedFile, len: usize) -> Option<Vec<Place>> {
     let (size, blocks) = (len as u64, vec![0]);
     let request = DirectRequest::Locate { file, size, blocks, may_lend_disk: true };
     match client.ask(&KvRequest::Direct(request)) {
@@ -53,7 +53,7 @@ fn a_tenant_cannot_read_by_another_handle_or_by_one_that_only_writes() {
     let files = paths.each_ref().map(|path| File::open(path).unwrap());
     let [mine, secret] = files.each_ref().map(|file| HandleToken::of(file).unwrap().file);
     let mut client = Stepper::connect_as_tenant(&socket_of(&world, "a"));
-    assert!(locate(&mut client, OpenFile { proof: mine.proof, ..secret }, MIB).is_none());
+    assert!(locate(&mut client, MountedFile { proof: mine.proof, ..secret }, MIB).is_none());
     let writer = File::options().write(true).open(&paths[1]).unwrap();
     assert!(locate(&mut client, HandleToken::of(&writer).unwrap().file, MIB).is_none());
     assert!(locate(&mut client, mine, MIB).is_some());

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use tierio_io::arena::Run;
 use tierio_local::report::DirectTraffic;
 use tierio_local::socket::handle_token::HandleToken;
-use tierio_local::wire::direct::{DirectRequest, OpenFile, Target, Want};
+use tierio_local::wire::direct::{DirectRequest, MountedFile, Target, Want};
 use tierio_local::wire::kv::{Batch, KvRequest, PutRequest};
 use tierio_local::wire::{Message, PROTOCOL_VERSION, Request};
 
@@ -24,7 +24,7 @@ const AT_ONCE: u64 = 4;
 
 struct Fuzzer {
     rng: Rng,
-    file: OpenFile,
+    file: MountedFile,
 }
 
 impl Fuzzer {

@@ -35,7 +35,7 @@ impl fmt::Display for Fabric {
 
 /// One port of a NIC, on any fabric. These names are public through `--json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Device {
+pub struct NicReport {
     pub name: String,
     pub fabric: Fabric,
     pub port: u8,
@@ -52,7 +52,7 @@ pub struct Device {
     pub up: bool,
 }
 
-impl fmt::Display for Device {
+impl fmt::Display for NicReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, fabric, port, mtu_bytes, .. } = self;
         write!(f, "{name} ({fabric}), port {port}, {}", self.address.to_canonical())?;
@@ -77,7 +77,7 @@ pub struct TrafficStats {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DeviceStats {
     #[serde(flatten)]
-    pub device: Device,
+    pub device: NicReport,
     /// The kernel routes TCP, so its bytes are not known by device.
     pub sent_bytes: Option<u64>,
     pub received_bytes: Option<u64>,

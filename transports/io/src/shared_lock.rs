@@ -36,19 +36,19 @@ pub fn held_times() -> impl Iterator<Item = (&'static str, Duration)> {
 }
 
 /// Counts the time until it is dropped.
-pub struct Held {
+pub struct TimedHold {
     name: LockName,
     since: Instant,
     weight: u32,
 }
 
-impl Held {
+impl TimedHold {
     pub fn from_now(name: LockName) -> Self {
         Self { name, since: Instant::now(), weight: 1 }
     }
 }
 
-impl Drop for Held {
+impl Drop for TimedHold {
     fn drop(&mut self) {
         let nanos = (self.since.elapsed() * self.weight).as_nanos().try_into().unwrap_or(u64::MAX);
         HELD_NANOS[self.name as usize].fetch_add(nanos, Ordering::Relaxed);
@@ -62,7 +62,7 @@ pub struct SharedLock<T> {
 }
 
 pub struct SharedGuard<'a, T> {
-    _sample: Option<Held>,
+    _sample: Option<TimedHold>,
     inner: MutexGuard<'a, (T, u32)>,
 }
 
@@ -74,7 +74,8 @@ impl<T> SharedLock<T> {
     pub fn lock(&self) -> SharedGuard<'_, T> {
         let mut inner = self.inner.lock();
         inner.1 = (inner.1 + 1) % HOLDS_PER_SAMPLE;
-        let sample = || Held { name: self.name, since: Instant::now(), weight: HOLDS_PER_SAMPLE };
+        let sample =
+            || TimedHold { name: self.name, since: Instant::now(), weight: HOLDS_PER_SAMPLE };
         SharedGuard { _sample: (inner.1 == 0).then(sample), inner }
     }
 }

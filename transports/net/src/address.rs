@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tierio_io::nic::Fabric;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Address {
+pub struct PeerAddress {
     /// The fabric to use. `None` takes whichever the node offers.
     pub fabric: Option<Fabric>,
     /// A name or an IP address, without brackets.
@@ -16,13 +16,13 @@ pub struct Address {
     pub port: u16,
 }
 
-impl Address {
+impl PeerAddress {
     pub fn of(fabric: Option<Fabric>, socket: SocketAddr) -> Self {
         Self { fabric, host: socket.ip().to_string(), port: socket.port() }
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for PeerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(fabric) = self.fabric {
             write!(f, "{fabric}://")?;
@@ -35,7 +35,7 @@ impl fmt::Display for Address {
 }
 
 /// The error is worded to follow the text that could not be parsed.
-impl FromStr for Address {
+impl FromStr for PeerAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -68,10 +68,10 @@ mod tests {
     #[test]
     fn addresses_print_as_they_are_read() {
         for text in ["tcp://10.0.0.1:7300", "rdma://[fd00::1]:1", "ub://a:1", "node-3.pool:65535"] {
-            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+            assert_eq!(text.parse::<PeerAddress>().unwrap().to_string(), text);
         }
         for text in ["", "a", "tcp://a", ":1", "a:65536", "udp://a:1", "::1:5", "[::1]", "a b:1"] {
-            assert!(text.parse::<Address>().is_err(), "{text}");
+            assert!(text.parse::<PeerAddress>().is_err(), "{text}");
         }
     }
 }

@@ -13,7 +13,7 @@ use tierio_io::timeout::timeout_ignoring_pauses;
 use tokio::sync::watch;
 
 use super::connection::{Answer, PeerConnection};
-use super::{Address, Endpoint, Lane, Room};
+use super::{Endpoint, Lane, PeerAddress, Room};
 
 /// A call is tried this often, since every connection through one NIC may break in turn.
 const ATTEMPTS: usize = 6;
@@ -36,12 +36,12 @@ pub struct ConnectionPool {
     pub id: u64,
     pub(super) endpoint: Arc<Endpoint>,
     /// The other node's address, if we are the end that dials.
-    address: Option<Address>,
+    address: Option<PeerAddress>,
     pub(super) state: watch::Sender<ConnectionPoolState>,
 }
 
 impl ConnectionPool {
-    pub(super) fn new(endpoint: Arc<Endpoint>, address: Option<Address>) -> Arc<Self> {
+    pub(super) fn new(endpoint: Arc<Endpoint>, address: Option<PeerAddress>) -> Arc<Self> {
         Arc::new(Self { id: fastrand::u64(..), endpoint, address, state: watch::Sender::default() })
     }
 

@@ -15,7 +15,7 @@ use super::auth::{self, HandshakeRole};
 use super::socket::{self, PeerStream};
 use super::throttle::Throttle;
 use super::tls::Tls;
-use super::{Address, ConnectionPool, Lane, NicSet, Payload, Settings};
+use super::{ConnectionPool, Lane, NicSet, Payload, PeerAddress, Settings};
 
 /// The memory that the calls being answered may take, for all peers together.
 const SERVING_BYTES: usize = 64 << 20;
@@ -100,8 +100,8 @@ impl Endpoint {
     }
 
     /// The address that the node listens on, with the real port if the kernel chose it.
-    pub fn address(&self) -> Option<Address> {
-        Some(Address::of(self.settings.listen.as_ref()?.fabric, *self.listening_at.get()?))
+    pub fn address(&self) -> Option<PeerAddress> {
+        Some(PeerAddress::of(self.settings.listen.as_ref()?.fabric, *self.listening_at.get()?))
     }
 
     pub(super) async fn admit(

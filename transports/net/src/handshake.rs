@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::fabric::Device;
+use super::fabric::NicReport;
 use super::socket::PeerStream;
 use super::{Fabric, Identity, Lane, Marks, malformed};
 
@@ -28,7 +28,7 @@ pub struct Welcome {
     /// The marks that the listener uses on this connection.
     pub marks: Marks,
     /// The listener's devices on a one-sided fabric, or why it has none.
-    pub devices: Result<Vec<Device>, String>,
+    pub devices: Result<Vec<NicReport>, String>,
     pub probe_offset: usize,
 }
 

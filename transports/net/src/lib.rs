@@ -46,7 +46,7 @@ mod zero_copy;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use address::Address;
+pub use address::PeerAddress;
 pub use connection::Answer;
 pub use connection_pool::ConnectionPool;
 pub use endpoint::{Call, Endpoint, Identity, Reply, Service};

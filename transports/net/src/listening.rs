@@ -19,7 +19,7 @@ use super::handshake::{ChannelReply, ChannelRequest, Greeting, Probed, Welcome};
 use super::nic_set::PortChannel;
 use super::socket::{self, PeerStream};
 use super::{
-    Address, ConnectionPool, Endpoint, Fabric, Marks, NicSet, count_for_warning, malformed,
+    ConnectionPool, Endpoint, Fabric, Marks, NicSet, PeerAddress, count_for_warning, malformed,
 };
 
 /// Beyond this many handshakes the oldest is dropped, so that strangers who stall cannot keep
@@ -54,7 +54,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn bind(&self, address: &Address) -> io::Result<TcpListener> {
+    fn bind(&self, address: &PeerAddress) -> io::Result<TcpListener> {
         let resolved = (&*address.host, address.port).to_socket_addrs()?.next();
         let resolved = resolved.ok_or_else(|| io::Error::other("the name has no address"))?;
         if self.settings.key.is_none() && needs_key(resolved.ip()) {

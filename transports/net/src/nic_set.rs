@@ -13,7 +13,7 @@ use tierio_io::nic::DeviceStats;
 use tierio_io::on_thread;
 
 use super::bounce::BouncePool;
-use super::fabric::{Channel, Device, MemoryRegistration, Nic};
+use super::fabric::{Channel, MemoryRegistration, Nic, NicReport};
 use super::{Fabric, Marks, Settings, urma, verbs};
 
 pub(super) const STILL_OPENING: &str = "the devices are still being opened";
@@ -99,7 +99,7 @@ impl NicSet {
     }
 
     /// Lists the devices, or says why there are none. It starts opening them if nothing else has.
-    pub(super) fn devices(self: &Arc<Self>) -> Result<Vec<Device>, String> {
+    pub(super) fn devices(self: &Arc<Self>) -> Result<Vec<NicReport>, String> {
         let Some(ports) = self.ports.get() else {
             let this = self.clone();
             self.opening.call_once(|| drop(tokio::task::spawn_blocking(move || this.open())));

@@ -1,12 +1,12 @@
 //! Which NIC of ours talks to which NIC of a peer.
 
-use super::fabric::Device;
+use super::fabric::NicReport;
 
 /// An index into our list of devices, and one into the peer's.
 pub type NicPair = (usize, usize);
 
 /// Netmasks are not known, so this assumes /24 for IPv4 and /64 for IPv6.
-fn share_subnet(a: &Device, b: &Device) -> bool {
+fn share_subnet(a: &NicReport, b: &NicReport) -> bool {
     let bits = if a.address.to_ipv4_mapped().is_some() { 120 } else { 64 };
     (a.address.to_bits() ^ b.address.to_bits()).leading_zeros() >= bits
 }
@@ -14,8 +14,8 @@ fn share_subnet(a: &Device, b: &Device) -> bool {
 /// The pair for the `turn`th connection. Turns go round the best pairs that are up and `usable`:
 /// those in one mode and subnet, and of them those nearest to memory.
 pub fn choose(
-    own: &[Device],
-    theirs: &[Device],
+    own: &[NicReport],
+    theirs: &[NicReport],
     turn: usize,
     usable: impl Fn(NicPair) -> bool,
 ) -> Option<NicPair> {
@@ -48,8 +48,8 @@ mod tests {
     use super::*;
     use crate::Fabric;
 
-    fn devices(all: &[(&str, bool)]) -> Vec<Device> {
-        let device = |&(address, near): &(&str, bool)| Device {
+    fn devices(all: &[(&str, bool)]) -> Vec<NicReport> {
+        let device = |&(address, near): &(&str, bool)| NicReport {
             name: String::new(),
             fabric: Fabric::Rdma,
             port: 1,
@@ -65,8 +65,8 @@ mod tests {
     }
 
     fn turns(
-        own: &[Device],
-        theirs: &[Device],
+        own: &[NicReport],
+        theirs: &[NicReport],
         usable: fn(NicPair) -> bool,
     ) -> [Option<NicPair>; 2] {
         [0, 1].map(|turn| choose(own, theirs, turn, usable))

@@ -20,14 +20,14 @@ use super::connection::PeerConnection;
 use super::connection_pool::ConnectionPoolState;
 use super::dialing::{DialFailure, Dialed};
 use super::routing::RouteState;
-use super::{Address, ConnectionPool, Endpoint, Lane};
+use super::{ConnectionPool, Endpoint, Lane, PeerAddress};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const LOOK_FOR_BETTER_CHANNEL_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Peer {
-    pub address: Address,
+    pub address: PeerAddress,
     pub connection_pool: Arc<ConnectionPool>,
     pub(super) routes: Mutex<RouteState>,
     /// How many connections each lane has.
@@ -40,7 +40,7 @@ pub struct Peer {
 impl Endpoint {
     /// Starts dialing a node. It opens one connection at first. A lane that carries payloads gets
     /// `width` connections, or one for each NIC if that is more.
-    pub fn peer(self: &Arc<Self>, address: Address, width: usize) -> Arc<Peer> {
+    pub fn peer(self: &Arc<Self>, address: PeerAddress, width: usize) -> Arc<Peer> {
         let peer = Arc::new(Peer {
             connection_pool: ConnectionPool::new(self.clone(), Some(address.clone())),
             address,

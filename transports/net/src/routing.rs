@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::fabric::Device;
+use super::fabric::NicReport;
 use super::handshake::Welcome;
 use super::nic_set::STILL_OPENING;
 use super::pairing::{self, NicPair};
@@ -88,7 +88,7 @@ impl Peer {
 
     /// Lists our devices and the peer's, or says why either has none. `None` means that only TCP is
     /// wanted.
-    fn devices(&self) -> Option<Result<[Vec<Device>; 2], String>> {
+    fn devices(&self) -> Option<Result<[Vec<NicReport>; 2], String>> {
         let Welcome { fabric, devices, .. } = self.routes.lock().welcome.clone()?;
         let wanted =
             Some(self.address.fabric.unwrap_or(fabric)).filter(|&one| one != Fabric::Tcp)?;

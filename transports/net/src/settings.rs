@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Address, Lane, Lanes, urma, verbs};
+use super::{Lane, Lanes, PeerAddress, urma, verbs};
 
 /// A handshake or a frame may take this many timeouts, however steadily it trickles.
 pub(super) const STEP_TIMEOUTS: u32 = 10;
@@ -14,14 +14,14 @@ const CALL_TIMEOUTS: u32 = 30;
 
 #[derive(Clone)]
 pub struct Settings {
-    pub listen: Option<Address>,
+    pub listen: Option<PeerAddress>,
     pub key: Option<Key>,
     pub tls: bool,
     /// How long a peer may be silent.
     pub timeout: Duration,
     pub lanes: Lanes,
-    pub verbs: verbs::Settings,
-    pub urma: urma::Settings,
+    pub verbs: verbs::VerbsSettings,
+    pub urma: urma::UrmaSettings,
 }
 
 impl Settings {

@@ -9,8 +9,8 @@ use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use super::fabric::Device;
-use super::{Address, Fabric, Marks};
+use super::fabric::NicReport;
+use super::{Fabric, Marks, PeerAddress};
 
 /// Keepalive frees the idle connections of a host that has vanished.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
@@ -65,7 +65,7 @@ fn round_trip(socket: &TcpStream) -> Option<Duration> {
     (status == 0 && info.tcpi_rtt > 0).then(|| Duration::from_micros(info.tcpi_rtt.into()))
 }
 
-pub async fn connect(address: &Address, marks: Marks) -> io::Result<TcpStream> {
+pub async fn connect(address: &PeerAddress, marks: Marks) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("its name has no address");
     for address in tokio::net::lookup_host((&*address.host, address.port)).await? {
         match async { open_for(address, marks)?.connect(address).await }.await {
@@ -84,7 +84,7 @@ pub fn listen(address: SocketAddr, marks: Marks) -> io::Result<TcpListener> {
 }
 
 /// Lists the interfaces through which a listener at `host` is reached.
-pub fn devices(host: IpAddr) -> Vec<Device> {
+pub fn devices(host: IpAddr) -> Vec<NicReport> {
     let describe = |interface: if_addrs::Interface| {
         let number = |file: &str| {
             let path = format!("/sys/class/net/{}/{file}", interface.name);
@@ -94,7 +94,7 @@ pub fn devices(host: IpAddr) -> Vec<Device> {
             IpAddr::V4(address) => address.to_ipv6_mapped(),
             IpAddr::V6(address) => address,
         };
-        Device {
+        NicReport {
             fabric: Fabric::Tcp,
             port: 1,
             address,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::ClientMemory;
-pub use tierio_io::nic::Device;
+pub use tierio_io::nic::NicReport;
 
 use crate::Payload;
 
@@ -44,7 +44,7 @@ pub enum Delivery {
 /// A port that has registered the arena and its bounce region.
 pub trait Nic: Send + Sync {
     /// Describes the port as it is now.
-    fn device(&self) -> Device;
+    fn device(&self) -> NicReport;
 
     /// Blocks while it opens an unconnected channel, whose packets will carry `marks`.
     fn open(&self, marks: Marks) -> io::Result<Box<dyn Channel>>;

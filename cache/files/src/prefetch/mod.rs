@@ -54,12 +54,12 @@ use history::OrderHistory;
 pub use member::LoadMember;
 use prefetcher::Prefetcher;
 pub use replay::remembered_runs;
-use subject::Subject;
+use subject::LoadSubject;
 pub use subject::Subjects;
 
 /// A node's loads, by the link and the name that they are read through.
 pub struct Loads {
-    by_subject: Mutex<HashMap<(u64, Subject), Weak<Prefetcher>>>,
+    by_subject: Mutex<HashMap<(u64, LoadSubject), Weak<Prefetcher>>>,
     /// How many loads are prefetching, and so share the memory for it.
     running: AtomicUsize,
     history: Arc<OrderHistory>,
@@ -94,7 +94,7 @@ impl Loads {
         self.by_subject.lock().values().filter_map(Weak::upgrade).collect()
     }
 
-    fn prefetcher(&self, view: &View, subject: Subject) -> Arc<Prefetcher> {
+    fn prefetcher(&self, view: &View, subject: LoadSubject) -> Arc<Prefetcher> {
         let mut by_subject = self.by_subject.lock();
         let known = by_subject.entry((view.link.id, subject.clone())).or_default();
         let prefetcher = known.upgrade().unwrap_or_else(|| Prefetcher::new(view, subject));
@@ -103,7 +103,7 @@ impl Loads {
     }
 
     /// Drops the subject's entry, unless another prefetcher has taken it up.
-    fn forget(&self, link: u64, subject: &Subject) {
+    fn forget(&self, link: u64, subject: &LoadSubject) {
         let (key, mut by_subject) = ((link, subject.clone()), self.by_subject.lock());
         if by_subject.get(&key).is_some_and(|known| known.strong_count() == 0) {
             by_subject.remove(&key);

@@ -27,7 +27,7 @@ pub fn earned(touches: usize) -> usize {
 }
 
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct PrefetchLimits {
     /// How far ahead of a reader memory allows.
     pub window_blocks: usize,
     /// The disk can take the whole load, so blocks may be fetched in any order.
@@ -42,7 +42,7 @@ pub struct Limits {
     pub has_busy_reader: bool,
 }
 
-impl Limits {
+impl PrefetchLimits {
     /// With this much ahead of it, a reader does not wait for the link. Going further would only take
     /// CPU and fresh memory from it, so the rest waits until it pauses.
     fn ample_blocks(self) -> usize {
@@ -234,7 +234,7 @@ impl PrefetchPlan {
     }
 
     /// The blocks to fetch next.
-    pub fn next(&mut self, limits: Limits) -> Option<Leg> {
+    pub fn next(&mut self, limits: PrefetchLimits) -> Option<Leg> {
         if self.uncovered_blocks == 0 {
             return None;
         }
@@ -284,7 +284,7 @@ impl PrefetchPlan {
 
     /// The next gap that no reader is heading for. With a route, such gaps wait until the load is
     /// idle, so that they do not compete with the last blocks that readers need.
-    fn left_out(&mut self, limits: Limits) -> Option<Gap> {
+    fn left_out(&mut self, limits: PrefetchLimits) -> Option<Gap> {
         self.is_filling |= limits.is_idle;
         let on_route = match self.guide() {
             Some(_) if !self.is_filling => return None,

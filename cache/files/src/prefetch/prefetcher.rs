@@ -17,11 +17,11 @@ use tierio_types::object::BLOCK_BYTES;
 use tokio::sync::Notify;
 
 use super::cursors::IDLE_AFTER;
-use super::plan::{Limits, PrefetchPlan};
+use super::plan::{PrefetchLimits, PrefetchPlan};
 use super::route::Leg;
 use super::shard_checks::ShardChecks;
 use super::study::Study;
-use super::subject::{Subject, look_up_early};
+use super::subject::{LoadSubject, look_up_early};
 use crate::cache::{Ahead, FileCache};
 use crate::fetch::{BlockSource, Span};
 use crate::view::View;
@@ -35,7 +35,7 @@ pub struct Prefetcher {
     pub(super) cache: Arc<FileCache>,
     catalog: Arc<Catalog>,
     pub(super) link: Arc<Link>,
-    subject: Subject,
+    subject: LoadSubject,
     load: Arc<Load>,
     /// How far the kernel may read beyond a program.
     pub(super) slack_blocks: usize,
@@ -58,7 +58,7 @@ pub struct PrefetcherState {
     shards_sought: bool,
 }
 
-enum Step {
+enum PrefetchStep {
     Fetch(Span),
     WaitForMemory,
     WaitForPause,
@@ -66,7 +66,7 @@ enum Step {
 }
 
 impl Prefetcher {
-    pub(super) fn new(view: &View, subject: Subject) -> Arc<Self> {
+    pub(super) fn new(view: &View, subject: LoadSubject) -> Arc<Self> {
         // The kernel reads up to two of its windows beyond what a program has asked for.
         let slack_blocks = 1 + (2 * view.kernel_read_ahead_bytes()).div_ceil(BLOCK_BYTES).max(1);
         let state = PrefetcherState {
@@ -216,7 +216,7 @@ impl Prefetcher {
         loop {
             let slot = self.link.slots.for_prefetch(self.load.id).await;
             match self.next_step() {
-                Step::Fetch(span) => {
+                PrefetchStep::Fetch(span) => {
                     let this = self.clone();
                     tokio::spawn(async move {
                         let outcome = span.fetch(&this.cache, slot).await;
@@ -227,15 +227,15 @@ impl Prefetcher {
                         this.end_errand(&mut state);
                     });
                 }
-                Step::WaitForMemory => {
+                PrefetchStep::WaitForMemory => {
                     drop(slot);
                     self.cache.memory.changed().await;
                 }
-                Step::WaitForPause => {
+                PrefetchStep::WaitForPause => {
                     drop(slot);
                     let _ = tokio::time::timeout(IDLE_AFTER, self.progressed.notified()).await;
                 }
-                Step::WaitForReaders => {
+                PrefetchStep::WaitForReaders => {
                     drop(slot);
                     if tokio::time::timeout(LINGER, self.progressed.notified()).await.is_err() {
                         self.state.lock().running = false;
@@ -252,12 +252,12 @@ impl Prefetcher {
             .min(self.link.window_blocks())
     }
 
-    fn next_step(&self) -> Step {
+    fn next_step(&self) -> PrefetchStep {
         let mut state = self.state.lock();
         let window_blocks = self.window_blocks();
         let fits =
             self.cache.local.exists() && state.disk_cost <= self.cache.local.capacity_bytes();
-        let limits = Limits {
+        let limits = PrefetchLimits {
             window_blocks,
             whole: fits && !self.load.has_disk_refused(),
             span_blocks: self.link.span_blocks(window_blocks),
@@ -274,13 +274,17 @@ impl Prefetcher {
                 Ahead::Claimed(span) => {
                     state.plan.cover(place, start..start + span.block_count(), true);
                     state.errands += 1;
-                    return Step::Fetch(span);
+                    return PrefetchStep::Fetch(span);
                 }
                 Ahead::NotNeeded(count) => state.plan.cover(place, start..start + count, false),
-                Ahead::NoMemory => return Step::WaitForMemory,
+                Ahead::NoMemory => return PrefetchStep::WaitForMemory,
             }
         }
-        if limits.has_busy_reader { Step::WaitForPause } else { Step::WaitForReaders }
+        if limits.has_busy_reader {
+            PrefetchStep::WaitForPause
+        } else {
+            PrefetchStep::WaitForReaders
+        }
     }
 }
 

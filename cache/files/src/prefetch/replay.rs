@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 
-use super::subject::{Subject, Subjects};
+use super::subject::{LoadSubject, Subjects};
 use crate::cache::FileCache;
 use crate::fetch::BlockSource;
 
@@ -32,7 +32,9 @@ pub async fn remembered_runs(
     let mut loads = BTreeMap::<_, HashMap<_, _>>::new();
     for (source, subjects) in sources.iter().zip(subjects) {
         let (subject, place) = subjects.of(&source.path);
-        if !matches!(subject, Subject::File(_)) || source.object.block_count() >= MIN_FILE_BLOCKS {
+        if !matches!(subject, LoadSubject::File(_))
+            || source.object.block_count() >= MIN_FILE_BLOCKS
+        {
             let name = source.link.origin.name_of(&subject.title());
             loads.entry(name).or_default().insert(place, source);
         }

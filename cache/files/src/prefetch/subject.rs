@@ -22,7 +22,7 @@ const MAX_LINKS: NonZeroUsize = NonZeroUsize::new(2 * MAX_SHARDS).unwrap();
 const MAX_INDEXES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Subject {
+pub enum LoadSubject {
     File(PathBuf),
     Numbered(ShardSet),
     Listed(Arc<ListedShard>),
@@ -36,7 +36,7 @@ pub struct ListedShard {
     shards: Vec<String>,
 }
 
-impl Subject {
+impl LoadSubject {
     pub fn places(&self) -> usize {
         match self {
             Self::File(_) => 1,
@@ -123,19 +123,20 @@ impl Subjects {
     }
 
     /// What the file at `path` belongs to, and its place there.
-    pub fn of(&self, path: &Path) -> (Subject, usize) {
+    pub fn of(&self, path: &Path) -> (LoadSubject, usize) {
         let shard = self.shard(&self.known_as(path)).or_else(|| self.shard(path));
-        shard.unwrap_or_else(|| (Subject::File(path.into()), 0))
+        shard.unwrap_or_else(|| (LoadSubject::File(path.into()), 0))
     }
 
-    fn shard(&self, path: &Path) -> Option<(Subject, usize)> {
+    fn shard(&self, path: &Path) -> Option<(LoadSubject, usize)> {
         let listed = self.indexes.lock().iter().find_map(|(_, (_, listed))| {
             let listed = listed.as_ref()?;
             let name = path.strip_prefix(&listed.directory).ok()?.to_str()?;
             let place = listed.shards.iter().position(|shard| shard == name)?;
-            Some((Subject::Listed(listed.clone()), place))
+            Some((LoadSubject::Listed(listed.clone()), place))
         });
-        listed.or_else(|| ShardSet::of(path).map(|(set, place)| (Subject::Numbered(set), place)))
+        listed
+            .or_else(|| ShardSet::of(path).map(|(set, place)| (LoadSubject::Numbered(set), place)))
     }
 
     /// The name of `source`, if it is an index that has not been read yet.

@@ -12,7 +12,7 @@ use tierio_local::wire::devices::Wanted;
 use tierio_store::memory::Memory;
 
 use super::DeviceSettings;
-use crate::handover::Inheritance;
+use crate::handover::KvInheritance;
 use crate::{Getting, Kv, RecoveredKv};
 
 const DEVICES: [&str; 2] = ["a", "b"];
@@ -30,7 +30,7 @@ fn on_node<T>(root: &Path, work: impl AsyncFnOnce(&Arc<Kv>) -> T) -> T {
             (runtime.enter(), Arc::new(Memory::new(Arena::new(64 << 20).unwrap())));
         let found =
             RecoveredKv::read(root.join("kv"), &memory, false, Some(&settings), &Arc::default());
-        let kv = found.unwrap().start(memory, None, &mut Inheritance::new(Stash::new().unwrap()));
+        let kv = found.unwrap().start(memory, None, &mut KvInheritance::new(Stash::new().unwrap()));
         runtime.block_on(work(&kv))
     };
     drop(runtime);

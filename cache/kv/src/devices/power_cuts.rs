@@ -16,7 +16,7 @@ use tierio_store::memory::Memory;
 use tokio_util::sync::CancellationToken;
 
 use super::DeviceSettings;
-use crate::handover::Inheritance;
+use crate::handover::KvInheritance;
 use crate::{Getting, Kv, RecoveredKv};
 
 const ROUNDS: usize = 1000;
@@ -133,7 +133,7 @@ fn start(root: &Path, second: Class) -> Arc<Kv> {
     let memory = Arc::new(Memory::new(Arena::new(32 << 20).unwrap()));
     let found =
         RecoveredKv::read(root.join("kv"), &memory, false, Some(&settings), &Arc::default());
-    found.unwrap().start(memory, None, &mut Inheritance::new(Stash::new().unwrap()))
+    found.unwrap().start(memory, None, &mut KvInheritance::new(Stash::new().unwrap()))
 }
 
 #[test]

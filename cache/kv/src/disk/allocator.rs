@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tierio_io::shared_lock::{Held, LockName};
+use tierio_io::shared_lock::{LockName, TimedHold};
 use tierio_store::extents::{DIRECTORY, DeviceId, Log, MIN_STRIPED_BYTES, SEGMENT_BYTES};
 use tokio::sync::MutexGuard;
 
@@ -13,7 +13,7 @@ use super::{Disk, LogSpace, ReclaimFor, WriteClass, commit_bytes};
 pub struct Allocator<'a> {
     pub(super) disk: &'a Disk,
     pub(super) space: MutexGuard<'a, LogSpace>,
-    _held: Held,
+    _held: TimedHold,
 }
 
 pub fn devices_are_full() -> io::Error {
@@ -35,7 +35,7 @@ fn can_hold(log: &Log, group: &[DeviceId], bytes: usize) -> bool {
 
 impl<'a> Allocator<'a> {
     pub(super) fn new(disk: &'a Disk, space: MutexGuard<'a, LogSpace>) -> Self {
-        Self { disk, space, _held: Held::from_now(LockName::Log) }
+        Self { disk, space, _held: TimedHold::from_now(LockName::Log) }
     }
 
     pub fn log(&mut self) -> &mut Log {

@@ -8,8 +8,8 @@ use tierio_index::{KeyIndex, KeyLabel};
 use tierio_io::arena::MAX_SMALL_BYTES;
 use tierio_policy::Slot;
 use tierio_store::extents::{
-    Commit, DIRECTORY, DeviceId, Extent, Extents, ReadError, RecordAt, SEGMENT_BYTES, SegmentId,
-    Source,
+    Commit, CommitSource, DIRECTORY, DeviceId, Extent, Extents, ReadError, RecordAt, SEGMENT_BYTES,
+    SegmentId,
 };
 use tierio_store::health::Health;
 use tierio_store::placements::{Placement, disk_bytes};
@@ -34,9 +34,8 @@ impl Survivor {
         let mut extents = Extents::new();
         for (nth, &extent) in self.extents.iter().enumerate() {
             match self.moving.iter().find(|(moving, _)| *moving == nth) {
-                Some((_, bytes)) => {
-                    extents.extend(commit.add_bytes(&Source::Copy(bytes.clone()), self.is_small)?)
-                }
+                Some((_, bytes)) => extents
+                    .extend(commit.add_bytes(&CommitSource::Copy(bytes.clone()), self.is_small)?),
                 None => extents.push(extent),
             }
         }

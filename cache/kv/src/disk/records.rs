@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tierio_index::{Flag, KeyIndex, KeyLabel};
 use tierio_io::arena::Lease;
 use tierio_policy::Slot;
-use tierio_store::extents::{Commit, Extents, RecordAt, Source};
+use tierio_store::extents::{Commit, CommitSource, Extents, RecordAt};
 use tierio_store::placements::{Placement, disk_bytes};
 
 use super::commit::Placed;
@@ -32,7 +32,7 @@ pub struct OutgoingValue {
     pub label: KeyLabel,
     pub value: Arc<Lease>,
     /// This is written in place of a tenant's value.
-    pub snapshot: Option<Source>,
+    pub snapshot: Option<CommitSource>,
 }
 
 impl OutgoingValue {
@@ -54,7 +54,8 @@ impl OutgoingValue {
     }
 
     pub fn add_to(&self, commit: &mut Commit<'_>) -> Placed {
-        let source = self.snapshot.clone().unwrap_or_else(|| Source::Value(self.value.clone()));
+        let source =
+            self.snapshot.clone().unwrap_or_else(|| CommitSource::Value(self.value.clone()));
         let extents = commit.add_whole(&source)?;
         Ok((commit.add_record(self.label.record(&extents))?, extents))
     }

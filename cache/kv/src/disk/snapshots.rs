@@ -6,7 +6,7 @@
 use std::sync::{Arc, LazyLock};
 
 use tierio_io::arena::{Arena, Heap, Lease, MAX_SMALL_BYTES};
-use tierio_store::extents::Source;
+use tierio_store::extents::CommitSource;
 
 use crate::memory::copy;
 
@@ -26,14 +26,16 @@ impl Default for Snapshots {
 
 impl Snapshots {
     /// Blocks. What fits the scratch heap is written from there, and the rest is copied once more.
-    pub fn of(&self, value: &Lease) -> Source {
+    pub fn of(&self, value: &Lease) -> CommitSource {
         let scratch = self.scratch.as_ref().filter(|_| value.bytes() > MAX_SMALL_BYTES);
         match scratch.and_then(|heap| heap.try_allocate(value.bytes()).ok()) {
             Some(room) => {
                 room.runs().iter().for_each(|run| room.heap().arena().back(run.range()));
-                Source::Value(copy(value, 0, room).into_lease().into())
+                CommitSource::Value(copy(value, 0, room).into_lease().into())
             }
-            None => Source::Copy(Vec::from_iter(value.chunks(0..value.bytes())).concat().into()),
+            None => {
+                CommitSource::Copy(Vec::from_iter(value.chunks(0..value.bytes())).concat().into())
+            }
         }
     }
 }

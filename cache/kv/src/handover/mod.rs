@@ -4,12 +4,12 @@
 //! *snapshot* of what lies where in it. To the disk and to the pool this is a crash, which both
 //! are made to survive, and whatever changes after the snapshot is never confirmed to anyone. The
 //! new process maps the same arena, and lays the snapshot over what it finds on the disk. It changes
-//! neither arena nor snapshot before [`Inheritance::take_over`], so until then a third process can
+//! neither arena nor snapshot before [`KvInheritance::take_over`], so until then a third process can
 //! have both instead.
 //!
 //! The descriptors are the snapshot, and then each arena with those of its [`Quarantine`]s: first
 //! the node's, and then the tenants'. The snapshot is [`HANDOVER_VERSION`] in four little-endian
-//! bytes, and a `Snapshot` in postcard.
+//! bytes, and a `MemorySnapshot` in postcard.
 //!
 //! A process that crashes leaves no snapshot, and only what the disk lacks is [rescued](crash).
 
@@ -68,7 +68,7 @@ struct SavedTenant {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Snapshot {
+struct MemorySnapshot {
     reserved_bytes: usize,
     quarantines: SavedQuarantines,
     tenants: Vec<SavedTenant>,
@@ -156,7 +156,7 @@ pub async fn hand_over(kv: &Kv, loans: Vec<(Arc<Heap>, Quarantine)>) -> io::Resu
         tenants.push(SavedTenant { name, account, memory_bytes, disk_bytes, quarantines });
     }
     let reserved_bytes = heap.reserved_bytes();
-    let snapshot = Snapshot { reserved_bytes, quarantines, tenants, in_use, blocks, keys };
+    let snapshot = MemorySnapshot { reserved_bytes, quarantines, tenants, in_use, blocks, keys };
     let version = HANDOVER_VERSION.to_le_bytes().to_vec();
     file.write_all(&postcard::to_extend(&snapshot, version).map_err(io::Error::other)?)?;
 
@@ -175,7 +175,7 @@ pub(crate) struct InheritedKeys {
 }
 
 /// What the last process has left of KV. The first process of a node has an empty one.
-pub struct Inheritance {
+pub struct KvInheritance {
     snapshot: Option<File>,
     /// The whole memory tier has been taken over.
     pub(crate) has_memory: bool,
@@ -184,7 +184,7 @@ pub struct Inheritance {
     stash: Stash,
 }
 
-impl Inheritance {
+impl KvInheritance {
     pub fn new(stash: Stash) -> Self {
         let losses = StashCell::open(&stash).into();
         Self { snapshot: None, has_memory: false, keys: None, losses, stash }
@@ -203,7 +203,7 @@ impl Inheritance {
         let mut descriptors = handed_over.into_iter();
         self.snapshot = descriptors.next().map(File::from);
         let adopt = |file| {
-            let snapshot = Snapshot::read(file)?;
+            let snapshot = MemorySnapshot::read(file)?;
             let memfd = descriptors.next().ok_or_else(missing_descriptor)?;
             let tier = set_up(Arena::inherit(memfd, memory_bytes)?);
             snapshot.restore(&tier.0, descriptors).map(|keys| (tier, keys))
@@ -252,7 +252,7 @@ fn missing_descriptor() -> io::Error {
     io::Error::other("some of its descriptors are missing")
 }
 
-impl Snapshot {
+impl MemorySnapshot {
     fn read(file: &File) -> io::Result<Self> {
         let mut bytes = vec![0; to_usize(file.metadata()?.len())];
         file.read_exact_at(&mut bytes, 0)?;

@@ -46,7 +46,11 @@ impl Machine {
     }
 
     /// Runs a node that has yet to take over. Its end is a crash, unless it hands over.
-    fn open<T>(&self, given: &[OwnedFd], work: impl AsyncFnOnce(&Arc<Kv>, Inheritance) -> T) -> T {
+    fn open<T>(
+        &self,
+        given: &[OwnedFd],
+        work: impl AsyncFnOnce(&Arc<Kv>, KvInheritance) -> T,
+    ) -> T {
         let wanted = self.device.iter().map(|path| Wanted { path: path.into(), class: None });
         let settings = DeviceSettings { wanted: wanted.collect(), ..DeviceSettings::default() };
         let runtime = tokio::runtime::Runtime::new().unwrap();
@@ -55,7 +59,7 @@ impl Machine {
             let given = given.iter().map(|one| one.try_clone().unwrap()).collect();
             let (stash, heaps) = &mut *self.supervised.lock();
             let mut inheritance =
-                Inheritance::new(Stash::open(stash.try_clone().unwrap()).unwrap());
+                KvInheritance::new(Stash::open(stash.try_clone().unwrap()).unwrap());
             let old = heaps.iter().map(|(&id, heap)| (id, heap.try_clone().unwrap())).collect();
             let set_up = |arena| (Arc::new(Memory::new(arena)), ());
             let (memory, ()) =

@@ -34,7 +34,7 @@ use tierio_types::error::{Error, Result};
 use crate::Link;
 use access::{Damaged, Grants};
 use changes::{ChangeClock, ChangeCount, ChangeKind};
-pub use remembered::{Folder, Remembered};
+pub use remembered::{NamesFolder, Remembered};
 
 const CACHED_ENTRIES: u64 = 32_768;
 const CACHED_LISTED_ENTRIES: u64 = 65_536;

@@ -45,9 +45,9 @@ struct PendingUpdates {
 }
 
 #[derive(Clone)]
-pub struct Folder(PathBuf);
+pub struct NamesFolder(PathBuf);
 
-impl Folder {
+impl NamesFolder {
     pub fn of(names_dir: &Path, identity: &str) -> Self {
         Self(names_dir.join(ObjectId::of(&[identity.as_bytes()]).to_string()))
     }
@@ -90,7 +90,7 @@ impl Folder {
 }
 
 pub struct Remembered {
-    folder: Folder,
+    folder: NamesFolder,
     commit: Option<String>,
     pending: Mutex<PendingUpdates>,
     noted: Notify,
@@ -99,7 +99,11 @@ pub struct Remembered {
 }
 
 impl Remembered {
-    pub fn start(folder: Folder, commit: Option<String>, stop: CancellationToken) -> Arc<Self> {
+    pub fn start(
+        folder: NamesFolder,
+        commit: Option<String>,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
         let this = Arc::new(Self {
             folder,
             commit,

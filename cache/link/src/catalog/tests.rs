@@ -17,7 +17,7 @@ async fn skip(time: Duration) {
 }
 
 fn catalog_of(link: &Arc<Link>, names: &Path) -> Arc<Catalog> {
-    let remembered = Remembered::start(Folder::of(names, "test"), None, link.stop.clone());
+    let remembered = Remembered::start(NamesFolder::of(names, "test"), None, link.stop.clone());
     Catalog::new(link.clone(), TTL, remembered)
 }
 

@@ -34,7 +34,7 @@ use tierio_types::entry::{Access, Entry, Kind, is_file_name};
 use tierio_types::error::{Error, Result};
 
 use super::address::Cloud;
-use super::sink::{Observed, Sink};
+use super::sink::{Observed, OriginSink};
 use super::{Body, Bookmark, Environment, FileAt, ListingPage, Origin, Use, web};
 use client::{BucketClient, RequestHeader};
 use conditions::Conditions;
@@ -252,7 +252,7 @@ impl Origin for Bucket {
         format!("{}/{}", self.client.service.place(), self.prefix)
     }
 
-    fn sink(&self) -> Option<&dyn Sink> {
+    fn sink(&self) -> Option<&dyn OriginSink> {
         Some(self)
     }
 

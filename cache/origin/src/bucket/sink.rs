@@ -16,7 +16,7 @@ use super::multipart::Multipart;
 use super::writes::WriteRequest;
 use super::{Bucket, Cloud, target};
 use crate::sink::{
-    Condition, ObjectMetadata, ObjectStore, Observed, PendingWrite, Sink, WriteSource,
+    Condition, ObjectMetadata, ObjectStore, Observed, OriginSink, PendingWrite, WriteSource,
 };
 
 const MAX_KEY_BYTES: usize = 1024;
@@ -62,7 +62,7 @@ impl Bucket {
 }
 
 #[async_trait]
-impl Sink for Bucket {
+impl OriginSink for Bucket {
     fn object_store(&self) -> Option<&dyn ObjectStore> {
         Some(self)
     }

@@ -31,7 +31,7 @@ use tierio_io::to_usize;
 use tierio_types::entry::Entry;
 use tierio_types::error::Result;
 
-use super::sink::Sink;
+use super::sink::OriginSink;
 use super::{Body, Bookmark, FileAt, ListingPage, Origin, Use};
 use threads::Threads;
 use tree::{DirectoryTree, classify, read_chunk};
@@ -116,7 +116,7 @@ impl Origin for Directory {
         Some(ResolvedRoot { path, nonce, mounting: self.mounting() })
     }
 
-    fn sink(&self) -> Option<&dyn Sink> {
+    fn sink(&self) -> Option<&dyn OriginSink> {
         Some(self)
     }
 

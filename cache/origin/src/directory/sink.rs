@@ -24,7 +24,7 @@ use super::tree::DirectoryTree;
 use super::versions;
 use crate::Body;
 use crate::sink::{
-    Condition, FileMetadata, ObjectMetadata, ObjectStore, Observed, PendingWrite, Sink,
+    Condition, FileMetadata, ObjectMetadata, ObjectStore, Observed, OriginSink, PendingWrite,
     WriteSource, is_temporary, temporary_name,
 };
 
@@ -41,7 +41,7 @@ struct FileDraft {
 }
 
 #[async_trait]
-impl Sink for Directory {
+impl OriginSink for Directory {
     fn object_store(&self) -> Option<&dyn ObjectStore> {
         None
     }

@@ -14,7 +14,7 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// Its name is as the archive has it, and so may lead anywhere.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Member {
+pub struct ArchiveMember {
     pub name: OsString,
     pub kind: MemberKind,
 }
@@ -35,7 +35,7 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    pub fn count(&mut self, Member { name, kind }: &Member) -> io::Result<()> {
+    pub fn count(&mut self, ArchiveMember { name, kind }: &ArchiveMember) -> io::Result<()> {
         self.members += 1;
         self.names_bytes += name.len();
         if let MemberKind::Symlink(target) | MemberKind::HardLink(target) = kind {
@@ -72,7 +72,7 @@ impl<R: Seek> Seek for HeaderReader<'_, R> {
 }
 
 /// Gives `None` for what a mount does not show, such as a device.
-fn describe(mut entry: tar::Entry<'_, impl Read>) -> io::Result<Option<Member>> {
+fn describe(mut entry: tar::Entry<'_, impl Read>) -> io::Result<Option<ArchiveMember>> {
     let (name, kind) = (entry.path()?.into_owned().into_os_string(), entry.header().entry_type());
     let is_map = |it: tar::PaxExtension<'_>| it.key_bytes().starts_with(b"GNU.sparse.");
     if kind.is_gnu_sparse() || entry.pax_extensions()?.is_some_and(|all| all.flatten().any(is_map))
@@ -91,11 +91,11 @@ fn describe(mut entry: tar::Entry<'_, impl Read>) -> io::Result<Option<Member>> 
         EntryType::Link => MemberKind::HardLink(target),
         _ => return Ok(None),
     };
-    Ok(Some(Member { name, kind }))
+    Ok(Some(ArchiveMember { name, kind }))
 }
 
 /// Reads only the headers of an archive of `archive_bytes`.
-pub fn members(archive: impl Read + Seek, archive_bytes: u64) -> io::Result<Vec<Member>> {
+pub fn members(archive: impl Read + Seek, archive_bytes: u64) -> io::Result<Vec<ArchiveMember>> {
     let (mut members, mut allowance) = (Vec::new(), Allowance::default());
     let left = &Cell::new(MAX_HEADER_BYTES);
     for entry in Archive::new(HeaderReader { archive, left }).entries_with_seek()? {
@@ -113,7 +113,7 @@ pub fn members(archive: impl Read + Seek, archive_bytes: u64) -> io::Result<Vec<
 }
 
 /// The first member that is no directory, from the start of an archive.
-pub fn first_file(start: impl Read) -> Option<Member> {
+pub fn first_file(start: impl Read) -> Option<ArchiveMember> {
     let mut archive = Archive::new(start.take(MAX_HEADER_BYTES));
     let mut members =
         archive.entries().ok()?.map_while(|entry| describe(entry.ok()?).ok()).flatten();

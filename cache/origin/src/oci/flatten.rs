@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 
 use tierio_types::entry::MAX_NAME_BYTES;
 
-use super::archive::{Member, MemberKind};
+use super::archive::{ArchiveMember, MemberKind};
 
 const MAX_LINKS_FOLLOWED: usize = 40;
 const MAX_PATH_BYTES: usize = 4096;
@@ -20,14 +20,14 @@ const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Node {
+pub enum TreeNode {
     Directory,
     File { layer: usize, offset: u64, size: u64 },
     Symlink(PathBuf),
 }
 
 #[derive(Default)]
-pub struct Flattened(BTreeMap<PathBuf, Node>);
+pub struct Flattened(BTreeMap<PathBuf, TreeNode>);
 
 /// The member's path from the root, unless it climbs or is too long.
 pub fn inside(name: &OsStr) -> Option<PathBuf> {
@@ -45,9 +45,9 @@ pub fn inside(name: &OsStr) -> Option<PathBuf> {
 }
 
 impl Flattened {
-    pub fn add(&mut self, layer: usize, members: &[Member]) {
+    pub fn add(&mut self, layer: usize, members: &[ArchiveMember]) {
         let mut added = Vec::new();
-        for Member { name, kind } in members {
+        for ArchiveMember { name, kind } in members {
             let Some(path) = inside(name) else {
                 tracing::warn!(key = ?name, "skipping a file whose name cannot be a path");
                 continue;
@@ -65,9 +65,9 @@ impl Flattened {
         }
         for (path, kind) in added {
             let node = match kind {
-                MemberKind::Directory => Some(Node::Directory),
-                &MemberKind::File { offset, size } => Some(Node::File { layer, offset, size }),
-                MemberKind::Symlink(target) => Some(Node::Symlink(target.into())),
+                MemberKind::Directory => Some(TreeNode::Directory),
+                &MemberKind::File { offset, size } => Some(TreeNode::File { layer, offset, size }),
+                MemberKind::Symlink(target) => Some(TreeNode::Symlink(target.into())),
                 MemberKind::HardLink(target) => {
                     inside(target).and_then(|it| self.0.get(&it).cloned())
                 }
@@ -76,13 +76,13 @@ impl Flattened {
         }
     }
 
-    fn insert(&mut self, path: &Path, node: Node) {
+    fn insert(&mut self, path: &Path, node: TreeNode) {
         for above in path.ancestors().skip(1).filter(|it| it.parent().is_some()) {
-            if self.0.insert(above.into(), Node::Directory) == Some(Node::Directory) {
+            if self.0.insert(above.into(), TreeNode::Directory) == Some(TreeNode::Directory) {
                 break;
             }
         }
-        if node != Node::Directory {
+        if node != TreeNode::Directory {
             self.remove_under(path);
         }
         self.0.insert(path.into(), node);
@@ -107,8 +107,8 @@ impl Flattened {
                 Component::RootDir => reached.clear(),
                 Component::ParentDir => drop(reached.pop()),
                 Component::Normal(name) => match self.0.get(&reached.join(name))? {
-                    Node::Symlink(_) if links == MAX_LINKS_FOLLOWED => return None,
-                    Node::Symlink(target) => (links, after) = (links + 1, target.join(after)),
+                    TreeNode::Symlink(_) if links == MAX_LINKS_FOLLOWED => return None,
+                    TreeNode::Symlink(target) => (links, after) = (links + 1, target.join(after)),
                     _ => reached.push(name),
                 },
                 _ => {}
@@ -122,9 +122,9 @@ impl Flattened {
     }
 
     /// Leaves out the links that lead to nothing in the artifact.
-    pub fn nodes(&self) -> impl Iterator<Item = (&Path, Node)> {
+    pub fn nodes(&self) -> impl Iterator<Item = (&Path, TreeNode)> {
         self.0.iter().filter_map(|(path, node)| match node {
-            Node::Symlink(_) => Some((&**path, Node::Symlink(self.follow(path)?))),
+            TreeNode::Symlink(_) => Some((&**path, TreeNode::Symlink(self.follow(path)?))),
             other => Some((&**path, other.clone())),
         })
     }
@@ -138,21 +138,21 @@ mod tests {
     fn flattened(layers: &[&str]) -> String {
         let member = |text: &str| match (text.split_once('>'), text.split_once('=')) {
             (Some((name, to)), _) => {
-                Member { name: name.into(), kind: MemberKind::Symlink(to.into()) }
+                ArchiveMember { name: name.into(), kind: MemberKind::Symlink(to.into()) }
             }
             (_, Some((name, to))) => {
-                Member { name: name.into(), kind: MemberKind::HardLink(to.into()) }
+                ArchiveMember { name: name.into(), kind: MemberKind::HardLink(to.into()) }
             }
-            _ => Member { name: text.into(), kind: MemberKind::File { offset: 0, size: 0 } },
+            _ => ArchiveMember { name: text.into(), kind: MemberKind::File { offset: 0, size: 0 } },
         };
         let mut all = Flattened::default();
         for (layer, members) in layers.iter().enumerate() {
             all.add(layer, &Vec::from_iter(members.split(' ').map(member)));
         }
         let shown = all.nodes().map(|(path, node)| match node {
-            Node::Directory => format!("{}/", path.display()),
-            Node::File { layer, .. } => format!("{}:{layer}", path.display()),
-            Node::Symlink(target) => format!("{}>{}", path.display(), target.display()),
+            TreeNode::Directory => format!("{}/", path.display()),
+            TreeNode::File { layer, .. } => format!("{}:{layer}", path.display()),
+            TreeNode::Symlink(target) => format!("{}>{}", path.display(), target.display()),
         });
         Vec::from_iter(shown).join(" ")
     }

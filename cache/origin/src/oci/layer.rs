@@ -15,7 +15,7 @@ use tierio_io::to_usize;
 use tierio_types::error::{Error, Result};
 use tierio_types::object::BLOCK_BYTES;
 
-use super::archive::{self, Member, MemberKind};
+use super::archive::{self, ArchiveMember, MemberKind};
 use super::background::{Background, Job, on_blocking_thread};
 use super::blob::Blob;
 use super::blob_readers::{SeekingReader, WholeReader, cause_of};
@@ -75,10 +75,10 @@ impl Layer {
         self.blob.check_readable().await.map(|()| *self.granted_at.lock() = asked)
     }
 
-    pub async fn members(&self) -> Result<Vec<Member>> {
+    pub async fn members(&self) -> Result<Vec<ArchiveMember>> {
         if let Packing::Raw(name) = &self.packing {
             let kind = MemberKind::File { offset: 0, size: self.blob.size };
-            return Ok(vec![Member { name: name.into(), kind }]);
+            return Ok(vec![ArchiveMember { name: name.into(), kind }]);
         }
         let (folder, id) = (self.folder.clone(), self.blob.id());
         if let Some(members) =
@@ -94,7 +94,7 @@ impl Layer {
         .await?)
     }
 
-    async fn read_members(&self) -> Result<Vec<Member>> {
+    async fn read_members(&self) -> Result<Vec<ArchiveMember>> {
         let (blob, background) = (self.blob.clone(), self.background.clone());
         let Packing::Compressed { compression, only_file } = &self.packing else {
             let reading = move || {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tierio_types::notes::{self, Format};
 use tierio_types::object::ObjectId;
 
-use super::archive::Member;
+use super::archive::ArchiveMember;
 
 const FORMAT: Format = Format { magic: b"tiolayr1", max_bytes: LayerNote::MAX_BYTES as u64 };
 
@@ -20,11 +20,11 @@ fn path_of(folder: &Path, layer: ObjectId) -> PathBuf {
     folder.join(format!("{layer}.members"))
 }
 
-pub fn read(folder: &Path, layer: ObjectId) -> Option<Vec<Member>> {
+pub fn read(folder: &Path, layer: ObjectId) -> Option<Vec<ArchiveMember>> {
     FORMAT.read(&path_of(folder, layer))
 }
 
-pub fn write(folder: &Path, layer: ObjectId, members: &[Member]) {
+pub fn write(folder: &Path, layer: ObjectId, members: &[ArchiveMember]) {
     FORMAT.write(&path_of(folder, layer), &members);
     let _ = notes::prune([folder.into()], FORMAT.max_bytes);
 }

@@ -42,7 +42,7 @@ use crate::{Body, Bookmark, Environment, FileAt, ListingPage, Origin, web};
 use archive::Allowance;
 use background::{Background, Job};
 use blob::Blob;
-use flatten::{Flattened, Node};
+use flatten::{Flattened, TreeNode};
 use layer::Layer;
 use manifest::{LayerSpec, Manifest};
 pub use member_lists::LayerNote;
@@ -60,17 +60,17 @@ pub struct Registry {
     /// Where layers are unpacked, and their members are kept.
     folder: PathBuf,
     background: Arc<Background>,
-    pinned: OnceCell<Arc<Pinned>>,
-    files: Job<Files>,
+    pinned: OnceCell<Arc<ResolvedImage>>,
+    files: Job<ImageFiles>,
 }
 
-struct Pinned {
+struct ResolvedImage {
     digest: Digest,
     layers: Vec<Layer>,
     created: Option<DateTime<Utc>>,
 }
 
-struct Files {
+struct ImageFiles {
     tree: FileTree,
     /// For each layer, the paths of its files by their offsets.
     shown: Vec<BTreeMap<u64, PathBuf>>,
@@ -80,8 +80,8 @@ fn url_of(endpoint: &Url, artifact: &Artifact, kind: &str, name: &str) -> Result
     web::endpoint("the registry", &format!("{endpoint}v2/{}/{kind}/{name}", artifact.name))
 }
 
-impl Pinned {
-    async fn list_files(self: Arc<Self>) -> Result<Files> {
+impl ResolvedImage {
+    async fn list_files(self: Arc<Self>) -> Result<ImageFiles> {
         let (mut flattened, mut allowance) = (Flattened::default(), Allowance::default());
         let listings = Vec::from_iter(self.layers.iter().map(Layer::members));
         let mut listings = futures::stream::iter(listings).buffered(LAYERS_AT_ONCE).enumerate();
@@ -91,18 +91,20 @@ impl Pinned {
             counted.map_err(|error| Error::Invalid(error.to_string()))?;
             flattened.add(layer, &members);
         }
-        let mut files =
-            Files { tree: FileTree::default(), shown: vec![BTreeMap::new(); self.layers.len()] };
+        let mut files = ImageFiles {
+            tree: FileTree::default(),
+            shown: vec![BTreeMap::new(); self.layers.len()],
+        };
         for (path, node) in flattened.nodes() {
             let directory = Entry { modified: self.created, ..Entry::directory() };
             let entry = match node {
-                Node::Directory => directory,
-                Node::Symlink(target) => Entry {
+                TreeNode::Directory => directory,
+                TreeNode::Symlink(target) => Entry {
                     size: target.as_os_str().len() as u64,
                     kind: Kind::Symlink(target.into()),
                     ..directory
                 },
-                Node::File { layer, offset, size } => {
+                TreeNode::File { layer, offset, size } => {
                     let blob = &self.layers[layer].blob;
                     files.shown[layer].extend((size > 0).then(|| (offset, path.into())));
                     let tag = format!("{} {offset}", blob.digest);
@@ -144,7 +146,7 @@ impl Registry {
         Ok((Manifest::parse(&document)?, digest))
     }
 
-    async fn pinned(&self) -> Result<&Arc<Pinned>> {
+    async fn pinned(&self) -> Result<&Arc<ResolvedImage>> {
         let resolve = || async {
             let (mut manifest, digest) = self.manifest(&self.artifact.version).await?;
             if let Some(chosen) = manifest.choose()? {
@@ -158,12 +160,12 @@ impl Registry {
                 Ok(Layer::new(blob, packing, self.background.clone(), &self.folder))
             };
             let layers = manifest.layers()?.into_iter().map(open).collect::<Result<_>>()?;
-            Ok(Arc::new(Pinned { digest, layers, created: manifest.created() }))
+            Ok(Arc::new(ResolvedImage { digest, layers, created: manifest.created() }))
         };
         self.pinned.get_or_try_init(resolve).await
     }
 
-    async fn files(&self) -> Result<Arc<Files>> {
+    async fn files(&self) -> Result<Arc<ImageFiles>> {
         let listing = self.pinned().await?.clone().list_files();
         self.background.await_briefly(self.files.run(&self.background, listing)).await
     }

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use tierio_files::{BlockSharing, BlockSource, Claim, ClaimedBlocks, FileCache, PoolTier, Span};
 use tierio_io::arena::Buffer;
-use tierio_link::Slot;
+use tierio_link::RequestSlot;
 use tierio_net::{ConnectionPool, Lane};
 use tierio_types::error::Result;
 use tierio_types::object::Object;
@@ -22,7 +22,7 @@ use super::serving::read_block;
 use super::{BlockCall, Fill, SPAN_BLOCKS, Whereabouts, item_of};
 use crate::messages::ask;
 use crate::ring::Member;
-use crate::{Order, Pool};
+use crate::{FleetOrder, Pool};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -59,7 +59,7 @@ impl PoolTier for Pool {
         cache: &Arc<FileCache>,
         source: Arc<BlockSource>,
         blocks: ClaimedBlocks,
-        slot: Slot,
+        slot: RequestSlot,
     ) -> Result<()> {
         let lane = if slot.is_prefetch() { Lane::Background } else { Lane::Demand };
         let wanted = blocks
@@ -75,13 +75,13 @@ impl PoolTier for Pool {
         while self.blocks.offered.lock().keys().any(|(id, _)| ids.contains(id)) {
             sleep(LONGEST_PAUSE).await;
         }
-        let order = Order::evicting(objects);
+        let order = FleetOrder::evicting(objects);
         join_all(self.other_members().iter().map(|member| member.carry_out(self, &order))).await;
     }
 }
 
 impl Gathering {
-    async fn run(self, mut waiting: Vec<WantedBlock>, slot: Slot) -> Result<()> {
+    async fn run(self, mut waiting: Vec<WantedBlock>, slot: RequestSlot) -> Result<()> {
         let (mut tasks, mut slot, mut outcome) = (Tasks::new(), Some(slot), Ok(()));
         let (mut look_at, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
@@ -106,7 +106,7 @@ impl Gathering {
     async fn dispatch(
         &self,
         mut blocks: Vec<WantedBlock>,
-        mut slot: Option<Slot>,
+        mut slot: Option<RequestSlot>,
         tasks: &mut Tasks,
     ) -> Vec<WantedBlock> {
         blocks.sort_by_key(|block| block.claim.key.1);
@@ -172,7 +172,7 @@ impl Gathering {
         Fill::begin(&self.pool, self.source.object.id, blocks, self.lane)
     }
 
-    async fn fill(self, span: Span, slot: Option<Slot>) -> Result<Option<WantedBlock>> {
+    async fn fill(self, span: Span, slot: Option<RequestSlot>) -> Result<Option<WantedBlock>> {
         // Blocks that have waited for another filler must not wait for all of prefetch too.
         let slot = match slot {
             Some(slot) => slot,

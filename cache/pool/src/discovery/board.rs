@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio::sync::watch;
 
 use super::AddressList;
@@ -25,16 +25,16 @@ impl Board {
         self.address_list.subscribe()
     }
 
-    pub fn addresses(&self) -> Vec<Address> {
+    pub fn addresses(&self) -> Vec<PeerAddress> {
         self.address_list.borrow().addresses.clone()
     }
 
     /// Posts the addresses that an earlier run saved, which stand until the first answer.
-    pub fn restore(&self, addresses: Vec<Address>) {
+    pub fn restore(&self, addresses: Vec<PeerAddress>) {
         self.change(|address_list, _| address_list.addresses = addresses);
     }
 
-    pub fn post(&self, addresses: Vec<Address>) {
+    pub fn post(&self, addresses: Vec<PeerAddress>) {
         self.change(|address_list, troubles| {
             (address_list.addresses, address_list.is_settled, troubles.reading) =
                 (addresses, true, None);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio::time::sleep;
 
 use super::Board;
@@ -34,7 +34,7 @@ async fn post_answer(
             lookup.await
         }
     };
-    match answer.map(|found| found.map(|at| Address::of(None, at)).collect::<Vec<_>>()) {
+    match answer.map(|found| found.map(|at| PeerAddress::of(None, at)).collect::<Vec<_>>()) {
         Ok(addresses) if addresses.is_empty() => fail("it has no addresses"),
         Ok(addresses) => board.post(addresses),
         Err(error) => fail(&error.to_string()),
@@ -81,7 +81,7 @@ mod tests {
         ] {
             let lookup = async { answer.map(Vec::into_iter) };
             post_answer("pool", lookup, &board, Duration::ZERO).await;
-            assert_eq!(board.addresses(), [Address::of(None, at)]);
+            assert_eq!(board.addresses(), [PeerAddress::of(None, at)]);
             assert_eq!(address_list.borrow().error.is_none(), is_good);
         }
         let late = async {

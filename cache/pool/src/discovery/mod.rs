@@ -16,7 +16,7 @@ mod saved;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
@@ -24,7 +24,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use super::Discovery;
 use board::Board;
 pub use etcd::EtcdAccess;
-use saved::Saved;
+use saved::SavedMembers;
 
 /// How long a dead member stays in etcd. The other times of discovery are shares of it.
 const LEASE: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ const LEAVE_WITHIN: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AddressList {
     /// The members' addresses, sorted and unique.
-    pub addresses: Vec<Address>,
+    pub addresses: Vec<PeerAddress>,
     /// Why the list may be out of date.
     pub error: Option<String>,
     /// The first attempt has ended, well or not.
@@ -53,7 +53,7 @@ impl Watcher {
     pub fn start(
         discovery: Discovery,
         access: EtcdAccess,
-        own: Option<Address>,
+        own: Option<PeerAddress>,
         saved_at: PathBuf,
     ) -> Self {
         Self::with_lease(discovery, access, own, saved_at, LEASE)
@@ -62,13 +62,13 @@ impl Watcher {
     fn with_lease(
         discovery: Discovery,
         access: EtcdAccess,
-        own: Option<Address>,
+        own: Option<PeerAddress>,
         saved_at: PathBuf,
         lease: Duration,
     ) -> Self {
         let (board, leaving) = (Board::default(), CancellationToken::new());
         let registration = TaskTracker::new();
-        let saved = Saved::new(saved_at, discovery.clone());
+        let saved = SavedMembers::new(saved_at, discovery.clone());
         let mut tasks = Vec::new();
         match discovery {
             Discovery::List(addresses) => board.post(addresses),
@@ -106,7 +106,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_list_is_settled_at_once() {
-        let [a, b] = ["tcp://a:1", "tcp://b:1"].map(|text| text.parse::<Address>().unwrap());
+        let [a, b] = ["tcp://a:1", "tcp://b:1"].map(|text| text.parse::<PeerAddress>().unwrap());
         let list = Discovery::List(vec![b.clone(), a.clone(), b.clone()]);
         let watcher = Watcher::start(list, EtcdAccess::default(), None, PathBuf::new());
         let expected = AddressList { addresses: vec![a, b], error: None, is_settled: true };

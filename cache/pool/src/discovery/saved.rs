@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio::task::spawn_blocking;
 
 use super::{Board, Discovery};
@@ -14,7 +14,7 @@ const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
-pub struct Saved {
+pub struct SavedMembers {
     path: PathBuf,
     discovery: Discovery,
 }
@@ -24,10 +24,10 @@ struct Contents {
     version: u64,
     /// Where the list came from, so that one saved for another pool is not used.
     discovery: Discovery,
-    addresses: Vec<Address>,
+    addresses: Vec<PeerAddress>,
 }
 
-impl Saved {
+impl SavedMembers {
     pub fn new(path: PathBuf, discovery: Discovery) -> Self {
         Self { path, discovery }
     }
@@ -44,7 +44,7 @@ impl Saved {
         tokio::join!(following, self.save_changes(&board, restored));
     }
 
-    async fn save_changes(&self, board: &Board, mut on_disk: Vec<Address>) {
+    async fn save_changes(&self, board: &Board, mut on_disk: Vec<PeerAddress>) {
         let (mut address_list, mut is_failing) = (board.subscribe(), false);
         while let Ok(addresses) =
             (address_list.wait_for(|address_list| address_list.addresses != on_disk).await)
@@ -67,7 +67,7 @@ impl Saved {
         spawn_blocking(|| work(saved)).await?
     }
 
-    pub fn read(&self) -> io::Result<Vec<Address>> {
+    pub fn read(&self) -> io::Result<Vec<PeerAddress>> {
         let mut bytes = Vec::new();
         File::open(&self.path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
         let json: serde_json::Value = serde_json::from_slice(&bytes)?;
@@ -80,7 +80,7 @@ impl Saved {
         Ok(if contents.discovery == self.discovery { contents.addresses } else { Vec::new() })
     }
 
-    pub fn write(&self, addresses: Vec<Address>) -> io::Result<()> {
+    pub fn write(&self, addresses: Vec<PeerAddress>) -> io::Result<()> {
         let contents = Contents { version: VERSION, discovery: self.discovery.clone(), addresses };
         tierio_types::durable::replace(&self.path, serde_json::to_vec(&contents)?)
     }
@@ -94,7 +94,8 @@ mod tests {
     fn an_address_list_is_restored_only_for_its_own_pool_and_format() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("members.json");
-        let saved = |port| Saved::new(path.clone(), Discovery::Dns { name: "pool".into(), port });
+        let saved =
+            |port| SavedMembers::new(path.clone(), Discovery::Dns { name: "pool".into(), port });
         let addresses = vec!["rdma://10.0.0.1:1".parse().unwrap()];
         saved(1).write(addresses.clone()).unwrap();
         assert_eq!(saved(1).read().unwrap(), addresses);

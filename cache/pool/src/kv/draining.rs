@@ -10,7 +10,7 @@ use super::host::NodeHost;
 use super::sharing::to_its_end;
 
 /// A drain that has begun. Repair carries it out, and this only follows it.
-pub struct Drain {
+pub struct MemberDrain {
     kv: Arc<ReplicatedKv>,
     replicator: Arc<Replicator<NodeHost>>,
     pub total_bytes: u64,
@@ -20,7 +20,7 @@ fn no_other_member() -> io::Error {
     io::Error::other("no other member is up to take its values; see `tierio stats`")
 }
 
-impl Drain {
+impl MemberDrain {
     pub async fn begin(kv: &Arc<ReplicatedKv>) -> io::Result<Self> {
         let no_pool = || io::Error::other("the node has no --pool, so it knows of no other member");
         let replicator = kv.replicator.get().filter(|_| kv.pool().is_some()).ok_or_else(no_pool)?;

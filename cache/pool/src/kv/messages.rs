@@ -8,7 +8,7 @@ use tierio_index::ValueInfo;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_stored_name};
 use tierio_net::{ConnectionPool, MAX_HEAD_BYTES};
 use tierio_policy::Slot;
-use tierio_replication::{Caller, Intact, Offer, Pull, Push, Remote, Write};
+use tierio_replication::{CallingNode, Intact, Offer, Pull, Push, Remote, Write};
 use tierio_types::version::KvVersion;
 
 use super::DIRECTORIES;
@@ -34,7 +34,7 @@ pub enum KvCall {
     Pull(Pull),
     Push(Push),
     Query {
-        caller: Caller,
+        caller: CallingNode,
         namespace: String,
         keys: Vec<KeyBytes>,
         purpose: QueryPurpose,
@@ -43,7 +43,7 @@ pub enum KvCall {
     /// Answered with whether each part is there, and if all are, with their bytes end to end. A
     /// `caller` is given by a replica that takes the values, and not by a reader.
     Read {
-        caller: Option<Caller>,
+        caller: Option<CallingNode>,
         namespace: String,
         parts: Vec<ValuePart>,
     },
@@ -159,7 +159,7 @@ pub fn per_call<'k, T>(items: &[T], key_of: impl Fn(&T) -> &'k [u8]) -> Vec<&[T]
 
 #[cfg(test)]
 mod tests {
-    use tierio_replication::{Effect, Report};
+    use tierio_replication::{Effect, KeyReport};
     use tierio_store::extents::FileFields;
     use tierio_types::version::Versioned;
 
@@ -173,7 +173,7 @@ mod tests {
         let file = Some(FileFields { mode: u16::MAX, uid, gid, modified });
         let value = ValueInfo { len: MAX_VALUE_BYTES, expires_at_ms: Some(u64::MAX), file };
         let found = Some(Versioned { version, value });
-        let report = Report { found, voided: version, was_changed: true };
+        let report = KeyReport { found, voided: version, was_changed: true };
         assert!(postcard::to_stdvec(&report).unwrap().len() <= ITEM_BYTES);
 
         let effect = Effect::Replaces;

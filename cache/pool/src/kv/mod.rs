@@ -6,7 +6,7 @@
 //!
 //! [`ReplicatedKv`] is the side that acts for this node's clients, and on a node that has never had
 //! a pool it only passes their requests on. [`Replica`] is the side that answers other nodes.
-//! Listings, pins, direct reads and a [`Drain`] are built on the two, each as a type of its own.
+//! Listings, pins, direct reads and a [`MemberDrain`] are built on the two, each as a type of its own.
 //! Start with [`KvSession`], and follow a put into `querying` and `sharing`.
 
 mod copies;
@@ -40,7 +40,7 @@ use tierio_types::version::Role;
 use crate::Pool;
 use copies::ReadCounts;
 pub use directories::{DIRECTORIES, marker_of};
-pub use draining::Drain;
+pub use draining::MemberDrain;
 pub use flushing::Flushes;
 use host::NodeHost;
 pub use listing::names_in_pool;
@@ -72,7 +72,7 @@ pub struct ReplicatedKv {
 
 /// What other members have yet to get from this node.
 #[derive(Default)]
-pub struct Backlog {
+pub struct ReplicationBacklog {
     pub owed_changes: u64,
     pub under_replicated_values: u64,
     pub is_draining: bool,
@@ -117,13 +117,13 @@ impl ReplicatedKv {
         if self.pool().is_some() { Role::Owed } else { Role::Kept }
     }
 
-    pub fn backlog(&self) -> Backlog {
+    pub fn backlog(&self) -> ReplicationBacklog {
         let (Some(replicator), Some(pool)) = (self.replicator.get(), self.pool()) else {
-            return Backlog::default();
+            return ReplicationBacklog::default();
         };
         let (progress, due) = (replicator.progress(), self.local.index().versions().due_count());
         let has_too_few = progress.staying_members < pool.settings.replicas;
-        Backlog {
+        ReplicationBacklog {
             owed_changes: progress.untold_changes + due as u64,
             under_replicated_values: match progress.is_staying_member && has_too_few {
                 true => self.local.stats().keys,

@@ -34,11 +34,11 @@ pub struct Guests(HashMap<u64, HashMap<u64, OwnPins>>);
 
 /// One client's pins. They end when this is dropped.
 pub struct ClientPins {
-    pins: Arc<Pins>,
+    pins: Arc<SessionPins>,
     is_followed: bool,
 }
 
-struct Pins {
+struct SessionPins {
     kv: Arc<ReplicatedKv>,
     client: u64,
     own: Mutex<OwnPins>,
@@ -77,7 +77,7 @@ impl ClientPins {
     pub fn new(kv: Arc<ReplicatedKv>) -> Self {
         let (own, pooled) = Default::default();
         Self {
-            pins: Arc::new(Pins { kv, client: fastrand::u64(..), own, pooled }),
+            pins: Arc::new(SessionPins { kv, client: fastrand::u64(..), own, pooled }),
             is_followed: false,
         }
     }
@@ -118,7 +118,7 @@ impl ClientPins {
     }
 }
 
-async fn follow(pins: Weak<Pins>) {
+async fn follow(pins: Weak<SessionPins>) {
     let mut last = None;
     loop {
         tokio::time::sleep(FOLLOW_EVERY).await;
@@ -127,7 +127,7 @@ async fn follow(pins: Weak<Pins>) {
     }
 }
 
-impl Pins {
+impl SessionPins {
     fn version_of(
         &self,
         (namespace, key): &Name,
@@ -207,7 +207,7 @@ impl Pins {
     }
 }
 
-impl Drop for Pins {
+impl Drop for SessionPins {
     fn drop(&mut self) {
         self.kv.local.index().unpin_all(std::mem::take(self.own.get_mut()));
         let client = self.client;

@@ -12,7 +12,7 @@ use tierio_io::arena::Draft;
 use tierio_kv::{Elsewhere, Kv, ReadRoom};
 use tierio_local::wire::kv::Batch;
 use tierio_net::{ConnectionPool, Filling, Lane, MAX_PAYLOAD_BYTES, Room};
-use tierio_replication::Caller;
+use tierio_replication::CallingNode;
 use tierio_types::usage::Tier;
 use tierio_types::version::KvVersion;
 use tokio::sync::oneshot;
@@ -82,7 +82,7 @@ struct ReadCall {
 /// replica gives its `caller`, and reads in the background lane.
 pub async fn pull(
     holders: &[Arc<ConnectionPool>],
-    caller: Option<Caller>,
+    caller: Option<CallingNode>,
     namespace: &str,
     values: &mut [Incoming],
 ) {
@@ -131,7 +131,7 @@ impl ReplicatedKv {
 
 async fn pull_once(
     holder: &ConnectionPool,
-    caller: Option<Caller>,
+    caller: Option<CallingNode>,
     namespace: &str,
     values: &mut [Incoming],
 ) {
@@ -202,7 +202,7 @@ async fn pull_once(
 }
 
 /// Who waits for one value.
-struct Waiter {
+struct ValueWaiter {
     outcome: oneshot::Sender<Loaded>,
     tenant_room: Option<Draft>,
     /// What is known of the value, if it is to be kept here.
@@ -213,7 +213,7 @@ struct Waiter {
 struct Pack {
     holders: SmallVec<[Arc<ConnectionPool>; 2]>,
     values: Vec<Incoming>,
-    waiters: Vec<Waiter>,
+    waiters: Vec<ValueWaiter>,
     bytes: usize,
 }
 
@@ -250,7 +250,11 @@ impl Elsewhere for Puller {
         let (outcome, loading) = oneshot::channel();
         pack.bytes += into.bytes();
         pack.values.push(Incoming::new(key.to_vec().into(), found.version, into));
-        pack.waiters.push(Waiter { outcome, tenant_room, kept: is_hot.then(|| remote.clone()) });
+        pack.waiters.push(ValueWaiter {
+            outcome,
+            tenant_room,
+            kept: is_hot.then(|| remote.clone()),
+        });
         match pack.bytes + found.value.len > MAX_PAYLOAD_BYTES {
             true => self.start(pack),
             false => self.packs.push(pack),
@@ -285,7 +289,7 @@ impl Puller {
             let runs = values.iter().flat_map(|value| &value.room).flat_map(Draft::runs);
             kv.local.back(kv.local.heap(), runs.collect::<Vec<_>>().into_iter()).await;
             pull_for_reader(&kv.local, &holders, &namespace, &mut values).await;
-            for (mut value, Waiter { outcome, tenant_room, kept }) in
+            for (mut value, ValueWaiter { outcome, tenant_room, kept }) in
                 values.into_iter().zip(waiters)
             {
                 let key = std::mem::take(&mut value.key);

@@ -13,8 +13,8 @@ use super::network::{Dial, Route, World};
 use super::store::{Copy, Disk, Values, is_immutable, namespace_of, slot_of};
 use crate::placement::{MemberWeight, mix};
 use crate::{
-    Caller, Effect, Fetched, Host, Intact, Listed, Listing, Network, Offer, Pull, Pulled, Push,
-    Pushed, Replicator, Reports, Slot, Store, Taken, Write,
+    CallingNode, Effect, Fetched, Host, Intact, Listed, MemberListing, Network, Offer, Pull,
+    Pulled, Push, Pushed, ReplicaStore, Replicator, Reports, Slot, Taken, Write,
 };
 
 /// Each node sends values at this rate, one call's after another's.
@@ -68,7 +68,7 @@ impl Network for SimulatedHost {
 
     async fn until_listed(&self) {}
 
-    fn listing(&self) -> Option<Listing<Route>> {
+    fn listing(&self) -> Option<MemberListing<Route>> {
         let wires = self.world.wires.lock();
         let (from, dials) = (self.number, wires.dials.get(&self.number)?);
         let list = |(&to, &Dial { is_up, session, instance }): (&usize, &Dial)| {
@@ -82,7 +82,11 @@ impl Network for SimulatedHost {
             })
         };
         let members = Vec::from_iter(dials.iter().filter_map(list));
-        Some(Listing { has_strangers: members.len() < dials.len(), count: dials.len(), members })
+        Some(MemberListing {
+            has_strangers: members.len() < dials.len(),
+            count: dials.len(),
+            members,
+        })
     }
 
     fn is_up(&self, route: &Route) -> bool {
@@ -114,7 +118,7 @@ impl Network for SimulatedHost {
     async fn query(
         &self,
         route: &Route,
-        caller: Caller,
+        caller: CallingNode,
         namespace: &str,
         keys: &[&[u8]],
         (): (),
@@ -138,7 +142,7 @@ impl Network for SimulatedHost {
     fn fetch<'a>(
         &'a self,
         route: &'a Route,
-        caller: Caller,
+        caller: CallingNode,
         offer: &'a Offer<usize, ()>,
         places: Vec<usize>,
     ) -> BoxStream<'a, Fetched<()>> {

@@ -12,7 +12,7 @@ use super::node::{Client, Node, SimulatedHost, weight_of};
 use super::promises::{Trouble, Written};
 use super::store::{Disk, Values, fingerprint_of, namespace_of, slot_of};
 use crate::placement::ranked;
-use crate::{Effect, Journal, Limits, Replicator, Settings, Slot};
+use crate::{Effect, Journal, Limits, ReplicationSettings, Replicator, Slot};
 
 const DIALS_APART: Duration = Duration::from_millis(400);
 pub const REPAIR_AFTER: Duration = Duration::from_secs(3);
@@ -99,7 +99,7 @@ impl Pool {
             disk,
             link_free_at: Mutex::default(),
         };
-        let settings = Settings {
+        let settings = ReplicationSettings {
             instance,
             replicas: self.replicas,
             timeout: TIMEOUT,

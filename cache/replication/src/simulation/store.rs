@@ -8,7 +8,7 @@ use tierio_types::fingerprint::fingerprint_in;
 use tierio_types::version::{KvVersion, Role, Versioned};
 
 use super::node::SimulatedHost;
-use crate::{Effect, Offer, Page, Saving, Settlement, Slot, Store, Voids, Write};
+use crate::{Effect, Offer, Page, ReplicaStore, Saving, Settlement, Slot, Voids, Write};
 
 /// A key's slot is its number, which also says what namespace it is in.
 pub const NAMESPACES: [&str; 3] = ["plain", "other", "immutable"];
@@ -80,7 +80,7 @@ impl SimulatedHost {
 }
 
 #[async_trait]
-impl Store for SimulatedHost {
+impl ReplicaStore for SimulatedHost {
     /// The value's length.
     type Details = usize;
     type Bytes = ();

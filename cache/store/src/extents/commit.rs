@@ -7,7 +7,7 @@ use std::ops::Range;
 use tierio_io::arena::{MAX_BUFFER_BYTES, MAX_SMALL_BYTES, PAGE_BYTES};
 use tierio_io::disk::Pages;
 
-use super::contents::{BLANK, Content, FrameRecords, NewExtent, Source};
+use super::contents::{BLANK, CommitSource, FrameRecords, NewExtent, WriteContent};
 use super::format::{self, DeviceId, Extent, Extents, Record, RecordAt, SEGMENT_BYTES, narrow};
 use super::log::{Log, Open, Stream, Volume};
 use super::sectors::{MAX_RECORDS, SegmentHead};
@@ -57,7 +57,7 @@ impl<'a> Commit<'a> {
 
     /// A large value is written from where it lies, unless it is a copy already. `is_small` says
     /// that the bytes are a whole value that may share a page.
-    pub fn add_bytes(&mut self, source: &Source, is_small: bool) -> Result<Extents, Full> {
+    pub fn add_bytes(&mut self, source: &CommitSource, is_small: bool) -> Result<Extents, Full> {
         let len = source.bytes();
         if is_small {
             self.make_room(len, 0)?;
@@ -78,18 +78,18 @@ impl<'a> Commit<'a> {
         Ok(extents)
     }
 
-    pub fn add_whole(&mut self, source: &Source) -> Result<Extents, Full> {
+    pub fn add_whole(&mut self, source: &CommitSource) -> Result<Extents, Full> {
         self.add_bytes(source, source.bytes() <= MAX_SMALL_BYTES)
     }
 
-    fn add_extent(&mut self, source: &Source, range: Range<usize>, is_small: bool) -> Extent {
+    fn add_extent(&mut self, source: &CommitSource, range: Range<usize>, is_small: bool) -> Extent {
         let (Open { segment, data_bytes, .. }, start, len) =
             (*self.open(), range.start, range.len());
         match source {
-            Source::Value(value) if !is_small => {
+            CommitSource::Value(value) if !is_small => {
                 self.next_pages(len).push_lease(value.clone(), range)
             }
-            Source::Block(block) if !is_small => {
+            CommitSource::Block(block) if !is_small => {
                 self.next_pages(len).push_buffer(block.clone(), range)
             }
             _ => {
@@ -202,7 +202,7 @@ impl<'a> Commit<'a> {
         let OpenWrite { staged, staged_bytes, .. } = self.pending();
         let (extents, len) = (std::mem::take(staged), std::mem::take(staged_bytes));
         let offset = self.open().data_bytes - len;
-        self.write_content(offset, Content::Copies { extents, len });
+        self.write_content(offset, WriteContent::Copies { extents, len });
     }
 
     fn end_frame(&mut self) {
@@ -217,7 +217,7 @@ impl<'a> Commit<'a> {
         if record_count > 0 {
             let (first_index, sequence, generation) =
                 (head.records, self.sequence, head.generation);
-            let frame = Content::Frame { records, first_index, sequence, generation };
+            let frame = WriteContent::Frame { records, first_index, sequence, generation };
             head.summary_bytes += frame.bytes();
             head.records += record_count;
             self.write_content(SEGMENT_BYTES - head.summary_bytes, frame);
@@ -226,7 +226,7 @@ impl<'a> Commit<'a> {
         self.writes.heads.push((segment, head));
     }
 
-    fn write_content(&mut self, offset: usize, content: Content) {
+    fn write_content(&mut self, offset: usize, content: WriteContent) {
         let position = format::position(self.open().segment, offset);
         let volume = &self.log.volumes[&self.current];
         self.writes.add_content(&volume.device, volume.stream_for(self.stream), position, content);

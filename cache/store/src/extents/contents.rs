@@ -18,13 +18,13 @@ pub const BLANK: u64 = 0;
 
 /// Where a commit finds the bytes of a value.
 #[derive(Clone)]
-pub enum Source {
+pub enum CommitSource {
     Value(Arc<Lease>),
     Block(Arc<Buffer>),
     Copy(Bytes),
 }
 
-impl Source {
+impl CommitSource {
     pub(super) fn bytes(&self) -> usize {
         match self {
             Self::Value(value) => value.bytes(),
@@ -45,7 +45,7 @@ impl Source {
 /// An extent whose checksum is still blank, and where its bytes start in its source.
 pub(super) struct NewExtent {
     pub extent: Extent,
-    pub source: Source,
+    pub source: CommitSource,
     pub start: usize,
 }
 
@@ -77,7 +77,7 @@ impl FrameRecords {
 }
 
 /// What one write is to hold, where that is not pages of the arena.
-pub(super) enum Content {
+pub(super) enum WriteContent {
     /// New extents by their numbers, each at its offset in so many bytes.
     Copies {
         extents: Vec<(usize, usize)>,
@@ -92,7 +92,7 @@ pub(super) enum Content {
     Ready(Vec<u8>),
 }
 
-impl Content {
+impl WriteContent {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Copies { len, .. } => len.next_multiple_of(PAGE_BYTES),

@@ -54,7 +54,7 @@ use tierio_types::counter::Counter;
 
 use crate::health::{Health, OVERDUE_AFTER};
 pub use commit::{Commit, Full, MIN_RECORD_BYTES, MIN_STRIPED_BYTES};
-pub use contents::{Checksums, Source};
+pub use contents::{Checksums, CommitSource};
 pub use device::Device;
 pub use device_list::DeviceList;
 pub use directory::discard;

@@ -9,7 +9,7 @@ use tierio_io::arena::MAX_BUFFER_BYTES;
 use tierio_io::disk::Pages;
 
 use super::ExtentStore;
-use super::contents::{Checksums, Content, NewExtent};
+use super::contents::{Checksums, NewExtent, WriteContent};
 use super::device::Device;
 use super::format::{DIRECTORY, DeviceId, SegmentId};
 use super::log::Stream;
@@ -19,13 +19,13 @@ use super::sectors::SegmentHead;
 pub const MAX_WRITE_BYTES: usize = MAX_BUFFER_BYTES;
 
 /// Where a write goes.
-struct Target {
+struct WriteTarget {
     device: Arc<Device>,
     stream: Stream,
     position: u64,
 }
 
-impl Target {
+impl WriteTarget {
     fn queue(&self, bytes: usize) -> QueuedIo {
         self.device.meter.charge_today(bytes);
         QueuedIo::new(self.device.clone(), bytes)
@@ -54,8 +54,8 @@ pub struct Writes {
     pub(super) new_extents: Vec<NewExtent>,
     /// The bytes of data for each device, without padding and records.
     data_bytes: BTreeMap<DeviceId, usize>,
-    in_place: Vec<(Target, Pages)>,
-    copied: Vec<(Target, Content)>,
+    in_place: Vec<(WriteTarget, Pages)>,
+    copied: Vec<(WriteTarget, WriteContent)>,
 }
 
 impl Writes {
@@ -67,7 +67,7 @@ impl Writes {
         self.data_bytes.get(&device).copied().unwrap_or(0)
     }
 
-    fn all(&self) -> impl Iterator<Item = (&Target, usize)> {
+    fn all(&self) -> impl Iterator<Item = (&WriteTarget, usize)> {
         let in_place = self.in_place.iter().map(|(target, pages)| (target, pages.bytes()));
         in_place.chain(self.copied.iter().map(|(target, content)| (target, content.bytes())))
     }
@@ -81,10 +81,10 @@ impl Writes {
         device: &Arc<Device>,
         stream: Stream,
         position: u64,
-        content: Content,
+        content: WriteContent,
     ) {
         if content.bytes() > 0 {
-            self.copied.push((Target { device: device.clone(), stream, position }, content));
+            self.copied.push((WriteTarget { device: device.clone(), stream, position }, content));
         }
     }
 
@@ -102,7 +102,7 @@ impl Writes {
                 && bytes + len <= MAX_WRITE_BYTES
         });
         if !is_next {
-            let target = Target { device: device.clone(), stream, position };
+            let target = WriteTarget { device: device.clone(), stream, position };
             self.in_place.push((target, Pages::default()));
         }
         &mut self.in_place.last_mut().expect("there is one now").1
@@ -124,7 +124,7 @@ impl ExtentStore {
                 directory,
                 Stream::Values,
                 0,
-                Content::Ready(super::format::label()),
+                WriteContent::Ready(super::format::label()),
             );
         }
         let mut queued = Vec::from_iter(writes.all().map(|(target, bytes)| target.queue(bytes)));
@@ -133,7 +133,7 @@ impl ExtentStore {
             (self.clone(), writes);
         async move {
             let mut writing = Vec::new();
-            for ((Target { device, stream, position }, pages), queued) in
+            for ((WriteTarget { device, stream, position }, pages), queued) in
                 in_place.into_iter().zip(queued)
             {
                 writing
@@ -143,7 +143,7 @@ impl ExtentStore {
                 // This reads every byte, and other clients' requests must not wait for that.
                 let (summed, made) = tokio::task::block_in_place(|| {
                     let summed = Checksums::of(&new_extents);
-                    let make = |(target, content): (Target, Content)| {
+                    let make = |(target, content): (WriteTarget, WriteContent)| {
                         (target, content.make(&new_extents, &summed))
                     };
                     let made = Vec::from_iter(copied.into_iter().map(make));

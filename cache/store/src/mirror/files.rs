@@ -79,7 +79,7 @@ pub struct OpenMirror {
 }
 
 /// What a start finds on the disk.
-pub enum Scanned {
+pub enum ScannedMirrors {
     Mirror {
         mirror: Arc<Mirror>,
         map: Box<Map>,
@@ -206,7 +206,7 @@ impl MirrorFiles {
     }
 
     /// Reports every mirror and pack, and removes files of ours that belong to none.
-    pub fn scan(&self, mut report: impl FnMut(Scanned)) -> io::Result<()> {
+    pub fn scan(&self, mut report: impl FnMut(ScannedMirrors)) -> io::Result<()> {
         for folder in self.root.path().read_dir()? {
             let Ok(files) = folder?.path().read_dir() else { continue };
             for path in files.flatten().map(|file| file.path()) {
@@ -218,7 +218,7 @@ impl MirrorFiles {
                     Some(MAP) if is_empty() => unlink_both(&path),
                     Some(MAP) => report(self.recover(&path, serial).unwrap_or_else(|| {
                         unlink_both(&path);
-                        Scanned::Unreadable
+                        ScannedMirrors::Unreadable
                     })),
                     Some(DATA) if is_orphan() => drop(std::fs::remove_file(&path)),
                     _ => {}
@@ -228,13 +228,13 @@ impl MirrorFiles {
         Ok(())
     }
 
-    fn recover(&self, path: &Path, serial: u64) -> Option<Scanned> {
+    fn recover(&self, path: &Path, serial: u64) -> Option<ScannedMirrors> {
         let (bytes, data) = (std::fs::read(path).ok()?, path.with_extension(DATA).metadata());
         let in_place = |one: Mirror| (self.path(&one, MAP) == path).then(|| Arc::new(one));
         let Some(map) = pack_format::parse(&bytes) else {
             let map = format::parse(&bytes)?;
             let mirror = in_place(Mirror::new(map.object.clone(), serial, Life::Created))?;
-            return Some(Scanned::Mirror { mirror, map: map.into(), data });
+            return Some(ScannedMirrors::Mirror { mirror, map: map.into(), data });
         };
         let pack =
             data.ok().and(in_place(Mirror::of_pack(map.id, serial, Life::Created, map.end)))?;
@@ -243,7 +243,7 @@ impl MirrorFiles {
             // Otherwise the same damage would be found at every start.
             let _ = self.open_map(&pack).and_then(|file| file.set_len(map.end.into()));
         }
-        Some(Scanned::Pack { pack, map, is_whole })
+        Some(ScannedMirrors::Pack { pack, map, is_whole })
     }
 }
 

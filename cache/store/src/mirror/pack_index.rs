@@ -41,7 +41,7 @@ impl PackEntry {
 }
 
 #[derive(Default)]
-struct Members {
+struct PackMembers {
     /// The files that have been entered, including those that have left since.
     past: Vec<ObjectId>,
     /// The files that are here or are being written.
@@ -49,7 +49,7 @@ struct Members {
 }
 
 /// The pack that takes new files, and how much of it has been given out.
-struct Filling {
+struct OpenPack {
     pack: ObjectId,
     data_bytes: u64,
     files: usize,
@@ -58,8 +58,8 @@ struct Filling {
 #[derive(Default)]
 pub struct PackIndex {
     files: HashMap<ObjectId, (ObjectId, PackEntry)>,
-    packs: HashMap<ObjectId, Members>,
-    filling: Option<Filling>,
+    packs: HashMap<ObjectId, PackMembers>,
+    filling: Option<OpenPack>,
 }
 
 impl PackIndex {
@@ -82,7 +82,7 @@ impl PackIndex {
 
     /// The pack that has room for the object, under a disk budget of `limit_bytes`.
     pub fn pack_for(&self, object: &Object, limit_bytes: u64) -> Option<ObjectId> {
-        let Filling { pack, data_bytes, files } = self.filling.as_ref()?;
+        let OpenPack { pack, data_bytes, files } = self.filling.as_ref()?;
         let most_bytes = MAX_PACK_BYTES.min(limit_bytes / MIN_PACKS);
         (data_bytes + object.size <= most_bytes && *files < MAX_PACK_FILES).then_some(*pack)
     }
@@ -94,7 +94,7 @@ impl PackIndex {
     /// Gives the object's offset in the pack, which from now on takes the new files.
     pub fn reserve(&mut self, pack: ObjectId, object: &Object) -> u32 {
         self.filling.take_if(|filling| filling.pack != pack);
-        let filling = self.filling.get_or_insert(Filling { pack, data_bytes: 0, files: 0 });
+        let filling = self.filling.get_or_insert(OpenPack { pack, data_bytes: 0, files: 0 });
         let offset = narrow(filling.data_bytes);
         (filling.data_bytes, filling.files) = (filling.data_bytes + object.size, filling.files + 1);
         self.expect(pack);

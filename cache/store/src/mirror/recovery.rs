@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tierio_types::object::Object;
 
 use super::Stamp;
-use super::files::{Mirror, MirrorFiles, Scanned};
+use super::files::{Mirror, MirrorFiles, ScannedMirrors};
 use super::format::Map;
 use super::index::MirrorIndex;
 use super::pack_format::PackEntry;
@@ -26,18 +26,18 @@ impl Recovery {
     pub fn scan(files: &MirrorFiles, health: &Health) -> io::Result<Self> {
         let (mut found, mut packs) = (Self::default(), Vec::new());
         files.scan(|scanned| match scanned {
-            Scanned::Mirror { mirror, map, data } => {
+            ScannedMirrors::Mirror { mirror, map, data } => {
                 if !found.add_mirror(mirror.clone(), *map, data, health) {
                     files.remove(&mirror);
                 }
             }
-            Scanned::Pack { pack, map, is_whole } => {
+            ScannedMirrors::Pack { pack, map, is_whole } => {
                 if !is_whole {
                     health.found_damage("a pack's map");
                 }
                 packs.push((pack, map));
             }
-            Scanned::Unreadable => health.found_damage("a mirror's map"),
+            ScannedMirrors::Unreadable => health.found_damage("a mirror's map"),
         })?;
         // Packs come last, since a file that has a mirror too may be pinned there.
         for (pack, map) in packs {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::Piece;
 use tierio_io::stash::{Stash, StashEntry};
-use tierio_staging::{Content, Stage, Staging};
+use tierio_staging::{Content, Stage, StagingArea};
 use tierio_types::error::{Error, Result};
 use tierio_types::stashed::StashedAttributes;
 use tokio::sync::RwLock;
@@ -23,7 +23,7 @@ pub enum Data {
     Staged(Stage),
 }
 
-pub struct Status {
+pub struct BodyStatus {
     pub stat: Stat,
     /// The file differs from what the namespace has.
     pub is_dirty: bool,
@@ -48,12 +48,12 @@ pub struct FileBody {
     /// The body was opened for writing, so no reader who wants the published value gets it.
     pub is_written: bool,
     /// This is locked after the inode table.
-    pub status: Mutex<Status>,
+    pub status: Mutex<BodyStatus>,
     /// This is locked after the file's path.
     pub data: RwLock<Data>,
 }
 
-impl Status {
+impl BodyStatus {
     pub fn is_draft(&self) -> bool {
         self.writers > 0 && self.failure.is_none()
     }
@@ -116,7 +116,7 @@ impl FileBody {
         data: Data,
     ) -> Arc<Self> {
         let (id, is_written) = (entry.id(), stashed.is_written);
-        let status = Status {
+        let status = BodyStatus {
             stat,
             is_dirty: stashed.is_dirty,
             failure: stashed.failure.clone().map(Error::Invalid),
@@ -132,7 +132,7 @@ impl FileBody {
     }
 
     /// Replaces `data`, which is this body's, and frees the old bytes once the stash has the new.
-    pub fn replace_data(&self, data: &mut Data, new: Data, change: impl FnOnce(&mut Status)) {
+    pub fn replace_data(&self, data: &mut Data, new: Data, change: impl FnOnce(&mut BodyStatus)) {
         let mut status = self.status.lock();
         status.stashed.bytes = new.id();
         change(&mut status);
@@ -145,7 +145,7 @@ impl FileBody {
     pub async fn staged<'a>(
         &self,
         data: &'a mut Data,
-        staging: &Arc<Staging>,
+        staging: &Arc<StagingArea>,
         kept_bytes: u64,
     ) -> Result<&'a mut Stage> {
         if !matches!(data, Data::Staged(_)) {

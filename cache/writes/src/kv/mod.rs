@@ -33,21 +33,21 @@ use tierio_kv::Kv;
 use tierio_local::wire::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES, check_namespace};
 use tierio_policy::{Group, Slot};
 use tierio_pool::ReplicatedKv;
-use tierio_staging::Staging;
+use tierio_staging::StagingArea;
 use tierio_types::error::{Error, Result};
 
 use crate::WriteArea;
 use crate::path_locks::Reach;
 use crate::store::{Shape, Space, Stat};
 use changes::{disk_error, no_room};
-pub use reading::Page;
+pub use reading::ListingPosition;
 pub use store::KvFiles;
 
 struct NamespaceFiles {
     replicated: Arc<ReplicatedKv>,
     /// The KV that `replicated` wraps, which has the index.
     kv: Arc<Kv>,
-    staging: Arc<Staging>,
+    staging: Arc<StagingArea>,
     name: String,
     namespace: Group,
     /// No key is evicted, and writers get `ENOSPC` instead.

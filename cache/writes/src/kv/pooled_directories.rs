@@ -10,7 +10,7 @@ use tierio_pool::kv::{DIRECTORIES, QueryPurpose, marker_of, names_in_pool};
 use tierio_types::entry::is_file_name;
 
 use super::NamespaceFiles;
-use super::reading::{Listed, Page};
+use super::reading::{Listed, ListingPosition};
 use crate::store::Shape;
 
 impl NamespaceFiles {
@@ -88,7 +88,7 @@ impl NamespaceFiles {
     }
 
     fn own_names(&self, directory: &str) -> Vec<(String, Shape)> {
-        let (mut names, mut next) = (Vec::new(), Some(None::<Page>));
+        let (mut names, mut next) = (Vec::new(), Some(None::<ListingPosition>));
         while let Some(from) = next {
             let (own, more) = self.list_page(directory, from);
             let own = own.into_iter();

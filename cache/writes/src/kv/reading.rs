@@ -21,13 +21,17 @@ pub type Listed = Vec<(OsString, Shape)>;
 
 /// Where a listing goes on.
 #[derive(Clone)]
-pub enum Page {
+pub enum ListingPosition {
     AfterDirectory(Box<str>),
     AtSlot(u32),
 }
 
 impl NamespaceFiles {
-    pub(super) async fn list(&self, directory: &str, from: Option<Page>) -> (Listed, Option<Page>) {
+    pub(super) async fn list(
+        &self,
+        directory: &str,
+        from: Option<ListingPosition>,
+    ) -> (Listed, Option<ListingPosition>) {
         match self.replicated.pool() {
             Some(pool) => (self.list_pool(pool, directory).await, None),
             None => self.list_page(directory, from),
@@ -43,15 +47,19 @@ impl NamespaceFiles {
     }
 
     /// A key keeps its slot, so one that is there throughout a listing is in it once.
-    pub(super) fn list_page(&self, directory: &str, from: Option<Page>) -> (Listed, Option<Page>) {
+    pub(super) fn list_page(
+        &self,
+        directory: &str,
+        from: Option<ListingPosition>,
+    ) -> (Listed, Option<ListingPosition>) {
         let (index, now) = (self.kv.index(), Now::read());
         let Some(folder) = index.mounted(self.namespace).folders.get(directory) else {
             return Default::default();
         };
         let after = match &from {
             None => Bound::Unbounded,
-            Some(Page::AfterDirectory(name)) => Bound::Excluded(&**name),
-            Some(Page::AtSlot(first)) => {
+            Some(ListingPosition::AfterDirectory(name)) => Bound::Excluded(&**name),
+            Some(ListingPosition::AtSlot(first)) => {
                 let mut slots = folder.files.range(first..).copied();
                 let live = slots.by_ref().take(KEYS_PER_STEP);
                 let live = live.filter(|&slot| !index[slot].has_expired(now));
@@ -60,13 +68,15 @@ impl NamespaceFiles {
                     let name = split(&path).1;
                     (!folder.subfolders.contains(name)).then(|| (name.into(), Shape::File))
                 });
-                return (names.collect(), slots.next().map(Page::AtSlot));
+                return (names.collect(), slots.next().map(ListingPosition::AtSlot));
             }
         };
         let subfolders = folder.subfolders.range::<str, _>((after, Bound::Unbounded));
         let subfolders: Vec<_> = subfolders.take(KEYS_PER_STEP).collect();
         let last = subfolders.get(KEYS_PER_STEP - 1);
-        let next = last.map_or(Page::AtSlot(0), |&name| Page::AfterDirectory(name.clone()));
+        let next = last.map_or(ListingPosition::AtSlot(0), |&name| {
+            ListingPosition::AfterDirectory(name.clone())
+        });
         (subfolders.iter().map(|&name| ((**name).into(), Shape::Directory)).collect(), Some(next))
     }
 

@@ -16,7 +16,7 @@ use super::body::{Data, FileBody};
 use super::file::KvFile;
 use super::inodes::{Dentry, KvInode};
 use super::stashed::{
-    MovingValue, StashedBody, StashedDirectory, StashedKvFile, StashedKvInode, WRITTEN_AT,
+    MovingValue, StashedBody, StashedKvDirectory, StashedKvFile, StashedKvInode, WRITTEN_AT,
 };
 use super::store::KvFiles;
 use super::text_of;
@@ -24,7 +24,7 @@ use super::value::OpenValue;
 use crate::inherited_names::{InheritedNames, MoveUnderWay};
 use crate::store::{OpenFiles, Shape, Stat};
 
-pub struct Resumption<'a> {
+pub struct KvResumption<'a> {
     files: &'a Arc<KvFiles>,
     names: InheritedNames,
     dentries: HashMap<u64, Arc<Dentry>>,
@@ -35,7 +35,7 @@ fn stat_of(shape: Shape, size: u64, attributes: Attributes) -> Stat {
     Stat::new(shape, size, attributes, fastrand::u64(1 << 63..u64::MAX))
 }
 
-impl<'a> Resumption<'a> {
+impl<'a> KvResumption<'a> {
     pub async fn run(
         files: &'a Arc<KvFiles>,
         bytes: &InheritedBytes,
@@ -64,7 +64,7 @@ impl<'a> Resumption<'a> {
             by_key.insert(entry.id(), KvInode::resume(entry, dentry, stashed.path.as_ref(), stat));
         }
         files.table.lock().resume(&by_key);
-        for (entry, StashedDirectory { dentry, access }) in stash.take() {
+        for (entry, StashedKvDirectory { dentry, access }) in stash.take() {
             let dentry = this.dentry(dentry, true);
             if let Some(path) = dentry.paths.first() {
                 let making = async { files.values.make_directory(text_of(&path)?, access).await };

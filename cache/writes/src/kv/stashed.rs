@@ -29,7 +29,7 @@ pub struct StashedKvInode {
 
 /// A directory that `mkdir` has made. While it is empty, only the node's memory has it.
 #[derive(Serialize, Deserialize)]
-pub struct StashedDirectory {
+pub struct StashedKvDirectory {
     pub dentry: u64,
     pub access: Access,
 }
@@ -80,7 +80,7 @@ impl Stashed for StashedKvInode {
     const KIND: [u8; 8] = *b"kv-inode";
 }
 
-impl Stashed for StashedDirectory {
+impl Stashed for StashedKvDirectory {
     const KIND: [u8; 8] = *b"kv-mkdir";
 }
 

@@ -25,8 +25,8 @@ use tierio_types::error::{Error, Result};
 use super::body::{Data, FileBody};
 use super::file::KvFile;
 use super::inodes::{KvInode, KvInodes, OpenPlan};
-use super::resuming::Resumption;
-use super::stashed::StashedDirectory;
+use super::resuming::KvResumption;
+use super::stashed::StashedKvDirectory;
 use super::{NamespaceFiles, text_of};
 use crate::inherited_names::MoveUnderWay;
 use crate::inodes::{InodeId, number_at};
@@ -255,7 +255,7 @@ impl KvFiles {
 impl Store for KvFiles {
     async fn start(&self, inherited: &InheritedBytes, open_files: &HashSet<u64>) -> OpenFiles {
         let Some(this) = self.this.upgrade() else { return OpenFiles::new() };
-        Resumption::run(&this, inherited, open_files).await
+        KvResumption::run(&this, inherited, open_files).await
     }
 
     fn has_one_inode_per_file(&self) -> bool {
@@ -392,7 +392,7 @@ impl Store for KvFiles {
         let stat = self.values.make_directory(text_of(&path)?, access).await?;
         let mut table = self.table.lock();
         let dentry = table.dentry(&path, true);
-        let made = StashedDirectory { dentry: dentry.paths.key(&self.stash), access };
+        let made = StashedKvDirectory { dentry: dentry.paths.key(&self.stash), access };
         table.note_made(dentry, self.stash.add(&made));
         Ok(table.find(&path, stat))
     }

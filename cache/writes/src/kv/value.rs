@@ -9,7 +9,7 @@ use tierio_io::arena::Lease;
 use tierio_io::stash::StashEntry;
 use tierio_io::to_usize;
 use tierio_kv::Kv;
-use tierio_staging::{Content, Held, Stage, Staging};
+use tierio_staging::{Content, HeldMemory, Stage, StagingArea};
 use tierio_types::error::Result;
 
 /// Keeps an open file's key from eviction. It must not be dropped under the lock.
@@ -23,7 +23,7 @@ impl Drop for Pin {
 
 enum ValueBytes {
     /// The entry comes first, so that it is dropped before the room that it names.
-    Lent { _entry: StashEntry, id: u64, value: Arc<Lease>, _held: Held },
+    Lent { _entry: StashEntry, id: u64, value: Arc<Lease>, _held: HeldMemory },
     /// The value has been copied to the disk, so that open files are not limited by memory, or out
     /// of an earlier process.
     Copied(Stage),
@@ -35,9 +35,13 @@ pub struct OpenValue {
 }
 
 impl OpenValue {
-    pub async fn hold(staging: &Arc<Staging>, value: Arc<Lease>, pin: Option<Pin>) -> Arc<Self> {
+    pub async fn hold(
+        staging: &Arc<StagingArea>,
+        value: Arc<Lease>,
+        pin: Option<Pin>,
+    ) -> Arc<Self> {
         let is_crowded = staging.should_spill(0);
-        let (id, _held) = (fastrand::u64(..), Held::new(staging.clone(), value.bytes()));
+        let (id, _held) = (fastrand::u64(..), HeldMemory::new(staging.clone(), value.bytes()));
         let bytes = ValueBytes::Lent { _entry: staging.stash_value(id, &value), id, value, _held };
         let mut open = Self { bytes, _pin: pin };
         if is_crowded {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tierio_files::View;
 use tierio_link::{Committed, Expected, Sent, UploadBody};
 use tierio_local::report::{Conflict, ConflictCause};
-use tierio_staging::{Moving, Phase, Staging, blocking};
+use tierio_staging::{Moving, Phase, StagingArea, blocking};
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::clock;
 use tierio_types::counter::Counter;
@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::copies::Copies;
 use super::inode::Inode;
 use super::moves::Mover;
-use super::pending::{PendingAction, Serial, Upload, UploadProgress};
+use super::pending::{PendingAction, PendingUpload, Serial, UploadProgress};
 use super::record::{self, TRACE, Trace};
 use super::recorder::{RecordSubject, Recorder};
 use super::tree::Tree;
@@ -48,7 +48,7 @@ pub struct Applier {
 
 /// An upload's trace, which records what it has left at the origin so far. Dropping this removes it
 /// from the journal, so only a crash leaves it there.
-struct Traced(Arc<Staging>, OnceLock<u64>);
+struct Traced(Arc<StagingArea>, OnceLock<u64>);
 
 impl Drop for Traced {
     fn drop(&mut self) {
@@ -105,7 +105,7 @@ impl Applier {
         serial: Serial,
         path: &Path,
         inode: &Inode,
-        upload: Upload,
+        upload: PendingUpload,
         cancel: &CancellationToken,
     ) -> Result<Vec<Serial>> {
         let (snapshot, copy) = (&upload.snapshot, &upload.snapshot.copy);
@@ -166,7 +166,7 @@ impl Applier {
     fn metadata_for(
         &self,
         inode: &Inode,
-        upload: &Upload,
+        upload: &PendingUpload,
         there: Option<Entry>,
     ) -> (Attributes, Option<Arc<Xattrs>>) {
         let (known, mut attributes) = (inode.state.lock().remote.clone(), upload.attributes);
@@ -193,7 +193,7 @@ impl Applier {
         &self,
         path: &Path,
         inode: &Inode,
-        upload: &Upload,
+        upload: &PendingUpload,
         there: Option<&Entry>,
     ) -> Result<(Sent, Traced, bool)> {
         let traced = Traced(self.recorder.staging.clone(), OnceLock::new());
@@ -239,7 +239,7 @@ impl Applier {
         serial: Serial,
         own: (u64, u64),
         cancel: &CancellationToken,
-    ) -> Option<(Upload, Expected)> {
+    ) -> Option<(PendingUpload, Expected)> {
         let queue = &mut self.tree.lock().queue;
         queue.get(serial).filter(|_| !cancel.is_cancelled())?;
         queue.update(serial, |change| {
@@ -373,7 +373,7 @@ impl Applier {
 /// The offset from which to write the origin's file in place, if it should be. A new file that
 /// takes the old one's place is atomic. But it would not have the old one's other names, nor an
 /// owner whom the node cannot give it, and for an append it would be a waste.
-fn in_place_from(there: &Entry, upload: &Upload) -> Option<u64> {
+fn in_place_from(there: &Entry, upload: &PendingUpload) -> Option<u64> {
     let (access, user) =
         (there.access.filter(|_| there.version().is_some())?, rustix::process::geteuid());
     let from = upload.changed_from.min(there.size).min(upload.snapshot.size());

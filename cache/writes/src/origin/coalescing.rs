@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tierio_types::error::Error;
 
-use super::pending::{Order, PendingAction, PendingChange, Serial};
+use super::pending::{PendingAction, PendingChange, Serial, UploadOrder};
 use super::queue::UploadQueue;
 
 /// Takes out what the change `serial` makes needless, which may be that change too, and gives
@@ -105,7 +105,7 @@ fn absorb(queue: &mut UploadQueue, earlier: Serial, later: Serial) -> Option<Pen
         if let (PendingAction::Upload(new), Some(old)) = (&mut new.action, old.upload()) {
             new.changed_from = new.changed_from.min(old.changed_from);
         }
-        if new.upload().is_some() && new.order == Order::Free {
+        if new.upload().is_some() && new.order == UploadOrder::Free {
             new.order = old.order;
         }
         new.is_promised |= old.is_promised;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tierio_files::{Piece, View};
 use tierio_io::checksum::digest;
 use tierio_local::wire::WriteMode;
-use tierio_staging::{Content, Phase, Stage, Staging, WorkingCopy, blocking};
+use tierio_staging::{Content, Phase, Stage, StagingArea, WorkingCopy, blocking};
 use tierio_store::memory::OnDisk;
 use tierio_types::entry::Entry;
 use tierio_types::error::{Error, Result};
@@ -24,7 +24,7 @@ use crate::path_locks::PathLocks;
 pub const EDITED_COPY_STAYS: Duration = Duration::from_secs(60);
 
 pub struct Copies {
-    pub staging: Arc<Staging>,
+    pub staging: Arc<StagingArea>,
     pub view: Arc<View>,
     pub tree: Arc<Mutex<Tree>>,
     pub at_origin: Arc<PathLocks>,

@@ -20,7 +20,7 @@ use tierio_types::xattrs::CAPABILITIES;
 use super::OriginFiles;
 use super::copies::Current;
 use super::inode::{Inode, InodeState, Replaced, Unsaved};
-use super::pending::Order;
+use super::pending::UploadOrder;
 use super::recorder::Sealing;
 use super::saving::Reason;
 use crate::store::{Caching, Close, Intent, OpenFile, Position, Shape};
@@ -274,11 +274,11 @@ impl InodeState {
 
     fn note_change(&mut self, from: u64, size: u64) {
         let mut is_news = self.bytes.unsaved.is_none();
-        let new = || Unsaved { since: Instant::now(), from, order: Order::Free };
+        let new = || Unsaved { since: Instant::now(), from, order: UploadOrder::Free };
         let unsaved = self.bytes.unsaved.get_or_insert_with(new);
         unsaved.from = unsaved.from.min(from);
-        if from < self.bytes.saved_size && unsaved.order == Order::Free {
-            unsaved.order = Order::AfterAll;
+        if from < self.bytes.saved_size && unsaved.order == UploadOrder::Free {
+            unsaved.order = UploadOrder::AfterAll;
         }
         self.size = size;
         self.attributes.note_modified();

@@ -15,7 +15,7 @@ use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Entry};
 use tierio_types::xattrs::Xattrs;
 
-use super::pending::Order;
+use super::pending::UploadOrder;
 use crate::inodes::InodeId;
 use crate::live_names::Paths;
 use crate::store::{Shape, Stat};
@@ -94,7 +94,7 @@ pub struct Unsaved {
     pub since: Instant,
     /// No byte before this has changed.
     pub from: u64,
-    pub order: Order,
+    pub order: UploadOrder,
 }
 
 /// What a file was before its writer began it anew, until any of that has been saved.

@@ -9,14 +9,14 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tierio_local::report::{OwedStats, OwedTo};
-use tierio_staging::{OWED, STAGED, Stage, Staging, WorkingCopy, inherited_sizes};
+use tierio_staging::{OWED, STAGED, Stage, StagingArea, WorkingCopy, inherited_sizes};
 
 use super::pending::Serial;
 use super::record::{self, Destination, JournalRecord, RECORD, Recorded, TRACE, Trace};
 use super::uploader::Uploader;
 
-pub struct Journal {
-    accounts: Mutex<BTreeMap<String, Arc<Account>>>,
+pub struct WriteJournal {
+    accounts: Mutex<BTreeMap<String, Arc<OriginJournal>>>,
     last_serial: AtomicU64,
 }
 
@@ -28,7 +28,7 @@ pub struct StoredChange {
 }
 
 /// The pending changes for one origin.
-pub struct Account {
+pub struct OriginJournal {
     pub home: String,
     pub origin: String,
     pub stored: Mutex<Vec<StoredChange>>,
@@ -38,7 +38,7 @@ pub struct Account {
     pub uploaders: Mutex<Vec<Weak<Uploader>>>,
 }
 
-impl Account {
+impl OriginJournal {
     pub fn destination(&self, path: &Path) -> Destination {
         Destination { home: self.home.clone(), origin: self.origin.clone(), path: path.into() }
     }
@@ -67,9 +67,9 @@ impl Account {
     }
 }
 
-impl Journal {
+impl WriteJournal {
     /// Blocks. It fails only for a newer format.
-    pub fn recover(staging: &Arc<Staging>) -> io::Result<Self> {
+    pub fn recover(staging: &Arc<StagingArea>) -> io::Result<Self> {
         let journal = Self { accounts: Mutex::default(), last_serial: 0.into() };
         let open_sizes = inherited_sizes(&staging.stash);
         let files = staging.folder().read_dir().into_iter().flatten().flatten();
@@ -117,14 +117,14 @@ impl Journal {
         self.account_of(&stored.record.destination).stored.lock().push(stored);
     }
 
-    fn account_of(&self, destination: &Destination) -> Arc<Account> {
+    fn account_of(&self, destination: &Destination) -> Arc<OriginJournal> {
         self.account(&destination.home, &destination.origin)
     }
 
-    pub fn account(&self, home: &str, origin: &str) -> Arc<Account> {
+    pub fn account(&self, home: &str, origin: &str) -> Arc<OriginJournal> {
         let new = || {
             let (stored, traces, uploaders) = Default::default();
-            Arc::new(Account {
+            Arc::new(OriginJournal {
                 home: home.into(),
                 origin: origin.into(),
                 stored,
@@ -153,7 +153,7 @@ impl Journal {
 
 /// `open_size` is the file's size by the stash, if that has it.
 fn restore(
-    staging: &Arc<Staging>,
+    staging: &Arc<StagingArea>,
     id: u64,
     mut record: JournalRecord,
     open_size: Option<u64>,

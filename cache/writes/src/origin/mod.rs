@@ -71,9 +71,9 @@ use crate::{Attempt, WriteArea};
 use applier::Applier;
 use copies::Copies;
 use file::OriginFile;
-pub use journal::Journal;
+pub use journal::WriteJournal;
 use recorder::Recorder;
-use resuming::{ChangeUnderWay, Resumption};
+use resuming::{ChangeUnderWay, OriginResumption};
 use tree::Tree;
 use uploader::Uploader;
 
@@ -89,7 +89,7 @@ pub struct OriginFiles {
     uploader: Arc<Uploader>,
     /// Locks on the mount's own paths, held while a name is changed or a change to it is queued.
     paths: PathLocks,
-    /// What `Sink::mounting` gave when the journal's changes were made.
+    /// What `OriginSink::mounting` gave when the journal's changes were made.
     mounting: usize,
     has_unsaved: Notify,
     is_stopping: AtomicBool,
@@ -243,7 +243,7 @@ impl OriginFiles {
 impl Store for OriginFiles {
     async fn start(&self, inherited: &InheritedBytes, open_files: &HashSet<u64>) -> OpenFiles {
         let Some(this) = self.this.upgrade() else { return OpenFiles::new() };
-        let resumed = Resumption::run(&this, inherited, open_files).await;
+        let resumed = OriginResumption::run(&this, inherited, open_files).await;
         self.uploader.start(self.mounting);
         tokio::spawn(self.view.link.stop.clone().run_until_cancelled_owned(this.keep_saving()));
         resumed

@@ -21,7 +21,7 @@ use tierio_types::xattrs::Xattrs;
 use super::OriginFiles;
 use super::inode::{Inode, Presence, Unsaved};
 use super::moves::Mover;
-use super::pending::{Order, PendingAction, PendingChange, UploadProgress};
+use super::pending::{PendingAction, PendingChange, UploadOrder, UploadProgress};
 use super::saving::Reason;
 use super::tree::Tree;
 use crate::attempts::{Attempt, Subject};
@@ -71,7 +71,7 @@ impl OriginFiles {
         if tree.names.get(&path).is_some() {
             return Err(Errno::EXIST.into());
         }
-        let order = Order::AfterHeavy { began: self.applier().area.journal.next_serial() };
+        let order = UploadOrder::AfterHeavy { began: self.applier().area.journal.next_serial() };
         let mut state = inode.state.lock();
         state.xattrs = xattrs.map(Arc::new);
         state.bytes.copy = Some(WorkingCopy::new(self.applier().copies.new_stage()));
@@ -355,7 +355,13 @@ impl OriginFiles {
         let _under_way = self.announce_move(&old, Some(&new));
         if !inode.is_known_beyond_mount() {
             self.tree.lock().rename(&old, &new);
-            inode.state.lock().bytes.unsaved.iter_mut().for_each(|it| it.order = Order::AfterAll);
+            inode
+                .state
+                .lock()
+                .bytes
+                .unsaved
+                .iter_mut()
+                .for_each(|it| it.order = UploadOrder::AfterAll);
         } else if is_queued {
             self.uploader.defer(|tree| queue_rename(tree, &old, &new, &inode, known)).await;
             self.await_if_through(&inode).await?;
@@ -402,7 +408,7 @@ fn queue_rename(
             PendingChange {
                 path: to.into(),
                 replaces,
-                order: Order::AfterAll,
+                order: UploadOrder::AfterAll,
                 progress: UploadProgress::Held,
                 ..upload
             }

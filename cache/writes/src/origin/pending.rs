@@ -25,7 +25,7 @@ pub type Serial = u64;
 
 /// What a change waits for, beside earlier changes to its own path.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum UploadOrder {
     /// The change waits for nothing else, as for an append.
     Free,
     /// A new file waits for those that were synced or are large, and were closed before it began.
@@ -36,7 +36,7 @@ pub enum Order {
 
 #[derive(Clone)]
 pub enum PendingAction {
-    Upload(Upload),
+    Upload(PendingUpload),
     Remove,
     Rename {
         to: PathBuf,
@@ -46,7 +46,7 @@ pub enum PendingAction {
 }
 
 #[derive(Clone)]
-pub struct Upload {
+pub struct PendingUpload {
     pub snapshot: Arc<Snapshot>,
     pub attributes: Attributes,
     /// The extended attributes to set. `None` keeps those that the origin has.
@@ -86,7 +86,7 @@ pub struct PendingChange {
     pub replaces: Option<Arc<Inode>>,
     /// The directories of its path, and of a rename's target.
     pub parents: Vec<Arc<Inode>>,
-    pub order: Order,
+    pub order: UploadOrder,
     /// The earliest of the changes that it has taken the place of, or else its own serial.
     pub since: Serial,
     /// The change before it to the same inode, which may be under another of its names.
@@ -116,7 +116,11 @@ impl PendingChange {
     pub fn new(path: PathBuf, action: PendingAction, inode: Arc<Inode>) -> Self {
         Self {
             is_heavy: matches!(action, PendingAction::Rename { .. }),
-            order: if let PendingAction::Mark = action { Order::Free } else { Order::AfterAll },
+            order: if let PendingAction::Mark = action {
+                UploadOrder::Free
+            } else {
+                UploadOrder::AfterAll
+            },
             path,
             action,
             inode,
@@ -134,7 +138,7 @@ impl PendingChange {
         }
     }
 
-    pub fn upload(&self) -> Option<&Upload> {
+    pub fn upload(&self) -> Option<&PendingUpload> {
         if let PendingAction::Upload(upload) = &self.action { Some(upload) } else { None }
     }
 

@@ -12,7 +12,7 @@ use std::time::Instant;
 use tierio_types::paths::moved;
 
 use super::inode::Inode;
-use super::pending::{Order, PendingChange, Serial, UploadProgress};
+use super::pending::{PendingChange, Serial, UploadOrder, UploadProgress};
 
 #[derive(Default)]
 pub struct UploadQueue {
@@ -22,10 +22,10 @@ pub struct UploadQueue {
     by_path: BTreeSet<(PathBuf, Serial)>,
     by_copy: BTreeSet<(u64, Serial)>,
     by_inode: BTreeSet<(usize, Serial)>,
-    /// The changes that [`Order::AfterAll`] waits for, and (below) those that have that order.
+    /// The changes that [`UploadOrder::AfterAll`] waits for, and (below) those that have that order.
     promised: BTreeSet<Serial>,
     ordered: BTreeSet<Serial>,
-    /// What [`Order::AfterHeavy`] waits for, each with its `since` first.
+    /// What [`UploadOrder::AfterHeavy`] waits for, each with its `since` first.
     heavy: BTreeSet<(Serial, Serial)>,
     renames: BTreeSet<Serial>,
     failed: BTreeSet<Serial>,
@@ -52,7 +52,7 @@ impl UploadQueue {
         change.copy().iter().for_each(|copy| set(&mut self.by_copy, (copy.id, serial), is_added));
         set(&mut self.by_inode, (address(&change.inode), serial), is_added);
         set(&mut self.promised, serial, is_awaited);
-        set(&mut self.ordered, serial, is_added && change.order == Order::AfterAll);
+        set(&mut self.ordered, serial, is_added && change.order == UploadOrder::AfterAll);
         set(&mut self.heavy, (change.since, serial), is_awaited && change.is_heavy);
         set(&mut self.renames, serial, is_added && change.target().is_some());
         set(&mut self.failed, serial, is_added && change.failure.is_some());
@@ -172,9 +172,11 @@ impl UploadQueue {
 
     pub fn awaits_its_turn(&self, serial: Serial, change: &PendingChange) -> bool {
         match change.order {
-            Order::Free => false,
-            Order::AfterHeavy { began } => self.heavy.range(..(began, 0)).any(|one| one.1 < serial),
-            Order::AfterAll => self.promised.first().is_some_and(|first| *first < serial),
+            UploadOrder::Free => false,
+            UploadOrder::AfterHeavy { began } => {
+                self.heavy.range(..(began, 0)).any(|one| one.1 < serial)
+            }
+            UploadOrder::AfterAll => self.promised.first().is_some_and(|first| *first < serial),
         }
     }
 
@@ -185,7 +187,7 @@ impl UploadQueue {
     /// Whether a change after `serial` and before `before` waits for its turn behind that one.
     pub fn is_awaited(&self, serial: Serial, before: Serial) -> bool {
         let change = &self.changes[&serial];
-        let began_later = |(_, other): (_, &PendingChange)| matches!(other.order, Order::AfterHeavy { began } if began > change.since);
+        let began_later = |(_, other): (_, &PendingChange)| matches!(other.order, UploadOrder::AfterHeavy { began } if began > change.since);
         let mut between = self.after(serial).take_while(|(other, _)| *other < before);
         change.is_promised
             && (self.ordered.range(serial + 1..before).next().is_some()

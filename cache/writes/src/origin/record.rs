@@ -22,7 +22,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tierio_io::checksum::checksum;
 use tierio_link::Expected;
-use tierio_staging::{STAGED, Staging};
+use tierio_staging::{STAGED, StagingArea};
 use tierio_types::attributes::Attributes;
 use tierio_types::error::newer_format;
 use tierio_types::xattrs::Xattrs;
@@ -77,7 +77,7 @@ pub struct JournalRecord {
     pub links: Option<((u64, u64), u32)>,
     #[serde(default)]
     pub xattrs: Option<Arc<Xattrs>>,
-    /// What `Sink::mounting` gave when the record was written.
+    /// What `OriginSink::mounting` gave when the record was written.
     #[serde(default)]
     pub mounting: usize,
 }
@@ -158,7 +158,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 
 /// The file is whole or absent after a power cut, and there for sure after [`sync_names`].
 pub fn write(
-    staging: &Staging,
+    staging: &StagingArea,
     id: u64,
     extension: &str,
     value: &impl Serialize,
@@ -174,11 +174,11 @@ pub fn write(
 }
 
 /// Returns whether it was there.
-pub fn remove(staging: &Staging, id: u64, extension: &str) -> bool {
+pub fn remove(staging: &StagingArea, id: u64, extension: &str) -> bool {
     std::fs::remove_file(staging.path_of(id, extension)).is_ok()
 }
 
-pub fn sync_names(staging: &Staging) -> io::Result<()> {
+pub fn sync_names(staging: &StagingArea) -> io::Result<()> {
     File::open(staging.folder())?.sync_all()
 }
 

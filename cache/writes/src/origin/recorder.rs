@@ -10,16 +10,16 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use tierio_io::checksum::checksum;
 use tierio_link::Link;
-use tierio_staging::{OWED, STAGED, Staging, WorkingCopy, blocking};
+use tierio_staging::{OWED, STAGED, StagingArea, WorkingCopy, blocking};
 
-use super::journal::{Account, StoredChange};
-use super::pending::{Order, PendingAction, PendingChange, Serial, UploadProgress};
+use super::journal::{OriginJournal, StoredChange};
+use super::pending::{PendingAction, PendingChange, Serial, UploadOrder, UploadProgress};
 use super::record::{self, JournalRecord, RECORD, Recorded};
 use super::tree::Tree;
 
 pub struct Recorder {
-    pub account: Arc<Account>,
-    pub staging: Arc<Staging>,
+    pub account: Arc<OriginJournal>,
+    pub staging: Arc<StagingArea>,
     pub link: Arc<Link>,
     pub tree: Arc<Mutex<Tree>>,
     /// Held while the record of a removal, rename or directory is written.
@@ -76,7 +76,7 @@ impl Recorder {
             },
             shape: own.shape,
             is_open: false,
-            is_ordered: change.order == Order::AfterAll,
+            is_ordered: change.order == UploadOrder::AfterAll,
             is_heavy: change.is_heavy,
             is_copied: change.is_copied,
             is_same_file: remote.is_same_file && change.replaces.is_none(),

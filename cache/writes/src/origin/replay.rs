@@ -7,7 +7,7 @@ use tierio_staging::Phase;
 
 use super::inode::{Inode, Presence};
 use super::journal::StoredChange;
-use super::pending::{Order, PendingAction, PendingChange, Upload, UploadProgress};
+use super::pending::{PendingAction, PendingChange, PendingUpload, UploadOrder, UploadProgress};
 use super::record::{JournalRecord, Recorded};
 use super::tree::Tree;
 use crate::store::Shape;
@@ -25,7 +25,7 @@ pub async fn replay(
             let stage = copy.stage.read().await;
             stage.enter(Phase::Leaving);
             let (snapshot, xattrs) = (copy.snapshot(&stage), record.xattrs.clone());
-            upload = Some(Upload {
+            upload = Some(PendingUpload {
                 snapshot,
                 attributes: record.attributes,
                 xattrs,
@@ -54,13 +54,17 @@ pub async fn replay(
             (id, UploadProgress::Waiting, record.is_heavy);
         change.is_copied = record.is_copied;
         if !record.is_ordered {
-            change.order = Order::AfterHeavy { began: record.serial };
+            change.order = UploadOrder::AfterHeavy { began: record.serial };
         }
         tree.enqueue(record.serial, change);
     }
 }
 
-fn make_again(tree: &mut Tree, record: &JournalRecord, upload: Option<Upload>) -> PendingChange {
+fn make_again(
+    tree: &mut Tree,
+    record: &JournalRecord,
+    upload: Option<PendingUpload>,
+) -> PendingChange {
     let path = &record.destination.path;
     let stand_in = |shape: &Shape, expected: &Expected| {
         let inode = Inode::new(shape.clone(), record.attributes);

@@ -17,9 +17,9 @@ use tierio_types::error::{Error, Result};
 use super::OriginFiles;
 use super::file::{OriginFile, StashedFile};
 use super::inode::{Inode, Presence, Unsaved};
-use super::pending::Order;
+use super::pending::UploadOrder;
 use super::saving::Reason;
-use super::stashed::{IS_CHANGING, StashedInode};
+use super::stashed::{IS_CHANGING, StashedOriginInode};
 use crate::inherited_names::{InheritedNames, MoveUnderWay};
 use crate::store::{OpenFiles, Shape};
 
@@ -34,7 +34,7 @@ impl Stashed for ChangeUnderWay {
     const KIND: [u8; 8] = *b"or-chang";
 }
 
-pub struct Resumption<'a> {
+pub struct OriginResumption<'a> {
     files: &'a Arc<OriginFiles>,
     bytes: &'a InheritedBytes,
     names: InheritedNames,
@@ -44,7 +44,7 @@ pub struct Resumption<'a> {
     unqueued: Vec<Arc<Inode>>,
 }
 
-impl<'a> Resumption<'a> {
+impl<'a> OriginResumption<'a> {
     pub async fn run(
         files: &'a Arc<OriginFiles>,
         bytes: &'a InheritedBytes,
@@ -56,11 +56,11 @@ impl<'a> Resumption<'a> {
         let names = InheritedNames::take(&stash);
         let mut this = Self { files, bytes, names, nameless, unqueued: Vec::new() };
         let (moves, changes) = (stash.take::<MoveUnderWay>(), stash.take::<ChangeUnderWay>());
-        let stashed = stash.take::<StashedInode>();
+        let stashed = stash.take::<StashedOriginInode>();
         for (_, under_way) in &moves {
             let find = |key| stashed.iter().map(|(_, inode)| inode).find(|it| it.key == key);
             let subject = find(under_way.subject);
-            let is_only_on_mount = subject.is_some_and(StashedInode::is_only_on_mount);
+            let is_only_on_mount = subject.is_some_and(StashedOriginInode::is_only_on_mount);
             let has_happened = this.is_gone(under_way.from.as_ref(), is_only_on_mount).await;
             this.names.settle(under_way, has_happened == Some(true));
             if has_happened == Some(false)
@@ -132,9 +132,9 @@ impl<'a> Resumption<'a> {
     /// a copy. It would otherwise take the copy for another machine's file, and be kept beside it.
     async fn is_copied_over(
         &self,
-        subject: &StashedInode,
+        subject: &StashedOriginInode,
         to: &Path,
-        replaced: &StashedInode,
+        replaced: &StashedOriginInode,
     ) -> bool {
         let link = &self.files.view.link;
         if link.is_file_system() || self.files.tree.lock().queue.would_hold_up(&[to]) {
@@ -149,7 +149,7 @@ impl<'a> Resumption<'a> {
     }
 
     /// The journal's inode for the same file, if it has one.
-    fn replayed(&mut self, stashed: &StashedInode) -> Option<Arc<Inode>> {
+    fn replayed(&mut self, stashed: &StashedOriginInode) -> Option<Arc<Inode>> {
         let paths = self.names.paths(stashed.key);
         if !paths.is_empty() {
             let tree = self.files.tree.lock();
@@ -172,7 +172,7 @@ impl<'a> Resumption<'a> {
     async fn restore(
         &mut self,
         entry: StashEntry,
-        stashed: StashedInode,
+        stashed: StashedOriginInode,
         has_writer: Option<bool>,
     ) -> Result<Arc<Inode>> {
         let (files, is_nameless) = (self.files, self.names.paths(stashed.key).is_empty());
@@ -219,7 +219,7 @@ impl<'a> Resumption<'a> {
             }
             state.bytes.reader = Some(reader.into());
         }
-        let unsaved = Unsaved { since: Instant::now(), from: 0, order: Order::AfterAll };
+        let unsaved = Unsaved { since: Instant::now(), from: 0, order: UploadOrder::AfterAll };
         state.bytes.unsaved = Some(unsaved).filter(|_| is_unsaved && copy.is_some());
         (state.size, state.bytes.is_queued) = (size.unwrap_or(state.size), is_queued);
         if copy.is_some() {

@@ -15,7 +15,9 @@ use tierio_types::error::{Error, Result};
 use super::OriginFiles;
 use super::copies::EDITED_COPY_STAYS;
 use super::inode::{Inode, InodeState, Unsaved};
-use super::pending::{LARGE_BYTES, Order, PendingAction, PendingChange, Upload, resend_time};
+use super::pending::{
+    LARGE_BYTES, PendingAction, PendingChange, PendingUpload, UploadOrder, resend_time,
+};
 use super::recorder::{Sealing, sync_data};
 use super::tree::Tree;
 use super::uploader::QueuedChange;
@@ -141,7 +143,7 @@ impl OriginFiles {
         }
         (state.remote, state.links, state.diverted_to) =
             (Default::default(), 1, Some(aside.clone()));
-        state.bytes.unsaved = Some(Unsaved { since, from: 0, order: Order::Free });
+        state.bytes.unsaved = Some(Unsaved { since, from: 0, order: UploadOrder::Free });
         drop(state);
         tree.touch_parent_of(&aside);
         tree.names.insert(aside, inode);
@@ -159,7 +161,7 @@ impl OriginFiles {
         let mut state = inode.state.lock();
         let is_heavy = reason == Reason::Sync || state.size >= LARGE_BYTES;
         let unsaved = state.bytes.unsaved.take();
-        let upload = unsaved.map(|Unsaved { from, .. }| Upload {
+        let upload = unsaved.map(|Unsaved { from, .. }| PendingUpload {
             snapshot: snapshot.clone(),
             attributes: state.attributes,
             xattrs: state.xattrs.clone(),
@@ -172,7 +174,7 @@ impl OriginFiles {
         drop(state);
         let last = tree.queue.last_upload_of(inode);
         // An append waits for nothing, so it can always take the place of the upload before it.
-        let extends_last = unsaved.is_some_and(|it| it.order == Order::Free)
+        let extends_last = unsaved.is_some_and(|it| it.order == UploadOrder::Free)
             && last.is_some_and(|(_, it)| {
                 it.is_idle() && it.copy().is_some_and(|it| it.id == snapshot.copy.id)
             });
@@ -197,7 +199,7 @@ impl OriginFiles {
                 } else {
                     new.resend_bytes
                 };
-                *old = Upload { changed_from: old.changed_from, resend_bytes, ..new };
+                *old = PendingUpload { changed_from: old.changed_from, resend_bytes, ..new };
             }
         });
         None

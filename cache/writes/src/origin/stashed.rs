@@ -25,7 +25,7 @@ const WRITTEN_AT: usize = 0;
 pub const IS_CHANGING: usize = 1;
 
 #[derive(Serialize, Deserialize)]
-pub struct StashedInode {
+pub struct StashedOriginInode {
     pub key: u64,
     pub shape: Shape,
     size: u64,
@@ -66,7 +66,7 @@ struct StashedReplaced {
     is_kept_whole: bool,
 }
 
-impl Stashed for StashedInode {
+impl Stashed for StashedOriginInode {
     const KIND: [u8; 8] = *b"or-inode";
 }
 
@@ -87,9 +87,9 @@ impl Inode {
 }
 
 impl InodeState {
-    fn describe(&self, key: u64, shape: &Shape) -> StashedInode {
+    fn describe(&self, key: u64, shape: &Shape) -> StashedOriginInode {
         let (bytes, remote) = (&self.bytes, &self.remote);
-        StashedInode {
+        StashedOriginInode {
             key,
             shape: shape.clone(),
             size: self.size,
@@ -144,7 +144,7 @@ impl InodeState {
     }
 }
 
-impl StashedInode {
+impl StashedOriginInode {
     pub fn tag(&self) -> Option<&str> {
         self.remote.expected.tag.as_deref()
     }

@@ -31,22 +31,22 @@ const UPPER_BIT: u64 = 1 << 63;
 const LOOKUPS: usize = 0;
 
 #[derive(Serialize, Deserialize)]
-struct StashedInode {
+struct StashedUpperInode {
     number: u64,
     path: OsString,
 }
 
 #[derive(Serialize, Deserialize)]
-struct StashedHandle {
+struct StashedUpperHandle {
     inode: u64,
     opened_by: u64,
 }
 
-impl Stashed for StashedInode {
+impl Stashed for StashedUpperInode {
     const KIND: [u8; 8] = *b"up-inode";
 }
 
-impl Stashed for StashedHandle {
+impl Stashed for StashedUpperHandle {
     const KIND: [u8; 8] = *b"up-file ";
 }
 
@@ -84,12 +84,12 @@ pub fn access_of(metadata: &Metadata) -> Access {
 
 impl UpperFiles {
     pub fn inherit(folder: UpperFolder, owner: ShownOwner, stash: Stash) -> Self {
-        let inodes = stash.take().into_iter().map(|(entry, StashedInode { number, path })| {
+        let inodes = stash.take().into_iter().map(|(entry, StashedUpperInode { number, path })| {
             (INodeNo(number), UpperInode { path: path.into(), file: Weak::new(), entry })
         });
         let (inodes, handles) = (Mutex::new(inodes.collect()), Handles::default());
         let this = Self { folder, inodes, handles, owner, stash };
-        for (_entry, StashedHandle { inode, opened_by }) in this.stash.take() {
+        for (_entry, StashedUpperHandle { inode, opened_by }) in this.stash.take() {
             match this.reopen(INodeNo(inode)) {
                 Ok(file) => {
                     this.handles.inherit(_entry.id(), UpperHandle { file, _entry }, opened_by)
@@ -137,7 +137,7 @@ impl UpperFiles {
         let number = number_of(metadata);
         let mut inodes = self.inodes.lock();
         let inode = inodes.entry(number).or_insert_with(|| {
-            let entry = self.stash.add(&StashedInode { number: number.0, path: path.into() });
+            let entry = self.stash.add(&StashedUpperInode { number: number.0, path: path.into() });
             UpperInode { path: path.into(), file: Weak::new(), entry }
         });
         inode.entry.set_word(LOOKUPS, inode.entry.word(LOOKUPS) + 1);
@@ -150,7 +150,7 @@ impl UpperFiles {
         let number = number_of(metadata);
         if let Some(inode) = self.inodes.lock().get_mut(&number).filter(|it| it.path != path) {
             inode.path = path.into();
-            inode.entry.set(&StashedInode { number: number.0, path: path.into() });
+            inode.entry.set(&StashedUpperInode { number: number.0, path: path.into() });
         }
     }
 
@@ -211,7 +211,7 @@ impl UpperFiles {
         let file = self.file(number)?;
         file.lock_shared()?;
         let _entry =
-            self.stash.add(&StashedHandle { inode: number.0, opened_by: caller.request_id() });
+            self.stash.add(&StashedUpperHandle { inode: number.0, opened_by: caller.request_id() });
         Ok(self.handles.insert(_entry.id(), UpperHandle { file, _entry }))
     }
 

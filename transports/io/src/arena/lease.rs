@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Heap, MAX_SMALL_BYTES, PAGE_BYTES, Runs, Stored, slice_runs};
 use crate::copy::Copier;
-use crate::disk::IoVec;
+use crate::disk::PageRange;
 
 /// Keeps a value's room from being reused, even after the value has been freed.
 pub struct Lease {
@@ -44,9 +44,9 @@ impl Lease {
         self.room[0].offset == stored.offset()
     }
 
-    pub fn pages(&self, range: Range<usize>) -> Vec<IoVec> {
+    pub fn pages(&self, range: Range<usize>) -> Vec<PageRange> {
         self.pointers(range.start..range.end.next_multiple_of(PAGE_BYTES))
-            .map(IoVec::from)
+            .map(PageRange::from)
             .collect()
     }
 
@@ -139,7 +139,7 @@ impl Draft {
         self.0
     }
 
-    pub fn pages(&self) -> Vec<IoVec> {
+    pub fn pages(&self) -> Vec<PageRange> {
         self.0.pages(0..self.0.len)
     }
 }

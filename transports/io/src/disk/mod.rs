@@ -31,7 +31,7 @@ use crate::arena::Buffer;
 pub use medium::{Lifetime, Medium, devices_of_size, peek};
 use operation::{Direction, Operation};
 pub use page_lock::PageLock;
-pub use pages::{IoVec, Pages};
+pub use pages::{PageRange, Pages};
 pub use read_buffers::{ReadBuffers, ReadTarget};
 use ring::DiskRing;
 pub use ring::end_of_operations;

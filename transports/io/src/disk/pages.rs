@@ -8,17 +8,17 @@ use crate::arena::{Buffer, Lease, PAGE_BYTES};
 
 /// Laid out as the kernel's `iovec`.
 #[repr(C)]
-pub struct IoVec {
+pub struct PageRange {
     start: *mut u8,
     len: usize,
 }
 
 // SAFETY: only the kernel goes through the pointer, while the pages' owners are alive.
-unsafe impl Send for IoVec {}
+unsafe impl Send for PageRange {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for IoVec {}
+unsafe impl Sync for PageRange {}
 
-impl From<*mut [u8]> for IoVec {
+impl From<*mut [u8]> for PageRange {
     fn from(bytes: *mut [u8]) -> Self {
         Self { start: bytes.cast(), len: bytes.len() }
     }
@@ -26,7 +26,7 @@ impl From<*mut [u8]> for IoVec {
 
 #[derive(Default)]
 pub struct Pages {
-    pub(super) parts: Vec<IoVec>,
+    pub(super) parts: Vec<PageRange>,
     pub(super) owners: Vec<Arc<dyn Send + Sync>>,
 }
 
@@ -61,9 +61,9 @@ impl Pages {
         let mut parts = Vec::new();
         self.parts.retain_mut(|part| {
             let len = part.len.min(bytes);
-            parts.extend((len > 0).then_some(IoVec { start: part.start, len }));
+            parts.extend((len > 0).then_some(PageRange { start: part.start, len }));
             bytes -= len;
-            *part = IoVec { start: part.start.wrapping_add(len), len: part.len - len };
+            *part = PageRange { start: part.start.wrapping_add(len), len: part.len - len };
             part.len > 0
         });
         Self { parts, owners: self.owners.clone() }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::PROTOCOL_VERSION;
-use crate::wire::direct::OpenFile;
+use crate::wire::direct::MountedFile;
 
 const FUSE_MAGIC: rustix::fs::FsWord = 0x6573_5546;
 const MARK: [u8; 6] = *b"tierio";
@@ -39,7 +39,7 @@ pub struct NodeIdentity {
 #[derive(Serialize, Deserialize)]
 pub struct HandleToken {
     pub node: NodeIdentity,
-    pub file: OpenFile,
+    pub file: MountedFile,
 }
 
 impl HandleToken {

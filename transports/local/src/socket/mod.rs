@@ -24,8 +24,8 @@ use tierio_io::anchor::Anchor;
 
 use crate::wire::PROTOCOL_VERSION;
 pub use client::{Client, Waiting, connect_to_supervisor};
-pub use peer::Peer;
-pub use server::{ClientProcess, Connection, Greeting, Listener};
+pub use peer::PeerProcess;
+pub use server::{ClientGreeting, ClientProcess, Connection, Listener};
 pub use tenant::{NewSocket, TenantListener};
 
 const SOCKET_NAME: &str = "node.sock";

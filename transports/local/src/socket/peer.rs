@@ -17,7 +17,7 @@ const SO_PASSRIGHTS: libc::c_int = 83;
 
 /// The process that has connected, as this process's namespaces show it.
 #[derive(Clone, Copy)]
-pub struct Peer {
+pub struct PeerProcess {
     /// This is zero for a process outside our PID namespace.
     pub pid: i32,
     pub user: u32,
@@ -34,7 +34,7 @@ fn read_option<T>(socket: impl AsFd, option: libc::c_int, mut value: T) -> io::R
     }
 }
 
-impl Peer {
+impl PeerProcess {
     /// rustix's call for `SO_PEERCRED` misreads a pid of 0.
     pub(super) fn of(socket: impl AsFd) -> io::Result<Self> {
         let nobody = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
@@ -60,7 +60,7 @@ pub fn refuse_descriptors(socket: impl AsFd) {
 
 /// Credentials and cached bytes cross the socket, so both ends must be the same user.
 pub fn require_same_user(socket: impl AsFd) -> io::Result<()> {
-    let user = Peer::of(socket)?.user;
+    let user = PeerProcess::of(socket)?.user;
     if user == rustix::process::geteuid().as_raw() {
         return Ok(());
     }

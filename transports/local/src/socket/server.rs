@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::peer::{Peer, own_pidfd, peer_pidfd, require_same_user};
+use super::peer::{PeerProcess, own_pidfd, peer_pidfd, require_same_user};
 use super::{UPGRADE_GREETING, version_in};
 use super::{address, decode, descriptors, encode, greeting, invalid, length_in};
 use crate::wire::tenant::MAX_TENANT_REQUEST_BYTES;
@@ -58,7 +58,7 @@ impl AsFd for Listener {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Greeting {
+pub enum ClientGreeting {
     Client,
     /// The connection is for the supervisor. Nothing more has been read from it.
     Upgrade,
@@ -93,22 +93,22 @@ impl Connection {
         self.tenant_request_bytes.is_some()
     }
 
-    pub fn peer(&self) -> io::Result<Peer> {
-        Peer::of(self)
+    pub fn peer(&self) -> io::Result<PeerProcess> {
+        PeerProcess::of(self)
     }
 
-    pub async fn greet(&mut self) -> io::Result<Greeting> {
+    pub async fn greet(&mut self) -> io::Result<ClientGreeting> {
         if !self.is_tenants() {
             require_same_user(&*self)?;
         }
         let mut theirs = [0; 8];
         self.socket.read_exact(&mut theirs).await?;
         if theirs == *UPGRADE_GREETING && !self.is_tenants() {
-            return Ok(Greeting::Upgrade);
+            return Ok(ClientGreeting::Upgrade);
         }
         self.socket.write_all(&greeting()).await?;
         match version_in(theirs)? {
-            PROTOCOL_VERSION => Ok(Greeting::Client),
+            PROTOCOL_VERSION => Ok(ClientGreeting::Client),
             other => {
                 let age = if other > PROTOCOL_VERSION { "newer" } else { "older" };
                 let cause = format!("the client speaks the {age} protocol {other}");

@@ -18,7 +18,7 @@ pub const MAX_BLOCKS_PER_REQUEST: usize = 1024;
 
 /// An open file of one of the node's mounts.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct OpenFile {
+pub struct MountedFile {
     pub mount: u64,
     pub handle: u64,
     /// Only the mount can make this, so it shows that the client has had the file open.
@@ -45,13 +45,13 @@ pub struct Want {
 #[derive(Serialize, Deserialize)]
 pub enum DirectRequest {
     /// Answered by `Blocks`, which covers at least the first block, or by `UseKernel`.
-    Locate { file: OpenFile, size: u64, blocks: Vec<usize>, may_lend_disk: bool },
+    Locate { file: MountedFile, size: u64, blocks: Vec<usize>, may_lend_disk: bool },
     /// Answered by `Landed`, or by `UseKernel`. Only blocks that the pool alone has are landed.
-    Land { file: OpenFile, size: u64, blocks: Vec<(usize, Target)> },
+    Land { file: MountedFile, size: u64, blocks: Vec<(usize, Target)> },
     /// Answered by `Values`. With `are_whole`, a value that exceeds its capacity is refused.
     Values { batch: Batch, wants: Vec<Want>, are_whole: bool },
     /// Answered by `Lent` if the whole file may be read without checks, or by `UseKernel`.
-    Unchecked { file: OpenFile, size: u64 },
+    Unchecked { file: MountedFile, size: u64 },
     /// Answered by nothing but that descriptor.
     Descriptor(usize),
     /// Answered by `Ready`. The client then sends its memory's descriptor, and gets `Registered`.

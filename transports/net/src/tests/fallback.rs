@@ -8,7 +8,7 @@ use super::node::{Link, Node, NodeBuilder};
 use super::soft_urma::SoftUb;
 use super::{KIB, Side, Tcp, assert_mentions, until};
 use crate::urma::Mode;
-use crate::{Address, Fabric, Lane, NicSet};
+use crate::{Fabric, Lane, NicSet, PeerAddress};
 
 async fn cause_of_fallback(link: &Link) -> String {
     link.read(Lane::Demand, 0, 64 * KIB).await.unwrap();
@@ -44,7 +44,7 @@ async fn the_end_that_lacks_the_fabric_is_named() {
             "the member has no devices: it listens on tcp://",
         ),
     ] {
-        let peer = dialer.dial(Address { fabric: Some(Fabric::Rdma), ..listener.address() }, 1);
+        let peer = dialer.dial(PeerAddress { fabric: Some(Fabric::Rdma), ..listener.address() }, 1);
         assert_eq!(cause_of_fallback(&Link { dialer, listener, peer }).await, cause);
     }
 }
@@ -61,7 +61,7 @@ async fn a_node_keeps_the_first_fabric_that_it_is_offered() {
     builder.nic_set = Some(NicSet::with_opener(None, &builder.arena, Box::new(open)));
     let (dialer, listener) =
         (builder.start(), NodeBuilder::new(&switch, Side::Listener, 1).start());
-    let peer = dialer.dial(Address { fabric: None, ..listener.address() }, 1);
+    let peer = dialer.dial(PeerAddress { fabric: None, ..listener.address() }, 1);
     let mut link = Link { dialer, listener, peer };
     link.until_on(Fabric::Rdma).await;
 
@@ -70,7 +70,7 @@ async fn a_node_keeps_the_first_fabric_that_it_is_offered() {
         (None, "this node is not set up for ub"),
         (Some(Fabric::Rdma), "the member has no devices: it listens on ub://"),
     ] {
-        link.peer = link.dialer.dial(Address { fabric, ..other.address() }, 1);
+        link.peer = link.dialer.dial(PeerAddress { fabric, ..other.address() }, 1);
         assert_eq!(cause_of_fallback(&link).await, cause);
     }
 }
@@ -87,7 +87,7 @@ async fn an_address_without_a_scheme_takes_what_is_offered_and_tcp_is_no_fallbac
     let [dialer, listener] =
         [Side::Dialer, Side::Listener].map(|side| NodeBuilder::new(&switch, side, 1).start());
     for (fabric, expected) in [(None, Fabric::Rdma), (Some(Fabric::Tcp), Fabric::Tcp)] {
-        let peer = dialer.dial(Address { fabric, ..listener.address() }, 1);
+        let peer = dialer.dial(PeerAddress { fabric, ..listener.address() }, 1);
         super::service::read(&peer.connection_pool, &dialer.arena, Lane::Demand, 0, 64 * KIB)
             .await
             .unwrap();

@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tierio_io::arena::{Arena, ClientMemory};
 
 use super::{Cabled, Side, Transport};
-use crate::fabric::{Channel, Delivery, Device, MemoryRegistration, Nic, ZeroCopyTarget};
+use crate::fabric::{Channel, Delivery, MemoryRegistration, Nic, NicReport, ZeroCopyTarget};
 use crate::{Fabric, Marks, NicSet, Payload};
 
 const LATENCY: Duration = Duration::from_millis(1);
@@ -202,8 +202,8 @@ struct MockNic {
 }
 
 impl Nic for MockNic {
-    fn device(&self) -> Device {
-        Device {
+    fn device(&self) -> NicReport {
+        NicReport {
             name: format!("{:?}{}", self.port.0, self.port.1),
             fabric: Fabric::Rdma,
             port: 1,

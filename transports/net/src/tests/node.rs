@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::service::{self, Request, Values};
 use super::{MIB, Side, Transport, until};
 use crate::{
-    Address, Endpoint, Fabric, Identity, Key, Lane, Lanes, NicSet, Peer, Registered, Room,
+    Endpoint, Fabric, Identity, Key, Lane, Lanes, NicSet, Peer, PeerAddress, Registered, Room,
     Settings, urma, verbs,
 };
 
@@ -35,15 +35,15 @@ impl NodeBuilder {
     pub fn new(transport: &impl Transport, side: Side, nics: usize) -> Self {
         let arena = Arena::new(ARENA_BYTES).unwrap();
         let address =
-            Address { fabric: Some(transport.fabric()), host: "127.0.0.1".into(), port: 0 };
+            PeerAddress { fabric: Some(transport.fabric()), host: "127.0.0.1".into(), port: 0 };
         let settings = Settings {
             listen: Some(address).filter(|_| side == Side::Listener),
             key: Some(Key::derive(b"the pool's key")),
             tls: transport.has_tls(),
             timeout: LONG_TIMEOUT,
             lanes: Lanes::default(),
-            verbs: verbs::Settings::default(),
-            urma: urma::Settings::default(),
+            verbs: verbs::VerbsSettings::default(),
+            urma: urma::UrmaSettings::default(),
         };
         Self { settings, nic_set: transport.nic_set(side, nics, &arena), arena }
     }
@@ -88,7 +88,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn address(&self) -> Address {
+    pub fn address(&self) -> PeerAddress {
         self.endpoint.address().unwrap()
     }
 
@@ -99,7 +99,7 @@ impl Node {
         (own, self.endpoint.register(ClientMemory::map(copy).unwrap()))
     }
 
-    pub fn dial(&self, address: Address, width: usize) -> Arc<Peer> {
+    pub fn dial(&self, address: PeerAddress, width: usize) -> Arc<Peer> {
         let _entered = self.handle.enter();
         self.endpoint.peer(address, width)
     }

@@ -11,7 +11,7 @@ use crate::auth::HandshakeRole;
 use crate::frame::{FrameKind, WireFrame};
 use crate::handshake::{ChannelRequest, Greeting, Welcome};
 use crate::socket::PeerStream;
-use crate::{Address, Fabric, Lane, Marks, Peer};
+use crate::{Fabric, Lane, Marks, Peer, PeerAddress};
 
 pub async fn connect(node: &Node) -> TcpStream {
     TcpStream::connect(("127.0.0.1", node.address().port)).await.unwrap()
@@ -38,7 +38,7 @@ pub async fn dial(node: &Node) -> PeerStream {
 /// Has the node dial a socket that the test listens on.
 pub async fn dialed_by(dialer: &Node) -> (Arc<Peer>, TcpListener) {
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    (dialer.dial(Address::of(None, socket.local_addr().unwrap()), 1), socket)
+    (dialer.dial(PeerAddress::of(None, socket.local_addr().unwrap()), 1), socket)
 }
 
 /// Takes a connection from `dialer`, ready for frames.

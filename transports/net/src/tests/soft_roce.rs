@@ -30,7 +30,8 @@ impl Transport for SoftRoce {
     fn nic_set(&self, side: Side, nics: usize, arena: &Arc<Arena>) -> Option<Arc<NicSet>> {
         assert_in_guest();
         let devices = (0..nics).map(|nic| format!("rxe{}", device_number(side, nic))).collect();
-        let (settings, own) = (verbs::Settings { devices, ..Default::default() }, arena.clone());
+        let (settings, own) =
+            (verbs::VerbsSettings { devices, ..Default::default() }, arena.clone());
         let open = move |_, bounce_region| verbs::open(&settings, &own, bounce_region);
         Some(NicSet::with_opener(Some(Fabric::Rdma), arena, Box::new(open)))
     }

@@ -9,7 +9,7 @@ use super::{Cabled, Side, Transport};
 use crate::urma::{self, Mode};
 use crate::{Fabric, NicSet};
 
-fn nic_set_on(settings: urma::Settings, arena: &Arc<Arena>) -> Option<Arc<NicSet>> {
+fn nic_set_on(settings: urma::UrmaSettings, arena: &Arc<Arena>) -> Option<Arc<NicSet>> {
     let own = arena.clone();
     let open = move |_, bounce_region| urma::open(&settings, &own, bounce_region);
     Some(NicSet::with_opener(Some(Fabric::Ub), arena, Box::new(open)))
@@ -38,7 +38,10 @@ impl Transport for SoftUb {
 
     fn nic_set(&self, side: Side, nics: usize, arena: &Arc<Arena>) -> Option<Arc<NicSet>> {
         let devices = self.devices[side as usize][..nics].iter().map(SoftDevice::name).collect();
-        nic_set_on(urma::Settings { devices, mode: Some(self.mode), ..Default::default() }, arena)
+        nic_set_on(
+            urma::UrmaSettings { devices, mode: Some(self.mode), ..Default::default() },
+            arena,
+        )
     }
 }
 
@@ -63,6 +66,6 @@ impl Transport for InstalledUb {
         let devices =
             names.split(',').cycle().skip(side as usize).take(1).map(Into::into).collect();
         let mode = std::env::var("TIERIO_UB_MODE").ok().map(|mode| mode.parse().unwrap());
-        nic_set_on(urma::Settings { devices, mode, ..Default::default() }, arena)
+        nic_set_on(urma::UrmaSettings { devices, mode, ..Default::default() }, arena)
     }
 }

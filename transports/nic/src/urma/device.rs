@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::library::succeeded;
 use super::sys::*;
-use super::{Mode, Settings};
+use super::{Mode, UrmaSettings};
 use crate::driver::errors::{explain, invalid};
 use crate::driver::requests::QueueLimits;
 use crate::fabric::Delivery;
@@ -94,7 +94,7 @@ pub struct UrmaPort {
 
 impl DeviceSnapshot {
     /// Picks the port that the settings name, or else the first that is active, or else the first.
-    pub fn port(&self, settings: &Settings) -> UrmaPort {
+    pub fn port(&self, settings: &UrmaSettings) -> UrmaPort {
         let ports = (0..self.attributes.port_cnt).zip(self.attributes.port_attr);
         let ports = ports.filter(|(number, _)| settings.port.is_none_or(|port| port == *number));
         let describe = |(number, port): (u8, urma_port_attr_t)| UrmaPort {
@@ -151,7 +151,7 @@ pub struct DeviceConfig {
 }
 
 impl DeviceConfig {
-    pub fn choose(state: &DeviceSnapshot, settings: &Settings) -> io::Result<Self> {
+    pub fn choose(state: &DeviceSnapshot, settings: &UrmaSettings) -> io::Result<Self> {
         let count = state.attributes.port_cnt;
         if let Some(port) = settings.port.filter(|&port| port >= count) {
             return Err(invalid(format!("it has no port {port}: --ub-port must be below {count}")));

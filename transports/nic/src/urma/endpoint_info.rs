@@ -30,7 +30,7 @@ impl ObjectDescription for urma_seg_t {
 
 /// liburma's own description of an object, and the token that opens it.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Descriptor<T> {
+pub struct UrmaDescriptor<T> {
     #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
     pub token: urma_token_t,
@@ -38,7 +38,7 @@ pub struct Descriptor<T> {
     kind: PhantomData<T>,
 }
 
-impl<T: ObjectDescription> Descriptor<T> {
+impl<T: ObjectDescription> UrmaDescriptor<T> {
     /// # Safety
     /// `raw` has `len` initialised bytes.
     pub unsafe fn copy(raw: *const T, len: u32, token: urma_token_t) -> Self {
@@ -74,8 +74,8 @@ impl<T: ObjectDescription> Descriptor<T> {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct UrmaEndpointInfo {
     pub mode: Mode,
-    pub jetty: Descriptor<urma_rjetty_t>,
-    pub segment: Descriptor<urma_seg_t>,
+    pub jetty: UrmaDescriptor<urma_rjetty_t>,
+    pub segment: UrmaDescriptor<urma_seg_t>,
 }
 
 impl UrmaEndpointInfo {
@@ -113,12 +113,12 @@ mod tests {
 
     use super::*;
 
-    fn descriptor<T>(words: &[(usize, u32)], trailer: &[u8]) -> Descriptor<T> {
+    fn descriptor<T>(words: &[(usize, u32)], trailer: &[u8]) -> UrmaDescriptor<T> {
         let mut bytes = vec![0; size_of::<T>()];
         for (offset, word) in words {
             bytes[*offset..][..4].copy_from_slice(&word.to_le_bytes());
         }
-        Descriptor { bytes: [&bytes, trailer].concat(), token: 7, kind: PhantomData }
+        UrmaDescriptor { bytes: [&bytes, trailer].concat(), token: 7, kind: PhantomData }
     }
 
     fn info(jetty_flag: u32, trailer: &[u8]) -> UrmaEndpointInfo {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::completions::{Completions, POLL_ENTRIES};
 use super::context::UrmaContext;
 use super::device::DeviceConfig;
-use super::endpoint_info::{Descriptor, UrmaEndpointInfo};
+use super::endpoint_info::{UrmaDescriptor, UrmaEndpointInfo};
 use super::library::{created, succeeded};
 use super::memory::{UrmaMemory, remote_access};
 use super::sys::*;
@@ -105,7 +105,7 @@ impl Jetty {
         // SAFETY: the jetty is live, and its description is freed once it is copied.
         let jetty = unsafe {
             succeeded((context.library.urma_get_rjetty)(self.live()?, &raw mut raw, &raw mut len))?;
-            let descriptor = Descriptor::copy(raw, len, context.token);
+            let descriptor = UrmaDescriptor::copy(raw, len, context.token);
             (context.library.urma_put_rjetty)(raw);
             descriptor
         };

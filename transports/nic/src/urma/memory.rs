@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tierio_io::arena::{Arena, ClientMemory};
 
 use super::context::{UrmaContext, random_token};
-use super::endpoint_info::Descriptor;
+use super::endpoint_info::UrmaDescriptor;
 use super::library::{created, succeeded};
 use super::sys::*;
 use crate::driver::endpoint_info::MemorySpan;
@@ -93,12 +93,12 @@ impl Segment {
         Ok(Self { raw, span, token, context: context.clone(), _owner: owner })
     }
 
-    pub fn describe(&self) -> io::Result<Descriptor<urma_seg_t>> {
+    pub fn describe(&self) -> io::Result<UrmaDescriptor<urma_seg_t>> {
         let (library, mut raw, mut len) = (self.context.library, null_mut(), 0);
         // SAFETY: the segment is registered, and its description is freed once it is copied.
         unsafe {
             succeeded((library.urma_get_seg_ctx)(self.raw, &raw mut raw, &raw mut len))?;
-            let descriptor = Descriptor::copy(raw, len, self.token);
+            let descriptor = UrmaDescriptor::copy(raw, len, self.token);
             (library.urma_put_seg_ctx)(raw);
             Ok(descriptor)
         }

@@ -38,7 +38,7 @@ use nic::UrmaNic;
 
 /// The `--ub-*` settings. Whatever is `None` or empty is chosen for each device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct UrmaSettings {
     pub devices: Vec<String>,
     pub port: Option<u8>,
     pub eid_index: Option<u16>,
@@ -49,7 +49,7 @@ pub struct Settings {
 /// Where channels write, peers can write `bounce_region` and nothing else. Where they read, peers
 /// can read the arena and write nothing.
 pub fn open(
-    settings: &Settings,
+    settings: &UrmaSettings,
     arena: &Arc<Arena>,
     bounce_region: Range<usize>,
 ) -> io::Result<Vec<Arc<dyn Nic>>> {

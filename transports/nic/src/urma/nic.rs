@@ -12,13 +12,13 @@ use super::device::{DeviceConfig, DeviceSnapshot, UrmaPort};
 use super::endpoint_info::UrmaEndpointInfo;
 use super::jetty::Jetty;
 use super::memory::{Segment, UrmaMemory};
-use super::{Mode, Settings};
+use super::{Mode, UrmaSettings};
 use crate::driver::endpoint_info::{EndpointInfo as _, MemorySpan};
 use crate::driver::errors::{explain_pinning, invalid};
 use crate::driver::numa;
 use crate::driver::poller::{CachedPort, PolledQueue, Poller};
 use crate::driver::selection::PinningPlan;
-use crate::fabric::{Channel, Delivery, Device, MemoryRegistration, Nic, ZeroCopyTarget};
+use crate::fabric::{Channel, Delivery, MemoryRegistration, Nic, NicReport, ZeroCopyTarget};
 use crate::{Fabric, Marks, Payload};
 
 pub struct UrmaNic {
@@ -26,7 +26,7 @@ pub struct UrmaNic {
     poller: Arc<Poller<UrmaContext>>,
     memory: Arc<UrmaMemory>,
     device_config: DeviceConfig,
-    settings: Settings,
+    settings: UrmaSettings,
     port: CachedPort<UrmaPort>,
     numa_node: Option<u32>,
     near: bool,
@@ -36,7 +36,7 @@ impl UrmaNic {
     pub fn new(
         context: Arc<UrmaContext>,
         device_config: DeviceConfig,
-        settings: &Settings,
+        settings: &UrmaSettings,
         PinningPlan { arena, bounce_region, placement, locked_bytes }: &PinningPlan,
     ) -> io::Result<Self> {
         let memory = UrmaMemory::register(
@@ -86,9 +86,9 @@ impl UrmaNic {
 }
 
 impl Nic for UrmaNic {
-    fn device(&self) -> Device {
+    fn device(&self) -> NicReport {
         let port = self.port();
-        Device {
+        NicReport {
             name: self.context.device.name.clone(),
             fabric: Fabric::Ub,
             port: port.number,

@@ -13,15 +13,15 @@ use crate::testing::soft_device::SoftDevice;
 use crate::testing::{ARENA_BYTES, BOUNCE_REGION, MIB, Node, join, pattern, scatter, wait_until};
 use crate::{Marks, Payload};
 
-fn on(device: &SoftDevice) -> Settings {
-    Settings { devices: vec![device.name()], ..Settings::default() }
+fn on(device: &SoftDevice) -> UrmaSettings {
+    UrmaSettings { devices: vec![device.name()], ..UrmaSettings::default() }
 }
 
-fn node(settings: &Settings) -> Node {
+fn node(settings: &UrmaSettings) -> Node {
     Node::new(|arena| open(settings, arena, BOUNCE_REGION))
 }
 
-fn refusal(settings: &Settings) -> String {
+fn refusal(settings: &UrmaSettings) -> String {
     open(settings, &Arena::new(ARENA_BYTES).unwrap(), BOUNCE_REGION).err().unwrap().to_string()
 }
 
@@ -41,7 +41,7 @@ impl Path {
         let [device, passive_device] = ["mover", "passive"].map(SoftDevice::new);
         device.set("caps", caps);
         let [mover, other] =
-            [&device, &passive_device].map(|it| node(&Settings { mode: Some(mode), ..on(it) }));
+            [&device, &passive_device].map(|it| node(&UrmaSettings { mode: Some(mode), ..on(it) }));
         let (channel, passive) = join(&mover, &other);
         let (from, to) = match mode.delivery() {
             Delivery::Written => (mover, other),
@@ -75,7 +75,7 @@ fn a_device_is_described_with_its_first_active_port_first_eid_and_best_mode() {
     let expected = format!("{} (ub), port 1, fd00::3 at index 3, mode rc, MTU 4096", device.name());
     assert_eq!((described.to_string(), described.up), (expected, true));
 
-    let chosen = Settings { port: Some(0), eid_index: Some(7), ..on(&device) };
+    let chosen = UrmaSettings { port: Some(0), eid_index: Some(7), ..on(&device) };
     let described = node(&chosen).nic.device();
     assert_eq!((described.port, described.address_index, described.up), (0, Some(7), false));
 
@@ -95,10 +95,13 @@ fn wrong_settings_are_named_beside_the_right_ones() {
     let device = SoftDevice::new("ub");
     device.set("caps", "trans_mode 1");
     for (settings, cause) in [
-        (Settings { devices: vec!["udma9".into()], ..on(&device) }, "--ub-devices can name "),
-        (Settings { port: Some(1), ..on(&device) }, "it has no port 1: --ub-port must be below 1"),
-        (Settings { eid_index: Some(1), ..on(&device) }, "index 1: --ub-eid-index can be 0"),
-        (Settings { mode: Some(Mode::Rc), ..on(&device) }, "--ub-mode can be rm, rm-ctp"),
+        (UrmaSettings { devices: vec!["udma9".into()], ..on(&device) }, "--ub-devices can name "),
+        (
+            UrmaSettings { port: Some(1), ..on(&device) },
+            "it has no port 1: --ub-port must be below 1",
+        ),
+        (UrmaSettings { eid_index: Some(1), ..on(&device) }, "index 1: --ub-eid-index can be 0"),
+        (UrmaSettings { mode: Some(Mode::Rc), ..on(&device) }, "--ub-mode can be rm, rm-ctp"),
     ] {
         let error = refusal(&settings);
         assert!(error.contains(cause), "{error}");

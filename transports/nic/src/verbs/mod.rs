@@ -39,7 +39,7 @@ use port::VerbsPort;
 
 /// The `--ib-*` settings. Whatever is `None` or empty is chosen for each device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct VerbsSettings {
     pub devices: Vec<String>,
     pub port: Option<u8>,
     pub gid_index: Option<u8>,
@@ -51,7 +51,7 @@ pub struct Settings {
 /// Opens the usable devices, counting those whose port is down, and blocks while it pins the arena.
 /// Peers can write `bounce_region` and no other part of it.
 pub fn open(
-    settings: &Settings,
+    settings: &VerbsSettings,
     arena: &Arc<Arena>,
     bounce_region: Range<usize>,
 ) -> io::Result<Vec<Arc<dyn Nic>>> {
@@ -77,7 +77,7 @@ pub fn open(
 fn open_port(
     list: &VerbsDeviceList,
     name: &str,
-    settings: &Settings,
+    settings: &VerbsSettings,
 ) -> io::Result<(Arc<VerbsContext>, VerbsPort)> {
     let context = Arc::new(VerbsContext::open(list, name)?);
     let port = VerbsPort::choose(&context, settings)?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use futures::future::BoxFuture;
 use tierio_io::arena::ClientMemory;
 
-use super::Settings;
+use super::VerbsSettings;
 use super::context::VerbsContext;
 use super::endpoint_info::{MAX_24_BITS, VerbsEndpointInfo};
 use super::memory::{MemoryRegion, VerbsMemory};
@@ -21,7 +21,7 @@ use crate::driver::errors::{explain, explain_pinning, invalid};
 use crate::driver::numa;
 use crate::driver::poller::{CachedPort, PolledQueue, Poller};
 use crate::driver::selection::PinningPlan;
-use crate::fabric::{Channel, Device, MemoryRegistration, Nic, ZeroCopyTarget};
+use crate::fabric::{Channel, MemoryRegistration, Nic, NicReport, ZeroCopyTarget};
 use crate::{Fabric, Marks, Payload};
 
 const MAX_SERVICE_LEVEL: u8 = 15;
@@ -30,7 +30,7 @@ pub struct VerbsNic {
     context: Arc<VerbsContext>,
     poller: Arc<Poller<VerbsContext>>,
     memory: Arc<VerbsMemory>,
-    settings: Settings,
+    settings: VerbsSettings,
     port: CachedPort<VerbsPort>,
     numa_node: Option<u32>,
     near: bool,
@@ -41,7 +41,7 @@ impl VerbsNic {
     pub fn new(
         context: Arc<VerbsContext>,
         port: VerbsPort,
-        settings: &Settings,
+        settings: &VerbsSettings,
         PinningPlan { arena, bounce_region, placement, locked_bytes }: &PinningPlan,
     ) -> io::Result<Self> {
         let memory =
@@ -108,7 +108,7 @@ pub fn initialised_pair(
     context: &Arc<VerbsContext>,
     id: usize,
     port: &VerbsPort,
-    settings: &Settings,
+    settings: &VerbsSettings,
 ) -> io::Result<QueuePair> {
     let pkey_index = settings.pkey_index.unwrap_or(0);
     let mut pair = QueuePair::new(context, id, port.attributes.max_msg_sz)?;
@@ -122,9 +122,9 @@ pub fn initialised_pair(
 }
 
 impl Nic for VerbsNic {
-    fn device(&self) -> Device {
+    fn device(&self) -> NicReport {
         let port = self.port();
-        Device {
+        NicReport {
             name: self.context.name.clone(),
             fabric: Fabric::Rdma,
             port: port.number,

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Ipv6Addr;
 
-use super::Settings;
+use super::VerbsSettings;
 use super::context::VerbsContext;
 use super::endpoint_info::LinkLayer;
 use super::sys::*;
@@ -25,7 +25,7 @@ pub struct VerbsPort {
 
 impl VerbsPort {
     /// The port that the settings name, or else the first that is active, or else the first.
-    pub fn choose(context: &VerbsContext, settings: &Settings) -> io::Result<Self> {
+    pub fn choose(context: &VerbsContext, settings: &VerbsSettings) -> io::Result<Self> {
         let count = context.attributes.phys_port_cnt;
         let is_active =
             |&number: &u8| context.port(number).is_ok_and(|port| port.state == IBV_PORT_ACTIVE);
@@ -55,7 +55,7 @@ impl VerbsPort {
         Ok(Self { number, attributes, gid })
     }
 
-    fn check(&self, settings: &Settings) -> io::Result<()> {
+    fn check(&self, settings: &VerbsSettings) -> io::Result<()> {
         let Self { number, attributes, .. } = self;
         let (gids, pkeys) = (attributes.gid_tbl_len, attributes.pkey_tbl_len);
         // The active MTU of a port that is down says nothing of what it will be.
@@ -92,7 +92,7 @@ impl VerbsPort {
         self.attributes.state == IBV_PORT_ACTIVE
     }
 
-    pub fn mtu_bytes(&self, settings: &Settings) -> u32 {
+    pub fn mtu_bytes(&self, settings: &VerbsSettings) -> u32 {
         mtu_bytes(self.attributes.active_mtu).min(settings.mtu_bytes.map_or(u32::MAX, u32::from))
     }
 
@@ -180,7 +180,7 @@ mod tests {
     #[test]
     fn a_port_that_is_down_is_held_only_to_what_cannot_change() {
         let settings =
-            Settings { gid_index: Some(3), mtu_bytes: Some(4096), ..Settings::default() };
+            VerbsSettings { gid_index: Some(3), mtu_bytes: Some(4096), ..VerbsSettings::default() };
         let mut port = VerbsPort { gid: None, ..infiniband_port() };
         assert!(port.check(&settings).unwrap_err().to_string().contains("no GID at index 3"));
         let error = infiniband_port().check(&settings).unwrap_err();
@@ -188,8 +188,12 @@ mod tests {
 
         port.attributes.state = 1;
         port.check(&settings).unwrap();
-        assert!(port.check(&Settings { gid_index: Some(8), ..Settings::default() }).is_err());
-        assert!(port.check(&Settings { pkey_index: Some(4), ..Settings::default() }).is_err());
+        assert!(
+            port.check(&VerbsSettings { gid_index: Some(8), ..VerbsSettings::default() }).is_err()
+        );
+        assert!(
+            port.check(&VerbsSettings { pkey_index: Some(4), ..VerbsSettings::default() }).is_err()
+        );
     }
 
     #[test]

@@ -22,21 +22,21 @@ use crate::testing::{ARENA_BYTES, BOUNCE_REGION, MIB, Node, join, pattern, scatt
 use crate::{Marks, Payload};
 
 fn node_on(device: &str) -> Node {
-    node_with(&Settings { devices: vec![device.into()], ..Settings::default() })
+    node_with(&VerbsSettings { devices: vec![device.into()], ..VerbsSettings::default() })
 }
 
-fn node_with(settings: &Settings) -> Node {
+fn node_with(settings: &VerbsSettings) -> Node {
     Node::new(|arena| open(settings, arena, BOUNCE_REGION))
 }
 
-fn refusal(settings: &Settings) -> String {
+fn refusal(settings: &VerbsSettings) -> String {
     open(settings, &Arena::new(ARENA_BYTES).unwrap(), BOUNCE_REGION).err().unwrap().to_string()
 }
 
 #[test]
 #[ignore = "needs tools/rxe-vm"]
 fn in_guest_devices_are_described_and_wrong_settings_are_named() {
-    let any = Settings::default;
+    let any = VerbsSettings::default;
     let nics = open(&any(), &Arena::new(ARENA_BYTES).unwrap(), BOUNCE_REGION).unwrap();
     let devices: Vec<_> = nics.iter().map(|nic| nic.device()).collect();
     assert_eq!(
@@ -50,11 +50,11 @@ fn in_guest_devices_are_described_and_wrong_settings_are_named() {
     assert!(nics[0].open(Marks { service_level: Some(16), traffic_class: None }).is_err());
 
     for (settings, cause) in [
-        (Settings { devices: vec!["mlx5_0".into()], ..any() }, "can name rxe0, rxe1"),
-        (Settings { port: Some(2), ..any() }, "rxe2, rxe3: it has no port 2"),
-        (Settings { gid_index: Some(9), ..any() }, "no GID at index 9"),
-        (Settings { pkey_index: Some(1), ..any() }, "--ib-pkey-index must be below 1"),
-        (Settings { mtu_bytes: Some(1500), ..any() }, "--ib-mtu is 512"),
+        (VerbsSettings { devices: vec!["mlx5_0".into()], ..any() }, "can name rxe0, rxe1"),
+        (VerbsSettings { port: Some(2), ..any() }, "rxe2, rxe3: it has no port 2"),
+        (VerbsSettings { gid_index: Some(9), ..any() }, "no GID at index 9"),
+        (VerbsSettings { pkey_index: Some(1), ..any() }, "--ib-pkey-index must be below 1"),
+        (VerbsSettings { mtu_bytes: Some(1500), ..any() }, "--ib-mtu is 512"),
     ] {
         let error = refusal(&settings);
         assert!(error.contains(cause), "{error}");
@@ -65,7 +65,7 @@ fn in_guest_devices_are_described_and_wrong_settings_are_named() {
 #[ignore = "needs tools/rxe-vm"]
 fn in_guest_an_unusable_device_is_skipped_unless_it_was_named() {
     let _small = Change::new("eth0", "mtu 1500", "mtu 9000");
-    let mut settings = Settings { mtu_bytes: Some(4096), ..Settings::default() };
+    let mut settings = VerbsSettings { mtu_bytes: Some(4096), ..VerbsSettings::default() };
     assert_eq!(node_with(&settings).nic.device().name, "rxe1");
     settings.devices = vec!["rxe0".into(), "rxe1".into()];
     assert!(refusal(&settings).starts_with("RDMA device rxe0: port 1 has an MTU of 1024"));
@@ -74,8 +74,11 @@ fn in_guest_an_unusable_device_is_skipped_unless_it_was_named() {
 #[tokio::test]
 #[ignore = "needs tools/rxe-vm"]
 async fn in_guest_scattered_bytes_arrive_intact_between_ends_of_different_mtu() {
-    let small =
-        Settings { devices: vec!["rxe1".into()], mtu_bytes: Some(2048), ..Settings::default() };
+    let small = VerbsSettings {
+        devices: vec!["rxe1".into()],
+        mtu_bytes: Some(2048),
+        ..VerbsSettings::default()
+    };
     let (from, to) = (node_on("rxe0"), node_with(&small));
     let (near, far) = join(&from, &to);
     // The payload has more pieces than a whole send queue takes.
@@ -163,10 +166,10 @@ fn in_guest_every_setting_is_handed_to_ibv_modify_qp() {
     let mut list = VerbsDeviceList::new().unwrap();
     list.library = Box::leak(Box::new(Library { ibv_modify_qp: watch, ..*list.library }));
     let (port, gid_index, mtu_bytes) = (Some(1), Some(1), Some(2048));
-    let settings = Settings { port, gid_index, mtu_bytes, ..Settings::default() };
+    let settings = VerbsSettings { port, gid_index, mtu_bytes, ..VerbsSettings::default() };
     let (context, port) = open_port(&list, "rxe0", &settings).unwrap();
     // The index is set only now, since the port's table has a single entry and would refuse it.
-    let settings = Settings { pkey_index: Some(1), ..settings };
+    let settings = VerbsSettings { pkey_index: Some(1), ..settings };
     let arena = Arena::new(ARENA_BYTES).unwrap();
     let placement = NumaPlacement::of(&arena);
     let pinning =
@@ -192,7 +195,7 @@ fn in_guest_every_setting_is_handed_to_ibv_modify_qp() {
 #[test]
 #[ignore = "needs tools/rxe-vm"]
 fn in_guest_a_silent_nic_keeps_an_abandoned_payload_until_its_pair_is_destroyed() {
-    let (from, to, settings) = (node_on("rxe0"), node_on("rxe1"), Settings::default());
+    let (from, to, settings) = (node_on("rxe0"), node_on("rxe1"), VerbsSettings::default());
     let (context, port) = open_port(&VerbsDeviceList::new().unwrap(), "rxe0", &settings).unwrap();
     let memory = VerbsMemory::register(&context, &from.arena, BOUNCE_REGION).unwrap();
     let mut pair = nic::initialised_pair(&context, 0, &port, &settings).unwrap();
@@ -245,7 +248,7 @@ async fn in_guest_a_pulled_cable_fails_its_channels_and_new_ones_work_once_it_is
 #[ignore = "needs tools/rxe-vm"]
 fn in_guest_too_little_locked_memory_says_how_much_is_needed() {
     if getrlimit(Resource::Memlock).current == Some(MIB as u64) {
-        let error = refusal(&Settings::default());
+        let error = refusal(&VerbsSettings::default());
         let cause = "`ulimit -l` is 1024 KiB and RDMA needs more than 32768 KiB";
         return assert!(error.contains(cause), "{error}");
     }

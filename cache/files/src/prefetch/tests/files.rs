@@ -73,7 +73,7 @@ fn the_disk_is_read_ahead_of_a_loader_and_into_its_next_shard_but_not_for_header
 
 #[test]
 fn prefetch_keeps_only_amply_ahead_of_a_busy_reader_and_fetches_the_rest_once_it_pauses() {
-    let (mut plan, busy) = (model(3, 400), Limits { has_busy_reader: true, ..WHOLE });
+    let (mut plan, busy) = (model(3, 400), PrefetchLimits { has_busy_reader: true, ..WHOLE });
     (0..100).for_each(|block| _ = plan.touch(0, block));
     assert!((256..270).contains(&drain(&mut plan, busy).len()));
     (100..200).for_each(|block| _ = plan.touch(0, block));
@@ -95,7 +95,7 @@ proptest! {
         for (count, &(place, block)) in touches.iter().enumerate() {
             plan.touch(place, block);
             seen.insert((place, block));
-            for fetched in drain(&mut plan, Limits { whole, ..WHOLE }) {
+            for fetched in drain(&mut plan, PrefetchLimits { whole, ..WHOLE }) {
                 prop_assert!(seen.insert(fetched));
             }
             prop_assert!(seen.len() <= (count + 1) * (MAX_EARNED_PER_TOUCH + 1));

@@ -6,10 +6,10 @@ mod models;
 
 use std::ops::Range;
 
-use super::plan::{Limits, PrefetchPlan};
+use super::plan::{PrefetchLimits, PrefetchPlan};
 use super::route::Leg;
 
-const WHOLE: Limits = Limits {
+const WHOLE: PrefetchLimits = PrefetchLimits {
     window_blocks: 64,
     whole: true,
     span_blocks: 8,
@@ -18,9 +18,9 @@ const WHOLE: Limits = Limits {
     is_idle: true,
     has_busy_reader: false,
 };
-const WINDOW: Limits = Limits { whole: false, ..WHOLE };
+const WINDOW: PrefetchLimits = PrefetchLimits { whole: false, ..WHOLE };
 /// Earlier fetches are still under way.
-const BUSY: Limits = Limits { is_idle: false, ..WHOLE };
+const BUSY: PrefetchLimits = PrefetchLimits { is_idle: false, ..WHOLE };
 
 /// A place and a block.
 type At = (usize, usize);
@@ -35,7 +35,7 @@ fn run(place: usize, blocks: Range<usize>) -> impl Iterator<Item = At> {
     blocks.map(move |block| (place, block))
 }
 
-fn drain(plan: &mut PrefetchPlan, limits: Limits) -> Vec<At> {
+fn drain(plan: &mut PrefetchPlan, limits: PrefetchLimits) -> Vec<At> {
     let mut fetched = Vec::new();
     while let Some(Leg { place, blocks }) = plan.next(limits) {
         assert!(!blocks.is_empty());

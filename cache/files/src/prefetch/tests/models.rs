@@ -134,7 +134,7 @@ fn a_reader_who_skips_once_and_reads_straight_on_gets_the_files_order_back() {
     let start = model.leg("model.layers.2.mlp.weight");
     assert_eq!(start.0, place);
     run(place, start.1.start..turn.end).for_each(|(place, block)| _ = plan.touch(place, block));
-    let mut fetched = drain(&mut plan, Limits { window_blocks: 300, ..WINDOW });
+    let mut fetched = drain(&mut plan, PrefetchLimits { window_blocks: 300, ..WINDOW });
     fetched.retain(|&at| at >= (place, turn.end));
     assert!(fetched.is_sorted() && fetched.len() > 8 * TENSOR, "{fetched:?}");
 }
@@ -153,7 +153,7 @@ proptest! {
         for (count, (place, block)) in touches.enumerate() {
             plan.touch(place, block);
             seen.insert((place, block));
-            for fetched in drain(&mut plan, Limits { whole, ..WHOLE }) {
+            for fetched in drain(&mut plan, PrefetchLimits { whole, ..WHOLE }) {
                 prop_assert!(seen.insert(fetched));
             }
             prop_assert!(seen.len() <= (count + 1) * (17 + 2 * TENSOR));

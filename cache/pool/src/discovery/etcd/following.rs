@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::registry::Registry;
+use super::registry::MemberRegistry;
 use super::{Etcd, Gateway};
 
 /// A watch whose connection is half open looks like a quiet one, so none is trusted for longer.
@@ -20,7 +20,7 @@ impl Etcd {
             // Registration goes first, so that the first address list has this node in it.
             let _ = timeout(self.beat() / 2, self.tried_to_register.notified()).await;
         }
-        let mut registry = Registry::new(self.board.addresses(), self.lease * GRACE_LEASES);
+        let mut registry = MemberRegistry::new(self.board.addresses(), self.lease * GRACE_LEASES);
         let mut failures = 0;
         for gateway in gateways.iter().cycle() {
             let cause = loop {
@@ -44,7 +44,7 @@ impl Etcd {
     async fn read_and_watch(
         &self,
         gateway: &Gateway,
-        registry: &mut Registry,
+        registry: &mut MemberRegistry,
         failures: &mut usize,
     ) -> Result<(), String> {
         let listing = gateway.list(&self.prefix).await?;

@@ -10,7 +10,7 @@ use reqwest::{Client, Response};
 use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tierio_types::error::root_cause;
 
 use super::EtcdAccess;
@@ -35,16 +35,16 @@ const CURES: [(&str, &str); 7] = [
 type Result<T> = std::result::Result<T, String>;
 
 pub struct Gateway {
-    pub endpoint: Address,
+    pub endpoint: PeerAddress,
     tls: bool,
     access: EtcdAccess,
     /// Dropped at any failure, so that the next call reads the files and signs in again.
-    session: Mutex<Option<Session>>,
+    session: Mutex<Option<EtcdSession>>,
     timeout: Duration,
 }
 
 #[derive(Clone)]
-struct Session {
+struct EtcdSession {
     client: Client,
     token: Option<String>,
 }
@@ -78,13 +78,13 @@ pub struct Pair {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Changes {
-    pub events: Vec<Event>,
+    pub events: Vec<WatchEvent>,
     /// etcd has ended the watch, as it does when the starting revision has been compacted.
     pub canceled: bool,
 }
 
 #[derive(Deserialize)]
-pub struct Event {
+pub struct WatchEvent {
     #[serde(default, rename = "type")]
     pub kind: EventKind,
     #[serde(rename = "kv")]
@@ -130,7 +130,7 @@ fn keys_under(prefix: &str) -> Value {
 }
 
 impl Gateway {
-    pub fn new(endpoint: &Address, tls: bool, access: &EtcdAccess, timeout: Duration) -> Self {
+    pub fn new(endpoint: &PeerAddress, tls: bool, access: &EtcdAccess, timeout: Duration) -> Self {
         let (endpoint, access) = (endpoint.clone(), access.clone());
         Self { endpoint, tls, access, session: Mutex::default(), timeout }
     }
@@ -165,13 +165,13 @@ impl Gateway {
         self.call("lease/revoke", json!({"ID": lease.to_string()})).await.map(|IgnoredAny| ())
     }
 
-    pub async fn watch(&self, prefix: &str, from_revision: i64) -> Result<Watch> {
+    pub async fn watch(&self, prefix: &str, from_revision: i64) -> Result<EtcdWatch> {
         let mut request = keys_under(prefix);
         request["start_revision"] = from_revision.to_string().into();
         let request = json!({"create_request": request});
         self.in_time(async { self.send(&self.session().await?, "watch", &request).await })
             .await
-            .map(Watch)
+            .map(EtcdWatch)
     }
 
     pub async fn call<T: DeserializeOwned>(&self, method: &str, request: Value) -> Result<T> {
@@ -189,11 +189,11 @@ impl Gateway {
         })
     }
 
-    async fn session(&self) -> Result<Session> {
+    async fn session(&self) -> Result<EtcdSession> {
         if let Some(session) = self.session.lock().clone() {
             return Ok(session);
         }
-        let mut session = Session { client: self.access.client(self.tls)?, token: None };
+        let mut session = EtcdSession { client: self.access.client(self.tls)?, token: None };
         if let Some((name, password)) = self.access.login()? {
             let login = json!({"name": name, "password": password});
             match self.ask(&session, "auth/authenticate", &login).await {
@@ -208,7 +208,7 @@ impl Gateway {
 
     async fn ask<T: DeserializeOwned>(
         &self,
-        session: &Session,
+        session: &EtcdSession,
         method: &str,
         request: &Value,
     ) -> Result<T> {
@@ -224,8 +224,13 @@ impl Gateway {
         tokio::time::timeout(self.timeout, work).await.map_err(late)?
     }
 
-    async fn send(&self, session: &Session, method: &str, request: &Value) -> Result<Answers> {
-        let endpoint = Address { fabric: None, ..self.endpoint.clone() };
+    async fn send(
+        &self,
+        session: &EtcdSession,
+        method: &str,
+        request: &Value,
+    ) -> Result<JsonLines> {
+        let endpoint = PeerAddress { fabric: None, ..self.endpoint.clone() };
         let scheme = if self.tls { "https" } else { "http" };
         let mut post = (session.client.post(format!("{scheme}://{endpoint}/v3/{method}")))
             // A server that is cut off from its cluster then fails, instead of falling silent.
@@ -235,13 +240,13 @@ impl Gateway {
         if let Some(token) = &session.token {
             post = post.header("Authorization", token);
         }
-        Ok(Answers { response: post.send().await.map_err(cause_of)?, unread: Vec::new() })
+        Ok(JsonLines { response: post.send().await.map_err(cause_of)?, unread: Vec::new() })
     }
 }
 
-pub struct Watch(Answers);
+pub struct EtcdWatch(JsonLines);
 
-impl Watch {
+impl EtcdWatch {
     /// Loses nothing if it is cancelled.
     pub async fn next(&mut self) -> Result<Changes> {
         self.0.next().await.map(|changes: Streamed<Changes>| changes.result)
@@ -249,12 +254,12 @@ impl Watch {
 }
 
 /// JSON objects, one a line.
-struct Answers {
+struct JsonLines {
     response: Response,
     unread: Vec<u8>,
 }
 
-impl Answers {
+impl JsonLines {
     async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
         let (line, status) = (self.line().await?, self.response.status());
         let unfit = || format!("its answer ({status}) is not from etcd's v3 JSON gateway");

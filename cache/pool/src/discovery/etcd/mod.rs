@@ -11,7 +11,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio::sync::Notify;
 
 use super::Board;
@@ -19,7 +19,7 @@ pub use access::EtcdAccess;
 use gateway::Gateway;
 
 pub struct Etcd {
-    endpoints: Vec<Address>,
+    endpoints: Vec<PeerAddress>,
     tls: bool,
     access: EtcdAccess,
     prefix: String,
@@ -30,7 +30,7 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn new(
-        endpoints: Vec<Address>,
+        endpoints: Vec<PeerAddress>,
         tls: bool,
         access: EtcdAccess,
         pool: &str,
@@ -56,7 +56,7 @@ impl Etcd {
     }
 
     fn gateways(&self) -> Vec<Gateway> {
-        let gateway = |at: &Address| Gateway::new(at, self.tls, &self.access, self.beat());
+        let gateway = |at: &PeerAddress| Gateway::new(at, self.tls, &self.access, self.beat());
         self.endpoints.iter().map(gateway).collect()
     }
 

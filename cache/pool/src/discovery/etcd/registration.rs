@@ -4,13 +4,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::Arc;
 
 use futures::future::join_all;
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio_util::sync::CancellationToken;
 
 use super::{Etcd, Gateway};
 
 struct Registration {
-    own: Address,
+    own: PeerAddress,
     /// The lease's id. We choose it, so that it can be revoked even if its grant is never answered.
     lease: i64,
     /// The key that was put under the lease.
@@ -18,7 +18,7 @@ struct Registration {
 }
 
 impl Etcd {
-    pub async fn register(self: Arc<Self>, own: Address, leaving: CancellationToken) {
+    pub async fn register(self: Arc<Self>, own: PeerAddress, leaving: CancellationToken) {
         let gateways = self.gateways();
         let mut registration = Registration { own, lease: fastrand::i64(1..), key: None };
         leaving.run_until_cancelled(self.stay(&gateways, &mut registration)).await;
@@ -65,7 +65,7 @@ impl Etcd {
             return Ok(());
         }
         let address = gateway.in_time(reachable(&registration.own, &gateway.endpoint)).await?;
-        let key = format!("{}{}", self.prefix, Address { fabric: None, ..address.clone() });
+        let key = format!("{}{}", self.prefix, PeerAddress { fabric: None, ..address.clone() });
         gateway.put(&key, &address.to_string(), registration.lease).await?;
         tracing::info!("registered in etcd as {address}");
         registration.key = Some(key);
@@ -74,7 +74,7 @@ impl Etcd {
 }
 
 /// A wildcard is no address for others to call, so it gives way to the one that reaches etcd.
-async fn reachable(own: &Address, etcd: &Address) -> Result<Address, String> {
+async fn reachable(own: &PeerAddress, etcd: &PeerAddress) -> Result<PeerAddress, String> {
     let Some(wildcard) = own.host.parse().ok().filter(IpAddr::is_unspecified) else {
         return Ok(own.clone());
     };
@@ -98,5 +98,5 @@ async fn reachable(own: &Address, etcd: &Address) -> Result<Address, String> {
             "etcd is on loopback, so this node registers as {local}; for other machines to reach it, name its address in --listen"
         );
     }
-    Ok(Address { host: local.to_string(), ..own.clone() })
+    Ok(PeerAddress { host: local.to_string(), ..own.clone() })
 }

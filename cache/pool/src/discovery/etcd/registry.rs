@@ -4,16 +4,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tierio_net::Address;
+use tierio_net::PeerAddress;
 use tokio::time::Instant;
 
-use super::gateway::{Event, EventKind, Pair, Range};
+use super::gateway::{EventKind, Pair, Range, WatchEvent};
 
-pub struct Registry {
+pub struct MemberRegistry {
     /// The members by etcd key. `None` is a value that is no address, and has been warned of.
-    registered: BTreeMap<Vec<u8>, Option<Address>>,
+    registered: BTreeMap<Vec<u8>, Option<PeerAddress>>,
     /// Members without a key, until `grace_ends`.
-    excused: BTreeSet<Address>,
+    excused: BTreeSet<PeerAddress>,
     grace: Duration,
     grace_ends: Option<Instant>,
     /// etcd's revision at the last listing. A lower one next time means that it has lost data.
@@ -24,8 +24,8 @@ pub struct Registry {
     excuses_deletions: bool,
 }
 
-impl Registry {
-    pub fn new(saved: Vec<Address>, grace: Duration) -> Self {
+impl MemberRegistry {
+    pub fn new(saved: Vec<PeerAddress>, grace: Duration) -> Self {
         Self {
             registered: BTreeMap::new(),
             excused: saved.into_iter().collect(),
@@ -57,9 +57,9 @@ impl Registry {
         }
     }
 
-    pub fn apply(&mut self, events: Vec<Event>, now: Instant) {
+    pub fn apply(&mut self, events: Vec<WatchEvent>, now: Instant) {
         self.end_grace_if_due(now);
-        for Event { kind, pair } in events {
+        for WatchEvent { kind, pair } in events {
             let before = self.registered.remove(&pair.key);
             match kind {
                 EventKind::Put => self.insert(pair, before == Some(None)),
@@ -71,7 +71,7 @@ impl Registry {
         }
     }
 
-    pub fn addresses(&mut self, now: Instant) -> Vec<Address> {
+    pub fn addresses(&mut self, now: Instant) -> Vec<PeerAddress> {
         self.end_grace_if_due(now);
         self.registered.values().flatten().chain(&self.excused).cloned().collect()
     }
@@ -88,7 +88,7 @@ impl Registry {
     }
 
     fn insert(&mut self, pair: Pair, was_warned_of: bool) {
-        let address = String::from_utf8_lossy(&pair.value).trim().parse::<Address>().ok();
+        let address = String::from_utf8_lossy(&pair.value).trim().parse::<PeerAddress>().ok();
         let address = address.filter(|address| address.port != 0);
         if let Some(address) = &address {
             self.excused.remove(address);
@@ -115,17 +115,17 @@ mod tests {
         Range { header: Header { revision }, pairs: hosts.chars().map(pair).collect() }
     }
 
-    fn deletion(host: char) -> Vec<Event> {
-        vec![Event { kind: EventKind::Delete, pair: pair(host) }]
+    fn deletion(host: char) -> Vec<WatchEvent> {
+        vec![WatchEvent { kind: EventKind::Delete, pair: pair(host) }]
     }
 
-    fn hosts(registry: &mut Registry, now: Instant) -> String {
+    fn hosts(registry: &mut MemberRegistry, now: Instant) -> String {
         BTreeSet::from_iter(registry.addresses(now)).into_iter().map(|at| at.host).collect()
     }
 
     #[test]
     fn members_lost_in_an_outage_or_just_after_it_have_a_grace() {
-        let (mut registry, now) = (Registry::new(Vec::new(), GRACE), Instant::now());
+        let (mut registry, now) = (MemberRegistry::new(Vec::new(), GRACE), Instant::now());
         registry.replace(listing(5, "abcd"), now);
         registry.note_outage();
         registry.replace(listing(6, "bcd"), now);
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn only_an_older_revision_excuses_members_without_an_outage() {
-        let (mut registry, now) = (Registry::new(Vec::new(), GRACE), Instant::now());
+        let (mut registry, now) = (MemberRegistry::new(Vec::new(), GRACE), Instant::now());
         registry.replace(listing(5, "abc"), now);
         registry.replace(listing(6, "bc"), now);
         assert_eq!(hosts(&mut registry, now), "bc");
@@ -148,7 +148,7 @@ mod tests {
     #[test]
     fn saved_members_have_a_grace_unless_they_are_seen_to_leave() {
         let saved = ["a:1", "b:1"].map(|text| text.parse().unwrap());
-        let (mut registry, now) = (Registry::new(saved.into(), GRACE), Instant::now());
+        let (mut registry, now) = (MemberRegistry::new(saved.into(), GRACE), Instant::now());
         registry.replace(listing(5, "bc"), now);
         registry.apply(deletion('b'), now);
         assert_eq!(hosts(&mut registry, now), "ac");

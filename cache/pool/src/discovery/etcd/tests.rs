@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::super::{AddressList, Discovery, Saved, Watcher};
+use super::super::{AddressList, Discovery, SavedMembers, Watcher};
 use super::*;
 
 const LEASE: Duration = Duration::from_secs(2);
@@ -73,7 +73,7 @@ impl Server {
     }
 
     fn gateway(&self) -> Gateway {
-        Gateway::new(&Address::of(None, self.clients), false, &EtcdAccess::default(), HANG)
+        Gateway::new(&PeerAddress::of(None, self.clients), false, &EtcdAccess::default(), HANG)
     }
 
     fn saved_at(&self, port: u16) -> PathBuf {
@@ -110,11 +110,11 @@ impl Drop for Server {
 }
 
 fn pool_at(endpoints: &[SocketAddr]) -> Discovery {
-    let endpoints = endpoints.iter().map(|&at| Address::of(None, at)).collect();
+    let endpoints = endpoints.iter().map(|&at| PeerAddress::of(None, at)).collect();
     Discovery::Etcd { endpoints, pool: "test".into(), tls: false }
 }
 
-fn member(port: u16) -> Address {
+fn member(port: u16) -> PeerAddress {
     format!("tcp://127.0.0.1:{port}").parse().unwrap()
 }
 
@@ -240,7 +240,7 @@ async fn a_node_that_starts_while_etcd_is_down_has_its_saved_address_list() {
     let mut server = Server::new().await;
     server.put_without_lease("other", &member(2).to_string()).await;
     let earlier = server.watcher(1, LEASE);
-    let saved = Saved::new(server.saved_at(1), pool_at(&[server.clients]));
+    let saved = SavedMembers::new(server.saved_at(1), pool_at(&[server.clients]));
     eventually("it is saved", async || saved.read().is_ok_and(|saved| saved.len() == 2)).await;
     drop(earlier);
     server.kill();
@@ -269,7 +269,7 @@ async fn a_watch_from_a_compacted_revision_is_cancelled() {
 async fn a_server_that_is_not_etcd_is_an_error() {
     for (body, words) in [(b"<html>".to_vec(), "not from etcd"), (vec![b' '; 17 << 20], "16 MiB")] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = Address::of(None, listener.local_addr().unwrap());
+        let endpoint = PeerAddress::of(None, listener.local_addr().unwrap());
         std::thread::spawn(move || {
             let mut stream = listener.accept()?.0;
             stream.read_exact(&mut [0])?;

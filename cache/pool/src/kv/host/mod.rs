@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 use tierio_io::stash::{StashCell, Stashed};
 use tierio_kv::Kv;
 use tierio_replication::{
-    Handover, Host, Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Replicator, Settings,
+    Handover, Host, Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, ReplicationSettings,
+    Replicator,
 };
 use tierio_types::clock::Instant;
 
@@ -99,7 +100,7 @@ pub fn start(
     let (fewest, most) = CHANGES_PER_GENERATION;
     let generation = (kv.local.memory_bytes() / MEMORY_BYTES_PER_CHANGE).clamp(fewest, most);
     let limits = Limits { generation, page: CHANGES_PER_PAGE, writers: MAX_WRITERS };
-    let settings = Settings {
+    let settings = ReplicationSettings {
         instance: pool.map_or_else(|| fastrand::u64(..), |pool| pool.instance()),
         replicas: pool.map_or(1, |pool| pool.settings.replicas),
         // Without a pool, nobody waits for this node.

@@ -11,8 +11,8 @@ use tierio_index::ValueInfo;
 use tierio_io::arena::Draft;
 use tierio_net::{ConnectionPool, Lane, MAX_PAYLOAD_BYTES};
 use tierio_replication::{
-    Caller, Fetched, Intact, Listed, Listing, Network, Pull, Pulled, Push, Pushed, RETURNS_WITHIN,
-    Reports, Taken,
+    CallingNode, Fetched, Intact, Listed, MemberListing, Network, Pull, Pulled, Push, Pushed,
+    RETURNS_WITHIN, Reports, Taken,
 };
 use tierio_types::clock::Instant;
 
@@ -69,7 +69,7 @@ impl Network for NodeHost {
         }
     }
 
-    fn listing(&self) -> Option<Listing<Route>> {
+    fn listing(&self) -> Option<MemberListing<Route>> {
         let membership = self.pool.as_ref()?.members.latest()?;
         let list = |member: &Arc<Member>| Listed {
             weight: member.member_weight,
@@ -79,7 +79,11 @@ impl Network for NodeHost {
             is_up: member.is_up(),
         };
         let members = membership.members.iter().map(list).collect();
-        Some(Listing { members, has_strangers: membership.has_strangers, count: membership.count })
+        Some(MemberListing {
+            members,
+            has_strangers: membership.has_strangers,
+            count: membership.count,
+        })
     }
 
     fn is_up(&self, route: &Route) -> bool {
@@ -102,7 +106,7 @@ impl Network for NodeHost {
     async fn query(
         &self,
         route: &Route,
-        caller: Caller,
+        caller: CallingNode,
         namespace: &str,
         keys: &[&[u8]],
         purpose: QueryPurpose,
@@ -143,7 +147,7 @@ impl Network for NodeHost {
     fn fetch<'a>(
         &'a self,
         route: &'a Route,
-        caller: Caller,
+        caller: CallingNode,
         offer: &'a KeyOffer,
         places: Vec<usize>,
     ) -> BoxStream<'a, Fetched<Draft>> {

@@ -10,7 +10,7 @@ use tierio_index::{Flag, KeyIndex, Now, Parent, ValueInfo, VersionedValue};
 use tierio_io::arena::Draft;
 use tierio_kv::{Kv, SLOTS_PER_LISTING};
 use tierio_policy::Slot;
-use tierio_replication::{Effect, Saving, Settlement, Store, Voids};
+use tierio_replication::{Effect, ReplicaStore, Saving, Settlement, Voids};
 use tierio_types::clock::Instant;
 use tierio_types::version::{KvVersion, Role, Tag};
 
@@ -60,7 +60,7 @@ fn settle(index: &mut KeyIndex, slot: Slot, settlement: Settlement) {
 }
 
 #[async_trait]
-impl Store for NodeHost {
+impl ReplicaStore for NodeHost {
     type Details = ValueInfo;
     type Bytes = Draft;
     type Purpose = QueryPurpose;

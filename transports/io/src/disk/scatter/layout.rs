@@ -7,11 +7,11 @@ use std::os::fd::AsRawFd;
 
 use io_uring::{opcode, squeue, types};
 
-use super::{Part, Read, Tally};
+use super::{Part, Read, ReadTally};
 use crate::arena::{Buffer, PAGE_BYTES};
 use crate::checksum::checksum_of;
 use crate::copy::Copier;
-use crate::disk::IoVec;
+use crate::disk::PageRange;
 use crate::to_usize;
 
 /// Ranges here count from the start of the read's first page.
@@ -22,7 +22,7 @@ pub struct Layout<'a> {
     direct: Vec<Range<usize>>,
     /// This buffer is as long as all the pages, so that a range has the same offset in both.
     pub bounce: Option<Buffer>,
-    vectors: Vec<IoVec>,
+    vectors: Vec<PageRange>,
     done_bytes: usize,
 }
 
@@ -120,7 +120,7 @@ impl<'a> Layout<'a> {
 
     /// Checks a finished read, and copies its bounced bytes to their parts. Bytes that do not match
     /// their checksum give `InvalidData`.
-    pub fn deliver(&mut self, tally: &mut Tally) -> io::Result<()> {
+    pub fn deliver(&mut self, tally: &mut ReadTally) -> io::Result<()> {
         if let Some(expected) = self.read.checksum {
             let places = self.places(self.lead..self.lead + self.read.len);
             if checksum_of(places.iter().map(|place| &**place)) != expected {

@@ -44,13 +44,13 @@ pub struct Read<'a> {
     pub len: usize,
     pub checksum: Option<u64>,
     pub parts: Vec<Part<'a>>,
-    /// The caller's name for this read in [`Tally::failures`].
+    /// The caller's name for this read in [`ReadTally::failures`].
     pub tag: usize,
 }
 
 /// The outcome of a run's reads. The parts of a read that has failed may hold anything.
 #[derive(Default)]
-pub struct Tally {
+pub struct ReadTally {
     pub bytes: u64,
     pub bounced_bytes: u64,
     pub failures: Vec<(usize, io::Error)>,
@@ -73,7 +73,7 @@ impl Scatter {
     }
 
     /// Returns once the kernel has let go of every read that `submit` pushes.
-    pub fn run<'a, T>(&mut self, submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> (T, Tally) {
+    pub fn run<'a, T>(&mut self, submit: impl FnOnce(&mut Reads<'_, 'a>) -> T) -> (T, ReadTally) {
         let pid = std::process::id();
         let kept = RING.try_with(Cell::take).ok().flatten().filter(|(owner, _)| *owner == pid);
         let ring = kept.map_or_else(|| super::ring::open(MAX_READS).ok(), |(_, ring)| ring);
@@ -95,7 +95,7 @@ pub struct Reads<'s, 'a> {
     batch: (Vec<usize>, usize),
     count: usize,
     bytes: usize,
-    tally: Tally,
+    tally: ReadTally,
 }
 
 impl<'a> Reads<'_, 'a> {
