@@ -45,7 +45,7 @@ impl Fill {
         let unshared = blocks.iter().copied().collect();
         let progress = Arc::new(Mutex::new(FillProgress { unshared, last: Instant::now() }));
         let ended = CancellationToken::new();
-        tokio::spawn(pool.clone().keep_renewing(object, progress.clone(), ended.clone()));
+        tokio::spawn(pool.clone().keep_renewing(object, blocks.into(), progress.clone(), ended.clone()));
         let _renewing = ended.drop_guard();
         Arc::new(Self { pool: pool.clone(), lane, progress, _renewing })
     }
@@ -91,6 +91,7 @@ impl Pool {
     async fn keep_renewing(
         self: Arc<Self>,
         object: ObjectId,
+        leased: Vec<usize>,
         progress: Arc<Mutex<FillProgress>>,
         ended: CancellationToken,
     ) {
@@ -101,9 +102,13 @@ impl Pool {
             let (blocks, is_over): (Vec<_>, _) = {
                 let FillProgress { unshared, last } = &*progress.lock();
                 let is_stalled = last.elapsed() > STALLED_AFTER.max(self.timeout());
-                (unshared.iter().copied().collect(), has_ended || is_stalled)
+                // A shared block may be evicted at once, and its next fetch must not wait for us.
+                match has_ended {
+                    true => (leased.clone(), true),
+                    false => (unshared.iter().copied().collect(), is_stalled),
+                }
             };
-            let Some(&index) = blocks.first() else { return };
+            let Some(&index) = blocks.first() else { continue };
             let (ring, filler) = (self.ring().await, self.instance());
             let Some(&owner) = ring.first(item_of((object, index)), 1).first() else { continue };
             match ring.members[owner].connection_pool() {
