@@ -321,14 +321,12 @@ impl Orders {
 
 #[async_trait]
 impl BlockSupply for FromPool {
-    fn tries(&self) -> usize {
-        2
-    }
-
-    async fn block(&self, key: BlockKey, attempt: usize, buffer: Buffer) -> Option<Block> {
-        let from = match attempt {
-            0 => self.ring.members[*self.ring.first(item_of(key), 1).first()?].connection_pool()?,
-            _ => &self.leader,
+    async fn block(&self, key: BlockKey, from_selector: bool, buffer: Buffer) -> Option<Block> {
+        let from = match from_selector {
+            false => {
+                self.ring.members[*self.ring.first(item_of(key), 1).first()?].connection_pool()?
+            }
+            true => &self.leader,
         };
         read_block(from, Lane::Background, key, buffer).await
     }

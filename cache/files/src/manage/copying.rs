@@ -17,10 +17,8 @@ const BLOCKS_AT_ONCE: usize = 8;
 
 #[async_trait]
 pub trait BlockSupply: Send + Sync {
-    /// How many nodes there are to try for each block.
-    fn tries(&self) -> usize;
-
-    async fn block(&self, key: BlockKey, attempt: usize, buffer: Buffer) -> Option<Block>;
+    /// Asks the node that has made the selection, or else the block's owner.
+    async fn block(&self, key: BlockKey, from_selector: bool, buffer: Buffer) -> Option<Block>;
 }
 
 pub struct Copying<'a> {
@@ -79,11 +77,11 @@ impl Copying<'_> {
         let (Selection { cache, load, .. }, key) = (self.selection, (object.id, index));
         if !cache.local.has(key) {
             let mut block = cache.memory.get(key);
-            for attempt in 0..self.supply.tries() {
+            for from_selector in [false, true] {
                 if block.is_none() {
                     let buffer = cache.memory.allocate(object.block_len(index)).await;
                     cache.memory.back(&buffer).await;
-                    block = self.supply.block(key, attempt, buffer).await;
+                    block = self.supply.block(key, from_selector, buffer).await;
                 }
             }
             let block = block.ok_or("the pool no longer has all of it; run the command again")?;

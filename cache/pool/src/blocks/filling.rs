@@ -45,7 +45,12 @@ impl Fill {
         let unshared = blocks.iter().copied().collect();
         let progress = Arc::new(Mutex::new(FillProgress { unshared, last: Instant::now() }));
         let ended = CancellationToken::new();
-        tokio::spawn(pool.clone().keep_renewing(object, blocks.into(), progress.clone(), ended.clone()));
+        tokio::spawn(pool.clone().keep_renewing(
+            object,
+            blocks.into(),
+            progress.clone(),
+            ended.clone(),
+        ));
         let _renewing = ended.drop_guard();
         Arc::new(Self { pool: pool.clone(), lane, progress, _renewing })
     }
