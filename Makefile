@@ -13,6 +13,15 @@ RUNAI_VERSION := 0.18.0
 RUNAI := target/runai/.installed-s3-$(RUNAI_VERSION)
 export PATH := $(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
 
+# With AS_TESTED, packages hold the tests' own build in place of a release build.
+ifdef AS_TESTED
+export CARGO := $(CURDIR)/tools/cargo-as-tested.sh
+BUILT := target/debug
+else
+CARGO := cargo
+BUILT := target/release
+endif
+
 # The tests make mount namespaces and loop devices. Only they run as root, not the build.
 ifneq ($(shell id -u),0)
 AS_ROOT := sudo --preserve-env env "PATH=$(PATH)" PYTHONDONTWRITEBYTECODE=1
@@ -25,7 +34,7 @@ PACKAGING_TESTS := $(AS_ROOT) python -m pytest --quiet -p no:cacheprovider \
 .PHONY: test-compile-caches
 .PHONY: test-ceph test-old-kernel test-kubernetes test-packaging release-check check-aarch64 soak dist deb rpm
 .PHONY: bench bench-load bench-kv bench-devices bench-writes bench-pool bench-frameworks bench-tensors bench-gpu
-.PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python release-build
+.PHONY: bench-simulation bench-cores bench-links bench-restarts bench-scale bench-vllm test-rust test-python
 
 test: test-rust $(if $(ONLY),,test-python)
 
@@ -73,8 +82,7 @@ check-aarch64:
 	tools/check-aarch64.sh "$(CURDIR)/target/aarch64-toolchain"
 
 # The frameworks come without bytecode, so what one process compiles is kept for the next.
-test-frameworks: frameworks-package
-	cargo build --locked --release -p tierio-ubs-io
+test-frameworks: frameworks-package ubs-io
 	PYTHONDONTWRITEBYTECODE= $(AS_ROOT) tools/test-frameworks.sh "$(FRAMEWORKS)" "$(ONLY)"
 
 # It compiles for minutes.
@@ -85,7 +93,7 @@ test-compile-caches: frameworks-package
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	cargo clippy --locked -p tierio-sdk --no-default-features -- --deny warnings
+	cargo clippy --locked -p tierio -p tierio-sdk --no-default-features -- --deny warnings
 	LIBCLANG_PATH=$(LIBCLANG_14) cargo clippy --locked -p tierio-nic --features check-verbs-abi -- --deny warnings
 	ruff format --check .
 	ruff check .
@@ -177,23 +185,16 @@ wheel: tools
 	rm -rf $(WHEELS)
 	python -m pip wheel --quiet --wheel-dir $(WHEELS) .
 
-# The bulk of what the wheel, the .deb and the frameworks' tests compile.
-release-build:
-	cargo build --locked --release --quiet
-	cargo build --locked --release --quiet -p tierio-python
-	cargo build --locked --release --quiet -p tierio-ubs-io
-	cargo build --locked --release --quiet -p tierio-c
-
 # What others install.
 dist: wheel deb rpm
 	rm -f $(DIST)/*.whl
 	packaging/release-wheel.sh $(WHEELS)/*.whl $(DIST)
 
 deb rpm:
-	cargo build --locked --release
-	cargo build --locked --release -p tierio-c
+	$(CARGO) build --locked --release
+	$(CARGO) build --locked --release -p tierio-c
 	rm -f $(DIST)/*.$@
-	packaging/$@/build.sh target/release/tierio $(DIST)
+	packaging/$@/build.sh $(BUILT)/tierio $(DIST)
 
 frameworks: tools
 	tools/install-frameworks.sh "$(TOOLS)" "$(FRAMEWORKS)"
@@ -204,8 +205,8 @@ c-library:
 
 # UBS-IO's library, for MemCache and Mooncake.
 ubs-io:
-	cargo build --locked --release -p tierio-ubs-io
-	tools/install-library.sh target/release/libubsio_kvc.so "$(or $(LIBDIR),target/ubs-io)"
+	$(CARGO) build --locked --release -p tierio-ubs-io
+	tools/install-library.sh $(BUILT)/libubsio_kvc.so "$(or $(LIBDIR),target/ubs-io)"
 
 tools:
 	tools/install.sh "$(TOOLS)"

@@ -20,8 +20,7 @@ PAGE_KEYS = 16384
 
 
 def install_library(directory):
-    built = REPOSITORY / "target/release/libubsio_kvc.so"
-    subprocess.run([REPOSITORY / "tools/install-library.sh", built, directory], check=True)
+    shutil.copytree(REPOSITORY / "target/ubs-io", directory, symlinks=True, dirs_exist_ok=True)
     return directory / "libubsio_kvc.so.1"
 
 
