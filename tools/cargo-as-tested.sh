@@ -8,6 +8,8 @@ if [[ $1 == build || $1 == rustc ]]; then
     for argument in "$@"; do
         if [[ $argument == --message-format=* ]]; then formats+=("$argument"); fi
     done
-    exec cargo build --locked --workspace --all-targets "${formats[@]}"
+    # The caller must not take a test for the library or the program that it has asked for.
+    cargo build --locked --workspace --all-targets "${formats[@]}" | sed '/"profile":{[^}]*"test":true/d'
+    exit
 fi
 exec cargo "$@"

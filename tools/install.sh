@@ -87,7 +87,7 @@ python -m pip install --quiet --root-user-action ignore \
     auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 grpcio==1.86.1 xxhash==4.1.0 modelscope-hub==0.5.1
 npm install --silent --global --prefix "$prefix" azurite@3.37.0
 CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=1 \
-    CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2
+    cargo install --quiet --locked --root "$prefix" fsx@0.3.2 pjdfstest@0.2.2
 # These are only unpacked, to add no service or user.
 unpack_program() {
     (cd "$prefix" && apt-get download -qq -o APT::Sandbox::User=root "$1")
