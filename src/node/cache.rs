@@ -53,7 +53,8 @@ impl Cache {
     /// Blocks while it recovers what is on the disk. Needs a tokio runtime.
     ///
     /// `handed_over` is empty, or what [`Self::hand_over`] gave a process that has since exited.
-    /// `old_heaps` are that process's arenas by their ids, for when it has crashed. Copies of those descriptors serve for another try until [`Self::join_pool`] is called.
+    /// `old_heaps` are that process's arenas by their ids, for when it has crashed. Copies of both
+    /// serve for another try until [`Self::join_pool`] is called.
     pub fn open(
         settings: CacheSettings,
         handed_over: Vec<OwnedFd>,
@@ -129,9 +130,7 @@ impl Cache {
     /// Stops the cache for good, and gives what the next process needs to carry on with its memory.
     /// It takes the place of [`Self::settle`], and the process must exit next, even after an error.
     pub async fn hand_over(&self) -> io::Result<Vec<OwnedFd>> {
-        let memory = handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await?;
-        self.kv.hand_over();
-        Ok(memory)
+        handover::hand_over(&self.kv.local, self.loans.end_sessions().await).await
     }
 
     /// Lets the disk finish writing and sealing, so that the next start finds it all.

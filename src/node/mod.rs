@@ -47,7 +47,6 @@ pub use mounts::unmount_unless_busy;
 use signals::NodeSignals;
 pub use signals::{Stop, StopSignals};
 use succession::Inheritance;
-use supervision::HeldHeap;
 pub use supervision::{Supervision, run_serving_process};
 use tenants::Tenants;
 
@@ -66,7 +65,6 @@ struct ServingNode {
     started: Instant,
     instance: u64,
     lineage: u64,
-    _heap: HeldHeap,
     metrics: Option<Arc<metrics::MetricsServer>>,
     users: Mutex<Users>,
     user_left: Notify,
@@ -137,19 +135,21 @@ pub fn start(
         )
     })?;
     supervision.hold(Held::Socket, &listener);
-    let (inheritance, memory, old_heaps) =
+    let (inheritance, memory) =
         Inheritance::take(&supervision).context("cannot keep open files")?;
     let stash = inheritance.stash.clone();
-    let cache = Cache::open(cache_settings, memory, old_heaps, stash.clone())
+    let cache = Cache::open(cache_settings, memory, supervision.take_heaps(), stash.clone())
         .with_context(|| format!("cannot use the cache in {}", settings.cache_dir().display()))?;
     supervision.hold(Held::Arena(cache.writes.arena_id()), cache.kv.local.memfd());
-    let _heap = HeldHeap::new(&supervision, cache.kv.local.heap());
     // Before the pool can bring their values.
     let tenants = match lifetime {
         NodeLifetime::OneCommand => Tenants::default(),
-        _ => Tenants::recover(&cache.kv.local, &supervision)?,
+        _ => Tenants::recover(&cache.kv.local)?,
     };
+    let heaps = cache.kv.local.heaps();
+    heaps.iter().for_each(|heap| supervision.hold_heap(heap));
     cache.join_pool().map_err(|error| explain(error.into()))?;
+    supervision.release_heaps_except(&heaps);
     // That of a mount is saved once it has worked, so that a mistake in its flags does not last.
     let has_worked = !stash.peek::<mounts::StashedMount>().is_empty();
     if has_worked || matches!(lifetime, NodeLifetime::UntilStopped | NodeLifetime::OnDemand) {
@@ -162,7 +162,6 @@ pub fn start(
     let (users, user_left, ending, answers_owed) = Default::default();
     let node = Arc::new(ServingNode {
         lineage: succession::lineage(&stash),
-        _heap,
         cache,
         direct: DirectStorage::default(),
         tenants,

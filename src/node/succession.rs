@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,14 +36,14 @@ pub struct Inheritance {
     pub stash: Stash,
     /// What open files had in earlier arenas, by those arenas' ids.
     arenas: HashMap<u64, File>,
-    /// The names under which the supervisor holds the memory tier and the heaps.
+    /// The names under which the supervisor holds the memory tier.
     memory: Vec<Held>,
 }
 
 impl Inheritance {
-    /// Also returns the descriptors of the memory tier, if that was handed over, and the old heaps.
-    /// Call it before the cache is opened, which may reuse the room that open files had.
-    pub fn take(supervision: &Supervision) -> io::Result<(Self, Vec<OwnedFd>, HashMap<u64, File>)> {
+    /// Also returns the descriptors of the memory tier, if that was handed over. Call it before the
+    /// cache is opened, which may reuse the room that open files had.
+    pub fn take(supervision: &Supervision) -> io::Result<(Self, Vec<OwnedFd>)> {
         let stash = supervision.take(Held::Stash).map_or_else(Stash::new, Stash::open)?;
         supervision.hold(Held::Stash, stash.memfd());
         let mut arenas = HashMap::new();
@@ -55,14 +54,8 @@ impl Inheritance {
             arenas.insert(id, copy);
         }
         let parts = supervision.take_all(|name| matches!(name, Held::Memory(_)).then_some(name));
-        let (mut memory, descriptors): (Vec<_>, _) = parts.into_iter().unzip();
-        let mut heaps = HashMap::new();
-        for (name, heap) in supervision.take_all(|it| matches!(it, Held::Heap(_)).then_some(it)) {
-            let heap = File::from(heap);
-            heaps.insert(heap.metadata()?.ino(), heap);
-            memory.push(name);
-        }
-        Ok((Self { stash, arenas, memory }, descriptors, heaps))
+        let (memory, descriptors) = parts.into_iter().unzip();
+        Ok((Self { stash, arenas, memory }, descriptors))
     }
 }
 
@@ -101,8 +94,9 @@ impl ServingNode {
         let (mut read_only, mut writable) = (Vec::new(), Vec::new());
         for (entry, StashedMount { id, request, root, attachment }) in stash.take() {
             let Some(device) = devices.remove(&id) else { continue };
-            let writes =
-                request.write.is_some() || Address::namespace_in(&request.origin).is_some();
+            let writes = request.write.is_some()
+                || Address::namespace_in(&request.origin).is_some()
+                || matches!(Address::parse(&request.origin), Ok(Address::HubCache));
             let mount = InheritedMount { id, request, device: (device, attachment), entry };
             if writes { &mut writable } else { &mut read_only }.push((mount, root));
         }
@@ -121,7 +115,7 @@ impl ServingNode {
             }
             reopened
         };
-        // Writable mounts share their locks, so none is served before all have theirs again.
+        // Writable mounts share locks and open files, so none is served before all have theirs again.
         let (_, reopened) = join(reading, writing).await;
         drop(bytes);
         join_all(reopened.into_iter().map(|(files, mount)| self.serve_again(mount, files))).await;

@@ -1,6 +1,6 @@
 //! The serving process's side of its [supervisor](crate::supervisor).
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -24,6 +24,8 @@ pub struct Supervision {
     /// This is locked for each message.
     channel: Option<Mutex<Arc<SupervisorChannel>>>,
     inherited: Mutex<BTreeMap<Held, OwnedFd>>,
+    /// The heaps that the supervisor holds, by their ids.
+    heaps: Mutex<BTreeSet<u64>>,
     /// How the last process ended, unless this is the first or it handed over.
     pub crash: Option<String>,
     pub crashes: u64,
@@ -31,23 +33,6 @@ pub struct Supervision {
     pub handover: CancellationToken,
     /// It looks after the inherited mounts until they are about to be served.
     pub stand_in: Mutex<Option<StandIn>>,
-}
-
-/// Has the supervisor hold a heap for as long as this lasts.
-pub struct HeldHeap(Arc<Supervision>, Held);
-
-impl HeldHeap {
-    pub fn new(supervision: &Arc<Supervision>, heap: &Heap) -> Self {
-        let name = Held::Heap(fastrand::u64(..));
-        supervision.hold(name, heap.arena().memfd());
-        Self(supervision.clone(), name)
-    }
-}
-
-impl Drop for HeldHeap {
-    fn drop(&mut self) {
-        self.0.release(self.1);
-    }
 }
 
 /// Runs the process that a supervisor has started, with its channel as the standard input.
@@ -122,7 +107,16 @@ impl Supervision {
         })?;
         let (channel, inherited, stops) =
             (Some(channel.into()), inherited.into(), Some(stops).into());
-        Ok(Self { channel, inherited, crash, crashes, stops, handover, stand_in })
+        Ok(Self {
+            channel,
+            inherited,
+            heaps: Mutex::default(),
+            crash,
+            crashes,
+            stops,
+            handover,
+            stand_in,
+        })
     }
 
     pub fn supervisor_pid(&self) -> Option<u32> {
@@ -141,6 +135,25 @@ impl Supervision {
 
     pub fn release(&self, name: Held) {
         self.report(&Report::Release(name), None);
+    }
+
+    pub fn take_heaps(&self) -> HashMap<u64, File> {
+        let heaps = self.take_all(|name| if let Held::Heap(id) = name { Some(id) } else { None });
+        self.heaps.lock().extend(heaps.iter().map(|(id, _)| id));
+        heaps.into_iter().map(|(id, heap)| (id, heap.into())).collect()
+    }
+
+    /// Call this before any value is put in the heap.
+    pub fn hold_heap(&self, heap: &Heap) {
+        if self.heaps.lock().insert(heap.arena().id()) {
+            self.hold(Held::Heap(heap.arena().id()), heap.arena().memfd());
+        }
+    }
+
+    pub fn release_heaps_except(&self, kept: &[Arc<Heap>]) {
+        let is_kept = |id: &u64| kept.iter().any(|heap| heap.arena().id() == *id);
+        let unused = Vec::from_iter(self.heaps.lock().extract_if(.., |id| !is_kept(id)));
+        unused.into_iter().for_each(|id| self.release(Held::Heap(id)));
     }
 
     pub fn take(&self, name: Held) -> Option<OwnedFd> {

@@ -44,7 +44,7 @@ pub enum Held {
     Stash,
     /// The memory in which open files may lie, by the id that the stash has for it.
     Arena(u64),
-    /// The memory in which KV values may lie that the disk lacks, by a random number.
+    /// The memory in which KV values may lie that the disk lacks, by its arena's id.
     Heap(u64),
     /// A mount's FUSE device, by the mount's id.
     Mount(u64),

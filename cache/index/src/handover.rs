@@ -22,9 +22,6 @@ use tierio_types::version::{KvVersion, Tag};
 
 use crate::{AccountId, KeyIndex, StashedKey};
 
-/// The generations of the segments that outdated and former records refer to.
-pub type Generations = BTreeMap<SegmentId, Option<u64>>;
-
 #[derive(Serialize, Deserialize)]
 pub struct SavedKey {
     namespace: Group,
@@ -46,6 +43,8 @@ pub struct SavedKey {
     /// The value's record, if that has a name or attributes which the key has given up.
     outdated_record: Option<RecordAt>,
     former_records: Vec<RecordAt>,
+    /// The generations of the segments that those records refer to.
+    generations: Vec<(SegmentId, Option<u64>)>,
     /// The disk has given the value up for lack of room, so it is not to be written again.
     stays_in_memory: bool,
 }
@@ -55,7 +54,6 @@ pub struct SavedKeys {
     namespaces: BTreeMap<Group, String>,
     /// Those in memory are in the order in which they would leave it, or go to the disk.
     keys: Vec<SavedKey>,
-    generations: Generations,
     latest_version: KvVersion,
 }
 
@@ -76,23 +74,18 @@ impl SavedKeys {
         for slot in all.filter(|&slot| !table[slot].is_block()) {
             let name = || table.namespace_name(slot).to_string();
             saved.namespaces.entry(table[slot].namespace).or_insert_with(name);
-            saved.keys.push(SavedKey::of(index, slot, &mut saved.generations));
+            saved.keys.push(SavedKey::of(index, slot));
         }
         saved
     }
 
     pub fn from_stash(stashed: Vec<StashedKey>) -> Self {
         let (mut all, mut ids) = (Self::default(), HashMap::new());
-        for StashedKey { namespace, saved, generations, .. } in stashed {
+        for StashedKey { namespace, saved, .. } in stashed {
             let next = Group::try_from(ids.len()).expect("one index has had all these namespaces");
             let id = *ids.entry(namespace.clone()).or_insert(next);
             all.namespaces.entry(id).or_insert_with(|| namespace.to_string());
             all.keys.push(SavedKey { namespace: id, ..saved });
-            for (segment, generation) in generations {
-                // A segment has been reused between two entries, so the older record is elsewhere.
-                let known = all.generations.entry(segment).or_insert(generation);
-                known.take_if(|known| Some(*known) != generation);
-            }
         }
         all
     }
@@ -124,7 +117,7 @@ impl SavedKeys {
             let value = (!saved.room.is_empty()).then(|| values.next()).flatten();
             let record = saved.outdated_record.filter(|record| {
                 let segments = saved.extents.iter().map(|extent| extent.segment);
-                let is_there = |one| self.is_unchanged(index, one) && is_up(device_of(one));
+                let is_there = |one| saved.is_unchanged(index, one) && is_up(device_of(one));
                 segments.chain([record.segment]).all(is_there)
                     && index.placements.has_record(*record)
             });
@@ -141,24 +134,20 @@ impl SavedKeys {
         self.keys.len() - restored.len()
     }
 
-    fn is_unchanged(&self, index: &KeyIndex, segment: SegmentId) -> bool {
-        let generation = index.placements.generation(segment);
-        generation.is_some() && self.generations.get(&segment) == Some(&generation)
-    }
-
     /// Removes the keys that were made from outdated and former records, whose names may be ones
     /// that are gone. The records go on counting, and the former ones are returned by the position
     /// of their saved key.
     fn take_old_records(&self, index: &mut KeyIndex) -> HashMap<usize, Vec<FormerRecord>> {
         let (mut owners, mut formers) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (position, saved) in self.keys.iter().enumerate() {
-            owners.extend(saved.former_records.iter().map(|&record| (record, Some(position))));
-            owners.extend(saved.outdated_record.map(|record| (record, None)));
+            let of_formers = saved.former_records.iter().map(|&record| (record, Some(position)));
+            let all = of_formers.chain(saved.outdated_record.map(|record| (record, None)));
+            owners.extend(all.filter(|&(record, _)| {
+                saved.is_unchanged(index, record.segment) && index.placements.has_record(record)
+            }));
         }
-        owners.retain(|record, _| {
-            self.is_unchanged(index, record.segment) && index.placements.has_record(*record)
-        });
-        for slot in (0..index.table.end()).take_while(|_| !self.generations.is_empty()) {
+        let has_any = !owners.is_empty();
+        for slot in (0..index.table.end()).take_while(|_| has_any) {
             match index.placements[slot].record().and_then(|record| owners.remove(&record)) {
                 Some(Some(owner)) => {
                     formers.entry(owner).or_default().extend(index.take_formers(slot))
@@ -175,9 +164,9 @@ impl SavedKeys {
 }
 
 impl SavedKey {
-    pub fn of(index: &KeyIndex, slot: Slot, generations: &mut Generations) -> Self {
+    pub fn of(index: &KeyIndex, slot: Slot) -> Self {
         let (entry, placements) = (&index.table[slot], &index.placements);
-        let saved = Self {
+        let mut saved = Self {
             namespace: entry.namespace,
             key: index.table.key(slot).into(),
             len: entry.len(),
@@ -198,14 +187,20 @@ impl SavedKey {
                 .record()
                 .filter(|_| index.backlog.has_old_label(slot)),
             former_records: placements.former_records(slot).collect(),
+            generations: Vec::new(),
             stays_in_memory: placements.has_disk()
                 && matches!(placements[slot], Placement::Nowhere),
         };
         let own = saved.outdated_record.into_iter().flat_map(|_| placements.segments_of(slot));
         for segment in own.chain(saved.former_records.iter().map(|record| record.segment)) {
-            generations.insert(segment, placements.generation(segment));
+            saved.generations.push((segment, placements.generation(segment)));
         }
         saved
+    }
+
+    fn is_unchanged(&self, index: &KeyIndex, segment: SegmentId) -> bool {
+        let generation = index.placements.generation(segment);
+        generation.is_some() && self.generations.contains(&(segment, generation))
     }
 
     /// `record` is the outdated one, if the value can still be read by it. The caller enters a new

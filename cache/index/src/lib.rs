@@ -51,7 +51,7 @@ pub use blocks::{BLOCKS, BlockIndex, key_of_block};
 pub use entry::{Flag, KeyEntry, Now};
 use expiry::Expiry;
 pub use handover::SavedKeys;
-pub use losses::Losses;
+pub use losses::LossRecord;
 use memory::PendingLoad;
 pub use memory::{Lack, Loaded, Loading};
 use mounts::MountedNamespaces;

@@ -1,26 +1,34 @@
-//! What the next flush has to report, even if it comes to another process.
+//! Which values a node may have lost, and who has yet to hear of it, from one process to the next.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::Stashed;
+use tierio_store::extents::DeviceId;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Losses {
-    /// Why values may have been lost since the last flush.
+pub struct LossRecord {
+    /// How often values have been lost, with a device or in a crash. The pool goes by this.
+    pub count: u64,
+    /// Why unsynced values may have been lost since the last flush of the node's own clients.
     pub untold: Option<String>,
+    /// The devices that have been written to and not seen to leave. One may go with a crash.
+    pub written_devices: BTreeSet<DeviceId>,
     /// Neither the disk nor the stash has some change, so a crash now would lose it.
     pub has_unstashed_changes: bool,
     /// How many processes in a row have begun to restore the stashed keys and not taken over.
     pub restorations: u32,
 }
 
-impl Stashed for Losses {
+impl Stashed for LossRecord {
     const KIND: [u8; 8] = *b"kv-loss ";
 }
 
-impl Losses {
+impl LossRecord {
     pub fn note(&mut self, cause: &str) {
         let message = format!("some values may be lost: {cause}");
         tracing::warn!("{message}");
         self.untold = Some(message);
+        self.count += 1;
     }
 }

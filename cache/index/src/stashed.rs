@@ -19,8 +19,8 @@ use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
 use tierio_policy::Slot;
 
 use crate::KeyIndex;
-use crate::handover::{Generations, SavedKey};
-use crate::losses::Losses;
+use crate::handover::SavedKey;
+use crate::losses::LossRecord;
 
 /// Bounds the entries while the disk is slow or broken. They take up to twice as much of the stash.
 const MAX_ENTRY_BYTES: usize = 32 << 20;
@@ -33,7 +33,6 @@ pub struct StashedKey {
     /// The id of the arena that has the value.
     pub arena: u64,
     pub saved: SavedKey,
-    pub generations: Generations,
 }
 
 impl Stashed for StashedKey {
@@ -63,14 +62,14 @@ pub struct KeysAhead {
     entries: usize,
     entry_bytes: usize,
     has_ledger_failed: bool,
-    /// What [`Losses::has_unstashed_changes`] says.
+    /// What [`LossRecord::has_unstashed_changes`] says.
     has_unstashed_changes: Option<bool>,
     /// No entry is made until the process has taken over.
-    stash: Option<(Stash, Arc<StashCell<Losses>>)>,
+    stash: Option<(Stash, Arc<StashCell<LossRecord>>)>,
 }
 
 impl KeysAhead {
-    pub fn start_stashing(&mut self, stash: Stash, losses: Arc<StashCell<Losses>>) {
+    pub fn start_stashing(&mut self, stash: Stash, losses: Arc<StashCell<LossRecord>>) {
         self.stash = Some((stash, losses));
         Vec::from_iter(self.keys.keys().copied()).into_iter().for_each(|it| self.note_change(it));
     }
@@ -97,9 +96,21 @@ impl KeysAhead {
         self.written.push(slot);
     }
 
+    /// Call this once the ledger has been synced.
+    pub fn note_sync(&mut self) {
+        self.has_ledger_failed = false;
+    }
+
     pub fn end_commit(&mut self) -> WrittenKeys {
         self.commits += 1;
         WrittenKeys(self.commits - 1, std::mem::take(&mut self.written))
+    }
+}
+
+impl Drop for KeysAhead {
+    /// A start that fails must leave the entries to the next, as a crash does.
+    fn drop(&mut self) {
+        self.keys.values_mut().for_each(|key| std::mem::forget(key.entry.take()));
     }
 }
 
@@ -123,16 +134,16 @@ fn update_entry(index: &mut KeyIndex, slot: Slot) {
     if has_record && key.commit.is_none() && !index.backlog.has_old_label(slot) {
         return index.ahead.forget(slot);
     }
-    let (namespace, mut generations) = (index.table.namespace_name(slot), Generations::new());
+    let namespace = index.table.namespace_name(slot);
     let bytes = ENTRY_BYTES + namespace.len() + index.table.key(slot).len();
-    let mut saved = SavedKey::of(index, slot, &mut generations);
+    let mut saved = SavedKey::of(index, slot);
     let mut heap = index.heap_of(slot);
     if has_record {
         saved.room = key.written.as_ref().map(|it| it.room().clone()).unwrap_or_default();
         heap = key.written.as_ref().map_or(heap, |it| it.heap());
     }
     let (namespace, arena) = (namespace.clone(), heap.arena().id());
-    let stashed = StashedKey { namespace, arena, saved, generations };
+    let stashed = StashedKey { namespace, arena, saved };
 
     let KeysAhead { keys, entries, entry_bytes, stash, .. } = &mut index.ahead;
     let key = keys.get_mut(&slot).expect("it has just been found");

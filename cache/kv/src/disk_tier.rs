@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
-use tierio_index::{Losses, SharedIndex};
+use tierio_index::{LossRecord, SharedIndex};
 use tierio_io::on_thread;
 use tierio_io::stash::StashCell;
 use tierio_io::timeout::timeout_ignoring_pauses;
@@ -31,7 +31,7 @@ pub struct DiskSetup {
     pub daily_write_bytes: Option<u64>,
     /// Why there is no disk, if there should have been one.
     pub why_no_disk: Option<String>,
-    pub losses: Arc<StashCell<Losses>>,
+    pub losses: Arc<StashCell<LossRecord>>,
 }
 
 pub struct DiskTier {
@@ -105,6 +105,11 @@ impl DiskTier {
             (None, Some(cause)) => Err(only_in_memory(cause)),
             (None, None) => Ok(()),
         }
+    }
+
+    /// How often the node has lost values that were nowhere else on it.
+    pub fn losses(&self) -> u64 {
+        self.setup.losses.change(|losses| losses.count)
     }
 
     /// A loss is told once.

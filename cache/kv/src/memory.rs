@@ -101,6 +101,13 @@ impl Kv {
         &self.memory.values
     }
 
+    /// The node's own heap and those of its tenants.
+    pub fn heaps(&self) -> Vec<Arc<Heap>> {
+        let index = self.index();
+        let of_tenants = index.table().namespaces.accounts.served().map(|(.., it)| &it.heap);
+        of_tenants.chain([self.heap()]).cloned().collect()
+    }
+
     /// What values can have of the arena.
     pub fn memory_bytes(&self) -> usize {
         self.memory.values.limit_bytes()

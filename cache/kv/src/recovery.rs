@@ -104,7 +104,6 @@ impl RecoveredKv {
             let store = disk.as_ref().map(|(_, store)| store);
             let is_up = |device| store.is_some_and(|it| it.is_up(device));
             if keys.restore(values, &mut index, is_up) > 0 {
-                inheritance.has_memory = false;
                 losses.change(|it| it.note("they could not be taken over from the last process"));
             }
             store.inspect(|store| store.ledger.write_soon());
@@ -120,6 +119,16 @@ impl RecoveredKv {
             losses,
         });
         if let Some((space, store)) = disk {
+            for device in store.raw_devices().into_iter().filter(|device| !device.is_up()) {
+                inheritance.losses.change(|losses| {
+                    if losses.written_devices.remove(&device.number) {
+                        losses.note(&format!(
+                            "{} left with the last process",
+                            device.path().display()
+                        ));
+                    }
+                });
+            }
             let disk = disk_tier.start(store, mirrors, space).clone();
             tokio::spawn(async move { disk.allocator().await.restore_reserve().await });
         }

@@ -83,10 +83,8 @@ pub async fn add(node: &Arc<ServingNode>, request: TenantRequest) -> Result<Resp
         (&old.access, old.memory_bytes) == (&settings.access, settings.memory_bytes)
     };
     let kept = tenants.find(&name).filter(|_| old.as_ref().is_some_and(is_same));
-    let new = || {
-        TenantKv::new_heap(to_usize(settings.memory_bytes))
-            .map(|it| Tenant::new(&name, it, &node.supervision))
-    };
+    let new =
+        || TenantKv::new_heap(to_usize(settings.memory_bytes)).map(|it| Tenant::new(&name, it));
     let tenant = kept.map_or_else(new, Ok).context("the tenant's memory cannot be had")?;
     let is_own = old.as_ref().is_some_and(|old| old.access.socket == *socket);
     let binding = settings.access.bind(is_own);
@@ -99,6 +97,7 @@ pub async fn add(node: &Arc<ServingNode>, request: TenantRequest) -> Result<Resp
         previous.end().await;
     }
     let (part, disk_bytes) = (TenantKv { kv, name: &name }, to_usize(settings.disk_bytes));
+    node.supervision.hold_heap(&tenant.heap);
     // A new tenant gets its budget only once it is saved, so that a failure leaves none behind.
     if old.is_some() {
         part.move_to(tenant.heap.clone(), disk_bytes).await;
@@ -106,6 +105,7 @@ pub async fn add(node: &Arc<ServingNode>, request: TenantRequest) -> Result<Resp
     all.insert(name.clone(), settings.clone());
     registry::save(kv.folder(), all).await?;
     part.move_to(tenant.heap.clone(), disk_bytes).await;
+    node.supervision.release_heaps_except(&kv.heaps());
     if let Some(old) = old.filter(|old| old.access != settings.access) {
         close_socket(node, &old.access, !is_own);
     }
@@ -133,6 +133,7 @@ pub async fn remove(node: &ServingNode, name: &str) -> Result<Response> {
     removed.map_err(|refusal| anyhow!("cannot delete the tenant's values: {}", refusal.cause()))?;
     registry::save(kv.folder(), all).await?;
     tenants.all.lock().remove(name);
+    node.supervision.release_heaps_except(&kv.heaps());
     node.cache.kv.flushes.forget_tenant(name);
     tracing::info!(tenant = name, "removed a tenant");
     node.note_user_left();

@@ -26,7 +26,7 @@ use tierio_local::report::TenantStats;
 use tierio_local::socket::TenantListener;
 use tokio_util::sync::DropGuard;
 
-use super::{ServingNode, Supervision};
+use super::ServingNode;
 use crate::supervisor::channel::Held;
 pub use changes::{add, remove};
 use registry::{AllSettings, SocketAccess, TenantSettings};
@@ -48,14 +48,14 @@ pub struct Tenants {
 
 impl Tenants {
     /// Gives the saved tenants their budgets. Their sockets wait for [`listen_again`].
-    pub fn recover(kv: &Kv, supervision: &Arc<Supervision>) -> Result<Self> {
+    pub fn recover(kv: &Kv) -> Result<Self> {
         let recover = |(name, settings): (String, TenantSettings)| {
             let part = TenantKv { kv, name: &name };
             let new_heap = || TenantKv::new_heap(to_usize(settings.memory_bytes));
             let (tenant, cause) = match part.heap().map_or_else(new_heap, Ok) {
                 Ok(heap) => {
                     part.set_budget(heap.clone(), to_usize(settings.disk_bytes));
-                    (Some(Tenant::new(&name, heap, supervision)), "the node is starting".into())
+                    (Some(Tenant::new(&name, heap)), "the node is starting".into())
                 }
                 Err(error) => {
                     tracing::error!(tenant = name, "its memory cannot be had: {error}");

@@ -11,8 +11,6 @@ use tierio_local::wire::tenant::stored_name;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::node::{HeldHeap, Supervision};
-
 /// It lasts for as long as the same programs may map the same memory.
 pub struct Tenant {
     pub name: String,
@@ -22,7 +20,6 @@ pub struct Tenant {
     connections_by_pid: Mutex<HashMap<i32, usize>>,
     connections: TaskTracker,
     ended: CancellationToken,
-    _held: HeldHeap,
 }
 
 /// Counts one connection of a tenant's.
@@ -32,19 +29,10 @@ pub struct Admission {
 }
 
 impl Tenant {
-    pub fn new(name: &str, heap: Arc<Heap>, supervision: &Arc<Supervision>) -> Arc<Self> {
+    pub fn new(name: &str, heap: Arc<Heap>) -> Arc<Self> {
         let (traffic, events, connections_by_pid, connections, ended) = Default::default();
-        let (name, _held) = (name.into(), HeldHeap::new(supervision, &heap));
-        Arc::new(Self {
-            name,
-            heap,
-            traffic,
-            events,
-            connections_by_pid,
-            connections,
-            ended,
-            _held,
-        })
+        let name = name.into();
+        Arc::new(Self { name, heap, traffic, events, connections_by_pid, connections, ended })
     }
 
     pub fn connection_count(&self) -> usize {

@@ -53,11 +53,6 @@ impl DiskTier {
         self.disk().is_some_and(|disk| disk.store.has_raw_devices())
     }
 
-    /// How often a device has left with values that are nowhere else on this node.
-    pub fn device_losses(&self) -> u64 {
-        self.disk().map_or(0, |disk| disk.device_losses.get())
-    }
-
     /// The capacity of the devices, those that are away included.
     pub fn device_bytes(&self) -> u64 {
         let devices = self.disk().map(|disk| disk.store.raw_devices()).unwrap_or_default();

@@ -41,11 +41,15 @@ impl Disk {
             has_lost |= take_segment_offline(&mut self.index(), segment);
             tokio::task::coop::consume_budget().await;
         }
-        self.device_losses.add(has_lost.into());
-        if has_lost && device.has_unsynced_writes() {
-            let cause = format!("{} left before it was synced", device.path().display());
-            self.losses.change(|losses| losses.note(&cause));
-        }
+        self.losses.change(|losses| {
+            losses.written_devices.remove(&device.number);
+            match has_lost && device.has_unsynced_writes() {
+                true => {
+                    losses.note(&format!("{} left before it was synced", device.path().display()))
+                }
+                false => losses.count += u64::from(has_lost),
+            }
+        });
         self.measure();
         self.queued.notify_one();
         self.store.ledger.write_soon();

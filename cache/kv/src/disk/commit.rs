@@ -77,6 +77,7 @@ impl WrittenCommit {
         for device in self.devices().into_iter().filter(|&device| device != DIRECTORY) {
             disk.store.device(device).ok_or(io::ErrorKind::NotFound)?.attachment()?;
         }
+        disk.losses.change(|losses| losses.written_devices.extend(self.devices()));
         self.placed
     }
 }

@@ -44,7 +44,7 @@ impl Disk {
             self.hurry.notify_one();
             settled.await;
         };
-        let synced = self.store.sync().await;
+        let synced = self.store.sync().await.inspect(|()| self.index().ahead_mut().note_sync());
         if has_refused {
             return Err(only_in_memory(&*self.last_refusal.lock()));
         }

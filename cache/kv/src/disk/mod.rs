@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tierio_index::{Flag, IndexGuard, KeyIndex, Losses, SharedIndex};
+use tierio_index::{Flag, IndexGuard, KeyIndex, LossRecord, SharedIndex};
 use tierio_io::stash::StashCell;
 use tierio_local::wire::devices::Class;
 use tierio_policy::Slot;
@@ -51,7 +51,6 @@ pub struct Disk {
     pub daily_write_bytes: Option<u64>,
     pub written_bytes: Counter,
     pub rewritten_bytes: Counter,
-    pub device_losses: Counter,
     /// Wakes the writer, since something has been queued.
     pub queued: Notify,
     /// Ends the writer's wait for more values to write together.
@@ -60,7 +59,7 @@ pub struct Disk {
     pub upkeep: Notify,
     /// The keys that are to move up to a fast device. This is locked after the index.
     pub rising: Mutex<BTreeSet<Slot>>,
-    pub losses: Arc<StashCell<Losses>>,
+    pub losses: Arc<StashCell<LossRecord>>,
     index: Arc<SharedIndex>,
     space: tokio::sync::Mutex<LogSpace>,
     /// Has a receiver for each flush that is waiting.
@@ -107,7 +106,6 @@ impl Disk {
             daily_write_bytes: setup.daily_write_bytes,
             written_bytes: Counter::default(),
             rewritten_bytes: Counter::default(),
-            device_losses: Counter::default(),
             queued: Notify::new(),
             hurry: Notify::new(),
             upkeep: Notify::new(),

@@ -236,7 +236,14 @@ impl Move {
         disk.queued.notify_one();
         let synced = disk.store.sync_ledger().await;
         let mut index = disk.index();
-        moved.into_iter().for_each(|(slot, old)| index.placements_mut().end_move(slot, old));
+        for (slot, old) in moved {
+            index.placements_mut().end_move(slot, old);
+            // The key's entry in the stash must not name a place that is about to be reused.
+            if index.backlog().has_old_label(slot) {
+                index.relabel(slot);
+                disk.queued.notify_one();
+            }
+        }
         left.into_iter().for_each(|segment| index.placements_mut().segments_mut().release(segment));
         disk.store.ledger.write_soon();
         synced.map(|()| moved_bytes)

@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use tierio_index::{Budget, Losses, OWNER, SavedKeys, StashedKey};
+use tierio_index::{Budget, LossRecord, OWNER, SavedKeys, StashedKey};
 use tierio_io::arena::{Heap, Stored, slice_runs};
 use tierio_io::stash::{Stash, StashCell};
 use tierio_io::to_usize;
@@ -25,7 +25,7 @@ const MAX_RESTORATIONS: u32 = 3;
 /// `arenas` are the last process's, by their ids. `heap` is the node's new one.
 pub fn rescue(
     stash: &Stash,
-    losses: &StashCell<Losses>,
+    losses: &StashCell<LossRecord>,
     arenas: &HashMap<u64, File>,
     heap: &Arc<Heap>,
 ) -> InheritedKeys {
@@ -43,16 +43,11 @@ pub fn rescue(
     let mut seen = HashSet::new();
     stashed.retain(|one| seen.insert((one.namespace.clone(), one.saved.key.clone())));
 
-    let (mut values, mut budgets) = (Vec::new(), BTreeMap::new());
+    let (mut values, budgets) = (Vec::new(), budgets_for(&stashed, arenas));
     for key in stashed.iter_mut().filter(|key| !key.saved.room.is_empty()) {
-        let mut copying = || {
-            let arena = arenas.get(&key.arena).ok_or(io::ErrorKind::NotFound)?;
-            match split_stored_name(&key.namespace).0.filter(|_| key.saved.home != OWNER) {
-                Some(tenant) => copy(key, arena, heap_of(tenant, arena, &mut budgets)?),
-                None => copy(key, arena, heap),
-            }
-        };
-        match copying() {
+        let budget = split_stored_name(&key.namespace).0.and_then(|tenant| budgets.get(tenant));
+        let from = arenas.get(&key.arena).ok_or(io::ErrorKind::NotFound.into());
+        match from.and_then(|from| copy(key, from, budget.map_or(heap, |it| &it.heap))) {
             Ok(value) => values.push(value),
             Err(_) => key.saved.room.clear(),
         }
@@ -60,17 +55,17 @@ pub fn rescue(
     InheritedKeys { keys: SavedKeys::from_stash(stashed), values, budgets }
 }
 
-/// The tenant gets its real budget for the disk before anything is put.
-fn heap_of<'a>(
-    tenant: &str,
-    old: &File,
-    budgets: &'a mut BTreeMap<String, Budget>,
-) -> io::Result<&'a Arc<Heap>> {
-    if !budgets.contains_key(tenant) {
-        let heap = TenantKv::new_heap(to_usize(old.metadata()?.len()))?;
-        budgets.insert(tenant.into(), Budget { heap, disk_bytes: usize::MAX });
-    }
-    Ok(&budgets[tenant].heap)
+/// Gives a new heap to each tenant that had one. They get their real budgets for the disk before
+/// anything is put.
+fn budgets_for(stashed: &[StashedKey], arenas: &HashMap<u64, File>) -> BTreeMap<String, Budget> {
+    let of_tenants = stashed.iter().filter(|key| key.saved.home != OWNER);
+    let old = of_tenants
+        .filter_map(|key| split_stored_name(&key.namespace).0.zip(arenas.get(&key.arena)));
+    let renew = |(tenant, old): (&str, &File)| {
+        let heap = TenantKv::new_heap(to_usize(old.metadata().ok()?.len())).ok()?;
+        Some((tenant.into(), Budget { heap, disk_bytes: usize::MAX }))
+    };
+    BTreeMap::from_iter(old).into_iter().filter_map(renew).collect()
 }
 
 fn copy(StashedKey { saved, .. }: &StashedKey, from: &File, to: &Arc<Heap>) -> io::Result<Stored> {

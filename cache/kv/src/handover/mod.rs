@@ -29,7 +29,7 @@ use std::time::Duration;
 use futures::future::join;
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
-use tierio_index::{AccountId, Budget, Losses, OWNER, SavedKeys, StashedKey};
+use tierio_index::{AccountId, Budget, LossRecord, OWNER, SavedKeys, StashedKey};
 use tierio_io::arena::{Arena, Heap, Quarantine, RangeSet, Run, Stored, footprint};
 use tierio_io::disk::end_of_operations;
 use tierio_io::stash::{Stash, StashCell};
@@ -178,9 +178,9 @@ pub(crate) struct InheritedKeys {
 pub struct KvInheritance {
     snapshot: Option<File>,
     /// The whole memory tier has been taken over.
-    pub(crate) has_memory: bool,
+    has_memory: bool,
     pub(crate) keys: Option<InheritedKeys>,
-    pub(crate) losses: Arc<StashCell<Losses>>,
+    pub(crate) losses: Arc<StashCell<LossRecord>>,
     stash: Stash,
 }
 
@@ -225,13 +225,12 @@ impl KvInheritance {
         Ok(tier)
     }
 
-    /// Whether the node has every value that a flush of the last process would have vouched for.
-    /// Call it once tenants have their budgets.
+    /// Whether the node has the last process's values, but for the losses that it has counted. Call
+    /// it once tenants have their budgets.
     pub fn is_whole(&self, kv: &Kv) -> bool {
         let index = kv.index();
         let mut tenants = index.table().namespaces.accounts.served();
-        let writes_all = kv.has_disk() && tenants.all(|(.., budget)| budget.disk_bytes > 0);
-        self.has_memory || (writes_all && self.losses.change(|losses| losses.untold.is_none()))
+        self.has_memory || (kv.has_disk() && tenants.all(|(.., budget)| budget.disk_bytes > 0))
     }
 
     /// Lets the node change what it has adopted. The snapshot and the last process's entries go
@@ -242,8 +241,7 @@ impl KvInheritance {
         drop(self.stash.take::<StashedKey>());
         self.losses.change(|losses| losses.restorations = 0);
         self.snapshot.iter().try_for_each(|file| file.set_len(0))?;
-        kv.memory.values.thaw();
-        kv.index().table().namespaces.accounts.served().for_each(|(.., budget)| budget.heap.thaw());
+        kv.heaps().iter().for_each(|heap| heap.thaw());
         Ok(())
     }
 }

@@ -54,7 +54,7 @@ impl Machine {
         let wanted = self.device.iter().map(|path| Wanted { path: path.into(), class: None });
         let settings = DeviceSettings { wanted: wanted.collect(), ..DeviceSettings::default() };
         let runtime = tokio::runtime::Runtime::new().unwrap();
-        let (outcome, kv) = {
+        let outcome = {
             let _entered = runtime.enter();
             let given = given.iter().map(|one| one.try_clone().unwrap()).collect();
             let (stash, heaps) = &mut *self.supervised.lock();
@@ -69,12 +69,9 @@ impl Machine {
             let folder = self.folder.path().join("kv");
             let found = RecoveredKv::read(folder, &memory, false, Some(&settings), &Arc::default());
             let kv = found.unwrap().start(memory, None, &mut inheritance);
-            (runtime.block_on(work(&kv, inheritance)), kv)
+            runtime.block_on(work(&kv, inheritance))
         };
         drop(runtime);
-        // A process that ends removes nothing from the stash.
-        std::mem::forget(std::mem::take(kv.index().ahead_mut()));
-        drop(kv);
         self.device.iter().for_each(|path| File::open(path).unwrap().lock().unwrap());
         outcome
     }
@@ -237,6 +234,22 @@ fn every_change_outlasts_crashes_and_reaches_the_disk_with_the_next_flush() {
 }
 
 #[test]
+fn a_device_that_goes_with_a_crash_is_a_loss_once() {
+    let machine = Machine::new(true);
+    machine.run(&[], async |kv| {
+        put(kv, "key", b"value").await;
+        kv.flush().await.unwrap();
+    });
+    File::create(machine.device.as_ref().unwrap()).unwrap();
+    let machine = Machine { device: None, ..machine };
+    for is_first in [true, false] {
+        machine.run(&[], async |kv| {
+            assert_eq!((kv.disk_tier.losses(), kv.flush().await.is_err()), (1, is_first));
+        });
+    }
+}
+
+#[test]
 fn a_flush_tells_once_of_values_that_a_crash_has_lost() {
     let too_many = |machine: &Machine| {
         machine.run(&[], async |kv| {
@@ -259,10 +272,7 @@ fn a_flush_tells_once_of_values_that_a_crash_has_lost() {
             put(kv, "key", b"unwritten").await;
         });
         fault(&machine);
-        machine.open(&[], async |kv, inheritance| {
-            assert!(!inheritance.is_whole(kv), "{cause}");
-            inheritance.take_over(kv).unwrap();
-        });
+        machine.run(&[], async |kv| assert_eq!(kv.disk_tier.losses(), 1, "{cause}"));
         machine.run(&[], async |kv| {
             assert!(kv.flush().await.unwrap_err().cause().contains(cause));
             kv.flush().await.unwrap();

@@ -37,7 +37,7 @@ impl Flushes {
 
     /// Call this before the node joins its pool, if it lacks values that its last process had.
     pub fn disown_predecessors(&self) {
-        self.handover.change(|handover| handover.0.disown_predecessors());
+        self.handover.change(|handover| handover.protocol.disown_predecessors());
     }
 
     /// A later tenant of the same name has lost nothing.

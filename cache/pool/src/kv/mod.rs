@@ -97,11 +97,6 @@ impl ReplicatedKv {
         Ok(())
     }
 
-    /// Call this once the node's values have been saved for the next process.
-    pub fn hand_over(&self) {
-        self.replicator.get().inspect(|replicator| host::announce_losses(replicator));
-    }
-
     /// Whether changes have to be shared, now or once the node has its pool again.
     pub fn is_replicated(&self) -> bool {
         self.replicator.get().is_some()

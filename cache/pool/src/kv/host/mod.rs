@@ -38,7 +38,11 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// What the next process needs, beside the node's values, for its flushes to cover earlier puts.
 #[derive(Default, Serialize, Deserialize)]
-pub struct PoolHandover(pub Handover);
+pub struct PoolHandover {
+    pub protocol: Handover,
+    /// The node's count of losses when the pool was last told.
+    told_losses: u64,
+}
 
 impl Stashed for PoolHandover {
     const KIND: [u8; 8] = *b"pool-kv ";
@@ -49,8 +53,7 @@ pub struct NodeHost {
     /// The pool, if the node has members to use.
     pub pool: Option<Arc<Pool>>,
     owner: Weak<ReplicatedKv>,
-    /// How often a device had left with values when the pool was last told.
-    told_losses: Mutex<u64>,
+    announcing: Mutex<()>,
     journal_file: JournalFile,
     handover: Arc<StashCell<PoolHandover>>,
     started: Instant,
@@ -82,7 +85,7 @@ impl Host for NodeHost {
     }
 
     fn leave_to_successor(&self, change: impl FnOnce(&mut Handover)) {
-        self.handover.change(|handover| change(&mut handover.0));
+        self.handover.change(|handover| change(&mut handover.protocol));
     }
 }
 
@@ -112,14 +115,15 @@ pub fn start(
         local: kv.local.clone(),
         pool: pool.filter(|pool| pool.has_members()).cloned(),
         owner: Arc::downgrade(kv),
-        told_losses: Mutex::default(),
+        announcing: Mutex::default(),
         handover: kv.flushes.handover.clone(),
         journal_file,
         started: Instant::now(),
         was_read: AtomicBool::new(false),
     });
-    let inherited = host.handover.change(|handover| handover.0.clone());
+    let inherited = host.handover.change(|handover| handover.protocol.clone());
     let replicator = Arc::new(Replicator::new(host, &settings, journal, inherited));
+    announce_losses(&replicator);
     for (namespace, write) in store::latest_owed(&kv.local) {
         replicator.note_interrupted(&namespace, &write.key, write.version);
     }
@@ -157,12 +161,13 @@ async fn follow_majority(replicator: Arc<Replicator<NodeHost>>) {
     }
 }
 
-/// No caller returns before the pool has been told of every device that has left with values.
+/// No caller returns before the pool has been told of all losses so far.
 pub fn announce_losses(replicator: &Replicator<NodeHost>) {
-    let NodeHost { told_losses, local, .. } = &**replicator.host();
-    let (mut told, count) = (told_losses.lock(), local.disk_tier.device_losses());
-    if count > std::mem::replace(&mut *told, count) {
+    let NodeHost { announcing, handover, local, .. } = &**replicator.host();
+    let (_turn, count) = (announcing.lock(), local.disk_tier.losses());
+    if count > handover.change(|handover| handover.told_losses) {
         replicator.note_loss();
+        handover.change(|handover| handover.told_losses = count);
     }
 }
 
