@@ -198,8 +198,8 @@ impl Writer {
         };
         disk.store.ledger.write_soon();
         drop(values);
-        tokio::spawn(confirm(disk.clone(), keys));
         self.retire_formers(&counting).await;
+        tokio::spawn(confirm(disk.clone(), keys));
         disk.index().backlog_mut().end_batch(from);
         disk.queued.notify_one();
         disk.settled.notify_waiters();
@@ -224,8 +224,8 @@ impl Writer {
     }
 }
 
-/// Takes the keys out of the stash once a successor would find their records. The next commit does
-/// not wait for that.
+/// Takes the keys out of the stash once a successor would find their records, and no former ones
+/// with names that are gone. The next commit does not wait for that.
 async fn confirm(disk: Arc<Disk>, keys: WrittenKeys) {
     let store = &disk.store;
     let is_written = store.health.require_not_hung().is_ok() && store.ledger.write().await.is_ok();
