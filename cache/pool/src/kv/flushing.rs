@@ -16,7 +16,11 @@ use super::{PRIVATE_FOR, ReplicatedKv};
 
 /// The failure that each party has yet to hear of. The owner has no name.
 #[derive(Default, Serialize, Deserialize)]
-struct UntoldFailures(BTreeMap<Option<String>, Refusal>);
+struct UntoldFailures {
+    waiting: BTreeMap<Option<String>, Refusal>,
+    /// These are in answers that have yet to be sent. A flush that a crash cuts short comes again.
+    being_told: BTreeMap<Option<String>, Refusal>,
+}
 
 impl Stashed for UntoldFailures {
     const KIND: [u8; 8] = *b"kv-flush";
@@ -32,6 +36,7 @@ pub struct Flushes {
 impl Flushes {
     pub(super) fn inherit(stash: &Stash) -> Self {
         let (untold, handover) = (StashCell::open(stash), StashCell::open(stash).into());
+        untold.change(|it: &mut UntoldFailures| it.waiting.append(&mut it.being_told));
         Self { untold, handover, underway: Default::default() }
     }
 
@@ -40,9 +45,22 @@ impl Flushes {
         self.handover.change(|handover| handover.protocol.disown_predecessors());
     }
 
+    fn begin_telling(&self, party: Option<String>) -> Option<Refusal> {
+        self.untold.change(|untold| {
+            let failure = untold.waiting.remove(&party)?;
+            untold.being_told.insert(party, failure.clone());
+            Some(failure)
+        })
+    }
+
+    /// Call this once the party has been given the failure of its flush.
+    pub fn note_told(&self, party: &Option<String>) {
+        self.untold.change(|untold| untold.being_told.remove(party));
+    }
+
     /// A later tenant of the same name has lost nothing.
     pub fn forget_tenant(&self, name: &str) {
-        self.untold.change(|untold| untold.0.remove(&Some(name.into())));
+        self.untold.change(|untold| untold.waiting.remove(&Some(name.into())));
     }
 }
 
@@ -62,8 +80,7 @@ impl ReplicatedKv {
         });
         let outcome = flushing.await;
         // This is done only for a caller who is still there to be told.
-        let untold = self.flushes.untold.change(|untold| untold.0.remove(&party));
-        outcome.and(untold.map_or(Ok(()), Err))
+        outcome.and(self.flushes.begin_telling(party).map_or(Ok(()), Err))
     }
 
     /// Keeps a failure for all parties as soon as it is known, since the process may end before the
@@ -75,7 +92,7 @@ impl ReplicatedKv {
         work.await.inspect_err(|failure| {
             let parties = self.local.tenants().into_iter().map(Some).chain([None]);
             let failures = parties.map(|party| (party, failure.clone()));
-            self.flushes.untold.change(|untold| untold.0.extend(failures));
+            self.flushes.untold.change(|untold| untold.waiting.extend(failures));
         })
     }
 
@@ -96,5 +113,24 @@ impl ReplicatedKv {
         );
         members.and(own)?;
         journal.map_err(|error| Refusal::Disk(format!("cannot save the pool's journal: {error}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_told_again_after_a_crash_until_its_answer_has_been_sent() {
+        let stash = Stash::new().unwrap();
+        let next_process =
+            || Flushes::inherit(&Stash::open(stash.memfd().try_clone_to_owned().unwrap()).unwrap());
+        let first = next_process();
+        first.untold.change(|untold| untold.waiting.insert(None, Refusal::Disk("lost".into())));
+        assert!(first.begin_telling(None).is_some() && first.begin_telling(None).is_none());
+        let second = next_process();
+        assert!(second.begin_telling(None).is_some());
+        second.note_told(&None);
+        assert!(next_process().begin_telling(None).is_none());
     }
 }

@@ -32,13 +32,15 @@ pub struct KvSession {
     asked: Instant,
     pins: ClientPins,
     watch: Option<Arc<LossWatch>>,
+    has_failed_flush: bool,
 }
 
 impl KvSession {
     pub fn new(kv: Arc<ReplicatedKv>, tenant: Option<String>) -> Self {
         kv.sessions.fetch_add(1, Ordering::Relaxed);
         let pins = ClientPins::new(kv.clone());
-        Self { kv, tenant, underway: None, asked: Instant::now(), pins, watch: None }
+        let (underway, watch, has_failed_flush) = Default::default();
+        Self { kv, tenant, underway, asked: Instant::now(), pins, watch, has_failed_flush }
     }
 
     pub fn is_in_batch(&self) -> bool {
@@ -65,8 +67,11 @@ impl KvSession {
         }
     }
 
-    /// Does what need not wait for the client, once that has been given a step.
+    /// Does what need not wait for the client, once that has been given a step or an answer.
     pub fn work_ahead(&mut self) {
+        if std::mem::take(&mut self.has_failed_flush) {
+            self.kv.flushes.note_told(&self.tenant);
+        }
         if let Some(Underway::Put(putting, _)) = &mut self.underway {
             putting.evict_ahead();
         }
@@ -120,7 +125,11 @@ impl KvSession {
             KvRequest::Losses { namespace } => {
                 LossWatch::losses(&kv.local.index, &mut self.watch, namespace).await
             }
-            KvRequest::Flush => kv.flush_for(self.tenant.clone()).await.map(|()| KvResponse::Done),
+            KvRequest::Flush => {
+                let outcome = kv.flush_for(self.tenant.clone()).await;
+                self.has_failed_flush = outcome.is_err();
+                outcome.map(|()| KvResponse::Done)
+            }
             KvRequest::SetQuota { namespace, quota_bytes } => kv
                 .local
                 .quotas

@@ -131,7 +131,8 @@ impl NamespaceFiles {
     }
 
     pub(super) async fn flush(&self) -> Result<()> {
-        self.replicated.flush_for(None).await.map_err(disk_error)
+        let outcome = self.replicated.flush_for(None).await;
+        outcome.inspect_err(|_| self.replicated.flushes.note_told(&None)).map_err(disk_error)
     }
 
     /// Makes sure that the values replaced since `mark` never come back.
