@@ -47,9 +47,7 @@ def count_under_lock(mount, total):
             with open(f"{mount}/counter", "r+b", buffering=0) as counter:
                 assert (seen := int(counter.read())) == total.value, (mount, seen, total.value)
                 os.pwrite(counter.fileno(), b"%012d" % (seen + 1), 0)
-                # A crash may lose a KV file that was closed and not synced, as it may a put.
-                if mount == "kv" or number % 8 == 0:
-                    os.fsync(counter.fileno())
+                sync_at_times(counter, number)
             total.value = seen + 1
             take(lock, fcntl.LOCK_UN)
 
@@ -62,6 +60,11 @@ def append(mount):
     assert Path(f"{mount}/log").read_bytes() == b"".join(b"%011d\n" % n for n in range(last + 1))
 
 
+def sync_at_times(file, number):
+    if number % 3 == 0:
+        os.fsync(file.fileno())
+
+
 def change_names(mount):
     """Each of these calls would fail if it took effect twice."""
     for number in rounds():
@@ -71,7 +74,7 @@ def change_names(mount):
             file.write(content)
             os.rename(directory / "draft", directory / "final")
             file.write(content)
-            os.fsync(file.fileno())
+            sync_at_times(file, number)
         os.rename(directory / "final", f"{mount}/latest")
         directory.rmdir()
         assert Path(f"{mount}/latest").read_bytes() == 2 * content, (mount, number)
@@ -84,7 +87,7 @@ def replace_while_open(mount):
         content = b"%d" % number * 100
         with open(f"{mount}/next", "xb", buffering=0) as file:
             file.write(content)
-            os.fsync(file.fileno())
+            sync_at_times(file, number)
             os.rename(f"{mount}/next", f"{mount}/current")
         assert Path(f"{mount}/current").read_bytes() == content, (mount, number)
 

@@ -1,7 +1,7 @@
 //! Takes up the inodes, drafts and open values that an earlier process served.
 //!
-//! The namespace may have lost values that were not flushed, as it does in any crash. Open files
-//! lose nothing, since they have their own bytes.
+//! A node without a disk has lost the namespace's values in a crash. Open files lose nothing even
+//! then, since they have their own bytes.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
