@@ -69,7 +69,14 @@ impl Machine {
             let folder = self.folder.path().join("kv");
             let found = RecoveredKv::read(folder, &memory, false, Some(&settings), &Arc::default());
             let kv = found.unwrap().start(memory, None, &mut inheritance);
-            runtime.block_on(work(&kv, inheritance))
+            let outcome = runtime.block_on(work(&kv, inheritance));
+            // Unlike a kill, the runtime's end fails the I/O under way, which the stash must not see.
+            let _index = kv.index();
+            kv.heap().freeze();
+            let bytes = std::fs::read(tierio_io::anchor::path_of(&*stash)).unwrap();
+            *stash = rustix::fs::memfd_create("stash", MemfdFlags::CLOEXEC).unwrap();
+            File::from(stash.try_clone().unwrap()).write_all(&bytes).unwrap();
+            outcome
         };
         drop(runtime);
         self.device.iter().for_each(|path| File::open(path).unwrap().lock().unwrap());
