@@ -53,7 +53,7 @@ pub use gossip::{JournalScreen, Ticket};
 pub use handover::Handover;
 pub use host::{Fetched, Host, Listed, MemberListing, Network, ReplicaStore, Settlement, Slot};
 pub use journal::{Journal, Limits, MAX_CHANGE_BYTES, MAX_WRITER_BYTES, Page, Saving};
-pub use majority::RETURNS_WITHIN;
+pub use majority::{PauseWatch, RETURNS_WITHIN};
 pub use messages::{
     CallingNode, Effect, Intact, Key, KeyReport, Offer, Pull, Pulled, Push, Pushed, Reports, Taken,
     Write,

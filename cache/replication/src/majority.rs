@@ -82,3 +82,31 @@ impl<'a, H: Host> MajorityWait<'a, H> {
         is_early
     }
 }
+
+/// For a caller to whom a miss means that a value does not exist, as it does to a file system. It
+/// repeats its reads while [`Self::may_have_hidden_values`].
+pub struct PauseWatch<'a, H: Host> {
+    wait: MajorityWait<'a, H>,
+    /// When a member was last lost, if enough are up for every value to have a replica among them.
+    before: Option<Option<Duration>>,
+}
+
+fn steady_since<H: Host>(gossip: &Gossip<H>) -> Option<Option<Duration>> {
+    let peers = gossip.peers();
+    let away = peers.majority.listed.unwrap_or(0).saturating_sub(peers.ring.members.len());
+    (away < peers.ring.replicas).then_some(peers.lost_member_at)
+}
+
+impl<'a, H: Host> PauseWatch<'a, H> {
+    pub(crate) fn begin(gossip: &'a Gossip<H>) -> Self {
+        Self { wait: MajorityWait::for_members(gossip), before: steady_since(gossip) }
+    }
+
+    /// Whether the last reads may have missed a member that will be back at once. If so, it pauses.
+    pub async fn may_have_hidden_values(&mut self) -> bool {
+        let was_steady = self.before.is_some() && self.before == steady_since(self.wait.gossip);
+        let is_worth_a_retry = !was_steady && self.wait.is_worth_a_retry().await;
+        self.before = steady_since(self.wait.gossip);
+        is_worth_a_retry
+    }
+}

@@ -13,7 +13,7 @@ use crate::gossip::{Gossip, JournalScreen, each_at_once};
 use crate::handover::{Handover, Predecessors};
 use crate::host::Host;
 use crate::journal::{Journal, JournalChange};
-use crate::majority::MajorityWait;
+use crate::majority::{MajorityWait, PauseWatch};
 use crate::messages::{
     CallingNode, Effect, Intact, Offer, Pull, Pulled, Push, Pushed, Reports, Taken, Write,
 };
@@ -177,6 +177,10 @@ impl<H: Host> Replicator<H> {
                 return found;
             }
         }
+    }
+
+    pub fn watch_for_pauses(&self) -> PauseWatch<'_, H> {
+        PauseWatch::begin(self.gossip())
     }
 
     /// Returns once this node's own copies in the namespace can be read without a query. From then

@@ -1,6 +1,8 @@
 //! KV values that the disk does not have yet, and the flushes that wait for them.
 
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
@@ -116,4 +118,49 @@ fn kv_files_that_were_closed_renamed_and_changed_stay_so() {
         assert_holds(&file, &bytes);
         assert!(file.metadata().unwrap().mode() & 0o777 == 0o600 && !draft.exists());
     }
+}
+
+#[test]
+fn an_empty_kv_directory_keeps_its_last_mode() {
+    let world = World::new();
+    world.mount("kv://files", &[]);
+    let like_parent = world.mnt.metadata().unwrap().mode() & 0o777;
+    let changes = [(0o700, like_parent), (0o777, like_parent), (like_parent, 0o700)];
+    let path_of = |first: u32| world.mnt.join(first.to_string());
+    for (first, last) in changes {
+        std::fs::DirBuilder::new().mode(first).create(path_of(first)).unwrap();
+        std::fs::set_permissions(path_of(first), PermissionsExt::from_mode(last)).unwrap();
+    }
+    // The second mount has no attributes in the kernel's cache.
+    let mut mounts = 0..;
+    super::on_both(&world, || {
+        let other = format!("other-{}", mounts.next().unwrap());
+        world.run(&["mount", "kv://files", &other]);
+        for (first, last) in changes {
+            let path = world.root.join(&other).join(first.to_string());
+            assert_eq!(path.metadata().unwrap().mode() & 0o777, last);
+        }
+    });
+}
+
+#[test]
+fn a_mount_waits_for_the_only_replica_of_its_files() {
+    let (cluster, options) = (Cluster::on_loopback(3), ["--replicas", "1"]);
+    cluster.start_members(0..3, &options);
+    [0, 2].into_iter().for_each(|node| cluster[node].mount("kv://files", &[]));
+    let names = Vec::from_iter((0..24).map(|number| format!("{number:02}")));
+    names.iter().for_each(|name| write(&cluster[2].mnt.join(name), b"old"));
+    cluster[2].run(&["kv", "flush"]);
+    cluster[1].kill_serving_process();
+    let mnt = &cluster[0].mnt;
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(names_in(mnt), names));
+        for path in names.iter().map(|name| mnt.join(name)) {
+            scope.spawn(move || {
+                let mut file = File::options().append(true).create(true).open(&path).unwrap();
+                file.write_all(b", new").unwrap();
+            });
+        }
+    });
+    names.iter().for_each(|name| assert_holds(&mnt.join(name), b"old, new"));
 }

@@ -156,7 +156,19 @@ impl Lister<'_> {
 }
 
 /// What other members have in the directory. The files among them may be stale.
-pub async fn names_in_pool(pool: &Pool, namespace: &str, directory: &str) -> Vec<String> {
+pub async fn names_in_pool(kv: &ReplicatedKv, namespace: &str, directory: &str) -> Vec<String> {
+    let Some((replicator, pool)) = kv.replicator.get().zip(kv.pool()) else { return Vec::new() };
+    let mut pauses = replicator.watch_for_pauses();
+    loop {
+        let names = names_of_members(pool, namespace, directory).await;
+        replicator.follow_members().await;
+        if !pauses.may_have_hidden_values().await {
+            return names;
+        }
+    }
+}
+
+async fn names_of_members(pool: &Pool, namespace: &str, directory: &str) -> Vec<String> {
     let (ring, scope) = (pool.ring().await, &ListScope::Directory(directory.into()));
     let list = |other| async move {
         let (mut names, mut next) = (Vec::new(), Some(0));

@@ -17,14 +17,22 @@ pub fn is_cut_off(resolutions: &[Resolution]) -> bool {
 }
 
 impl ReplicatedKv {
-    /// Gives a resolution for each key, or none at all on a node that has never had a pool.
+    /// Gives a resolution for each key, or none at all on a node that has never had a pool. It
+    /// waits for a member that has only just gone, or a program could take its file for a new one.
     pub async fn query_versions(
         &self,
         namespace: &str,
         keys: &[&[u8]],
         purpose: QueryPurpose,
     ) -> Vec<Resolution> {
-        self.query(namespace, keys, purpose, false).await
+        let Some(replicator) = self.replicator.get() else { return Vec::new() };
+        let mut pauses = replicator.watch_for_pauses();
+        loop {
+            let resolutions = self.query(namespace, keys, purpose, false).await;
+            if !pauses.may_have_hidden_values().await {
+                return resolutions;
+            }
+        }
     }
 
     pub(super) async fn query(

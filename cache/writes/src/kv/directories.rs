@@ -45,9 +45,14 @@ impl NamespaceFiles {
         Ok(Stat::new(Shape::Directory, 0, attributes, 0))
     }
 
+    pub(super) async fn make_like_parent(&self, path: &str) -> Result<Stat> {
+        let access = self.kv.index().mounted(self.namespace).folders.access_of(path);
+        self.make_directory(path, access).await
+    }
+
     pub(super) async fn remove_directory(&self, path: &str) -> Result<()> {
-        if let Some(pool) = self.replicated.pool() {
-            if !self.list_pool(pool, path).await.is_empty() {
+        if self.replicated.pool().is_some() {
+            if !self.list_pool(path).await.is_empty() {
                 return Err(Errno::NOTEMPTY.into());
             }
             let marker = marker_of(&self.name, path);

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use tierio_folders::folders::join;
 use tierio_folders::spelling::key_of;
 use tierio_index::Now;
-use tierio_pool::Pool;
 use tierio_pool::kv::{DIRECTORIES, QueryPurpose, marker_of, names_in_pool};
 use tierio_types::entry::is_file_name;
 
@@ -58,8 +57,8 @@ impl NamespaceFiles {
     }
 
     /// Lists a directory across the pool, in one page since several nodes may have the same name.
-    pub(super) async fn list_pool(&self, pool: &Pool, directory: &str) -> Listed {
-        let theirs = names_in_pool(pool, &self.name, directory).await;
+    pub(super) async fn list_pool(&self, directory: &str) -> Listed {
+        let theirs = names_in_pool(&self.replicated, &self.name, directory).await;
         let (subdirectories, files): (BTreeSet<_>, BTreeSet<_>) =
             theirs.iter().map(String::as_str).partition(|name| name.ends_with('/'));
         let subdirectories = subdirectories.iter().filter_map(|name| name.strip_suffix('/'));

@@ -33,7 +33,7 @@ impl NamespaceFiles {
         from: Option<ListingPosition>,
     ) -> (Listed, Option<ListingPosition>) {
         match self.replicated.pool() {
-            Some(pool) => (self.list_pool(pool, directory).await, None),
+            Some(_) => (self.list_pool(directory).await, None),
             None => self.list_page(directory, from),
         }
     }

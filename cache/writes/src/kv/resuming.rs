@@ -64,10 +64,10 @@ impl<'a> KvResumption<'a> {
             by_key.insert(entry.id(), KvInode::resume(entry, dentry, stashed.path.as_ref(), stat));
         }
         files.table.lock().resume(&by_key);
-        for (entry, StashedKvDirectory { dentry, access }) in stash.take() {
+        for (entry, StashedKvDirectory { dentry }) in stash.take() {
             let dentry = this.dentry(dentry, true);
             if let Some(path) = dentry.paths.first() {
-                let making = async { files.values.make_directory(text_of(&path)?, access).await };
+                let making = async { files.values.make_like_parent(text_of(&path)?).await };
                 let _may_be_there = making.await;
                 files.table.lock().note_made(dentry, entry);
             }

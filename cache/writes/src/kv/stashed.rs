@@ -6,7 +6,6 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::Stashed;
 use tierio_types::attributes::Attributes;
-use tierio_types::entry::Access;
 use tierio_types::stashed::{StashedAttributes, StashedTime};
 use tierio_types::version::KvVersion;
 
@@ -27,11 +26,11 @@ pub struct StashedKvInode {
     pub attributes: StashedAttributes,
 }
 
-/// A directory that `mkdir` has made. While it is empty, only the node's memory has it.
+/// A directory that `mkdir` has made. While it is empty and has its parent's owner and mode, only
+/// the node's memory has it.
 #[derive(Serialize, Deserialize)]
 pub struct StashedKvDirectory {
     pub dentry: u64,
-    pub access: Access,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -392,7 +392,7 @@ impl Store for KvFiles {
         let stat = self.values.make_directory(text_of(&path)?, access).await?;
         let mut table = self.table.lock();
         let dentry = table.dentry(&path, true);
-        let made = StashedKvDirectory { dentry: dentry.paths.key(&self.stash), access };
+        let made = StashedKvDirectory { dentry: dentry.paths.key(&self.stash) };
         table.note_made(dentry, self.stash.add(&made));
         Ok(table.find(&path, stat))
     }
