@@ -28,6 +28,7 @@ mod pins;
 mod residents;
 mod restoring;
 mod retention;
+mod slot_map;
 mod stashed;
 mod table;
 mod versions;
@@ -186,7 +187,8 @@ impl KeyIndex {
     }
 
     fn bytes_beside_policy(&self) -> usize {
-        let per_key = self.placements.bytes_per_item() + self.versions.bytes_per_key();
+        let for_stash = usize::from(self.placements.has_disk()) * KeysAhead::BYTES_PER_KEY;
+        let per_key = self.placements.bytes_per_item() + self.versions.bytes_per_key() + for_stash;
         self.table.memory_bytes() + self.table.len() * per_key + self.mounts.memory_bytes()
     }
 

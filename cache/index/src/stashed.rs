@@ -11,7 +11,6 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::Lease;
 use tierio_io::shared_lock::{LockName, SharedGuard, SharedLock};
@@ -21,6 +20,7 @@ use tierio_policy::Slot;
 use crate::KeyIndex;
 use crate::handover::SavedKey;
 use crate::losses::LossRecord;
+use crate::slot_map::SlotMap;
 
 /// Bounds the entries while the disk is slow or broken. They take up to twice as much of the stash.
 const MAX_ENTRY_BYTES: usize = 32 << 20;
@@ -55,7 +55,7 @@ pub struct WrittenKeys(u64, Vec<Slot>);
 
 #[derive(Default)]
 pub struct KeysAhead {
-    keys: HashMap<Slot, KeyAhead>,
+    keys: SlotMap<KeyAhead>,
     changed: Vec<Slot>,
     written: Vec<Slot>,
     commits: u64,
@@ -69,20 +69,22 @@ pub struct KeysAhead {
 }
 
 impl KeysAhead {
+    pub(crate) const BYTES_PER_KEY: usize = SlotMap::<KeyAhead>::BYTES_PER_SLOT;
+
     pub fn start_stashing(&mut self, stash: Stash, losses: Arc<StashCell<LossRecord>>) {
         self.stash = Some((stash, losses));
-        Vec::from_iter(self.keys.keys().copied()).into_iter().for_each(|it| self.note_change(it));
+        Vec::from_iter(self.keys.slots()).into_iter().for_each(|it| self.note_change(it));
     }
 
     pub(crate) fn note_change(&mut self, slot: Slot) {
-        if !std::mem::replace(&mut self.keys.entry(slot).or_default().is_changed, true) {
+        if !std::mem::replace(&mut self.keys.get_or_add(slot).is_changed, true) {
             self.changed.push(slot);
         }
     }
 
     /// Call this before the key's value is freed.
     pub(crate) fn forget(&mut self, slot: Slot) {
-        if let Some(KeyAhead { entry: Some((_, bytes)), .. }) = &self.keys.remove(&slot) {
+        if let Some(KeyAhead { entry: Some((_, bytes)), .. }) = &self.keys.remove(slot) {
             self.entries -= 1;
             self.entry_bytes -= bytes;
         }
@@ -90,7 +92,7 @@ impl KeysAhead {
 
     /// Notes that the key has a new record, and `value` too if its bytes have just been written.
     pub fn note_written(&mut self, slot: Slot, value: Option<&Arc<Lease>>) {
-        let key = self.keys.entry(slot).or_default();
+        let key = self.keys.get_or_add(slot);
         key.commit = Some(self.commits);
         key.written = value.cloned().or(key.written.take());
         self.written.push(slot);
@@ -116,20 +118,25 @@ impl Drop for KeysAhead {
 
 impl WrittenKeys {
     /// Call this once the ledger has been written, or has failed.
-    pub fn confirm(self, index: &mut KeyIndex, has_ledger_failed: bool) {
+    pub fn confirm(self, mut index: IndexGuard<'_>, has_ledger_failed: bool) {
         index.ahead.has_ledger_failed = has_ledger_failed;
+        let mut values = Vec::with_capacity(self.1.len());
         for slot in self.1 {
-            let key = index.ahead.keys.get_mut(&slot).filter(|key| key.commit == Some(self.0));
+            let key = index.ahead.keys.get_mut(slot).filter(|key| key.commit == Some(self.0));
             if let Some(key) = key {
-                let _until_no_entry_names_it = (key.commit.take(), key.written.take());
-                update_entry(index, slot);
+                key.commit = None;
+                values.extend(key.written.take());
+                update_entry(&mut index, slot);
             }
         }
+        // No entry names their room now, and puts need not wait while it is given back.
+        drop(index);
+        drop(values);
     }
 }
 
 fn update_entry(index: &mut KeyIndex, slot: Slot) {
-    let Some(key) = index.ahead.keys.get(&slot) else { return };
+    let Some(key) = index.ahead.keys.get(slot) else { return };
     let has_record = index.placements[slot].record().is_some();
     if has_record && key.commit.is_none() && !index.backlog.has_old_label(slot) {
         return index.ahead.forget(slot);
@@ -146,7 +153,7 @@ fn update_entry(index: &mut KeyIndex, slot: Slot) {
     let stashed = StashedKey { namespace, arena, saved };
 
     let KeysAhead { keys, entries, entry_bytes, stash, .. } = &mut index.ahead;
-    let key = keys.get_mut(&slot).expect("it has just been found");
+    let key = keys.get_mut(slot).expect("it has just been found");
     key.is_changed = false;
     match (&mut key.entry, stash) {
         (Some((entry, _)), _) => entry.set(&stashed),

@@ -229,7 +229,7 @@ impl Writer {
 async fn confirm(disk: Arc<Disk>, keys: WrittenKeys) {
     let store = &disk.store;
     let is_written = store.health.require_not_hung().is_ok() && store.ledger.write().await.is_ok();
-    keys.confirm(&mut disk.index(), !is_written);
+    keys.confirm(disk.index(), !is_written);
 }
 
 pub fn no_room() -> io::Error {
