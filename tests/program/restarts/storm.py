@@ -8,6 +8,7 @@ import os
 import select
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 WRITABLE = ["through", "back", "bucket", "kv"]
@@ -52,6 +53,17 @@ def count_under_lock(mount, total):
             take(lock, fcntl.LOCK_UN)
 
 
+def join_a_writer():
+    """On a KV mount, an open that joins another's writing takes the kernel two tries."""
+    for _ in rounds():
+        with open("kv/joined", "wb", buffering=0) as first:
+            first.write(b"x")
+            # A thread that has joined before needs only one.
+            for _ in range(20):
+                with ThreadPoolExecutor(1) as other:
+                    other.submit(lambda: open("kv/joined", "ab").close()).result()
+
+
 def append(mount):
     with open(f"{mount}/log", "ab", buffering=0) as log:
         for last in rounds():
@@ -93,7 +105,7 @@ def replace_while_open(mount):
 
 
 def main():
-    jobs = [(load_cold,), (find,)]
+    jobs = [(load_cold,), (find,), (join_a_writer,)]
     for mount in WRITABLE:
         with open(f"{mount}/counter", "wb", buffering=0) as counter:
             counter.write(b"%012d" % 0)

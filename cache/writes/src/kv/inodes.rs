@@ -18,7 +18,7 @@ use tierio_io::stash::{Stash, StashEntry};
 use tierio_types::error::{Error, Result};
 
 use super::body::FileBody;
-use super::stashed::StashedKvInode;
+use super::stashed::{StashedContention, StashedKvInode};
 use crate::inodes::{InodeId, Inodes, ROOT_INODE, number_at};
 use crate::live_names::{LiveNames, Paths};
 use crate::store::{Found, Intent, Name, Shape, Stat};
@@ -44,6 +44,8 @@ struct Contention {
     at: Instant,
     /// The threads that are trying again to join the name's writers.
     joining: Vec<u32>,
+    /// The kernel tries only once more, and that try may come to the next process.
+    entry: StashEntry,
 }
 
 pub struct KvInode(Mutex<KvInodeState>);
@@ -227,6 +229,12 @@ impl KvInodes {
         });
     }
 
+    pub fn resume_contention(&mut self) {
+        for (entry, StashedContention { path, joining }) in self.stash.take() {
+            self.contended.insert(path.into(), Contention { at: Instant::now(), joining, entry });
+        }
+    }
+
     pub fn note_made(&mut self, directory: Arc<Dentry>, entry: StashEntry) {
         if self.made.len() == self.made.capacity() {
             self.made.retain(|_, (directory, _)| directory.paths.first().is_some());
@@ -283,7 +291,8 @@ impl KvInodes {
         joining.extend(
             Some(intent.thread).filter(|thread| *thread != 0 && intent.writes && !intent.truncates),
         );
-        self.contended.insert(path.into(), Contention { at: Instant::now(), joining });
+        let entry = self.stash.add(&StashedContention::new(path, &joining));
+        self.contended.insert(path.into(), Contention { at: Instant::now(), joining, entry });
         Error::Changed
     }
 
@@ -379,8 +388,10 @@ impl KvInodes {
 
     /// The thread's open has come to an end.
     pub fn note_opened(&mut self, inode: &KvInode, thread: u32) {
-        if let Some(contention) = self.contended.get_mut(&inode.0.lock().path) {
+        let path = &inode.0.lock().path;
+        if let Some(contention) = self.contended.get_mut(path) {
             contention.joining.retain(|other| *other != thread);
+            contention.entry.set(&StashedContention::new(path, &contention.joining));
         }
     }
 }

@@ -64,6 +64,7 @@ impl<'a> KvResumption<'a> {
             by_key.insert(entry.id(), KvInode::resume(entry, dentry, stashed.path.as_ref(), stat));
         }
         files.table.lock().resume(&by_key);
+        files.table.lock().resume_contention();
         for (entry, StashedKvDirectory { dentry }) in stash.take() {
             let dentry = this.dentry(dentry, true);
             if let Some(path) = dentry.paths.first() {

@@ -1,6 +1,7 @@
 //! KV files as the stash has them. An entry refers to a name by the key of its paths.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,19 @@ pub struct StashedKvInode {
 #[derive(Serialize, Deserialize)]
 pub struct StashedKvDirectory {
     pub dentry: u64,
+}
+
+/// A name whose open has been told to try again.
+#[derive(Serialize, Deserialize)]
+pub struct StashedContention {
+    pub path: OsString,
+    pub joining: Vec<u32>,
+}
+
+impl StashedContention {
+    pub fn new(path: &Path, joining: &[u32]) -> Self {
+        Self { path: path.into(), joining: joining.into() }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -81,6 +95,10 @@ impl Stashed for StashedKvInode {
 
 impl Stashed for StashedKvDirectory {
     const KIND: [u8; 8] = *b"kv-mkdir";
+}
+
+impl Stashed for StashedContention {
+    const KIND: [u8; 8] = *b"kv-again";
 }
 
 impl Stashed for StashedBody {
