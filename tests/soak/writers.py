@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import time
 
 from . import content
 from .board import NODES
@@ -158,8 +159,16 @@ class KvFileWriter(Writer):
         versions = self.board.clients[self.peers[owner]].versions[slot]
         outages, closed, floor = versions.outages, versions.closed, versions.floor
         with contextlib.suppress(FileNotFoundError):
+            began, published = time.monotonic(), floor
             data = (self.folder / name).read_bytes()
             if self.is_steady(owner, outages):
                 floor = max(floor, closed)
-            content.check_value(name, data, floor, versions)
+            try:
+                content.check_value(name, data, floor, versions)
+            except AssertionError as error:
+                seconds = time.monotonic() - began
+                error.add_note(
+                    f"{published=}, {closed=}, {versions.begun=}, read in {seconds:.1f} s"
+                )
+                raise
             self.count_check(data)
