@@ -67,6 +67,8 @@ class Board(Structure):
         ("division", Spell),
         # While any node's disk is full, frozen, unplugged or rotting, a flush may fail.
         ("disk_fault", Spell),
+        # While a disk is frozen, a change to KV may fail since it cannot be made to last.
+        ("frozen_disk", Spell),
         ("is_ending", c_bool),
         ("troubles", Troubles * NODES),
         ("model_versions", Versions * MODEL_FILES),

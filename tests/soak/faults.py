@@ -78,8 +78,11 @@ def fill_disk(node, cluster, rng, seconds):
 
 
 def freeze_disk(node, cluster, rng, seconds):
-    with node.disk_lock, node.disk.frozen():
-        cluster.wait(seconds)
+    with node.disk_lock:
+        cluster.board.frozen_disk.begin()
+        with node.disk.frozen():
+            cluster.wait(seconds)
+        cluster.board.frozen_disk.end()
 
 
 def unplug_device(cluster, rng, seconds):

@@ -35,6 +35,7 @@ class KvClient(Client):
             self.board.troubles[node].absence.watch(),
             self.board.division.watch(),
         )
+        was_frozen = self.board.frozen_disk.watch()
         is_flush = 0.3 <= choice < 0.34
         may_tell_of_loss = self.begin_flush(node) if is_flush else lambda: False
         try:
@@ -54,7 +55,7 @@ class KvClient(Client):
             self.excuse(error, was_absent)
         except tierio.DiskError as error:
             # A change fails on a node that cannot reach a majority of the members.
-            self.excuse(error, may_tell_of_loss, lambda: choice < 0.3 and was_divided())
+            self.excuse(error, may_tell_of_loss, *[was_divided, was_frozen] if choice < 0.3 else [])
 
     def write(self, kv, slots):
         puts, deletes = {}, {}

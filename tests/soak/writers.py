@@ -121,6 +121,7 @@ class KvFileWriter(Writer):
 
     def write(self, slot):
         was_divided, outages = self.board.division.watch(), self.outages(self.node)
+        was_frozen = self.board.frozen_disk.watch()
         try:
             versions = self.publish(slot)
             versions.closed, versions.outages = versions.begun, outages
@@ -132,7 +133,7 @@ class KvFileWriter(Writer):
             pass
         except OSError as error:
             # A node that cannot reach a majority of the members refuses changes.
-            if error.errno != errno.EIO or not was_divided():
+            if error.errno != errno.EIO or not (was_divided() or was_frozen()):
                 raise
             self.record.excused_errors += 1
 
