@@ -20,7 +20,8 @@ PAGE_KEYS = 16384
 
 
 def install_library(directory):
-    shutil.copytree(REPOSITORY / "target/ubs-io", directory, symlinks=True, dirs_exist_ok=True)
+    built = REPOSITORY / "target/ubs-io/libubsio_kvc.so"
+    subprocess.run([REPOSITORY / "tools/install-library.sh", built, directory], check=True)
     return directory / "libubsio_kvc.so.1"
 
 
