@@ -43,6 +43,7 @@ use tokio_util::sync::CancellationToken;
 pub use commit::{CONFLICT, Committed, Expected};
 pub use move_tree::Copied;
 use outstanding::OutstandingRequests;
+pub use rename::OwnCopy;
 pub use retry::Retry;
 pub use send::{Sent, Upload};
 pub use slots::{RequestSlot, RequestSlots};

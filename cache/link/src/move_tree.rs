@@ -94,16 +94,8 @@ impl Link {
 
     /// Deletes the old keys, except those that others have written since they were copied.
     pub async fn delete_originals(&self, tree: CopiedTree) -> Result<()> {
-        let store = self.sink()?.object_store().ok_or(Errno::INVAL)?;
         let delete = |Copied { from, old, .. }| async move {
-            let found = Observed::of(old);
-            match self
-                .ask(&from, self.timeout, || store.delete(&from, Condition::Holds(&found)))
-                .await
-            {
-                Err(Error::Changed) => Ok(()),
-                other => other,
-            }
+            self.delete_original(&from, &Observed::of(old)).await
         };
         stream::iter(tree.files)
             .map(Ok)

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use tierio_origin::FileAt;
 use tierio_origin::sink::{Condition, ObjectMetadata, ObjectStore, Observed, WriteSource};
 use tierio_types::attributes::Attributes;
@@ -14,15 +15,40 @@ use super::retry_state::RetryState;
 
 const COPY_PART_BYTES: u64 = 256 << 20;
 
+/// What tells a copy that a bucket has made for us from another machine's file. The source's tag
+/// does not, since a copy may get a new one.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum OwnCopy {
+    Tagged(String),
+    /// A copy onto itself has replaced its source before its tag is known.
+    Labelled {
+        size: u64,
+        attributes: Attributes,
+    },
+}
+
+impl OwnCopy {
+    pub fn is(&self, entry: &Entry) -> bool {
+        match self {
+            Self::Tagged(tag) => entry.version().is_some_and(|version| *version.tag == *tag),
+            Self::Labelled { size, attributes } => {
+                (entry.size, entry.access, entry.modified)
+                    == (*size, Some(attributes.access), Some(attributes.modified))
+            }
+        }
+    }
+}
+
 impl Link {
     /// Renames `from`, whose cached entry is `entry`. A bucket fails with `Changed` if it holds
-    /// another version.
+    /// another version, and tells `on_copy` of its copy while it still has the original.
     pub async fn rename(
         &self,
         from: &Path,
         entry: &Entry,
         to: &Path,
         replace: bool,
+        on_copy: impl FnOnce(OwnCopy),
     ) -> Result<Entry> {
         self.check_name(to)?;
         let sink = self.sink()?;
@@ -50,17 +76,37 @@ impl Link {
         // An object's id covers its size, so this also proves that the copy is whole.
         let target =
             target.filter(|target| target.entry.kind == copy.kind).ok_or(Error::Changed)?;
-        // A newer file under the old name is somebody else's, and stays.
+        on_copy(OwnCopy::Tagged(target.tag().ok_or(Error::Changed)?.into()));
         if let Some(source) = &source {
-            match self
-                .ask(from, self.timeout, || store.delete(from, Condition::Holds(source)))
-                .await
-            {
-                Ok(()) | Err(Error::Changed) => {}
-                Err(error) => return Err(error),
-            }
+            self.delete_original(from, source).await?;
         }
         Ok(target.entry)
+    }
+
+    /// Completes a bucket's rename of the version `tag`, if that has got as far as `copy`.
+    pub async fn finish_rename(
+        &self,
+        from: &Path,
+        tag: &str,
+        to: &Path,
+        copy: &OwnCopy,
+    ) -> Result<()> {
+        match tokio::try_join!(self.look(from), self.look(to))? {
+            (Some(source), Some(target)) if source.tag() == Some(tag) && copy.is(&target.entry) => {
+                self.delete_original(from, &source).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A newer file under the old name is somebody else's, and stays.
+    pub(super) async fn delete_original(&self, path: &Path, original: &Observed) -> Result<()> {
+        let store = self.sink()?.object_store().ok_or(Errno::INVAL)?;
+        match self.ask(path, self.timeout, || store.delete(path, Condition::Holds(original))).await
+        {
+            Err(Error::Changed) => Ok(()),
+            other => other,
+        }
     }
 
     /// Changes an object's attributes, which a bucket can do only by copying it onto itself.
@@ -75,12 +121,23 @@ impl Link {
         let (store, version) =
             self.sink()?.object_store().zip(entry.version()).ok_or(Errno::INVAL)?;
         let file = FileAt { path, version, size: entry.size };
-        let found = self.still_there(file).await?.ok_or(Error::Changed)?;
-        if is_ours && found.entry.access.is_none() {
-            return Err(Error::refused(Errno::XDEV, "the server keeps no metadata"));
+        let copying = async {
+            let found = self.still_there(file).await?.ok_or(Error::Changed)?;
+            if is_ours && found.entry.access.is_none() {
+                return Err(Error::refused(Errno::XDEV, "the server keeps no metadata"));
+            }
+            let labels = ObjectMetadata { attributes: Some(attributes), ..found.labels };
+            self.copy(store, file, path, Condition::Any, Some(&labels)).await
+        };
+        match copying.await {
+            // An earlier attempt whose answer was lost may have succeeded.
+            Err(Error::Changed) => {
+                let own = OwnCopy::Labelled { size: entry.size, attributes };
+                let found = self.look(path).await?.map(|found| found.entry);
+                found.filter(|entry| own.is(entry)).ok_or(Error::Changed)
+            }
+            other => other,
         }
-        let labels = ObjectMetadata { attributes: Some(attributes), ..found.labels };
-        self.copy(store, file, path, Condition::Any, Some(&labels)).await
     }
 
     pub(super) async fn look(&self, path: &Path) -> Result<Option<Observed>> {

@@ -241,9 +241,10 @@ impl Copies {
     pub async fn follow_if_same(&self, inode: &Inode, path: &Path) {
         let link = &self.view.link;
         let Ok(Some(new)) = link.stat(path).await else { return };
-        let known = inode.state.lock().remote.tag().map(String::from);
+        let known = inode.state.lock().remote.clone();
         let is_same = match new.version() {
-            Some(new) => known.is_some_and(|known| link.same_content(&known, &new.tag)),
+            Some(_) if known.own_copy.as_ref().is_some_and(|copy| copy.is(&new)) => true,
+            Some(new) => known.tag().is_some_and(|known| link.same_content(known, &new.tag)),
             None => inode.shape == (&new.kind).into(),
         };
         if is_same {

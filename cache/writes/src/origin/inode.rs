@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tierio_files::Reader;
 use tierio_io::stash::StashEntry;
-use tierio_link::Expected;
+use tierio_link::{Expected, OwnCopy};
 use tierio_staging::WorkingCopy;
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Entry};
@@ -62,6 +62,8 @@ pub struct AtOrigin {
     pub expected: Expected,
     /// The expected file is an earlier version of this very file, whose other names must follow.
     pub is_same_file: bool,
+    /// The copy by which a bucket is renaming or relabelling the file, until it has been followed.
+    pub own_copy: Option<OwnCopy>,
     /// The file's device and inode number at the origin, if it has hard links.
     pub linked_as: Option<(u64, u64)>,
     /// What the mount last took from the origin or gave it. An upload changes only what differs
@@ -182,6 +184,12 @@ impl Inode {
         self.shape == Shape::Directory
     }
 
+    pub fn expect_copy(&self, copy: OwnCopy) {
+        let mut state = self.state.lock();
+        state.remote.own_copy = Some(copy);
+        state.stash(&self.shape);
+    }
+
     pub fn has_hard_links(&self) -> bool {
         !self.is_directory() && self.state.lock().links > 1
     }
@@ -232,7 +240,7 @@ impl AtOrigin {
     pub fn follow(&mut self, entry: Entry) {
         self.expected.tag = entry.version().map(|version| version.tag.clone());
         self.linked_as = link_identity(&entry);
-        (self.entry, self.is_same_file) = (Some(entry), true);
+        (self.entry, self.is_same_file, self.own_copy) = (Some(entry), true, None);
     }
 
     pub fn tag(&self) -> Option<&str> {

@@ -2,12 +2,14 @@
 //! along.
 
 use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
 use rustix::io::Errno;
-use tierio_types::attributes::Change;
+use tierio_link::OwnCopy;
+use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::Entry;
 use tierio_types::error::{Error, Result};
 use tierio_types::xattrs::{ACCESS_ACL, CAPABILITIES, Xattrs};
@@ -77,7 +79,7 @@ impl OriginFiles {
         &self,
         inode: &Arc<Inode>,
         change: impl Fn(&mut InodeState),
-    ) -> Result<Option<(PathGuard<'_>, std::path::PathBuf)>> {
+    ) -> Result<Option<(PathGuard<'_>, PathBuf)>> {
         loop {
             let locked = self
                 .paths
@@ -140,7 +142,7 @@ impl OriginFiles {
         let locked = self.change_unless_at_origin(inode, |state| state.apply(change)).await?;
         let Some((_turn, path)) = locked else { return Ok(()) };
         if link.is_file_system() {
-            let changing = async |place: &std::path::Path| link.change(place, change).await;
+            let changing = async |place: &Path| link.change(place, change).await;
             return self
                 .change_at_origin(inode, &path, changing, |state| state.apply(change))
                 .await;
@@ -154,21 +156,35 @@ impl OriginFiles {
             let has_key = is_kept && !path.as_os_str().is_empty();
             return if has_key { self.mark_directory(&path, inode).await } else { Ok(()) };
         }
-        let remote = inode.state.lock().remote.clone();
-        if let Some(old) = remote.entry.filter(|_| is_kept) {
-            let (_at_origin, [place]) = self.lock_at_origin([&path]).await?;
-            match link.relabel(&place, &old, attributes, remote.uploaded_at.is_some()).await {
-                Ok(new) => {
-                    self.applier().copies.follow_inode(inode, &place, new.clone()).await;
-                    self.applier().note_entry(&place, Some(new)).await;
-                    inode.state.lock().remote.access = Some(attributes.access);
-                }
-                // The origin cannot relabel the object, so only this mount remembers the change.
-                Err(Error::Refused { errno: Errno::XDEV, .. }) => {}
-                Err(error) => return Err(error),
-            }
+        if is_kept {
+            self.relabel(inode, &path, attributes).await?;
         }
         inode.state.lock().attributes = attributes;
+        Ok(())
+    }
+
+    async fn relabel(&self, inode: &Inode, path: &Path, attributes: Attributes) -> Result<()> {
+        let applier = self.applier();
+        let (_at_origin, [place]) = self.lock_at_origin([path]).await?;
+        // The bucket may have made an earlier copy after a crash, or without saying so.
+        if inode.state.lock().remote.own_copy.is_some() {
+            applier.copies.follow_if_same(inode, &place).await;
+        }
+        let remote = inode.state.lock().remote.clone();
+        let Some(old) = remote.entry else { return Ok(()) };
+        inode.expect_copy(OwnCopy::Labelled { size: old.size, attributes });
+        match self.view.link.relabel(&place, &old, attributes, remote.uploaded_at.is_some()).await {
+            Ok(new) => {
+                applier.copies.follow_inode(inode, &place, new.clone()).await;
+                applier.note_entry(&place, Some(new)).await;
+                inode.state.lock().remote.access = Some(attributes.access);
+            }
+            // The origin cannot relabel the object, so only this mount remembers the change.
+            Err(Error::Refused { errno: Errno::XDEV, .. }) => {
+                inode.state.lock().remote.own_copy = None;
+            }
+            Err(error) => return Err(error),
+        }
         Ok(())
     }
 
@@ -193,8 +209,7 @@ impl OriginFiles {
         let Some((_turn, path)) = self.change_unless_at_origin(inode, set).await? else {
             return Ok(());
         };
-        let changing =
-            async |place: &std::path::Path| self.view.link.set_xattr(place, name, value).await;
+        let changing = async |place: &Path| self.view.link.set_xattr(place, name, value).await;
         self.change_at_origin(inode, &path, changing, set).await
     }
 
@@ -202,8 +217,8 @@ impl OriginFiles {
     async fn change_at_origin(
         &self,
         inode: &Inode,
-        path: &std::path::Path,
-        change: impl AsyncFnOnce(&std::path::Path) -> Result<Entry>,
+        path: &Path,
+        change: impl AsyncFnOnce(&Path) -> Result<Entry>,
         apply: impl FnOnce(&mut InodeState),
     ) -> Result<()> {
         let (_at_origin, [place]) = self.lock_at_origin([path]).await?;

@@ -161,12 +161,17 @@ impl Mover<'_> {
         let is_taken = self.is_taken(to, &old, inode, replaced).await?;
         let aside = is_taken.then(|| link.aside_path(to, CONFLICT, fastrand::u64(..)));
         let place = aside.as_deref().unwrap_or(to);
-        let new = match link.rename(from, &old, place, may_replace).await {
+        // A change of name sets the ctime, which may be the only sign of someone else's rewrite.
+        let is_known = applier.tree.lock().is_as_known(inode, &old);
+        let on_copy = |copy| {
+            if is_known {
+                inode.expect_copy(copy);
+            }
+        };
+        let new = match link.rename(from, &old, place, may_replace, on_copy).await {
             Ok(new) => new,
             Err(error) => return self.unless_final(from, error).await.map(|()| Vec::new()),
         };
-        // A change of name sets the ctime, which may be the only sign of someone else's rewrite.
-        let is_known = applier.tree.lock().is_as_known(inode, &old);
         if is_known && !inode.is_directory() {
             applier.copies.follow_inode(inode, place, new.clone()).await;
         }

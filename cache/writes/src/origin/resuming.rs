@@ -60,6 +60,9 @@ impl<'a> OriginResumption<'a> {
         for (_, under_way) in &moves {
             let find = |key| stashed.iter().map(|(_, inode)| inode).find(|it| it.key == key);
             let subject = find(under_way.subject);
+            if let Some((to, subject)) = under_way.to.as_ref().zip(subject) {
+                this.finish_rename(subject, under_way.from.as_ref(), to.as_ref()).await;
+            }
             let is_only_on_mount = subject.is_some_and(StashedOriginInode::is_only_on_mount);
             let has_happened = this.is_gone(under_way.from.as_ref(), is_only_on_mount).await;
             this.names.settle(under_way, has_happened == Some(true));
@@ -112,6 +115,16 @@ impl<'a> OriginResumption<'a> {
             }
         }
         resumed
+    }
+
+    /// Deletes the original of a file that a bucket has copied. The last process's request may
+    /// still be on its way, and would otherwise change the outcome after it has been settled.
+    async fn finish_rename(&self, subject: &StashedOriginInode, from: &Path, to: &Path) {
+        let is_queued = self.files.tree.lock().queue.would_hold_up(&[from, to]);
+        if let Some((tag, copy)) = subject.tag().zip(subject.own_copy()).filter(|_| !is_queued) {
+            let finishing = self.files.view.link.finish_rename(from, tag, to, copy);
+            let _ = tokio::time::timeout(ANSWER_WITHIN, finishing).await;
+        }
     }
 
     /// Whether neither the journal nor the origin has anything at `path`, if the origin answers.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::{Stash, StashEntry, Stashed};
-use tierio_link::Expected;
+use tierio_link::{Expected, OwnCopy};
 use tierio_types::entry::Access;
 use tierio_types::stashed::{StashedAttributes, StashedEntry};
 use tierio_types::xattrs::Xattrs;
@@ -53,6 +53,7 @@ struct StashedRemote {
     entry: Option<StashedEntry>,
     expected: Expected,
     is_same_file: bool,
+    own_copy: Option<OwnCopy>,
     linked_as: Option<(u64, u64)>,
     access: Option<Access>,
     xattrs: Option<Arc<Xattrs>>,
@@ -101,6 +102,7 @@ impl InodeState {
                 entry: remote.entry.as_ref().map(Into::into),
                 expected: remote.expected.clone(),
                 is_same_file: remote.is_same_file,
+                own_copy: remote.own_copy.clone(),
                 linked_as: remote.linked_as,
                 access: remote.access,
                 xattrs: remote.xattrs.clone(),
@@ -153,6 +155,10 @@ impl StashedOriginInode {
         &self.remote.expected
     }
 
+    pub fn own_copy(&self) -> Option<&OwnCopy> {
+        self.remote.own_copy.as_ref()
+    }
+
     pub fn size_at_origin(&self) -> Option<u64> {
         self.remote.entry.as_ref().map(|entry| entry.size)
     }
@@ -164,8 +170,15 @@ impl StashedOriginInode {
     /// Restores all but the bytes and the paths. For an inode from the journal, that knows best what
     /// the origin has before the inode's first queued change.
     pub fn restore(self, entry: StashEntry, state: &mut InodeState) {
-        let StashedRemote { entry: at_origin, expected, is_same_file, linked_as, access, xattrs } =
-            self.remote;
+        let StashedRemote {
+            entry: at_origin,
+            expected,
+            is_same_file,
+            own_copy,
+            linked_as,
+            access,
+            xattrs,
+        } = self.remote;
         let journaled = std::mem::take(&mut state.remote);
         let at_origin = at_origin.map(Into::into);
         let uploaded_at = None;
@@ -173,6 +186,7 @@ impl StashedOriginInode {
             entry: at_origin,
             expected,
             is_same_file,
+            own_copy,
             linked_as,
             access,
             xattrs,
