@@ -1,6 +1,7 @@
 """What the soak and its clients share: who has written what, and which faults are in force."""
 
 import ctypes
+from contextlib import contextmanager
 from ctypes import Structure, c_bool, c_double, c_int64
 
 NODES = 3
@@ -20,6 +21,13 @@ class Spell(Structure):
 
     def end(self):
         self.count += self.count % 2
+
+    @contextmanager
+    def in_force(self):
+        """A failure leaves it in force, so that the clients do not bury that under their own."""
+        self.begin()
+        yield
+        self.end()
 
     def watch(self):
         """Gives a call that tells whether the fault has been in force at any time since now."""

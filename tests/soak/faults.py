@@ -65,8 +65,7 @@ def fill_disk(node, cluster, rng, seconds):
     def refusals():
         return sum(client.record.excused_errors for client in writers)
 
-    with node.disk_lock:
-        trouble.begin()
+    with node.disk_lock, trouble.in_force():
         has_failed, before = rises(node, "errors"), refusals()
         with node.disk.full() as fill:
             fill()
@@ -74,15 +73,11 @@ def fill_disk(node, cluster, rng, seconds):
             cluster.until(
                 f"{node} finds its disk full", lambda: fill() or has_failed() or refusals() > before
             )
-        trouble.end()
 
 
 def freeze_disk(node, cluster, rng, seconds):
-    with node.disk_lock:
-        cluster.board.frozen_disk.begin()
-        with node.disk.frozen():
-            cluster.wait(seconds)
-        cluster.board.frozen_disk.end()
+    with node.disk_lock, cluster.board.frozen_disk.in_force(), node.disk.frozen():
+        cluster.wait(seconds)
 
 
 def unplug_device(cluster, rng, seconds):
@@ -165,33 +160,28 @@ def fail_disk(cluster, rng, seconds):
     """All I/O fails, and then the machine is reset."""
     node = cluster.nodes[MORTAL]
     troubles = cluster.board.troubles[node.number]
-    with node.disk_lock:
+    with node.disk_lock, troubles.unwritable_disk.in_force(), troubles.dead_disk.in_force():
         has_failed = rises(node, "errors")
-        troubles.unwritable_disk.begin()
-        troubles.dead_disk.begin()
         node.disk.fail()
         cluster.wait(seconds)
         cluster.until(f"{node} finds its disk dead", has_failed)
         troubles.absence.begin()
         node.kill()
         node.disk.recover()
-        troubles.unwritable_disk.end()
-        troubles.dead_disk.end()
     restart(node, cluster, rng)
 
 
 def divide(node, cluster, seconds, part, join):
     other = cluster.nodes[node.number - 1]
-    cluster.board.division.begin()
-    part()
-    cluster.wait(seconds)
-    cluster.until(
-        f"{other} misses {node}",
-        lambda: not all(member["up"] for member in other.stats()["pool"]["members"]),
-    )
-    join()
-    cluster.await_all_up()
-    cluster.board.division.end()
+    with cluster.board.division.in_force():
+        part()
+        cluster.wait(seconds)
+        cluster.until(
+            f"{other} misses {node}",
+            lambda: not all(member["up"] for member in other.stats()["pool"]["members"]),
+        )
+        join()
+        cluster.await_all_up()
     cluster.await_whole_pool()
 
 

@@ -24,9 +24,8 @@ def plan(cluster, rng, is_early):
 
     def of_disk(name, fault):
         def strike(cluster, rng, seconds):
-            cluster.board.disk_fault.begin()
-            fault(cluster, rng, seconds)
-            cluster.board.disk_fault.end()
+            with cluster.board.disk_fault.in_force():
+                fault(cluster, rng, seconds)
 
         return name, strike
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from . import content
 from .board import NODES
@@ -125,8 +126,9 @@ class KvFileWriter(Writer):
         try:
             versions = self.publish(slot)
             versions.closed, versions.outages = versions.begun, outages
-            # A lookup waits until the file is published.
-            (self.folder / self.name_of(self.node, slot)).exists()
+            # A lookup waits until the file is published, except in the thread that wrote it.
+            with ThreadPoolExecutor(1) as other:
+                other.submit((self.folder / self.name_of(self.node, slot)).exists).result()
             if self.is_steady(self.node, outages):
                 versions.floor = versions.begun
         except FileNotFoundError:
