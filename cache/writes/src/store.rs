@@ -266,6 +266,9 @@ pub trait Store: Send + Sync {
         Err(Errno::NOSYS.into())
     }
 
+    /// The kernel has been sent a change's error, which a successor need therefore not repeat.
+    fn note_error_sent(&self) {}
+
     /// Deals with the writers that are left when a mount ends. No write is taken after this.
     async fn stop_writers(&self);
 }

@@ -140,6 +140,13 @@ impl WritableState {
         work: impl Future<Output = tierio_types::error::Result<T>>,
         answer: impl FnOnce(Result<T, Errno>),
     ) {
+        let answer = |outcome: Result<T, Errno>| {
+            let is_error = outcome.is_err();
+            answer(outcome);
+            if is_error {
+                self.store.note_error_sent();
+            }
+        };
         self.callers.to_the_end(caller, work, |error| self.failed(inode, error), answer).await;
     }
 }

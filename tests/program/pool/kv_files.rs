@@ -174,3 +174,25 @@ fn a_file_whose_device_has_just_gone_comes_from_its_replica() {
     device.unplug();
     assert_holds(&cluster[0].mnt.join("file"), b"bytes");
 }
+
+#[test]
+fn a_rename_leaves_the_report_of_a_loss_to_the_next_sync() {
+    let cluster = Cluster::on_loopback(2);
+    cluster[0].start(&["--listen", &cluster[0].url()]);
+    let user = cluster.start_user(1, 0..1, &[]);
+    user.mount("kv://model", &[]);
+    let is_told = |round: u8| {
+        write(&user.mnt.join("lost"), &[round]);
+        user.kv().get("lost").unwrap();
+        cluster[0].restart();
+        user.await_members(1);
+        write(&user.mnt.join("old"), &[round]);
+        user.kv().get("old").unwrap();
+        fs::rename(user.mnt.join("old"), user.mnt.join("new")).unwrap();
+        File::open(&user.mnt).unwrap().sync_all().is_err()
+    };
+    // The node's own flush, every few seconds, may get there first.
+    assert!((0..3).any(is_told));
+    user.crash();
+    File::open(&user.mnt).unwrap().sync_all().unwrap();
+}

@@ -60,13 +60,25 @@ impl Flushes {
 
     /// A later tenant of the same name has lost nothing.
     pub fn forget_tenant(&self, name: &str) {
-        self.untold.change(|untold| untold.waiting.remove(&Some(name.into())));
+        let party = Some(name.into());
+        self.untold.change(|it| [it.waiting.remove(&party), it.being_told.remove(&party)]);
     }
 }
 
 impl ReplicatedKv {
     /// Flushes this node and the members that it has written to, for a tenant or for the owner.
     pub async fn flush_for(self: &Arc<Self>, party: Option<String>) -> Result<(), Refusal> {
+        let outcome = self.flush_to_its_end().await;
+        // This is done only for a caller who is still there to be told.
+        outcome.and(self.flushes.begin_telling(party).map_or(Ok(()), Err))
+    }
+
+    /// As [`Self::flush_for`], but leaves it to the next flush to report what has gone wrong.
+    pub async fn flush_without_telling(self: &Arc<Self>) {
+        let _kept_for_all_parties = self.flush_to_its_end().await;
+    }
+
+    async fn flush_to_its_end(self: &Arc<Self>) -> Result<(), Refusal> {
         let this = self.clone();
         let flushing = to_its_end(async move {
             let underway = this.flushes.underway.read().await;
@@ -78,9 +90,7 @@ impl ReplicatedKv {
             }
             outcome
         });
-        let outcome = flushing.await;
-        // This is done only for a caller who is still there to be told.
-        outcome.and(self.flushes.begin_telling(party).map_or(Ok(()), Err))
+        flushing.await
     }
 
     /// Keeps a failure for all parties as soon as it is known, since the process may end before the
@@ -132,5 +142,10 @@ mod tests {
         assert!(second.begin_telling(None).is_some());
         second.note_told(&None);
         assert!(next_process().begin_telling(None).is_none());
+
+        let (last, party) = (next_process(), Some("team".to_owned()));
+        last.untold.change(|it| it.being_told.insert(party.clone(), Refusal::Disk("lost".into())));
+        last.forget_tenant("team");
+        assert!(next_process().begin_telling(party).is_none());
     }
 }

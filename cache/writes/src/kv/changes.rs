@@ -131,8 +131,7 @@ impl NamespaceFiles {
     }
 
     pub(super) async fn flush(&self) -> Result<()> {
-        let outcome = self.replicated.flush_for(None).await;
-        outcome.inspect_err(|_| self.replicated.flushes.note_told(&None)).map_err(disk_error)
+        self.replicated.flush_for(None).await.map_err(disk_error)
     }
 
     /// Makes sure that the values replaced since `mark` never come back.
@@ -200,7 +199,7 @@ impl NamespaceFiles {
         let shared = self.share(change).await;
         if deletion.is_some() {
             // The old name's replicas may have the only copies that are on a disk.
-            let _ = self.flush().await;
+            self.replicated.flush_without_telling().await;
         }
         shared.and(self.share(deletion).await)?;
         self.make_last(mark).await

@@ -475,6 +475,10 @@ impl Store for KvFiles {
         self.values.flush().await
     }
 
+    fn note_error_sent(&self) {
+        self.values.replicated.flushes.note_told(&None);
+    }
+
     /// Files that have been closed are published first, since their release is on its way.
     async fn stop_writers(&self) {
         self.values.await_closings(Path::new(""), Reach::Tree).await;

@@ -16,6 +16,10 @@ impl<T: Stashed + Default> StashCell<T> {
         Self(Mutex::new((value, ManuallyDrop::new(entry))))
     }
 
+    pub fn read<R>(&self, look: impl FnOnce(&T) -> R) -> R {
+        look(&self.0.lock().0)
+    }
+
     /// The stash has the changed value by the time this returns.
     pub fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
         let (value, entry) = &mut *self.0.lock();
