@@ -14,8 +14,8 @@ pub struct LossRecord {
     pub untold: Option<String>,
     /// The devices that have been written to and not seen to leave. One may go with a crash.
     pub written_devices: BTreeSet<DeviceId>,
-    /// Neither the disk nor the stash has some change, so a crash now would lose it.
-    pub has_unstashed_changes: bool,
+    /// Keys have left the stash although the ledger lacks them, so a crash now would lose them.
+    pub has_ledger_failed: bool,
     /// How many processes in a row have begun to restore the stashed keys and not taken over.
     pub restorations: u32,
 }

@@ -106,7 +106,7 @@ impl KeyIndex {
         let (bytes, heap) = (self.unwritten_bytes_at(home), self.heap_at(home));
         self.disk_is_larger_than(home)
             && bytes > 0
-            && bytes + more_bytes > heap.limit_bytes() / 4 * 3
+            && (bytes + more_bytes > heap.limit_bytes() / 4 * 3 || self.ahead.is_full())
     }
 
     pub fn home_of(&self, namespace: &str) -> AccountId {

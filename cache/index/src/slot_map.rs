@@ -20,10 +20,6 @@ impl<T: Default> SlotMap<T> {
         self.positions.get(slot as usize).filter(|&&at| at != NONE).map(|&at| at as usize)
     }
 
-    pub fn len(&self) -> usize {
-        self.values.len()
-    }
-
     pub fn slots(&self) -> impl Iterator<Item = Slot> {
         (0..).zip(&self.positions).filter(|&(_, &at)| at != NONE).map(|(slot, _)| slot)
     }

@@ -8,22 +8,20 @@
 //! They are removed at once, since an entry must not name room that has been freed, nor bring back
 //! a key that has gone.
 
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::arena::Lease;
-use tierio_io::shared_lock::{LockName, SharedGuard, SharedLock};
 use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
 use tierio_policy::Slot;
 
-use crate::KeyIndex;
 use crate::handover::SavedKey;
 use crate::losses::LossRecord;
 use crate::slot_map::SlotMap;
+use crate::{IndexGuard, KeyIndex};
 
-/// Bounds the entries while the disk is slow or broken. They take up to twice as much of the stash.
-const MAX_ENTRY_BYTES: usize = 32 << 20;
+/// Puts wait for the disk at this many bytes of entries, which take up to twice as much of the stash.
+const FULL_AT_BYTES: usize = 32 << 20;
 /// What an entry takes besides its key and the name of its namespace.
 const ENTRY_BYTES: usize = 128;
 
@@ -59,11 +57,8 @@ pub struct KeysAhead {
     changed: Vec<Slot>,
     written: Vec<Slot>,
     commits: u64,
-    entries: usize,
     entry_bytes: usize,
     has_ledger_failed: bool,
-    /// What [`LossRecord::has_unstashed_changes`] says.
-    has_unstashed_changes: Option<bool>,
     /// No entry is made until the process has taken over.
     stash: Option<(Stash, Arc<StashCell<LossRecord>>)>,
 }
@@ -72,6 +67,7 @@ impl KeysAhead {
     pub(crate) const BYTES_PER_KEY: usize = SlotMap::<KeyAhead>::BYTES_PER_SLOT;
 
     pub fn start_stashing(&mut self, stash: Stash, losses: Arc<StashCell<LossRecord>>) {
+        losses.change(|losses| losses.has_ledger_failed = self.has_ledger_failed);
         self.stash = Some((stash, losses));
         Vec::from_iter(self.keys.slots()).into_iter().for_each(|it| self.note_change(it));
     }
@@ -85,7 +81,6 @@ impl KeysAhead {
     /// Call this before the key's value is freed.
     pub(crate) fn forget(&mut self, slot: Slot) {
         if let Some(KeyAhead { entry: Some((_, bytes)), .. }) = &self.keys.remove(slot) {
-            self.entries -= 1;
             self.entry_bytes -= bytes;
         }
     }
@@ -98,9 +93,16 @@ impl KeysAhead {
         self.written.push(slot);
     }
 
-    /// Call this once the ledger has been synced.
-    pub fn note_sync(&mut self) {
-        self.has_ledger_failed = false;
+    pub(crate) fn is_full(&self) -> bool {
+        self.entry_bytes >= FULL_AT_BYTES
+    }
+
+    /// Notes how the last write or sync of the ledger has ended.
+    pub fn note_ledger(&mut self, has_failed: bool) {
+        let is_news = std::mem::replace(&mut self.has_ledger_failed, has_failed) != has_failed;
+        if let Some((_, losses)) = self.stash.as_ref().filter(|_| is_news) {
+            losses.change(|losses| losses.has_ledger_failed = has_failed);
+        }
     }
 
     pub fn end_commit(&mut self) -> WrittenKeys {
@@ -119,7 +121,7 @@ impl Drop for KeysAhead {
 impl WrittenKeys {
     /// Call this once the ledger has been written, or has failed.
     pub fn confirm(self, mut index: IndexGuard<'_>, has_ledger_failed: bool) {
-        index.ahead.has_ledger_failed = has_ledger_failed;
+        index.ahead.note_ledger(has_ledger_failed);
         let mut values = Vec::with_capacity(self.1.len());
         for slot in self.1 {
             let key = index.ahead.keys.get_mut(slot).filter(|key| key.commit == Some(self.0));
@@ -133,6 +135,12 @@ impl WrittenKeys {
         drop(index);
         drop(values);
     }
+}
+
+pub(crate) fn stash_changes(index: &mut KeyIndex) {
+    let mut changed = std::mem::take(&mut index.ahead.changed);
+    changed.drain(..).for_each(|slot| update_entry(index, slot));
+    index.ahead.changed = changed;
 }
 
 fn update_entry(index: &mut KeyIndex, slot: Slot) {
@@ -152,59 +160,15 @@ fn update_entry(index: &mut KeyIndex, slot: Slot) {
     let (namespace, arena) = (namespace.clone(), heap.arena().id());
     let stashed = StashedKey { namespace, arena, saved };
 
-    let KeysAhead { keys, entries, entry_bytes, stash, .. } = &mut index.ahead;
+    let KeysAhead { keys, entry_bytes, stash, .. } = &mut index.ahead;
     let key = keys.get_mut(slot).expect("it has just been found");
     key.is_changed = false;
     match (&mut key.entry, stash) {
         (Some((entry, _)), _) => entry.set(&stashed),
-        (None, Some((stash, _))) if *entry_bytes + bytes <= MAX_ENTRY_BYTES => {
+        (None, Some((stash, _))) => {
             key.entry = Some((stash.add(&stashed), bytes));
-            *entries += 1;
             *entry_bytes += bytes;
         }
-        (None, _) => {}
-    }
-}
-
-/// The index behind its lock.
-pub struct SharedIndex(SharedLock<KeyIndex>);
-
-/// Brings the stash up to date as it is dropped, and so before any change is answered.
-pub struct IndexGuard<'a>(SharedGuard<'a, KeyIndex>);
-
-impl SharedIndex {
-    pub fn new(index: KeyIndex) -> Arc<Self> {
-        Arc::new(Self(SharedLock::new(LockName::Keys, index)))
-    }
-
-    pub fn lock(&self) -> IndexGuard<'_> {
-        IndexGuard(self.0.lock())
-    }
-}
-
-impl Deref for IndexGuard<'_> {
-    type Target = KeyIndex;
-
-    fn deref(&self) -> &KeyIndex {
-        &self.0
-    }
-}
-
-impl DerefMut for IndexGuard<'_> {
-    fn deref_mut(&mut self) -> &mut KeyIndex {
-        &mut self.0
-    }
-}
-
-impl Drop for IndexGuard<'_> {
-    fn drop(&mut self) {
-        std::mem::take(&mut self.ahead.changed).into_iter().for_each(|it| update_entry(self, it));
-        let ahead = &mut self.ahead;
-        let has_some = ahead.has_ledger_failed || ahead.entries < ahead.keys.len();
-        if let Some((_, losses)) = &ahead.stash
-            && ahead.has_unstashed_changes.replace(has_some) != Some(has_some)
-        {
-            losses.change(|losses| losses.has_unstashed_changes = has_some);
-        }
+        (None, None) => {}
     }
 }

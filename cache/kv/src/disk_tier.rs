@@ -109,7 +109,7 @@ impl DiskTier {
 
     /// How often the node has lost values that were nowhere else on it.
     pub fn losses(&self) -> u64 {
-        self.setup.losses.change(|losses| losses.count)
+        self.setup.losses.read(|losses| losses.count)
     }
 
     /// A loss is told once.

@@ -1,9 +1,10 @@
 //! One node's KV: values under keys, in memory and on the disk, within the node's budgets.
 //!
-//! A put copies a value into the arena and enters its key in the [index](tierio_index). From there a writer
-//! takes it to the log on the disk, and after that memory may drop it. A get lends the client the
-//! value in the arena, once it has been read back if need be. The larger of the two tiers holds
-//! every key, and a [policy](tierio_policy) that learns from reuse says which key goes when that is full.
+//! A put copies a value into the arena and enters its key in the [index](tierio_index). From there
+//! a writer takes it to the log on the disk, and after that memory may drop it. A get lends the
+//! client the value in the arena, once it has been read back if need be. The larger of the two
+//! tiers holds every key, and a [policy](tierio_policy) that learns from reuse says which key goes
+//! when that is full.
 //!
 //! A value is whole or absent, and one that was replaced or deleted never comes back. The first
 //! holds because every read from the disk is checked. The second holds because a change is answered

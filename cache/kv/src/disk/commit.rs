@@ -74,10 +74,14 @@ impl WrittenCommit {
             .for_each(|&segment| index.placements_mut().segments_mut().release(segment));
         disk.underway.send_modify(|count| *count -= 1);
         // The keys of a device that has been set aside may have been taken out already.
-        for device in self.devices().into_iter().filter(|&device| device != DIRECTORY) {
+        let devices = self.devices();
+        for &device in devices.iter().filter(|&&device| device != DIRECTORY) {
             disk.store.device(device).ok_or(io::ErrorKind::NotFound)?.attachment()?;
         }
-        disk.losses.change(|losses| losses.written_devices.extend(self.devices()));
+        if !disk.losses.read(|losses| devices.iter().all(|it| losses.written_devices.contains(it)))
+        {
+            disk.losses.change(|losses| losses.written_devices.extend(devices));
+        }
         self.placed
     }
 }

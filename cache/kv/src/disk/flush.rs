@@ -44,7 +44,8 @@ impl Disk {
             self.hurry.notify_one();
             settled.await;
         };
-        let synced = self.store.sync().await.inspect(|()| self.index().ahead_mut().note_sync());
+        let synced =
+            self.store.sync().await.inspect(|()| self.index().ahead_mut().note_ledger(false));
         if has_refused {
             return Err(only_in_memory(&*self.last_refusal.lock()));
         }

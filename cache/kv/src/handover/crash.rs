@@ -34,9 +34,9 @@ pub fn rescue(
         losses.restorations += 1;
         if losses.restorations > MAX_RESTORATIONS && !stashed.is_empty() {
             stashed.clear();
-            losses.note("the node has crashed again each time that it restored them");
-        } else if losses.has_unstashed_changes {
-            losses.note("the node has crashed while its disk was too far behind");
+            losses.note("the node has failed to start each time that it restored them");
+        } else if losses.has_ledger_failed {
+            losses.note("the node has crashed while its disk was failing");
         }
     });
     // A process that is killed as it takes over leaves its own entries beside its predecessor's.

@@ -251,28 +251,42 @@ fn a_device_that_goes_with_a_crash_is_a_loss_once() {
     let machine = Machine { device: None, ..machine };
     for is_first in [true, false] {
         machine.run(&[], async |kv| {
-            assert_eq!((kv.disk_tier.losses(), kv.flush().await.is_err()), (1, is_first));
+            // If the stash still had the value, the flush also fails for lack of a device.
+            let is_told = kv.flush().await.is_err_and(|it| it.cause().contains("may be lost"));
+            assert_eq!((kv.disk_tier.losses(), is_told), (1, is_first));
         });
     }
 }
 
 #[test]
+fn puts_wait_for_the_disk_once_the_stash_is_full_and_a_crash_loses_none_of_them() {
+    let (machine, key) = (Machine::new(true), |number: usize| format!("{number:4000}"));
+    let count = machine.run(&[], async |kv| {
+        kv.disk().unwrap().stop().await;
+        let mut count = 0;
+        while put(kv, &key(count), b"value").now_or_never().is_some() {
+            count += 1;
+        }
+        count
+    });
+    assert!((8000..9000).contains(&count), "{count}");
+    machine.run(&[], async |kv| {
+        assert!((0..count).all(|number| slot_of(&kv.index(), &key(number)).is_some()));
+        kv.flush().await.unwrap();
+    });
+}
+
+#[test]
 fn a_flush_tells_once_of_values_that_a_crash_has_lost() {
-    let too_many = |machine: &Machine| {
-        machine.run(&[], async |kv| {
-            kv.disk().unwrap().stop().await;
-            for number in 0..9000 {
-                put(kv, &format!("{number:4000}"), b"value").await;
-            }
-        });
+    let failing = |machine: &Machine| {
+        machine.run(&[], async |kv| kv.index().ahead_mut().note_ledger(true));
     };
     let unreadable = |machine: &Machine| machine.supervised.lock().1.clear();
     let fatal = |machine: &Machine| {
         (0..3).for_each(|_| machine.open(&[], async |_, _| ()));
     };
-    let faults: [fn(&Machine); 3] = [too_many, unreadable, fatal];
-    for (fault, cause) in faults.into_iter().zip(["too far behind", "taken over", "crashed again"])
-    {
+    let faults: [fn(&Machine); 3] = [failing, unreadable, fatal];
+    for (fault, cause) in faults.into_iter().zip(["was failing", "taken over", "failed to start"]) {
         let machine = Machine::new(true);
         machine.run(&[], async |kv| {
             kv.disk().unwrap().stop().await;

@@ -121,7 +121,7 @@ pub fn start(
         started: Instant::now(),
         was_read: AtomicBool::new(false),
     });
-    let inherited = host.handover.change(|handover| handover.protocol.clone());
+    let inherited = host.handover.read(|handover| handover.protocol.clone());
     let replicator = Arc::new(Replicator::new(host, &settings, journal, inherited));
     announce_losses(&replicator);
     for (namespace, write) in store::latest_owed(&kv.local) {
@@ -165,7 +165,7 @@ async fn follow_majority(replicator: Arc<Replicator<NodeHost>>) {
 pub fn announce_losses(replicator: &Replicator<NodeHost>) {
     let NodeHost { announcing, handover, local, .. } = &**replicator.host();
     let (_turn, count) = (announcing.lock(), local.disk_tier.losses());
-    if count > handover.change(|handover| handover.told_losses) {
+    if count > handover.read(|handover| handover.told_losses) {
         replicator.note_loss();
         handover.change(|handover| handover.told_losses = count);
     }
