@@ -73,7 +73,10 @@ impl Link {
             let file = FileAt { path: &from, version, size: old.size };
             let new = match replaced {
                 Some(earlier) => earlier,
-                None => self.copy(store, file, &to, Condition::Absent, None).await?,
+                None => match self.copy(store, file, &to, Condition::Absent, None).await {
+                    Err(Error::Changed) => self.refused_copy(file, &to, false).await?,
+                    other => other?,
+                },
             };
             Result::Ok(Copied { from, old, to, new })
         };
@@ -82,7 +85,13 @@ impl Link {
     }
 
     /// Whether `new` has the contents of `old`, so that an earlier attempt may have copied it.
-    async fn is_copy(&self, from: &Path, old: &Entry, to: &Path, new: &Entry) -> Result<bool> {
+    pub(super) async fn is_copy(
+        &self,
+        from: &Path,
+        old: &Entry,
+        to: &Path,
+        new: &Entry,
+    ) -> Result<bool> {
         let Some((source, copy)) =
             old.version().zip(new.version()).filter(|_| old.size == new.size)
         else {

@@ -20,21 +20,15 @@ const COPY_PART_BYTES: u64 = 256 << 20;
 #[derive(Clone, Serialize, Deserialize)]
 pub enum OwnCopy {
     Tagged(String),
-    /// A copy onto itself has replaced its source before its tag is known.
-    Labelled {
-        size: u64,
-        attributes: Attributes,
-    },
+    /// A copy onto itself replaces its source before its tag is known, so it carries this id.
+    Labelled(u64),
 }
 
 impl OwnCopy {
-    pub fn is(&self, entry: &Entry) -> bool {
+    fn is(&self, found: &Observed) -> bool {
         match self {
-            Self::Tagged(tag) => entry.version().is_some_and(|version| *version.tag == *tag),
-            Self::Labelled { size, attributes } => {
-                (entry.size, entry.access, entry.modified)
-                    == (*size, Some(attributes.access), Some(attributes.modified))
-            }
+            Self::Tagged(tag) => found.tag() == Some(tag),
+            Self::Labelled(id) => found.labels.copy_id == Some(*id),
         }
     }
 }
@@ -83,6 +77,19 @@ impl Link {
         Ok(target.entry)
     }
 
+    /// The entry at `path`, if that is `copy`.
+    pub async fn find_copy(&self, path: &Path, copy: &OwnCopy) -> Result<Option<Entry>> {
+        Ok(self.look(path).await?.filter(|found| copy.is(found)).map(|found| found.entry))
+    }
+
+    /// Whether `to` has the bytes of `source`, so that an earlier attempt may have copied it.
+    pub async fn holds_copy(&self, from: &Path, source: &Entry, to: &Path) -> Result<bool> {
+        match self.look(to).await? {
+            Some(target) => self.is_copy(from, source, to, &target.entry).await,
+            None => Ok(false),
+        }
+    }
+
     /// Completes a bucket's rename of the version `tag`, if that has got as far as `copy`.
     pub async fn finish_rename(
         &self,
@@ -91,8 +98,8 @@ impl Link {
         to: &Path,
         copy: &OwnCopy,
     ) -> Result<()> {
-        match tokio::try_join!(self.look(from), self.look(to))? {
-            (Some(source), Some(target)) if source.tag() == Some(tag) && copy.is(&target.entry) => {
+        match tokio::try_join!(self.look(from), self.find_copy(to, copy))? {
+            (Some(source), Some(_)) if source.tag() == Some(tag) => {
                 self.delete_original(from, &source).await
             }
             _ => Ok(()),
@@ -117,27 +124,17 @@ impl Link {
         entry: &Entry,
         attributes: Attributes,
         is_ours: bool,
+        copy_id: Option<u64>,
     ) -> Result<Entry> {
         let (store, version) =
             self.sink()?.object_store().zip(entry.version()).ok_or(Errno::INVAL)?;
         let file = FileAt { path, version, size: entry.size };
-        let copying = async {
-            let found = self.still_there(file).await?.ok_or(Error::Changed)?;
-            if is_ours && found.entry.access.is_none() {
-                return Err(Error::refused(Errno::XDEV, "the server keeps no metadata"));
-            }
-            let labels = ObjectMetadata { attributes: Some(attributes), ..found.labels };
-            self.copy(store, file, path, Condition::Any, Some(&labels)).await
-        };
-        match copying.await {
-            // An earlier attempt whose answer was lost may have succeeded.
-            Err(Error::Changed) => {
-                let own = OwnCopy::Labelled { size: entry.size, attributes };
-                let found = self.look(path).await?.map(|found| found.entry);
-                found.filter(|entry| own.is(entry)).ok_or(Error::Changed)
-            }
-            other => other,
+        let found = self.still_there(file).await?.ok_or(Error::Changed)?;
+        if is_ours && found.entry.access.is_none() {
+            return Err(Error::refused(Errno::XDEV, "the server keeps no metadata"));
         }
+        let labels = ObjectMetadata { attributes: Some(attributes), copy_id, ..found.labels };
+        self.copy(store, file, path, Condition::Any, Some(&labels)).await
     }
 
     pub(super) async fn look(&self, path: &Path) -> Result<Option<Observed>> {
@@ -151,7 +148,12 @@ impl Link {
 
     /// Finds out why a copy was refused. The condition on either name may have failed, or an
     /// earlier attempt whose answer was lost may have succeeded.
-    async fn refused_copy(&self, file: FileAt<'_>, to: &Path, replace: bool) -> Result<Entry> {
+    pub(super) async fn refused_copy(
+        &self,
+        file: FileAt<'_>,
+        to: &Path,
+        replace: bool,
+    ) -> Result<Entry> {
         self.still_there(file).await?.ok_or(Error::Changed)?;
         let target = self.look(to).await?.ok_or(Error::Changed)?;
         if let Some(copy) = target.file(to).filter(|copy| copy.size == file.size)

@@ -27,13 +27,15 @@ pub struct Observed {
 #[derive(Clone, Default)]
 pub struct ObjectMetadata {
     pub attributes: Option<Attributes>,
+    /// A random number, by which a copy onto itself is recognised if its answer is lost.
+    pub copy_id: Option<u64>,
     /// Its other headers, such as its type and what other programs keep there.
     pub headers: Vec<(http::HeaderName, String)>,
 }
 
 impl ObjectMetadata {
     pub fn of_file(attributes: Attributes) -> Self {
-        Self { attributes: Some(attributes), headers: Vec::new() }
+        Self { attributes: Some(attributes), ..Self::default() }
     }
 }
 

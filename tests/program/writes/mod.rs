@@ -2,6 +2,7 @@
 
 mod calls;
 mod conformance;
+mod copies;
 mod crashes;
 mod journal;
 mod kv_directories;

@@ -2,11 +2,6 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
 
 use super::{Kind, Mounted, close, on_each_kind, resume};
 use crate::restarts::on_both;
@@ -160,72 +155,6 @@ assert os.listdir() == ['old'] and read('old') == b'new'",
         mounted.world.crash();
     });
     assert_eq!(bucket.keys(), ["old"]);
-}
-
-/// Has the bucket keep the last attributes that it was given, and carry out its first `method`
-/// request only once `later` more have come. The answer waits for one at least.
-fn delay_first(bucket: &Bucket, method: &'static str, later: usize) -> Arc<AtomicUsize> {
-    let (seen, labels) = (Arc::new(AtomicUsize::new(0)), Mutex::new(Vec::new()));
-    let count = seen.clone();
-    let await_more = |seen: &AtomicUsize, more| {
-        let began = Instant::now();
-        while seen.load(SeqCst) <= more && began.elapsed() < Duration::from_secs(2) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    };
-    bucket.server.intercept(move |request, answer| {
-        let counts = request.method == method || seen.load(SeqCst) > 0;
-        let is_first = counts && seen.fetch_add(1, SeqCst) == 0;
-        if is_first {
-            await_more(&seen, later);
-        }
-        let mut kept = labels.lock();
-        let mut response = answer(request);
-        if response.status == 200 && !request.header("x-amz-meta-mode").is_empty() {
-            let names = ["x-amz-meta-mode", "x-amz-meta-uid", "x-amz-meta-gid", "x-amz-meta-mtime"];
-            *kept = names.map(|name| (name, request.header(name).to_owned())).into();
-        }
-        response.headers.extend(kept.clone());
-        drop(kept);
-        if is_first {
-            await_more(&seen, 1);
-        }
-        response
-    });
-    count
-}
-
-#[test]
-fn an_open_file_follows_a_copy_that_the_bucket_makes_around_a_crash() {
-    let calls = [("DELETE", "os.rename('f', 'g')", "g"), ("PUT", "os.chmod('f', 0o600)", "f")];
-    for ((method, call, name), later) in calls.into_iter().flat_map(|it| [(it, 0), (it, 3)]) {
-        let mounted = Mounted::new(Kind::BucketThrough, &[]);
-        let bucket = &mounted.bucket;
-        bucket.put_bytes("f", b"old".into());
-        let caller = mounted.until_pause(&format!(
-            "file = os.open('f', os.O_RDWR | os.O_APPEND)
-pause(); {call}
-assert os.pread(file, 9, 0) == b'old'
-os.write(file, b'er'); os.close(file)"
-        ));
-        let requests = delay_first(bucket, method, later);
-        std::thread::scope(|scope| {
-            scope.spawn(|| resume(caller));
-            eventually("the bucket is asked", || requests.load(SeqCst) > 0);
-            mounted.world.crash();
-        });
-        assert_eq!(bucket.keys(), [name], "{call}, {later}");
-        assert_eq!(mounted.stored(name).unwrap(), b"older");
-    }
-}
-
-#[test]
-fn a_chmod_whose_answer_is_lost_succeeds() {
-    let mounted = Mounted::new(Kind::BucketThrough, &[]);
-    mounted.bucket.put_bytes("f", b"old".into());
-    delay_first(&mounted.bucket, "NONE", 0);
-    mounted.bucket.lose_next_answer();
-    mounted.python("file = open('f'); os.chmod('f', 0o600); assert file.read() == 'old'");
 }
 
 #[test]

@@ -14,6 +14,7 @@ const FILE: u32 = 0o100_000;
 const DIRECTORY: u32 = 0o040_000;
 const SYMLINK: u32 = 0o120_777;
 const FIELDS: [&str; 4] = ["mode", "uid", "gid", "mtime"];
+const COPY_ID: &str = "tieriocopy";
 /// A copy that replaces the metadata drops these unless it is given them again.
 const KEPT_HEADERS: [&str; 9] = [
     "cache-control",
@@ -37,12 +38,13 @@ fn prefix(cloud: Cloud) -> &'static str {
 
 pub fn headers(cloud: Cloud, labels: &ObjectMetadata, is_directory: bool) -> Vec<RequestHeader> {
     let mut headers = labels.headers.clone();
+    let name = |field| HeaderName::try_from(format!("{}{field}", prefix(cloud))).ok();
+    headers.extend(name(COPY_ID).zip(labels.copy_id.map(|id| id.to_string())));
     if let Some(Attributes { access: Access { mode, uid, gid }, modified, .. }) = labels.attributes
     {
         let mode = u32::from(mode) | if is_directory { DIRECTORY } else { FILE };
         let time = format!("{}.{:09}", modified.timestamp(), modified.timestamp_subsec_nanos());
         let values = [mode.to_string(), uid.to_string(), gid.to_string(), time];
-        let name = |field| HeaderName::try_from(format!("{}{field}", prefix(cloud))).ok();
         headers.extend(FIELDS.into_iter().filter_map(name).zip(values));
     }
     headers
@@ -51,13 +53,18 @@ pub fn headers(cloud: Cloud, labels: &ObjectMetadata, is_directory: bool) -> Vec
 /// The headers other than our attributes that a copy of the object should keep.
 pub fn others(cloud: Cloud, response: &Response) -> ObjectMetadata {
     let is_kept = |name: &str| match name.strip_prefix(prefix(cloud)) {
-        Some(field) => !FIELDS.contains(&field),
+        Some(field) => !FIELDS.contains(&field) && field != COPY_ID,
         None => KEPT_HEADERS.contains(&name) && cloud != Cloud::Azure,
     };
     let kept = response.headers().iter().filter(|(name, _)| is_kept(name.as_str()));
     let headers =
         kept.filter_map(|(name, value)| Some((name.clone(), value.to_str().ok()?.into())));
-    ObjectMetadata { attributes: None, headers: headers.collect() }
+    let copy_id = web::header(response, format!("{}{COPY_ID}", prefix(cloud)));
+    ObjectMetadata {
+        attributes: None,
+        copy_id: copy_id.and_then(|id| id.parse().ok()),
+        headers: headers.collect(),
+    }
 }
 
 pub fn attributes(cloud: Cloud, response: &Response) -> (Option<Access>, Option<DateTime<Utc>>) {

@@ -150,7 +150,7 @@ impl Applier {
         // An upload in parts has the attributes that it began with.
         if committed.attributes != attributes
             && let Ok(entry) =
-                self.view.link.relabel(&place, &committed.entry, attributes, true).await
+                self.view.link.relabel(&place, &committed.entry, attributes, true, None).await
         {
             committed.entry = entry;
         }

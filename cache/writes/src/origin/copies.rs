@@ -15,7 +15,7 @@ use tierio_types::entry::Entry;
 use tierio_types::error::{Error, Result};
 use tierio_types::object::Object;
 
-use super::inode::Inode;
+use super::inode::{AtOrigin, Inode};
 use super::tree::Tree;
 use crate::path_locks::PathLocks;
 
@@ -237,14 +237,29 @@ impl Copies {
         state.stash(&inode.shape);
     }
 
+    /// Follows the inode to the copy that a bucket was asked to make, and says whether `path` has it.
+    pub async fn follow_own_copy(&self, inode: &Inode, path: &Path) -> bool {
+        let AtOrigin { own_copy, entry, .. } = inode.state.lock().remote.clone();
+        let Some(copy) = own_copy else { return false };
+        let found = self.view.link.find_copy(path, &copy).await.ok().flatten();
+        // Some programs keep an object's metadata when they rewrite it.
+        let Some(new) = found.filter(|new| entry.is_none_or(|old| old.size == new.size)) else {
+            return false;
+        };
+        self.follow_inode(inode, path, new).await;
+        true
+    }
+
     /// Follows the inode to what the origin has at `path`, unless somebody has changed its bytes.
     pub async fn follow_if_same(&self, inode: &Inode, path: &Path) {
+        if self.follow_own_copy(inode, path).await {
+            return;
+        }
         let link = &self.view.link;
         let Ok(Some(new)) = link.stat(path).await else { return };
-        let known = inode.state.lock().remote.clone();
+        let known = inode.state.lock().remote.tag().map(String::from);
         let is_same = match new.version() {
-            Some(_) if known.own_copy.as_ref().is_some_and(|copy| copy.is(&new)) => true,
-            Some(new) => known.tag().is_some_and(|known| link.same_content(known, &new.tag)),
+            Some(new) => known.is_some_and(|known| link.same_content(&known, &new.tag)),
             None => inode.shape == (&new.kind).into(),
         };
         if is_same {

@@ -166,15 +166,27 @@ impl OriginFiles {
     async fn relabel(&self, inode: &Inode, path: &Path, attributes: Attributes) -> Result<()> {
         let applier = self.applier();
         let (_at_origin, [place]) = self.lock_at_origin([path]).await?;
-        // The bucket may have made an earlier copy after a crash, or without saying so.
-        if inode.state.lock().remote.own_copy.is_some() {
-            applier.copies.follow_if_same(inode, &place).await;
-        }
-        let remote = inode.state.lock().remote.clone();
-        let Some(old) = remote.entry else { return Ok(()) };
-        inode.expect_copy(OwnCopy::Labelled { size: old.size, attributes });
-        match self.view.link.relabel(&place, &old, attributes, remote.uploaded_at.is_some()).await {
-            Ok(new) => {
+        let attempt = async || {
+            let remote = inode.state.lock().remote.clone();
+            let Some(old) = remote.entry else { return Ok(None) };
+            // The id stays until a copy has been followed, since an earlier one may still be made.
+            let id = match remote.own_copy {
+                Some(OwnCopy::Labelled(id)) => id,
+                _ => fastrand::u64(..),
+            };
+            inode.expect_copy(OwnCopy::Labelled(id));
+            let is_ours = remote.uploaded_at.is_some();
+            self.view.link.relabel(&place, &old, attributes, is_ours, Some(id)).await.map(Some)
+        };
+        let outcome = match attempt().await {
+            Err(Error::Changed) if applier.copies.follow_own_copy(inode, &place).await => {
+                attempt().await
+            }
+            other => other,
+        };
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(new)) => {
                 applier.copies.follow_inode(inode, &place, new.clone()).await;
                 applier.note_entry(&place, Some(new)).await;
                 inode.state.lock().remote.access = Some(attributes.access);

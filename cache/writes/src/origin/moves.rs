@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use tierio_link::{CONFLICT, Copied, Expected};
+use tierio_link::{CONFLICT, Copied};
 use tierio_local::report::ConflictCause;
 use tierio_types::entry::Entry;
 use tierio_types::error::{Error, Result};
@@ -158,7 +158,7 @@ impl Mover<'_> {
             }
             return Ok(Vec::new());
         };
-        let is_taken = self.is_taken(to, &old, inode, replaced).await?;
+        let is_taken = self.is_taken(from, to, &old, inode, replaced).await?;
         let aside = is_taken.then(|| link.aside_path(to, CONFLICT, fastrand::u64(..)));
         let place = aside.as_deref().unwrap_or(to);
         // A change of name sets the ctime, which may be the only sign of someone else's rewrite.
@@ -200,6 +200,7 @@ impl Mover<'_> {
     /// Whether a queued rename would destroy a file that somebody else has written since.
     async fn is_taken(
         &self,
+        from: &Path,
         to: &Path,
         source: &Entry,
         inode: &Inode,
@@ -215,9 +216,7 @@ impl Mover<'_> {
         let expected =
             replaced.map(|it| it.state.lock().remote.expected.clone()).unwrap_or_default();
         // A bucket has the copy of an earlier attempt, if that got half way.
-        let tag = source.version().map(|version| version.tag.clone());
-        let copy = Expected { tag, ..inode.state.lock().remote.expected.clone() };
-        Ok(!link.holds_only(to, &expected).await? && !link.holds_only(to, &copy).await?)
+        Ok(!link.holds_only(to, &expected).await? && !link.holds_copy(from, source, to).await?)
     }
 
     fn forget_trees(&self, from: &Path, to: &Path) {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::{StashEntry, Stashed};
+use tierio_link::OwnCopy;
 use tierio_staging::{InheritedBytes, WorkingCopy};
 use tierio_types::error::{Error, Result};
 
@@ -108,6 +109,7 @@ impl<'a> OriginResumption<'a> {
                 let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow(inode)).await;
             }
         }
+        let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow_queued_copies()).await;
         for inode in &this.unqueued {
             if let Err(error) = files.save(inode, Reason::Release).await {
                 let file = files.view.name_of(&inode.paths.first().unwrap_or_default());
@@ -120,11 +122,17 @@ impl<'a> OriginResumption<'a> {
     /// Deletes the original of a file that a bucket has copied. The last process's request may
     /// still be on its way, and would otherwise change the outcome after it has been settled.
     async fn finish_rename(&self, subject: &StashedOriginInode, from: &Path, to: &Path) {
-        let is_queued = self.files.tree.lock().queue.would_hold_up(&[from, to]);
-        if let Some((tag, copy)) = subject.tag().zip(subject.own_copy()).filter(|_| !is_queued) {
+        if let Some((tag, copy @ OwnCopy::Tagged(_))) = subject.tag().zip(subject.own_copy())
+            && !self.has_queued_changes(from)
+            && !self.has_queued_changes(to)
+        {
             let finishing = self.files.view.link.finish_rename(from, tag, to, copy);
             let _ = tokio::time::timeout(ANSWER_WITHIN, finishing).await;
         }
+    }
+
+    fn has_queued_changes(&self, path: &Path) -> bool {
+        self.files.tree.lock().queue.has_changes_at(path)
     }
 
     /// Whether neither the journal nor the origin has anything at `path`, if the origin answers.
@@ -150,13 +158,13 @@ impl<'a> OriginResumption<'a> {
         replaced: &StashedOriginInode,
     ) -> bool {
         let link = &self.files.view.link;
-        if link.is_file_system() || self.files.tree.lock().queue.would_hold_up(&[to]) {
+        if link.is_file_system() || self.has_queued_changes(to) {
             return false;
         }
         let asking = async {
-            let size = link.stat(to).await.ok()??.size;
-            let is_intact = link.holds_only(to, replaced.expected()).await.ok()?;
-            Some(!is_intact && Some(size) == subject.size_at_origin())
+            let there = link.stat(to).await.ok()??;
+            let is_intact = Some(&*there.version()?.tag) == replaced.tag();
+            Some(!is_intact && Some(there.size) == subject.size_at_origin())
         };
         tokio::time::timeout(ANSWER_WITHIN, asking).await == Ok(Some(true))
     }
@@ -248,6 +256,28 @@ impl<'a> OriginResumption<'a> {
         drop(state);
         tree.note_links(&inode);
         Ok(inode)
+    }
+
+    /// Completes the queued renames that have got as far as their copies, and points the files'
+    /// readers at those. The queue then finds that it has nothing left to do for them.
+    async fn follow_queued_copies(&self) {
+        let copied: Vec<_> = {
+            let tree = self.files.tree.lock();
+            let due = tree.queue.iter().filter(|(serial, it)| !tree.queue.is_blocked(*serial, it));
+            due.filter_map(|(_, change)| {
+                let remote = change.inode.state.lock().remote.clone();
+                let (from, to) = (change.path.clone(), change.target()?.to_owned());
+                Some((change.inode.clone(), from, remote.expected.tag?, to, remote.own_copy?))
+            })
+            .collect()
+        };
+        for (inode, from, tag, to, copy) in copied {
+            if matches!(copy, OwnCopy::Tagged(_))
+                && self.files.view.link.finish_rename(&from, &tag, &to, &copy).await.is_ok()
+            {
+                self.files.applier().copies.follow_own_copy(&inode, &to).await;
+            }
+        }
     }
 
     /// Follows the files at and under `inode` to the versions and link counts that our own change has

@@ -151,10 +151,6 @@ impl StashedOriginInode {
         self.remote.expected.tag.as_deref()
     }
 
-    pub fn expected(&self) -> &Expected {
-        &self.remote.expected
-    }
-
     pub fn own_copy(&self) -> Option<&OwnCopy> {
         self.remote.own_copy.as_ref()
     }
@@ -194,6 +190,10 @@ impl StashedOriginInode {
         };
         if state.pending + state.pending_replacements > 0 {
             let own = std::mem::replace(&mut state.remote.expected, journaled.expected);
+            // The stash learns of a file's new version before the journal does.
+            if journaled.is_same_file && state.remote.entry.is_some() {
+                state.remote.expected.tag = own.tag;
+            }
             state.remote.expected.earlier.extend(own.earlier);
             state.remote.expected.may_be_torn |= own.may_be_torn;
             state.remote.is_same_file = journaled.is_same_file;
