@@ -244,9 +244,13 @@ async fn digest_of_start(upload_body: &dyn UploadBody, size: u64) -> Result<u64>
 }
 
 impl Link {
-    /// Whether removing or replacing what is at `path` would destroy nothing of anyone else's.
-    pub async fn holds_only(&self, path: &Path, expected: &Expected) -> Result<bool> {
-        let Some(found) = self.look(path).await? else { return Ok(true) };
+    /// Whether removing or replacing `found` would destroy nothing of anyone else's.
+    pub(super) async fn is_expected(
+        &self,
+        path: &Path,
+        found: &Observed,
+        expected: &Expected,
+    ) -> Result<bool> {
         let Some(file) = found.file(path) else { return Ok(false) };
         let is_expected = |tag: &str| self.same_version(tag, &file.version.tag);
         Ok(expected.tag.as_deref().is_some_and(is_expected)

@@ -10,8 +10,8 @@ use tierio_types::attributes::Attributes;
 use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
 
-use super::Link;
 use super::retry_state::RetryState;
+use super::{Expected, Link};
 
 const COPY_PART_BYTES: u64 = 256 << 20;
 
@@ -33,6 +33,24 @@ impl OwnCopy {
     }
 }
 
+/// What a rename may destroy under the new name.
+pub enum Replace {
+    Nothing,
+    Anything,
+    /// What has just been seen there. A bucket fails with `Changed` if that no longer holds.
+    Seen(Option<Box<Observed>>),
+}
+
+impl Replace {
+    fn condition(&self) -> Condition<'_> {
+        match self {
+            Self::Anything => Condition::Any,
+            Self::Nothing | Self::Seen(None) => Condition::Absent,
+            Self::Seen(Some(seen)) => Condition::Holds(seen),
+        }
+    }
+}
+
 impl Link {
     /// Renames `from`, whose cached entry is `entry`. A bucket fails with `Changed` if it holds
     /// another version, and tells `on_copy` of its copy while it still has the original.
@@ -41,10 +59,11 @@ impl Link {
         from: &Path,
         entry: &Entry,
         to: &Path,
-        replace: bool,
+        replace: Replace,
         on_copy: impl FnOnce(OwnCopy),
     ) -> Result<Entry> {
         self.check_name(to)?;
+        let (condition, replace) = (replace.condition(), !matches!(replace, Replace::Nothing));
         let sink = self.sink()?;
         let (Some(store), Some(version)) = (sink.object_store(), entry.version()) else {
             return self.once(sink.rename(from, to, replace)).await;
@@ -59,7 +78,6 @@ impl Link {
             Some(target) if from == to => return Ok(target.entry),
             _ => {}
         }
-        let condition = if replace { Condition::Any } else { Condition::Absent };
         let copy = match self.copy(store, file, to, condition, None).await {
             Err(Error::Changed | Error::NotFound(_)) => {
                 self.refused_copy(file, to, replace).await?
@@ -82,12 +100,19 @@ impl Link {
         Ok(self.look(path).await?.filter(|found| copy.is(found)).map(|found| found.entry))
     }
 
-    /// Whether `to` has the bytes of `source`, so that an earlier attempt may have copied it.
-    pub async fn holds_copy(&self, from: &Path, source: &Entry, to: &Path) -> Result<bool> {
-        match self.look(to).await? {
-            Some(target) => self.is_copy(from, source, to, &target.entry).await,
-            None => Ok(false),
-        }
+    /// What a rename of `source` may replace, or `None` if `to` is a file of somebody else's.
+    pub async fn replaceable(
+        &self,
+        from: &Path,
+        source: &Entry,
+        to: &Path,
+        expected: &Expected,
+    ) -> Result<Option<Replace>> {
+        let Some(found) = self.look(to).await? else { return Ok(Some(Replace::Seen(None))) };
+        // A bucket has the copy of an earlier attempt, if that got half way.
+        let is_ours = self.is_expected(to, &found, expected).await?
+            || self.is_copy(from, source, to, &found.entry).await?;
+        Ok(is_ours.then(|| Replace::Seen(Some(found.into()))))
     }
 
     /// Completes a bucket's rename of the version `tag`, if that has got as far as `copy`.
@@ -108,12 +133,7 @@ impl Link {
 
     /// A newer file under the old name is somebody else's, and stays.
     pub(super) async fn delete_original(&self, path: &Path, original: &Observed) -> Result<()> {
-        let store = self.sink()?.object_store().ok_or(Errno::INVAL)?;
-        match self.ask(path, self.timeout, || store.delete(path, Condition::Holds(original))).await
-        {
-            Err(Error::Changed) => Ok(()),
-            other => other,
-        }
+        self.remove_version(path, original).await.map(drop)
     }
 
     /// Changes an object's attributes, which a bucket can do only by copying it onto itself.

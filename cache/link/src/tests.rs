@@ -206,7 +206,10 @@ async fn names_change_as_on_the_file_system() {
         let pipe = Kind::Special { format: 0o010_000, device: 0 };
         let made = link.make(p, &pipe, with_mode(0o666)).await.unwrap();
         assert_eq!((&made.kind, made.access), (&pipe, Some(access(0o666))));
-        assert_eq!(errno(link.rename(p, &made, q, false, drop).await), Some(Errno::EXIST));
+        assert_eq!(
+            errno(link.rename(p, &made, q, Replace::Nothing, drop).await),
+            Some(Errno::EXIST)
+        );
         assert_eq!(errno(link.remove(d, true).await), Some(Errno::NOTEMPTY));
         assert_eq!(link.hard_link(p, "p".as_ref()).await.unwrap().details.unwrap().links, 2);
 

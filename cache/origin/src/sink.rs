@@ -191,8 +191,8 @@ pub trait ObjectStore: Send + Sync {
         labels: Option<&ObjectMetadata>,
     ) -> Result<Entry>;
 
-    /// Deletes an object. One that is absent counts as deleted.
-    async fn delete(&self, path: &Path, condition: Condition<'_>) -> Result<()>;
+    /// Deletes this version of an object. If it has gone, that may succeed or fail with `Changed`.
+    async fn delete(&self, path: &Path, known: &Observed) -> Result<()>;
 }
 
 /// A file that nobody can see yet. Dropping it removes it, in the background.

@@ -12,6 +12,7 @@ mod like_a_disk;
 mod metadata;
 mod order;
 mod origins;
+mod overtaken;
 mod programs;
 mod restarts;
 mod steady;

@@ -193,7 +193,13 @@ impl ObjectStore for Bucket {
         write.only_if(self, Verb::Put, condition).send(self).await?.entry(self, &key, size)
     }
 
-    async fn delete(&self, path: &Path, condition: Condition<'_>) -> Result<()> {
-        self.delete_key(&self.key_to_write(path)?, condition).await
+    async fn delete(&self, path: &Path, known: &Observed) -> Result<()> {
+        let key = self.key_to_write(path)?;
+        if self.cloud != Cloud::Google || known.generation.is_some() {
+            return self.delete_key(&key, Condition::Holds(known)).await;
+        }
+        // Google's condition takes the generation, which a cached entry lacks.
+        let found = self.head(&key).await?.filter(|found| found.tag() == known.tag());
+        self.delete_key(&key, Condition::Holds(&found.ok_or(Error::Changed)?)).await
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use tierio_link::{CONFLICT, Copied};
+use tierio_link::{CONFLICT, Copied, Replace};
 use tierio_local::report::ConflictCause;
 use tierio_types::entry::Entry;
 use tierio_types::error::{Error, Result};
@@ -81,20 +81,14 @@ impl Mover<'_> {
         applier.copies.keep_readable(inode).await;
         let _moving = applier.note_moving();
         let _turn = applier.at_origin.lock(path).await;
-        let expected = inode.state.lock().remote.expected.clone();
-        let removing = async {
-            let is_checked = self.queued.is_some() && inode.shape == Shape::File;
-            if is_checked && !expected.may_be_a_file() {
-                return Ok(());
-            } else if is_checked && !link.holds_only(path, &expected).await? {
-                return Err(Error::refused(
-                    Errno::BUSY,
-                    "somebody else has written it since it was removed here",
-                ));
-            }
-            link.remove(path, inode.is_directory()).await
+        let remote = inode.state.lock().remote.clone();
+        let removed = match (inode.shape == Shape::File, self.queued) {
+            (false, _) => link.remove(path, inode.is_directory()).await,
+            (true, None) => link.remove_file(path, remote.entry).await,
+            (true, Some(_)) if !remote.expected.may_be_a_file() => Ok(()),
+            (true, Some(_)) => link.remove_expected(path, &remote.expected).await,
         };
-        match removing.await {
+        match removed {
             Ok(()) | Err(Error::Refused { errno: Errno::NOENT, .. }) => {}
             Err(error) => return self.unless_final(path, error).await,
         }
@@ -158,8 +152,10 @@ impl Mover<'_> {
             }
             return Ok(Vec::new());
         };
-        let is_taken = self.is_taken(from, to, &old, inode, replaced).await?;
-        let aside = is_taken.then(|| link.aside_path(to, CONFLICT, fastrand::u64(..)));
+        let replaceable = self.replaceable(from, to, &old, inode, replaced).await?;
+        let aside = replaceable.is_none().then(|| link.aside_path(to, CONFLICT, fastrand::u64(..)));
+        let replace =
+            if may_replace { replaceable.unwrap_or(Replace::Anything) } else { Replace::Nothing };
         let place = aside.as_deref().unwrap_or(to);
         // A change of name sets the ctime, which may be the only sign of someone else's rewrite.
         let is_known = applier.tree.lock().is_as_known(inode, &old);
@@ -168,7 +164,7 @@ impl Mover<'_> {
                 inode.expect_copy(copy);
             }
         };
-        let new = match link.rename(from, &old, place, may_replace, on_copy).await {
+        let new = match link.rename(from, &old, place, replace, on_copy).await {
             Ok(new) => new,
             Err(error) => return self.unless_final(from, error).await.map(|()| Vec::new()),
         };
@@ -197,26 +193,24 @@ impl Mover<'_> {
         }))
     }
 
-    /// Whether a queued rename would destroy a file that somebody else has written since.
-    async fn is_taken(
+    /// Gives `None` if a queued rename would destroy a file that somebody else has written since.
+    async fn replaceable(
         &self,
         from: &Path,
         to: &Path,
         source: &Entry,
         inode: &Inode,
         replaced: Option<&Arc<Inode>>,
-    ) -> Result<bool> {
+    ) -> Result<Option<Replace>> {
         if self.queued.is_none()
             || inode.is_directory()
             || replaced.is_some_and(|it| it.shape != Shape::File)
         {
-            return Ok(false);
+            return Ok(Some(Replace::Anything));
         }
-        let link = &self.applier.view.link;
         let expected =
             replaced.map(|it| it.state.lock().remote.expected.clone()).unwrap_or_default();
-        // A bucket has the copy of an earlier attempt, if that got half way.
-        Ok(!link.holds_only(to, &expected).await? && !link.holds_copy(from, source, to).await?)
+        self.applier.view.link.replaceable(from, source, to, &expected).await
     }
 
     fn forget_trees(&self, from: &Path, to: &Path) {
