@@ -64,7 +64,7 @@ impl Link {
         self.once(self.sink()?.hard_link(from, to)).await
     }
 
-    /// Removes a file or directory. In a bucket, removing what is absent succeeds.
+    /// Removes a directory, or anything in a file system. In a bucket, it need not exist.
     pub async fn remove(&self, path: &Path, is_directory: bool) -> Result<()> {
         let sink = self.sink()?;
         self.alter(path, || sink.remove(path, is_directory)).await

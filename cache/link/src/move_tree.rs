@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use futures::{StreamExt, TryStreamExt, stream};
 use rustix::io::Errno;
 use tierio_origin::FileAt;
-use tierio_origin::sink::{Condition, Observed};
+use tierio_origin::sink::Condition;
 use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
 use tierio_types::paths::moved;
@@ -84,7 +84,8 @@ impl Link {
         Ok(CopiedTree { files: files.try_collect().await?, directories })
     }
 
-    /// Whether `new` has the contents of `old`, so that an earlier attempt may have copied it.
+    /// Whether `new` has the contents of `old`, so that an earlier attempt may have copied it. An
+    /// unreadable file is no copy.
     pub(super) async fn is_copy(
         &self,
         from: &Path,
@@ -98,13 +99,25 @@ impl Link {
             return Ok(false);
         };
         let digest = |path, version| self.digest_of(FileAt { path, version, size: old.size });
-        Ok(source.tag == copy.tag || digest(from, source).await? == digest(to, copy).await?)
+        if source.tag == copy.tag {
+            return Ok(true);
+        }
+        match tokio::try_join!(digest(from, source), digest(to, copy)) {
+            Err(Error::Denied(_)) => Ok(false),
+            digests => digests.map(|(of_source, of_copy)| of_source == of_copy),
+        }
     }
 
     /// Deletes the old keys, except those that others have written since they were copied.
     pub async fn delete_originals(&self, tree: CopiedTree) -> Result<()> {
         let delete = |Copied { from, old, .. }| async move {
-            self.delete_original(&from, &Observed::of(old)).await
+            // Check first, since some servers ignore conditions.
+            let file =
+                FileAt { path: &from, version: old.version().ok_or(Errno::INVAL)?, size: old.size };
+            match self.still_there(file).await? {
+                Some(found) => self.delete_original(&from, &found).await,
+                None => Ok(()),
+            }
         };
         stream::iter(tree.files)
             .map(Ok)

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 use tierio_origin::sink::Observed;
-use tierio_types::entry::Entry;
+use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
 
 use super::{Expected, Link};
@@ -43,7 +43,8 @@ impl Link {
                 let cause = "somebody else has written it since it was removed here";
                 return Err(Error::refused(Errno::BUSY, cause));
             }
-            if self.remove_version(path, &found).await? {
+            // If a directory has taken the name, the file has gone.
+            if found.entry.kind == Kind::Directory || self.remove_version(path, &found).await? {
                 return Ok(());
             }
         }

@@ -74,6 +74,7 @@ impl Link {
         source.ok_or(Error::Changed)?;
         match target {
             Some(_) if !replace => return Err(Errno::EXIST.into()),
+            _ if !condition.allows(target.as_ref()) => return Err(Error::Changed),
             Some(target) if target.entry.kind == Kind::Directory => return Err(Errno::ISDIR.into()),
             Some(target) if from == to => return Ok(target.entry),
             _ => {}
@@ -153,8 +154,12 @@ impl Link {
         if is_ours && found.entry.access.is_none() {
             return Err(Error::refused(Errno::XDEV, "the server keeps no metadata"));
         }
-        let labels = ObjectMetadata { attributes: Some(attributes), copy_id, ..found.labels };
-        self.copy(store, file, path, Condition::Any, Some(&labels)).await
+        let labels =
+            ObjectMetadata { attributes: Some(attributes), copy_id, ..found.labels.clone() };
+        // The condition on the source covers a single request, but not the commit of parts.
+        let is_in_parts = file.size > store.max_copy_bytes();
+        let condition = if is_in_parts { Condition::Holds(&found) } else { Condition::Any };
+        self.copy(store, file, path, condition, Some(&labels)).await
     }
 
     pub(super) async fn look(&self, path: &Path) -> Result<Option<Observed>> {
@@ -162,7 +167,7 @@ impl Link {
         self.ask(path, self.timeout, || sink.look(path)).await
     }
 
-    async fn still_there(&self, file: FileAt<'_>) -> Result<Option<Observed>> {
+    pub(super) async fn still_there(&self, file: FileAt<'_>) -> Result<Option<Observed>> {
         Ok(self.look(file.path).await?.filter(|found| found.tag() == Some(&file.version.tag)))
     }
 
@@ -174,12 +179,9 @@ impl Link {
         to: &Path,
         replace: bool,
     ) -> Result<Entry> {
-        self.still_there(file).await?.ok_or(Error::Changed)?;
+        let source = self.still_there(file).await?.ok_or(Error::Changed)?;
         let target = self.look(to).await?.ok_or(Error::Changed)?;
-        if let Some(copy) = target.file(to).filter(|copy| copy.size == file.size)
-            && (copy.version.tag == file.version.tag
-                || self.digest_of(copy).await? == self.digest_of(file).await?)
-        {
+        if self.is_copy(file.path, &source.entry, to, &target.entry).await? {
             return Ok(target.entry);
         }
         Err(if replace { Error::Changed } else { Errno::EXIST.into() })
@@ -212,6 +214,9 @@ impl Link {
             RetryState::new(self).with_retries(self.server_work_timeout(part_bytes), copy).await
         });
         let receipts = receipts.await?;
+        if !condition.allows(self.look(to).await?.as_ref()) {
+            return Err(Error::Changed);
+        }
         RetryState::new(self)
             .with_retries(stall_timeout, || draft.commit(to, &receipts, condition, None))
             .await

@@ -61,6 +61,17 @@ pub enum Condition<'a> {
     Holds(&'a Observed),
 }
 
+impl Condition<'_> {
+    /// Judges what a look has found, for servers that ignore conditions.
+    pub fn allows(self, found: Option<&Observed>) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Absent => found.is_none(),
+            Self::Holds(known) => found.is_some_and(|found| found.tag() == known.tag()),
+        }
+    }
+}
+
 pub enum WriteSource<'a> {
     Bytes(Body),
     /// Another object of the store, to be copied. The copy fails with `Changed` if its version
@@ -146,6 +157,7 @@ pub trait OriginSink: Send + Sync {
 
     async fn make(&self, path: &Path, kind: &Kind, attributes: Attributes) -> Result<Entry>;
 
+    /// An object store removes only directories this way, and files by [`ObjectStore::delete`].
     async fn remove(&self, path: &Path, is_directory: bool) -> Result<()>;
 
     async fn hard_link(&self, _from: &Path, _to: &Path) -> Result<Entry> {

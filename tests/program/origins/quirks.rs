@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use rustix::io::Errno;
 
@@ -235,4 +236,36 @@ fn each_cloud_and_partition_is_sought_at_its_own_host() {
         credentials.into_iter().chain([variable]).for_each(|(name, value)| world.set(name, value));
         world.mount_refused(origin, &[], &[&format!("https://{host}")]);
     }
+}
+
+/// Azure's reference for Copy Blob says that a copy which does not finish leaves an empty blob.
+#[test]
+fn a_copy_that_azure_fails_to_finish_is_made_again() {
+    let (mut world, bucket) = World::with_bucket();
+    bucket.put_bytes("old", b"bytes".into());
+    let copies = AtomicUsize::new(0);
+    bucket.server.intercept(move |request, usual| {
+        if request.path == "/b" {
+            return Response::new(200, "<R><Blobs/></R>");
+        } else if request.header("x-ms-copy-source").is_empty() {
+            let has_failed = request.path == "/b/new" && copies.load(SeqCst) == 1;
+            let status = if has_failed { "failed" } else { "success" };
+            return usual(request).with("x-ms-copy-id", 1).with("x-ms-copy-status", status);
+        } else if copies.fetch_add(1, SeqCst) == 0 {
+            return usual(request).with("x-ms-copy-id", 1).with("x-ms-copy-status", "pending");
+        }
+        let mut request = request.clone();
+        request.headers.insert("x-amz-copy-source".into(), "/b/old".into());
+        usual(&request)
+    });
+    world.set("AZURE_STORAGE_ENDPOINT", bucket.server.url());
+    world.set("AZURE_STORAGE_SAS_TOKEN", "sig=dummy");
+    world.mount("az://b", &["--write", "back"]);
+    bucket.hold_writes();
+    write(&world.mnt.join("first"), b"first");
+    std::fs::rename(world.mnt.join("old"), world.mnt.join("new")).unwrap();
+    bucket.release_writes();
+    world.unmount();
+    assert_eq!(bucket.keys(), ["first", "new"]);
+    assert_eq!(*bucket.get("new").unwrap(), b"bytes");
 }

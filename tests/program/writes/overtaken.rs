@@ -1,6 +1,8 @@
 //! A bucket's delete or copy may be overtaken by a newer file of that name, which it must spare.
 
-use std::fs;
+use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -30,11 +32,29 @@ fn overtake(bucket: &Bucket, method: &'static str, key: &str) {
     let (path, is_due) = (format!("/b/{key}"), AtomicBool::new(true));
     bucket.server.intercept(move |request, answer| {
         if request.method == method && request.path == path && is_due.swap(false, SeqCst) {
-            let (headers, body) = (Default::default(), b"theirs".to_vec().into());
-            answer(&Request { method: "PUT".into(), headers, body, ..request.clone() });
+            answer(&their_put(&path, request));
         }
         answer(request)
     });
+}
+
+/// The bucket ignores conditions on targets, and `key` is written just after a request that is `due`.
+fn overtake_unchecked(bucket: &Bucket, key: &str, due: fn(&Request) -> bool) {
+    let (path, is_due) = (format!("/b/{key}"), AtomicBool::new(true));
+    bucket.server.intercept(move |request, answer| {
+        let mut request = request.clone();
+        request.headers.retain(|name, _| !name.starts_with("if-") && !name.contains("generation"));
+        let response = answer(&request);
+        if due(&request) && is_due.swap(false, SeqCst) {
+            answer(&their_put(&path, &request));
+        }
+        response
+    });
+}
+
+fn their_put(path: &str, like: &Request) -> Request {
+    let (query, headers, body) = (HashMap::new(), HashMap::new(), b"theirs".to_vec().into());
+    Request { method: "PUT".into(), path: path.into(), query, headers, body, ..like.clone() }
 }
 
 /// Makes the change while an upload is pending, so that it is queued.
@@ -134,4 +154,54 @@ fn a_queued_rename_spares_a_file_that_overtakes_it() {
         }
         assert_eq!(conflicts(world), 2);
     });
+}
+
+#[test]
+fn the_rename_of_a_directory_checks_first_on_a_server_that_ignores_conditions() {
+    on_each_cloud("through", |world, bucket| {
+        overtake_unchecked(bucket, "d/f", |it| it.method == "PUT" && it.path == "/b/e/f");
+        fs::rename(world.mnt.join("d"), world.mnt.join("e")).unwrap();
+        assert_eq!(["d/f", "e/f"].map(|key| text(bucket, key).unwrap()), ["theirs", "d/f"]);
+    });
+}
+
+#[test]
+fn a_queued_rename_spares_an_unreadable_file_of_the_same_size() {
+    on_each_cloud("back", |world, bucket| {
+        bucket.server.intercept(|request, answer| {
+            match request.is_read() && request.path == "/b/new" {
+                true => Response::error(403, "AccessDenied"),
+                false => answer(request),
+            }
+        });
+        queue(world, bucket, || {
+            fs::rename(world.mnt.join("a"), world.mnt.join("new"))
+                .map(|()| bucket.put_bytes("new", b"x".into()))
+        });
+        assert_eq!((text(bucket, "new").unwrap(), conflicts(world)), ("x".into(), 1));
+    });
+}
+
+#[test]
+fn a_chmod_that_is_copied_in_parts_spares_a_file_that_overtakes_its_commit() {
+    let (world, bucket) = World::with_bucket();
+    // Nothing touches these pages, since the parts are not really copied.
+    bucket.put_bytes("large", vec![0; (5 << 30) + 1]);
+    bucket.server.intercept(|request, answer| {
+        if request.query.contains_key("partNumber") {
+            return Response::new(200, "<R><ETag>part</ETag></R>");
+        } else if request.method != "POST" || !request.query.contains_key("uploadId") {
+            return answer(request);
+        }
+        let theirs = their_put(&request.path, request);
+        answer(&theirs);
+        answer(&Request {
+            headers: request.headers.clone(),
+            body: b"old".to_vec().into(),
+            ..theirs
+        })
+    });
+    world.mount("s3://b", &["--write", "through"]);
+    let _ = fs::set_permissions(world.mnt.join("large"), Permissions::from_mode(0o600));
+    assert!(*bucket.get("large").unwrap() == b"theirs");
 }

@@ -277,6 +277,21 @@ fn puts_wait_for_the_disk_once_the_stash_is_full_and_a_crash_loses_none_of_them(
 }
 
 #[test]
+fn a_start_that_fails_after_taking_over_leaves_the_unwritten_values_to_the_next() {
+    let machine = Machine::new(true);
+    // Unlike the copy that stands for a crash, this sees the node's parts being dropped.
+    let stash = machine.supervised.lock().0.try_clone().unwrap();
+    let ended = machine.run(&[], async |kv| {
+        kv.disk().unwrap().stop().await;
+        put(kv, "key", b"unwritten").await;
+        Arc::downgrade(kv)
+    });
+    assert!(ended.upgrade().is_none());
+    machine.supervised.lock().0 = stash;
+    machine.run(&[], async |kv| assert_eq!(get(kv, "key").await.unwrap(), b"unwritten"));
+}
+
+#[test]
 fn a_flush_tells_once_of_values_that_a_crash_has_lost() {
     let failing = |machine: &Machine| {
         machine.run(&[], async |kv| kv.index().ahead_mut().note_ledger(true));

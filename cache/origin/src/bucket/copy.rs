@@ -9,7 +9,7 @@ use tierio_types::error::{Error, Result};
 use super::conditions::Verb;
 use super::writes::WriteRequest;
 use super::{Bucket, Cloud, target, unquoted};
-use crate::sink::{Condition, ObjectMetadata};
+use crate::sink::{Condition, ObjectMetadata, Observed};
 use crate::{FileAt, web};
 
 const POLL_PAUSE: Duration = Duration::from_millis(250);
@@ -76,7 +76,14 @@ impl Bucket {
                 (Some("success"), Some(etag)) => {
                     return Ok(self.file(key, etag, size, web::last_modified(&response)));
                 }
-                _ => return Err(Error::unavailable("the origin failed to finish a copy")),
+                (_, etag) => {
+                    // The next attempt would take the empty blob that is left for somebody else's.
+                    if let (Some(etag), Some(0)) = (etag, web::content_length(&response)) {
+                        let left = Observed::of(self.file(key, etag, 0, None));
+                        self.delete_key(key, Condition::Holds(&left)).await?;
+                    }
+                    return Err(Error::unavailable("the origin failed to finish a copy"));
+                }
             }
         }
     }

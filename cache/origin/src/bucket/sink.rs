@@ -36,7 +36,7 @@ impl Bucket {
         self.key_of(path).ok_or_else(|| Error::refused(Errno::ILSEQ, "a bucket's keys are UTF-8"))
     }
 
-    async fn delete_key(&self, key: &str, condition: Condition<'_>) -> Result<()> {
+    pub(super) async fn delete_key(&self, key: &str, condition: Condition<'_>) -> Result<()> {
         let write =
             WriteRequest::new(Method::DELETE, target(key)).only_if(self, Verb::Delete, condition);
         match (write.send(self).await, condition) {
@@ -142,10 +142,10 @@ impl OriginSink for Bucket {
     }
 
     async fn remove(&self, path: &Path, is_directory: bool) -> Result<()> {
-        let key = self.key_to_write(path)?;
         if !is_directory {
-            return self.delete_key(&key, Condition::Any).await;
+            return Err(Error::refused(Errno::INVAL, "an object is deleted by its version"));
         }
+        let key = self.key_to_write(path)?;
         let marker = format!("{key}/");
         if self.holds_more_than(&marker).await? {
             return Err(Errno::NOTEMPTY.into());
