@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from .environment import OFFLINE
+from .environment import OFFLINE, ON_CPU
 
 ADAPTERS = ("vllm", "sglang", "lmcache-server", "lmcache-engine")
 # Each has a module of its name.
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the disk to use")
     parser.add_argument("--rounds", type=int, help="15 for vllm-first-token, and otherwise 5")
     options = parser.parse_args()
-    os.environ.update(OFFLINE, LMCACHE_LOG_LEVEL="ERROR", VLLM_LOGGING_LEVEL="ERROR")
+    os.environ.update(OFFLINE | ON_CPU, LMCACHE_LOG_LEVEL="ERROR", VLLM_LOGGING_LEVEL="ERROR")
     for part in options.parts:
         # Its turns are short, and differ by little.
         rounds = options.rounds or (15 if part == "vllm-first-token" else 5)

@@ -1,5 +1,7 @@
-"""Keeps the frameworks from calling out, here and in the tests. Set it before importing any."""
+"""The frameworks' environment, here and in the tests. Set it before importing any of them."""
 
+# Or vLLM loads its kernels for AVX-512 whatever the CPU has, even when SGLang imports it.
+ON_CPU = {"VLLM_TARGET_DEVICE": "cpu"}
 OFFLINE = {
     # No usage reports.
     "DO_NOT_TRACK": "1",

@@ -9,7 +9,7 @@ from engines import FLAGS, save_model
 from mounting import Mounts
 from serving import forget_settings, temporary_server
 
-from benches.frameworks.environment import OFFLINE
+from benches.frameworks.environment import OFFLINE, ON_CPU
 from benches.frameworks.vllm_on_cpu.server import vllm_serve
 from benches.isolation import enter_mount_namespace, isolated
 
@@ -17,7 +17,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 # Set before any framework is imported, and inherited by the processes that tests start.
 os.environ.update(
-    OFFLINE,
+    OFFLINE | ON_CPU,
     # Sums are then made in one order, so logits can be compared exactly.
     OMP_NUM_THREADS="1",
     # Or PyTorch's OpenMP leaves a file in /dev/shm for every forked process.

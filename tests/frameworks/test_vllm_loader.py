@@ -44,7 +44,6 @@ def test_two_ranks_load_llama_from_a_mount_as_from_safetensors(network, mounts, 
         "together": [mount, ours | {"model_loader_extra_config": documented}],
     }
     settings = {
-        "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CACHE_ROOT": str(tmp_path),
         "HF_HUB_OFFLINE": "1",
         # The ranks name their shared memory by it.

@@ -5,6 +5,7 @@ import os
 from typing import Any
 from unittest import mock
 
+import torch
 from vllm.platforms import current_platform
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
@@ -15,6 +16,8 @@ def register() -> None:
     if not current_platform.is_cpu():
         return
     TieringOffloadingSpec.get_worker = offloading.get_worker
+    if not torch.cpu._is_avx512_supported():
+        importlib.import_module(".fp8_attention", __package__).register()
     if "LMCACHE_CONFIG_FILE" in os.environ:
         importlib.import_module(".lmcache_copies", __package__).register()
     if hasattr(type(current_platform), "uses_standalone_cpu_model_runner"):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...isolation import free_port, this_thread
-from ..environment import OFFLINE
+from ..environment import OFFLINE, ON_CPU
 from . import forked
 
 HANG_SECONDS = 300
@@ -27,8 +27,8 @@ CPU_FLAGS = [
 ]
 CPU_ENVIRONMENT = {
     **OFFLINE,
+    **ON_CPU,
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # The other way cannot reload weights that a CPU's kernels have packed.
     "VLLM_RELOAD_MODE": "layerwise",
