@@ -69,7 +69,9 @@ impl<'a> Registry<'a> {
     /// The bytes of layers that its access log says it has sent.
     pub fn sent_bytes(&self) -> usize {
         let log = std::fs::read_to_string(self.world.root.join("access.log")).unwrap();
-        let reads = log.lines().filter(|line| line.contains("\"GET ") && line.contains("/blobs/"));
+        // The last line may be in the middle of being written.
+        let lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let reads = lines.filter(|line| line.contains("\"GET ") && line.contains("/blobs/"));
         reads.map(|line| line.split(' ').nth(9).unwrap().parse::<usize>().unwrap()).sum()
     }
 
