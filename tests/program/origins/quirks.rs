@@ -238,7 +238,7 @@ fn each_cloud_and_partition_is_sought_at_its_own_host() {
     }
 }
 
-/// Azure's reference for Copy Blob says that a copy which does not finish leaves an empty blob.
+/// The failed copy leaves an empty blob, as Azure documents for an aborted one.
 #[test]
 fn a_copy_that_azure_fails_to_finish_is_made_again() {
     let (mut world, bucket) = World::with_bucket();

@@ -165,3 +165,34 @@ fn a_copy_whose_answer_is_lost_is_recognised() {
     }
     assert_eq!(mounted.bucket.keys(), ["d/f"]);
 }
+
+#[test]
+fn a_queued_rename_that_is_made_is_read_through_before_the_queue_goes_on() {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    let (bucket, mnt) = (&mounted.bucket, &mounted.world.mnt);
+    bucket.put_bytes("old", b"bytes".into());
+    let (held, has_read) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
+    let (count, may_answer) = (held.clone(), has_read.clone());
+    bucket.server.intercept(move |request, answer| {
+        let response = answer(request);
+        if request.method == "DELETE" || request.query.contains_key("partNumber") {
+            count.fetch_add(1, SeqCst);
+            eventually("the file has been read", || may_answer.load(SeqCst));
+        }
+        response
+    });
+    bucket.hold_writes();
+    fs::write(mnt.join("first"), "first").unwrap();
+    fs::rename(mnt.join("old"), mnt.join("new")).unwrap();
+    bucket.release_writes();
+    eventually("the original is deleted", || held.load(SeqCst) == 1);
+    // The successor aborts this upload before it starts on the queue.
+    fs::write(mnt.join("large"), vec![1; 20 << 20]).unwrap();
+    eventually("a part is sent", || held.load(SeqCst) > 1);
+    mounted.world.crash();
+    let read = fs::read(mnt.join("new"));
+    has_read.store(true, SeqCst);
+    assert_eq!(read.unwrap(), b"bytes");
+    mounted.await_uploads();
+    assert_eq!(bucket.keys(), ["first", "large", "new"]);
+}

@@ -96,7 +96,7 @@ pub struct PendingChange {
     pub is_promised: bool,
     /// The file was synced or is large, or this is a rename. New files wait for such a change.
     pub is_heavy: bool,
-    /// A bucket has all of the directory under its new name, and perhaps less under the old.
+    /// The origin has all that is renamed under its new name, and perhaps less under the old.
     pub is_copied: bool,
     pub queued_at: Instant,
     pub progress: UploadProgress,

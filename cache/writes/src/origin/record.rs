@@ -66,7 +66,7 @@ pub struct JournalRecord {
     /// New files wait for this change.
     #[serde(default)]
     pub is_heavy: bool,
-    /// A bucket directory's keys have been copied for a rename, and the old are being deleted.
+    /// The origin has all that is renamed under its new name. A bucket may still have the old keys.
     #[serde(default)]
     pub is_copied: bool,
     /// The expected file is an earlier version of this very file.
