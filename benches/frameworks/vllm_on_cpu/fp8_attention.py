@@ -6,11 +6,12 @@ The cache holds real fp8 bytes. Each call widens the blocks that it uses for the
 from typing import Any
 
 import torch
-from vllm import _custom_ops as operators
 from vllm.v1.attention.backends import cpu_attn
 
 FORMATS = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
+# The releases keep these in different modules.
+operators = cpu_attn.ops
 _choose_isa = cpu_attn._get_attn_isa
 _schedule = operators.cpu_attn_get_scheduler_metadata
 _store = operators.cpu_attn_reshape_and_cache
