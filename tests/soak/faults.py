@@ -90,6 +90,14 @@ def unplug_device(cluster, rng, seconds):
     disks.set_plugged(node.device, True)
 
 
+def await_device(cluster):
+    """Until the node tries it again, KV has only what files leave of the small disk."""
+    node = cluster.nodes[WITH_DEVICE]
+    cluster.until(
+        "the device is back", lambda: ask(node, lambda s: s["devices"][0]["state"] != "away")
+    )
+
+
 def rot_disks(cluster, rng, seconds):
     node = cluster.nodes[WITH_DEVICE]
     is_found = rises(node, "damage_found")

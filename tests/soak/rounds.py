@@ -26,6 +26,7 @@ def plan(cluster, rng, is_early):
         def strike(cluster, rng, seconds):
             with cluster.board.disk_fault.in_force():
                 fault(cluster, rng, seconds)
+                faults.await_device(cluster)
 
         return name, strike
 
