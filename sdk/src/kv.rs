@@ -122,8 +122,17 @@ impl Kv {
 
     /// Returns whether each key had a value.
     pub fn delete_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
-        let request = KvRequest::Delete(self.batch(keys)?);
-        self.node.call(|session| flags(session, &request))
+        let batch = self.batch(keys)?;
+        let (look, delete) = (KvRequest::WouldDelete(batch.clone()), KvRequest::Delete(batch));
+        // A call that is repeated does not find the values that its first attempt has deleted.
+        let mut were_there = None;
+        self.node.call(|session| {
+            let Some(were_there) = &were_there else {
+                were_there = Some(flags(session, &look)?);
+                return flags(session, &delete);
+            };
+            Ok(flags(session, &delete)?.iter().zip(were_there).map(|(is, was)| is | was).collect())
+        })
     }
 
     /// Deletes every key of the namespace. In a pool that holds on every node, also on those that

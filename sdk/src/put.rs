@@ -7,7 +7,7 @@ use tierio_io::copy::Copier;
 use tierio_local::wire::kv::{KvRequest, KvResponse, PutOutcome, PutRequest};
 
 use crate::session::{NodeSession, SessionResult, protocol_error};
-use crate::{Error, Kv, Result, Source};
+use crate::{Error, Kv, Result, Source, Value};
 
 /// How to store a batch. Start from `PutOptions::default()`.
 #[derive(Clone, Debug)]
@@ -56,29 +56,51 @@ impl Kv {
         options: &PutOptions,
     ) -> Result<Vec<Put>> {
         let lengths = values.iter().map(|value| value.parts().map(<[u8]>::len).sum()).collect();
-        self.put_with(keys, lengths, options, |arena, first, room| {
-            for (value, runs) in values[first..].iter().zip(room) {
-                runs.iter().for_each(|runs| gather(arena, runs, value));
+        let (mut puts, doubtful) =
+            self.put_with(keys, lengths, options, |arena, first, room| {
+                for (value, runs) in values[first..].iter().zip(room) {
+                    runs.iter().for_each(|runs| gather(arena, runs, value));
+                }
+                Ok(())
+            })?;
+        for index in doubtful {
+            let is_own = |found: &Value<'_>| {
+                found.chunks(0..found.len()).flatten().eq(values[index].parts().flatten())
+            };
+            if self.read(&keys[index], is_own)? == Some(true) {
+                puts[index] = Put::Stored;
             }
-            Ok(())
-        })
+        }
+        Ok(puts)
     }
 
     /// Runs a put. `fill` is given the index of a value, and the room for it and for some that
-    /// follow.
+    /// follow. Also gives the indices of the present values that an attempt which broke off may
+    /// have stored.
     pub(crate) fn put_with(
         &self,
         keys: &[impl AsRef<[u8]>],
         lengths: Vec<usize>,
         options: &PutOptions,
         mut fill: impl FnMut(&SharedArena, usize, &[Option<Runs>]) -> SessionResult<()>,
-    ) -> Result<Vec<Put>> {
+    ) -> Result<(Vec<Put>, Vec<usize>)> {
         let PutOptions { chain, after, ttl, if_absent } = options.clone();
         let batch = self.unchecked_batch(keys);
         let request = PutRequest { batch, lengths: lengths.clone(), after, chain, ttl, if_absent };
         request.check().map_err(Error::refused)?;
         let request = KvRequest::Put(request);
-        self.node.call(|session| put(session, &request, &lengths, &mut fill))
+        let (mut copied, mut copied_earlier) = (Vec::new(), 0);
+        let puts = self.node.call(|session| {
+            copied_earlier = copied.len();
+            put(session, &request, &lengths, |arena, first, room| {
+                let given = (first..).zip(room).filter(|(_, runs)| if_absent && runs.is_some());
+                copied.extend(given.map(|(index, _)| index));
+                fill(arena, first, room)
+            })
+        })?;
+        copied.truncate(copied_earlier);
+        copied.retain(|&index| puts[index] == Put::Present);
+        Ok((puts, copied))
     }
 }
 

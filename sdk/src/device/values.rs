@@ -195,7 +195,7 @@ impl Kv {
                 SessionError::Broken(std::io::ErrorKind::Other.into())
             })
         });
-        let puts = failure.map_or(puts, Err)?;
+        let (puts, _doubtful) = failure.map_or(puts, Err)?;
         self.node.report(pipeline.finish()?);
         Ok(puts)
     }

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
+use tierio_sdk::{Put, PutOptions};
 
 use super::disturb;
 use crate::kv::{self, fill, hits};
@@ -40,6 +41,37 @@ fn flush_during(
         is_over.store(true, Ordering::Relaxed);
     });
     first_len + rounds.into_inner() - 1
+}
+
+#[test]
+fn a_repeated_call_answers_for_its_first_attempt_too() {
+    let world = World::new();
+    world.serve(&[]);
+    let (client, mut if_absent) = (kv::open(&world), PutOptions::default());
+    if_absent.if_absent = true;
+    let keys = Vec::from_iter((0..40).map(|number| format!("key-{number}")));
+    let (values, is_over) = (vec![vec![7u8; MIB / 2]; keys.len()], AtomicBool::new(false));
+    let rounds = AtomicUsize::new(0);
+    std::thread::scope(|scope| {
+        let caller = scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                let puts = client.put_many(&keys, &values, &if_absent).unwrap();
+                assert_eq!(puts, [Put::Stored; 40]);
+                // A delete of a value on the disk waits for a sync, which gives a crash time.
+                client.flush().unwrap();
+                keys.iter().for_each(|key| assert!(client.delete(key).unwrap()));
+                rounds.fetch_add(1, Ordering::Relaxed);
+            }
+        });
+        disturb(&world, |done| {
+            let before = rounds.load(Ordering::Relaxed);
+            eventually("it goes on", || {
+                caller.is_finished() || rounds.load(Ordering::Relaxed) > before
+            });
+            done < 24
+        });
+        is_over.store(true, Ordering::Relaxed);
+    });
 }
 
 #[test]

@@ -115,7 +115,8 @@ impl Fuzzer {
             40..60 => KvRequest::Get { batch, capacities: Vec::new() },
             60..65 => KvRequest::Get { capacities: self.each(batch.count(), Self::number), batch },
             65..70 => KvRequest::Lookup { batch, until_miss: self.rng.bool() },
-            70..74 => KvRequest::Delete(batch),
+            70..73 => KvRequest::Delete(batch),
+            73 => KvRequest::WouldDelete(batch),
             74..82 => KvRequest::Pin(batch),
             82..86 => KvRequest::Unpin(batch),
             86..90 => {

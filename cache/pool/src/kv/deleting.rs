@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use tierio_index::{KEYS_PER_STEP, Now};
-use tierio_local::wire::kv::{Refusal, check_stored_name};
+use tierio_local::wire::kv::{Batch, Refusal, check_stored_name};
 
 use super::sharing::to_its_end;
 use super::{QueryPurpose, ReplicatedKv};
@@ -33,6 +33,18 @@ impl ReplicatedKv {
             outcome = outcome.and(self.share(namespace, deletions).await);
         }
         outcome.map(|()| flags)
+    }
+
+    /// Unlike a lookup, this counts as no use of the keys.
+    pub(super) async fn would_delete(&self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
+        batch.check()?;
+        let resolutions = self.query_batch_versions(batch, QueryPurpose::Look).await;
+        let (are_here, mut seen) = (self.local.flag_each(batch, |_, _| true), HashSet::new());
+        let flags = are_here.into_iter().enumerate().map(|(position, is_here)| {
+            let is_elsewhere = resolutions.get(position).is_some_and(|one| one.remote.is_some());
+            seen.insert(batch.key(position)) && (is_here || is_elsewhere)
+        });
+        Ok(flags.collect())
     }
 
     pub(super) async fn clear(&self, namespace: String) -> Result<(), Refusal> {

@@ -113,6 +113,7 @@ impl KvSession {
             KvRequest::Get { batch, capacities } => self.get(batch, capacities).await,
             KvRequest::Lookup { batch, until_miss } => self.lookup(&batch, until_miss).await,
             KvRequest::Delete(batch) => self.delete(&batch).await,
+            KvRequest::WouldDelete(batch) => kv.would_delete(&batch).await.map(KvResponse::Flags),
             KvRequest::Clear { namespace } => kv.clear(namespace).await.map(|()| KvResponse::Done),
             KvRequest::Namespaces => {
                 Ok(KvResponse::Namespaces(Lister(&kv).namespaces(self.tenant.as_deref()).await))
@@ -147,6 +148,7 @@ impl KvSession {
             | KvRequest::Get { batch, .. }
             | KvRequest::Put(PutRequest { batch, .. })
             | KvRequest::Delete(batch)
+            | KvRequest::WouldDelete(batch)
             | KvRequest::Pin(batch) => closes.wait_for_batch(batch).await,
             KvRequest::List { namespace, .. } | KvRequest::Clear { namespace } => {
                 closes.wait_for(|other, _| other == namespace).await

@@ -73,6 +73,8 @@ pub enum KvRequest {
     Namespaces,
     /// The next bytes of the values that `RoomToStream` has asked for. It has no answer.
     Part(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Answered by the `Flags` that a `Delete` would get now.
+    WouldDelete(Batch),
 }
 
 impl KvRequest {
@@ -82,6 +84,7 @@ impl KvRequest {
             | Self::Get { batch, .. }
             | Self::Put(PutRequest { batch, .. })
             | Self::Delete(batch)
+            | Self::WouldDelete(batch)
             | Self::Pin(batch)
             | Self::Unpin(batch)
             | Self::Direct(DirectRequest::Values { batch, .. }) => Some(&mut batch.namespace),

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::report::{CachedFile, LoadReport};
 
-pub const PROTOCOL_VERSION: u32 = 5;
+pub const PROTOCOL_VERSION: u32 = 6;
 
 pub trait Message: Serialize + DeserializeOwned {}
 
