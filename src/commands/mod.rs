@@ -162,7 +162,10 @@ fn connect_waiting(cache_dir: &Path, waiting: Waiting) -> Result<Option<Client>>
 struct SilentNode;
 
 #[derive(Debug, thiserror::Error)]
-#[error("the node ended before it answered; see {} in its cache directory", node::log::FILE_NAME)]
+#[error(
+    "the node ended before it answered; after a crash or an upgrade, run the command again, or see {} in its cache directory",
+    node::log::FILE_NAME
+)]
 struct NodeEnded;
 
 fn no_node(cache_dir: &Path) -> anyhow::Error {
