@@ -244,6 +244,8 @@ impl ServingNode {
             mount.ended().await;
             mount.release_files().await;
             if let MountSource::Origin(files) = &*mount.files {
+                // A mount that takes over learns of them only from the queue.
+                files.mark_empty_directories().await;
                 hand_over.run_until_cancelled(files.drain()).await;
             }
             mount.files.close().await;

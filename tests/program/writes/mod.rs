@@ -1,5 +1,6 @@
 //! Writable mounts: KV files, and writes through or back to an origin.
 
+mod backlog;
 mod calls;
 mod conformance;
 mod copies;

@@ -86,10 +86,12 @@ impl Applier {
             PendingAction::Rename { to } => {
                 mover.rename(&path, &to, &inode, replaces.as_ref(), true).await
             }
-            PendingAction::Mark => {
+            PendingAction::Mark { is_only_if_empty } => {
                 let _moving = self.note_moving();
                 let _turn = self.at_origin.lock(&path).await;
-                self.view.link.make(&path, &Kind::Directory, inode.stat().attributes).await?;
+                if !is_only_if_empty || self.view.link.stat(&path).await?.is_none() {
+                    self.view.link.make(&path, &Kind::Directory, inode.stat().attributes).await?;
+                }
                 self.view.catalog.outdate(&path);
                 self.tree
                     .lock()

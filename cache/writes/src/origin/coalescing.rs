@@ -61,7 +61,7 @@ fn superseded_by(queue: &UploadQueue, serial: Serial) -> Option<Serial> {
     let is_replaced = later.replaces.as_ref().is_some_and(|it| Arc::ptr_eq(it, &earlier.inode));
     let is_needless = match (&earlier.action, &later.action) {
         // A begun upload goes on, or a file replaced faster than it is sent would never arrive.
-        (PendingAction::Upload(_), PendingAction::Upload(_)) | (PendingAction::Mark, _) => {
+        (PendingAction::Upload(_), PendingAction::Upload(_)) | (PendingAction::Mark { .. }, _) => {
             earlier.is_idle()
         }
         (PendingAction::Upload(_), PendingAction::Remove) => earlier.is_unseen(),
@@ -85,8 +85,11 @@ fn is_given_up(queue: &UploadQueue, earlier: Serial, later: Serial) -> bool {
 
 fn leaves_no_trace(queue: &UploadQueue, earlier: Serial, later: Serial) -> bool {
     let Some((upload, removal)) = queue.get(earlier).zip(queue.get(later)) else { return false };
+    // The file that it replaces may be on its way under the name that its directory had then.
+    let is_on_its_way = queue.of_inode(upload.predecessor()).any(|other| other < earlier);
     removal.is_removal()
         && upload.upload().is_some()
+        && !is_on_its_way
         && queue.at(&upload.path).next() == Some(earlier)
         && upload.after.is_none_or(|before| queue.get(before).is_none())
         && !upload.predecessor().state.lock().remote.expected.may_be_a_file()

@@ -207,9 +207,9 @@ impl OriginFiles {
 
     /// Returns when no change is pending, or all that can go has failed once more.
     pub async fn drain(&self) {
+        self.mark_empty_directories().await;
         self.uploader.drain().await;
         self.applier().copies.put_away_all().await;
-        self.mark_empty_directories().await;
     }
 
     /// Call this once the view is closed. Uploads that are still pending wait for the next mount.

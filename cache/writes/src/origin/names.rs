@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use chrono::Utc;
-use futures::StreamExt;
 use rustix::io::Errno;
 use tierio_io::stash::StashEntry;
 use tierio_local::wire::WriteMode;
@@ -24,13 +23,12 @@ use super::moves::Mover;
 use super::pending::{PendingAction, PendingChange, UploadOrder, UploadProgress};
 use super::saving::Reason;
 use super::tree::Tree;
+use super::uploader::QueuedChange;
 use crate::attempts::{Attempt, Subject};
 use crate::inherited_names::MoveUnderWay;
 use crate::inodes::InodeId;
 use crate::path_locks::{PathGuard, Reach};
 use crate::store::{Creation, Name, Shape};
-
-const MARKERS_AT_ONCE: usize = 16;
 
 impl OriginFiles {
     async fn lock_new_name(&self, name: Name<'_>) -> Result<(PathGuard<'_>, PathBuf)> {
@@ -158,31 +156,39 @@ impl OriginFiles {
     }
 
     pub(super) async fn mark_directory(&self, path: &Path, directory: &Arc<Inode>) -> Result<()> {
-        self.uploader
-            .defer(|_| PendingChange::new(path.into(), PendingAction::Mark, directory.clone()))
-            .await;
+        let mark = PendingAction::Mark { is_only_if_empty: false };
+        self.uploader.defer(|_| PendingChange::new(path.into(), mark, directory.clone())).await;
         self.await_if_through(directory).await
     }
 
-    /// Writes marker keys for the empty directories made here, so that they outlast the mount.
-    pub(super) async fn mark_empty_directories(&self) {
-        let kept = self.tree.lock().kept_directories.all();
-        let mark = |directory: Arc<Inode>| async move {
-            let path = directory
-                .paths
-                .first()
-                .filter(|_| directory.state.lock().presence == Presence::Made)?;
-            if self.tree.lock().names.children(&path).next().is_some() {
-                return None;
-            }
-            let link = &self.view.link;
-            link.stat(&path).await.ok().filter(Option::is_none)?;
-            let error =
-                link.make(&path, &Kind::Directory, directory.stat().attributes).await.err()?;
-            tracing::warn!(directory = ?self.view.name_of(&path), "cannot keep it, as it is empty: {error}");
-            Some(())
+    /// Queues marker keys for the empty directories made here, so that they outlast the mount.
+    pub async fn mark_empty_directories(&self) {
+        let queued: Vec<_> = {
+            let tree = &mut *self.tree.lock();
+            let kept = tree.kept_directories.all();
+            kept.iter().filter_map(|directory| self.queue_mark_if_empty(tree, directory)).collect()
         };
-        futures::stream::iter(kept).map(mark).buffer_unordered(MARKERS_AT_ONCE).count().await;
+        for change in queued {
+            self.uploader.release(change).await;
+        }
+    }
+
+    fn queue_mark_if_empty(&self, tree: &mut Tree, directory: &Arc<Inode>) -> Option<QueuedChange> {
+        let path = directory.paths.first().filter(|path| path.parent().is_some())?;
+        let is_made = directory.state.lock().presence == Presence::Made;
+        if !is_made || tree.names.children(&path).next().is_some() {
+            return None;
+        }
+        // The origin is about to have it, so another call passes it over.
+        directory.state.lock().presence = Presence::Kept;
+        // A queued key may be for the directory's attributes, so this one must not take its place.
+        let is_mark = |change: &PendingChange| matches!(change.action, PendingAction::Mark { .. });
+        if tree.queue.of_inode(directory).any(|serial| tree.queue.get(serial).is_some_and(is_mark))
+        {
+            return None;
+        }
+        let mark = PendingAction::Mark { is_only_if_empty: true };
+        Some(self.uploader.enqueue(tree, PendingChange::new(path, mark, directory.clone())))
     }
 
     pub(super) async fn link_file(&self, id: InodeId, name: Name<'_>) -> Result<Arc<Inode>> {

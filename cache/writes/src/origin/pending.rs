@@ -42,7 +42,10 @@ pub enum PendingAction {
         to: PathBuf,
     },
     /// Writes the key that keeps a bucket's directory and its attributes.
-    Mark,
+    Mark {
+        /// The key is only to keep the directory, so any other key under it will do.
+        is_only_if_empty: bool,
+    },
 }
 
 #[derive(Clone)]
@@ -116,7 +119,7 @@ impl PendingChange {
     pub fn new(path: PathBuf, action: PendingAction, inode: Arc<Inode>) -> Self {
         Self {
             is_heavy: matches!(action, PendingAction::Rename { .. }),
-            order: if let PendingAction::Mark = action {
+            order: if let PendingAction::Mark { .. } = action {
                 UploadOrder::Free
             } else {
                 UploadOrder::AfterAll

@@ -72,7 +72,7 @@ impl Recorder {
                 PendingAction::Upload(_) => Recorded::Upload,
                 PendingAction::Remove => Recorded::Remove,
                 PendingAction::Rename { to } => Recorded::Rename { to: to.clone(), replaces },
-                PendingAction::Mark => Recorded::Mark,
+                PendingAction::Mark { .. } => Recorded::Mark,
             },
             shape: own.shape,
             is_open: false,

@@ -109,7 +109,7 @@ fn make_again(
         }
         (None, Recorded::Mark) => {
             tree.keep_directory(path, Presence::Made).state.lock().attributes = record.attributes;
-            PendingAction::Mark
+            PendingAction::Mark { is_only_if_empty: false }
         }
         (None, Recorded::Remove | Recorded::Upload) => {
             tree.kept_directories.remove(&inode);
