@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use tierio_local::wire::Request;
 use tierio_local::wire::kv::{Batch, KvRequest, KvResponse, PART_BYTES, PutOutcome};
+use tierio_local::wire::{PROTOCOL_VERSION, Request};
 use tierio_sdk::ErrorKind;
 
 use super::stepper::{Stepper, get_request, put_request};
@@ -144,21 +144,25 @@ fn bad_requests_are_refused_and_change_nothing() {
     assert!(matches!(client.ask(&list), KvResponse::Listed { next_cursor: None, .. }));
 
     // Lookups, which change nothing even where they still make sense, with bytes altered.
+    let framed = |body: &[u8]| [&(body.len() as u32).to_le_bytes(), body].concat();
+    let greeting = [*b"TIOL", PROTOCOL_VERSION.to_le_bytes()].concat();
+    let session = framed(&postcard::to_stdvec(&Request::KvSession).unwrap());
+    let batch = Batch::new("model", &["key-0", "key-1"]);
+    let lookup = postcard::to_stdvec(&KvRequest::Lookup { batch, until_miss: false }).unwrap();
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..300 {
         let mut socket = UnixStream::connect(world.cache.join("node.sock")).unwrap();
-        for (send, answer_bytes) in
-            [(&b"TIOL\x04\0\0\0"[..], 8), (b"\x01\0\0\0\x06", 64), (b"\0", 1), (b"", 1)]
-        {
+        for (send, answer_bytes) in [(&greeting[..], 8), (&session, 64), (b"\0", 1), (b"", 1)] {
             socket.write_all(send).unwrap();
             assert!(socket.read(&mut vec![0; answer_bytes]).unwrap() > 0);
         }
-        let mut frame = *b"\x16\0\0\0\x00\x05model\x0akey-0key-1\x02\x05\x0a\x00";
+        let mut body = lookup.clone();
         for _ in 0..rng.usize(1..4) {
-            frame[rng.usize(5..frame.len())] = rng.u8(..);
+            body[rng.usize(1..lookup.len())] = rng.u8(..);
         }
-        socket.write_all(&frame).unwrap();
-        assert!(socket.read(&mut [0; 64]).unwrap() > 0);
+        socket.write_all(&framed(&body)).unwrap();
+        let is_answered = socket.read(&mut [0; 64]).unwrap() > 0;
+        assert!(is_answered || postcard::from_bytes::<KvRequest>(&body).is_err(), "{body:?}");
     }
     assert_eq!(hits(&kv, 0..3, MIB), 3);
     eventually("the sessions end", || world.stat("/kv/connections") == 2);
