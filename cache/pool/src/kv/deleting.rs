@@ -38,7 +38,8 @@ impl ReplicatedKv {
     /// Unlike a lookup, this counts as no use of the keys.
     pub(super) async fn would_delete(&self, batch: &Batch) -> Result<Vec<bool>, Refusal> {
         batch.check()?;
-        let resolutions = self.query_batch_versions(batch, QueryPurpose::Look).await;
+        let resolutions =
+            self.query_versions(&batch.namespace, &batch.keys(), QueryPurpose::Look).await;
         let (are_here, mut seen) = (self.local.flag_each(batch, |_, _| true), HashSet::new());
         let flags = are_here.into_iter().enumerate().map(|(position, is_here)| {
             let is_elsewhere = resolutions.get(position).is_some_and(|one| one.remote.is_some());
