@@ -54,7 +54,7 @@ async fn upload_owed(files: &OriginFiles) {
     if let Some((origin, owed_files)) = describe() {
         tracing::info!(?origin, "uploading {owed_files} before ending; a second signal skips that");
     }
-    let progress = || (files.stats().sent_bytes, files.stats().files);
+    let progress = || (files.stats().sent_bytes, files.stats().files, files.owed().files);
     let mut draining = std::pin::pin!(files.drain());
     loop {
         let before = progress();

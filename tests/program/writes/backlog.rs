@@ -108,3 +108,12 @@ fn empty_directories_are_owed_too_when_another_mount_takes_the_queue_over() {
     world.unmount();
     assert_eq!(bucket.keys(), ["empty/", "f", "private/"]);
 }
+
+#[test]
+fn an_empty_directory_that_the_bucket_denies_is_not_owed() {
+    let mounted = Mounted::new(Kind::BucketBack, &[]);
+    mounted.bucket.refuse_writes(403);
+    fs::create_dir(mounted.path("empty")).unwrap();
+    mounted.world.unmount();
+    assert!(mounted.world.log_so_far().contains("cannot keep it, as it is empty"));
+}

@@ -87,19 +87,37 @@ impl Applier {
                 mover.rename(&path, &to, &inode, replaces.as_ref(), true).await
             }
             PendingAction::Mark { is_only_if_empty } => {
-                let _moving = self.note_moving();
-                let _turn = self.at_origin.lock(&path).await;
-                if !is_only_if_empty || self.view.link.stat(&path).await?.is_none() {
-                    self.view.link.make(&path, &Kind::Directory, inode.stat().attributes).await?;
-                }
-                self.view.catalog.outdate(&path);
-                self.tree
-                    .lock()
-                    .queue
-                    .update(serial, |change| change.progress = UploadProgress::Done);
-                Ok(Vec::new())
+                self.mark(serial, &path, &inode, is_only_if_empty).await.map(|()| Vec::new())
             }
         }
+    }
+
+    async fn mark(
+        &self,
+        serial: Serial,
+        path: &Path,
+        directory: &Inode,
+        is_only_if_empty: bool,
+    ) -> Result<()> {
+        let (link, _moving) = (&self.view.link, self.note_moving());
+        let _turn = self.at_origin.lock(path).await;
+        let marking = async {
+            if !is_only_if_empty || link.stat(path).await?.is_none() {
+                link.make(path, &Kind::Directory, directory.stat().attributes).await?;
+            }
+            Ok(())
+        };
+        match marking.await {
+            // It would hold up every later removal and rename, for the sake of no bytes.
+            Err(error @ (Error::Denied(_) | Error::Refused { .. })) if is_only_if_empty => {
+                let directory = self.view.name_of(path);
+                tracing::warn!(?directory, "cannot keep it, as it is empty: {error}");
+            }
+            outcome => outcome?,
+        }
+        self.view.catalog.outdate(path);
+        self.tree.lock().queue.update(serial, |change| change.progress = UploadProgress::Done);
+        Ok(())
     }
 
     async fn upload(

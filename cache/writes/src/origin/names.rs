@@ -179,7 +179,7 @@ impl OriginFiles {
         if !is_made || tree.names.children(&path).next().is_some() {
             return None;
         }
-        // The origin is about to have it, so another call passes it over.
+        // The origin is about to have it, so `drain` does not queue it again.
         directory.state.lock().presence = Presence::Kept;
         // A queued key may be for the directory's attributes, so this one must not take its place.
         let is_mark = |change: &PendingChange| matches!(change.action, PendingAction::Mark { .. });

@@ -95,6 +95,7 @@ pub enum Recorded {
         replaces: Option<(Shape, Expected)>,
     },
     Mark,
+    MarkIfEmpty,
 }
 
 #[derive(Serialize, Deserialize)]

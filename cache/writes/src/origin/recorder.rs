@@ -72,7 +72,8 @@ impl Recorder {
                 PendingAction::Upload(_) => Recorded::Upload,
                 PendingAction::Remove => Recorded::Remove,
                 PendingAction::Rename { to } => Recorded::Rename { to: to.clone(), replaces },
-                PendingAction::Mark { .. } => Recorded::Mark,
+                PendingAction::Mark { is_only_if_empty: false } => Recorded::Mark,
+                PendingAction::Mark { is_only_if_empty: true } => Recorded::MarkIfEmpty,
             },
             shape: own.shape,
             is_open: false,
@@ -210,6 +211,10 @@ impl Recorder {
                     (copy.id, record, Some(copy))
                 }
                 RecordSubject::Other { serial, id } => {
+                    let is_held = |change: &PendingChange| change.progress == UploadProgress::Held;
+                    if self.tree.lock().queue.get(serial).is_some_and(is_held) {
+                        self.update_all([RecordSubject::Other { serial, id }]).await;
+                    }
                     let tree = self.tree.lock();
                     let owed = tree.queue.get(serial).filter(|change| is_owed(change));
                     (id, owed.map(|change| self.describe(serial, change)), None)

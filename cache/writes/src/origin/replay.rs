@@ -107,9 +107,9 @@ fn make_again(
             tree.names.rename(path, to);
             PendingAction::Rename { to: to.clone() }
         }
-        (None, Recorded::Mark) => {
+        (None, mark @ (Recorded::Mark | Recorded::MarkIfEmpty)) => {
             tree.keep_directory(path, Presence::Made).state.lock().attributes = record.attributes;
-            PendingAction::Mark { is_only_if_empty: false }
+            PendingAction::Mark { is_only_if_empty: *mark == Recorded::MarkIfEmpty }
         }
         (None, Recorded::Remove | Recorded::Upload) => {
             tree.kept_directories.remove(&inode);

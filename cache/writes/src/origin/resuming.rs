@@ -109,7 +109,7 @@ impl<'a> OriginResumption<'a> {
                 let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow(inode)).await;
             }
         }
-        let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow_queued_renames()).await;
+        let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow_queued_rename()).await;
         for inode in &this.unqueued {
             if let Err(error) = files.save(inode, Reason::Release).await {
                 let file = files.view.name_of(&inode.paths.first().unwrap_or_default());
@@ -258,31 +258,28 @@ impl<'a> OriginResumption<'a> {
         Ok(inode)
     }
 
-    /// Completes the queued renames that have got as far as their copies, and points lookups and
-    /// readers at the new names of those that are made. The queue may not get to them for a while.
-    async fn follow_queued_renames(&self) {
+    /// Completes the oldest queued rename if it has got as far as its copy, and then points lookups
+    /// and readers at the new name. No later one has begun, and the queue may not go on for a while.
+    async fn follow_queued_rename(&self) {
         let (link, copies) = (&self.files.view.link, &self.files.applier().copies);
-        let renames: Vec<_> = {
-            let tree = self.files.tree.lock();
-            let due = tree.queue.iter().filter(|(serial, it)| !tree.queue.is_blocked(*serial, it));
-            due.filter_map(|(serial, it)| {
-                Some((serial, it.inode.clone(), it.path.clone(), it.target()?.to_owned()))
-            })
-            .collect()
+        let (serial, inode, from, to) = {
+            let queue = &self.files.tree.lock().queue;
+            let oldest = queue.iter().find_map(|(serial, it)| Some((serial, it, it.target()?)));
+            let begun = oldest.filter(|&(serial, it, _)| !queue.awaits_its_path(serial, it));
+            let Some((serial, rename, to)) = begun else { return };
+            (serial, rename.inode.clone(), rename.path.clone(), to.to_owned())
         };
-        for (serial, inode, from, to) in renames {
-            let remote = inode.state.lock().remote.clone();
-            if let Some((tag, copy @ OwnCopy::Tagged(_))) = remote.expected.tag.zip(remote.own_copy)
-                && link.finish_rename(&from, &tag, &to, &copy).await.is_ok()
-            {
-                copies.follow_own_copy(&inode, &to).await;
-            }
-            if let Ok((None, Some(_))) = tokio::try_join!(link.stat(&from), link.stat(&to)) {
-                self.files.tree.lock().queue.update(serial, |change| change.is_copied = true);
-                match inode.shape {
-                    Shape::File => copies.follow_if_same(&inode, &to).await,
-                    _ => self.follow(&inode).await,
-                }
+        let remote = inode.state.lock().remote.clone();
+        if let Some((tag, copy @ OwnCopy::Tagged(_))) = remote.expected.tag.zip(remote.own_copy)
+            && link.finish_rename(&from, &tag, &to, &copy).await.is_ok()
+        {
+            copies.follow_own_copy(&inode, &to).await;
+        }
+        if let Ok((None, Some(_))) = tokio::try_join!(link.stat(&from), link.stat(&to)) {
+            self.files.tree.lock().queue.update(serial, |change| change.is_copied = true);
+            match inode.shape {
+                Shape::File => copies.follow_if_same(&inode, &to).await,
+                _ => self.follow(&inode).await,
             }
         }
     }
