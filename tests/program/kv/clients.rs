@@ -144,7 +144,7 @@ fn bad_requests_are_refused_and_change_nothing() {
     assert!(matches!(client.ask(&list), KvResponse::Listed { next_cursor: None, .. }));
 
     // Lookups, which change nothing even where they still make sense, with bytes altered.
-    let framed = |body: &[u8]| [&(body.len() as u32).to_le_bytes(), body].concat();
+    let framed = |body: &[u8]| [&u32::try_from(body.len()).unwrap().to_le_bytes(), body].concat();
     let greeting = [*b"TIOL", PROTOCOL_VERSION.to_le_bytes()].concat();
     let session = framed(&postcard::to_stdvec(&Request::KvSession).unwrap());
     let batch = Batch::new("model", &["key-0", "key-1"]);
