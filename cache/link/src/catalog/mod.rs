@@ -298,7 +298,7 @@ impl Catalog {
     pub async fn note(&self, path: &Path, entry: Option<Entry>) {
         self.outdate(path);
         self.changes.note(ChangeKind::Listing, path);
-        self.remembered.note_entry(path, entry.clone());
+        self.remembered.note_change(path, entry.clone());
         let (valid_until, asked) = (clock::now() + self.ttl, self.changes.now());
         match entry {
             None => drop(self.removed.lock().put(path.into(), asked)),
@@ -307,6 +307,7 @@ impl Catalog {
         // Invalidate first, since a replaced value would keep the old one's expiry.
         self.entries.invalidate(path).await;
         self.entries.insert(path.into(), Known { value: entry, valid_until, asked }).await;
+        self.remembered.withhold(path.parent().unwrap_or(path)).await;
     }
 
     /// Returns the cached entry from a lookup or from the parent's listing, whichever is newer.
@@ -378,6 +379,8 @@ impl Catalog {
         let (valid_until, asked) = (clock::now() + self.ttl, self.changes.now());
         let answer = self.link.stat(path).await;
         match &answer {
+            // The answer may be older than the mount's own change.
+            Ok(_) if asked < self.changes.last(ChangeKind::Entry, path) => {}
             Ok(entry) => self.remembered.note_entry(path, entry.clone()),
             Err(Error::Denied(_)) => self.remembered.forget(path.parent().unwrap_or(path)),
             Err(_) => {}
@@ -418,7 +421,9 @@ impl Catalog {
                     });
                 }
                 let listing = Arc::new(listing);
-                self.remembered.note_listing(path, listing.clone());
+                if asked >= self.changes.last(ChangeKind::Listing, path) {
+                    self.remembered.note_listing(path, listing.clone());
+                }
                 return Ok(Known { value: listing, valid_until, asked });
             }
         }

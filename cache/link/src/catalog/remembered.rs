@@ -2,9 +2,10 @@
 //!
 //! There is a folder for each origin and user. It holds a [`DirectoryRecord`] for each directory of
 //! each commit, and the name of the commit that was last mounted. Updates are written in batches.
-//! Losing a record only makes that directory unavailable during an outage.
+//! Losing a record only makes that directory unavailable during an outage, so one that lacks the
+//! mount's own change is *withheld*: it has another name until its batch is written.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -31,6 +32,8 @@ const MAX_STORED_BYTES: u64 = 256 << 20;
 const PRUNE_EVERY_BYTES: usize = 32 << 20;
 const MAX_PENDING_UPDATES: usize = 65_536;
 const BATCH_TIME: Duration = Duration::from_millis(100);
+/// A cache disk that hangs must not stop writes to the origin.
+const WITHHOLD_WITHIN: Duration = Duration::from_secs(1);
 
 fn split(path: &Path) -> (&Path, &OsStr) {
     (path.parent().unwrap_or(path), path.file_name().unwrap_or(ROOT_NAME.as_ref()))
@@ -40,8 +43,16 @@ fn split(path: &Path) -> (&Path, &OsStr) {
 struct PendingUpdates {
     notes: HashMap<PathBuf, Vec<RecordUpdate>>,
     count: usize,
+    /// The directories that the mount has changed.
+    changed: HashSet<PathBuf>,
     /// The record read last. During an outage one directory is asked about again and again.
     last_recalled: Option<(PathBuf, Arc<DirectoryRecord>)>,
+}
+
+struct RecordFiles {
+    /// The bytes written since the last pruning.
+    written_bytes: usize,
+    withheld: HashSet<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -94,8 +105,8 @@ pub struct Remembered {
     commit: Option<String>,
     pending: Mutex<PendingUpdates>,
     noted: Notify,
-    /// Held while the files are read or written. Counts the bytes written since the last pruning.
-    files: Mutex<usize>,
+    /// Held while the files are read or written.
+    files: Mutex<RecordFiles>,
 }
 
 impl Remembered {
@@ -109,7 +120,10 @@ impl Remembered {
             commit,
             pending: Mutex::default(),
             noted: Notify::new(),
-            files: Mutex::new(PRUNE_EVERY_BYTES),
+            files: Mutex::new(RecordFiles {
+                written_bytes: PRUNE_EVERY_BYTES,
+                withheld: HashSet::new(),
+            }),
         });
         tokio::spawn(stop.run_until_cancelled_owned(this.clone().keep_saving()));
         this
@@ -118,6 +132,32 @@ impl Remembered {
     pub fn note_entry(&self, path: &Path, entry: Option<Entry>) {
         let (directory, name) = split(path);
         self.note(directory, RecordUpdate::Entry(name.into(), entry));
+    }
+
+    /// Notes the mount's own change. Unlike an answer, it must not be dropped for the older entry.
+    pub fn note_change(&self, path: &Path, entry: Option<Entry>) {
+        let (directory, name) = split(path);
+        if !self.note(directory, RecordUpdate::Entry(name.into(), entry)) {
+            self.forget(directory);
+        }
+    }
+
+    /// Keeps the directory's record from a successor until it has the updates noted so far.
+    pub async fn withhold(self: &Arc<Self>, directory: &Path) {
+        if !self.pending.lock().changed.insert(directory.into()) {
+            return;
+        }
+        let (this, directory) = (self.clone(), directory.to_owned());
+        let renaming = spawn_blocking(move || {
+            let mut files = this.files.lock();
+            let [usual, withheld] =
+                [false, true].map(|it| this.folder.0.join(this.file_of(&directory, it)));
+            let is_outdated = this.pending.lock().notes.contains_key(&directory);
+            if is_outdated && std::fs::rename(usual, withheld).is_ok() {
+                files.withheld.insert(directory);
+            }
+        });
+        let _ = tokio::time::timeout(WITHHOLD_WITHIN, renaming).await;
     }
 
     /// Remembers which version of `path` may be read. `None` means that the origin refused.
@@ -161,12 +201,13 @@ impl Remembered {
         let _ = spawn_blocking(move || this.write_pending()).await;
     }
 
-    fn note(&self, directory: &Path, note: RecordUpdate) {
+    /// Returns false if too many are pending.
+    fn note(&self, directory: &Path, note: RecordUpdate) -> bool {
         let mut pending = self.pending.lock();
         pending.last_recalled = None;
-        if pending.count < MAX_PENDING_UPDATES
-            || matches!(note, RecordUpdate::Forget | RecordUpdate::Readable(_, None))
-        {
+        let is_taken = pending.count < MAX_PENDING_UPDATES
+            || matches!(note, RecordUpdate::Forget | RecordUpdate::Readable(_, None));
+        if is_taken {
             pending.count += 1;
             let notes = pending.notes.entry(directory.into()).or_default();
             match note {
@@ -179,6 +220,7 @@ impl Remembered {
             notes.push(note);
             self.noted.notify_one();
         }
+        is_taken
     }
 
     async fn recall(self: &Arc<Self>, directory: &Path) -> Option<Arc<DirectoryRecord>> {
@@ -189,8 +231,8 @@ impl Remembered {
         }
         let (this, directory) = (self.clone(), directory.to_owned());
         let reading = spawn_blocking(move || {
-            let _files = this.files.lock();
-            let mut record = this.read(&directory);
+            let files = this.files.lock();
+            let mut record = this.read(&directory, files.withheld.contains(&directory));
             let mut pending = this.pending.lock();
             pending.notes.get(&directory).into_iter().flatten().for_each(|note| record.apply(note));
             pending.last_recalled.insert((directory, Arc::new(record))).1.clone()
@@ -211,12 +253,16 @@ impl Remembered {
     }
 
     fn write_pending(&self) {
-        let mut written_bytes = self.files.lock();
+        let RecordFiles { written_bytes, withheld } = &mut *self.files.lock();
         let batch = std::mem::take(&mut *self.pending.lock());
         for (directory, notes) in batch.notes {
-            let mut record = self.read(&directory);
+            let is_withheld = withheld.remove(&directory);
+            let mut record = self.read(&directory, is_withheld);
             notes.iter().for_each(|note| record.apply(note));
-            *written_bytes += self.folder.write(&self.file_of(&directory), &record);
+            *written_bytes += self.folder.write(&self.file_of(&directory, false), &record);
+            if is_withheld {
+                let _ = std::fs::remove_file(self.folder.0.join(self.file_of(&directory, true)));
+            }
         }
         // The commit is written after the records, so that it never names one without any.
         if let Some(commit) = self.commit.as_ref().filter(|_| batch.count > 0) {
@@ -228,13 +274,15 @@ impl Remembered {
         }
     }
 
-    fn file_of(&self, directory: &Path) -> String {
+    fn file_of(&self, directory: &Path, is_withheld: bool) -> String {
         let commit = self.commit.as_deref().unwrap_or_default();
-        ObjectId::of(&[commit.as_bytes(), directory.as_os_str().as_bytes()]).to_string()
+        let id = ObjectId::of(&[commit.as_bytes(), directory.as_os_str().as_bytes()]);
+        format!("{id}{}", if is_withheld { ".withheld" } else { "" })
     }
 
-    fn read(&self, directory: &Path) -> DirectoryRecord {
-        self.folder.read::<_, DirectoryEntries>(&self.file_of(directory)).unwrap_or_default()
+    fn read(&self, directory: &Path, is_withheld: bool) -> DirectoryRecord {
+        let file = self.file_of(directory, is_withheld);
+        self.folder.read::<_, DirectoryEntries>(&file).unwrap_or_default()
     }
 }
 

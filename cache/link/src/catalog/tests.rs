@@ -53,3 +53,27 @@ async fn the_right_to_read_is_asked_for_again_after_the_ttl() {
     skip(2 * MINUTE).await;
     assert!(catalog.require_readable(file, clock::now()).await.is_err());
 }
+
+#[tokio::test]
+async fn a_successor_never_recalls_what_the_mount_has_changed_since() {
+    let ((root, link), names) = (crate::tests::open().await, tempfile::tempdir().unwrap());
+    // Nothing is saved unless the test says so.
+    let start = || {
+        let stopped = tokio_util::sync::CancellationToken::new();
+        stopped.cancel();
+        Remembered::start(NamesFolder::of(names.path(), "test"), None, stopped)
+    };
+    let (catalog, [gone, kept]) = (Catalog::new(link, TTL, start()), ["f", "g"].map(Path::new));
+    for path in [gone, kept] {
+        fs::write(root.path().join(path), "bytes").unwrap();
+        catalog.lookup(path).await.unwrap();
+    }
+    catalog.remembered.save().await;
+    assert!(matches!(start().entry(gone).await, Some(Some(_))));
+    catalog.note(gone, None).await;
+    assert!(start().entry(gone).await.is_none());
+    assert!(matches!(catalog.remembered.entry(kept).await, Some(Some(_))));
+    catalog.remembered.save().await;
+    assert!(start().entry(gone).await.flatten().is_none());
+    assert!(matches!(start().entry(kept).await, Some(Some(_))));
+}

@@ -177,7 +177,7 @@ impl Mover<'_> {
             self.follow_other_name(replaced, to).await;
         }
         if inode.is_directory() {
-            self.forget_trees(from, to);
+            self.forget_trees(from, to).await;
         }
         self.finish(|tree| {
             tree.rename(from, to);
@@ -213,10 +213,13 @@ impl Mover<'_> {
         self.applier.view.link.replaceable(from, source, to, &expected).await
     }
 
-    fn forget_trees(&self, from: &Path, to: &Path) {
+    async fn forget_trees(&self, from: &Path, to: &Path) {
         let catalog = &self.applier.view.catalog;
         catalog.outdate_all();
-        [from, to].iter().for_each(|path| catalog.remembered.forget(path));
+        for path in [from, to] {
+            catalog.remembered.forget(path);
+            catalog.remembered.withhold(path).await;
+        }
     }
 
     /// A file is cached under its path. That is worth a request for those that are open or were
@@ -296,9 +299,9 @@ impl Mover<'_> {
                 .collect::<Vec<_>>()
         };
         applier.recorder.update_all(subjects).await;
-        self.forget_trees(from, to);
+        self.forget_trees(from, to).await;
         link.delete_originals(copied).await?;
-        self.forget_trees(from, to);
+        self.forget_trees(from, to).await;
         self.finish(|_| ()).await;
         Ok(())
     }
