@@ -76,8 +76,11 @@ def fill_disk(node, cluster, rng, seconds):
 
 
 def freeze_disk(node, cluster, rng, seconds):
-    with node.disk_lock, cluster.board.frozen_disk.in_force(), node.disk.frozen():
-        cluster.wait(seconds)
+    with cluster.board.frozen_disk.in_force():
+        with node.disk_lock, node.disk.frozen():
+            cluster.wait(seconds)
+        # The writes that were held up take a moment to finish.
+        cluster.until("the disk answers", lambda: ask(node, lambda s: not s["disk"]["failing"]))
 
 
 def unplug_device(cluster, rng, seconds):
