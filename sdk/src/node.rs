@@ -26,8 +26,8 @@ const RESTART_WITHIN: Duration = Duration::from_secs(3);
 /// Once a node has been silent for the timeout, later calls give it only this long to wake.
 const WAKE_WITHIN: Duration = Duration::from_millis(100);
 const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(20);
-/// Two retries cover an idle connection to the previous node, and then a node that ends mid-call.
-const MAX_RETRIES: usize = 2;
+/// A call may be what ends the serving process, so it fails before the supervisor would give up.
+const MAX_RETRIES: usize = 3;
 
 #[derive(Default)]
 struct SessionPool {
@@ -161,15 +161,23 @@ impl Node {
         place: &mut Option<NodeSession>,
         mut call: impl FnMut(&mut NodeSession) -> SessionResult<T>,
     ) -> Result<T> {
-        let mut retries = 0;
+        let (mut retries, mut lost) = (0, None);
         loop {
             let mut session = place.take().map_or_else(|| self.open(&connections.pool), Ok)?;
+            if let Some((error, instance, history)) = lost.take() {
+                let is_upgrade =
+                    session.instance != instance && (session.lineage, session.crashes) == history;
+                retries += usize::from(!is_upgrade);
+                if retries > MAX_RETRIES {
+                    return Err(self.unusable(&error));
+                }
+            }
             let result = match call(&mut session) {
                 Ok(value) => Ok(value),
                 Err(SessionError::Refused(error)) => Err(error),
-                Err(SessionError::Broken(error)) if is_absent(&error) && retries < MAX_RETRIES => {
+                Err(SessionError::Broken(error)) if is_absent(&error) => {
                     connections.drop_siblings(&session);
-                    retries += 1;
+                    lost = Some((error, session.instance, (session.lineage, session.crashes)));
                     continue;
                 }
                 Err(SessionError::Broken(error)) => {
@@ -239,10 +247,10 @@ impl Node {
         let Some(mut client) = client? else { return Ok(None) };
         client.set_waiting(waiting(timeout))?;
         client.send(&Request::KvSession)?;
-        let (instance, lineage, has_pool) = match client.receive()? {
-            Response::KvSession { instance, lineage, is_supervised, has_pool } => {
+        let (process @ [instance, ..], has_pool) = match client.receive()? {
+            Response::KvSession { instance, lineage, crashes, is_supervised, has_pool } => {
                 self.0.was_supervised.store(is_supervised, Ordering::Relaxed);
-                (instance, lineage, has_pool)
+                ([instance, lineage, crashes], has_pool)
             }
             Response::Ending => return client.receive::<Response>().map(|_| None),
             Response::Failed(cause) => return Err(io::Error::other(cause)),
@@ -257,7 +265,7 @@ impl Node {
         };
         pool.arena = (identity, Arc::downgrade(&arena));
         (pool.absent_since, pool.is_silent) = (None, false);
-        Ok(Some(NodeSession::new(client, arena, [instance, lineage], has_pool)))
+        Ok(Some(NodeSession::new(client, arena, process, has_pool)))
     }
 
     fn unusable(&self, error: &io::Error) -> Error {

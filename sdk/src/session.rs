@@ -42,6 +42,7 @@ pub struct NodeSession {
     pub arena: Arc<SharedArena>,
     pub instance: u64,
     pub lineage: u64,
+    pub crashes: u64,
     pub has_pool: bool,
     opened_by_pid: u32,
     /// Room for streamed values, which is kept until the call ends.
@@ -65,7 +66,7 @@ impl NodeSession {
     pub fn new(
         client: Client,
         arena: Arc<SharedArena>,
-        [instance, lineage]: [u64; 2],
+        [instance, lineage, crashes]: [u64; 3],
         has_pool: bool,
     ) -> Self {
         let (opened_by_pid, (scratch, is_streamed, unsent_bytes)) =
@@ -75,6 +76,7 @@ impl NodeSession {
             arena,
             instance,
             lineage,
+            crashes,
             has_pool,
             opened_by_pid,
             scratch,

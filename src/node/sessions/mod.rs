@@ -51,9 +51,9 @@ pub async fn serve(node: &ServingNode, tenant: Option<&Tenant>, mut connection: 
     // A tenant starts no node, and registers no buffer.
     let is_supervised = tenant.is_some() || node.lifetime == NodeLifetime::UntilStopped;
     let has_pool = tenant.is_none() && node.cache.kv.pool().is_some();
-    let (instance, lineage) = (node.instance, node.lineage);
+    let (instance, lineage, crashes) = (node.instance, node.lineage, node.supervision.crashes);
     let heap = tenant.map_or(node.cache.kv.local.heap(), |tenant| &tenant.heap).clone();
-    let welcome = Response::KvSession { instance, lineage, is_supervised, has_pool };
+    let welcome = Response::KvSession { instance, lineage, crashes, is_supervised, has_pool };
     let Ok(()) = connection.send(&welcome).await else { return };
     let Ok(peer) = connection.send_arena(heap.arena().memfd()).await else { return };
 

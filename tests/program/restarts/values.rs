@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
-use tierio_sdk::{Put, PutOptions};
+use tierio_sdk::{Put, PutOptions, Source};
 
 use super::disturb;
 use crate::kv::{self, fill, hits};
@@ -72,6 +72,28 @@ fn a_repeated_call_answers_for_its_first_attempt_too() {
         });
         is_over.store(true, Ordering::Relaxed);
     });
+}
+
+/// A value that upgrades the node the first few times that it is looked at.
+struct Upgrading<'a>(&'a World, &'a AtomicUsize);
+
+impl Source for Upgrading<'_> {
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        if self.1.fetch_add(1, Ordering::Relaxed) < 7 {
+            self.0.upgrade();
+        }
+        std::iter::once(&b"bytes"[..])
+    }
+}
+
+#[test]
+fn a_call_outlasts_any_number_of_upgrades() {
+    let world = World::new();
+    world.serve(&[]);
+    let (client, looks) = (kv::open(&world), AtomicUsize::new(0));
+    assert_eq!(client.put("key", Upgrading(&world, &looks)).unwrap(), Put::Stored);
+    assert!(looks.into_inner() > 7);
+    assert_eq!(client.get("key").unwrap().unwrap(), b"bytes");
 }
 
 #[test]

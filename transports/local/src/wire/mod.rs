@@ -186,6 +186,8 @@ pub enum Response {
         instance: u64,
         /// This is the same for all processes of one supervisor, whose flushes cover one another's puts.
         lineage: u64,
+        /// How many of those have crashed, which tells an upgrade from a crash.
+        crashes: u64,
         /// Whether somebody runs the node with `serve`, so that a client must not start another in
         /// its place.
         is_supervised: bool,
