@@ -144,8 +144,12 @@ impl Remembered {
 
     /// Keeps the directory's record from a successor until it has the updates noted so far.
     pub async fn withhold(self: &Arc<Self>, directory: &Path) {
-        if !self.pending.lock().changed.insert(directory.into()) {
-            return;
+        {
+            // If the updates are saved already, the next batch must not count as withheld.
+            let mut pending = self.pending.lock();
+            if !pending.notes.contains_key(directory) || !pending.changed.insert(directory.into()) {
+                return;
+            }
         }
         let (this, directory) = (self.clone(), directory.to_owned());
         let renaming = spawn_blocking(move || {

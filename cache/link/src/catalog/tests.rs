@@ -70,6 +70,8 @@ async fn a_successor_never_recalls_what_the_mount_has_changed_since() {
     }
     catalog.remembered.save().await;
     assert!(matches!(start().entry(gone).await, Some(Some(_))));
+    // As when a save comes between an earlier change and its withholding.
+    catalog.remembered.withhold(Path::new("")).await;
     catalog.note(gone, None).await;
     assert!(start().entry(gone).await.is_none());
     assert!(matches!(catalog.remembered.entry(kept).await, Some(Some(_))));
