@@ -161,8 +161,7 @@ fn bad_requests_are_refused_and_change_nothing() {
             body[rng.usize(1..lookup.len())] = rng.u8(..);
         }
         socket.write_all(&framed(&body)).unwrap();
-        let is_answered = socket.read(&mut [0; 64]).unwrap() > 0;
-        assert!(is_answered || postcard::from_bytes::<KvRequest>(&body).is_err(), "{body:?}");
+        assert!(socket.read(&mut [0; 64]).unwrap() > 0, "{body:?}");
     }
     assert_eq!(hits(&kv, 0..3, MIB), 3);
     eventually("the sessions end", || world.stat("/kv/connections") == 2);
