@@ -2,8 +2,7 @@
 //!
 //! An origin makes single attempts. A [`Link`] makes them reliable: it times them out, retries
 //! them, and limits how many are in flight, putting waiting readers ahead of prefetch ([`RequestSlots`]).
-//! For writes it sends an [`Upload`] in parts (`send`), and then makes it visible only if nobody
-//! else has written meanwhile (`commit`). Each step is safe to repeat after a crash.
+//! A writable mount changes the origin through an [`OriginWriter`].
 //!
 //! On top of that, the [`catalog`] caches lookups and listings for the TTL, and keeps them on disk
 //! so that cached files stay readable while the origin is down.
@@ -11,21 +10,12 @@
 //! Start with [`Link::ask`], the retry loop of every metadata request.
 
 pub mod catalog;
-mod changes;
-mod commit;
 mod concurrency;
-mod move_tree;
 mod outstanding;
-mod read_back;
-mod remove;
-mod rename;
 mod retry;
-mod retry_state;
-mod send;
+mod rules;
 mod slots;
-#[cfg(test)]
-mod tests;
-mod upload_body;
+mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -41,14 +31,12 @@ use tierio_types::error::{Error, Result};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-pub use commit::{CONFLICT, Committed, Expected};
-pub use move_tree::Copied;
 use outstanding::OutstandingRequests;
-pub use rename::{OwnCopy, Replace};
 pub use retry::Retry;
-pub use send::{Sent, Upload};
 pub use slots::{RequestSlot, RequestSlots};
-pub use upload_body::UploadBody;
+pub use writer::{
+    CONFLICT, Committed, Copied, Expected, OriginWriter, OwnCopy, Replace, Sent, Upload, UploadBody,
+};
 
 /// A range request should last this many times its latency, so that it mostly flows. Within these
 /// bounds, a reader whose block comes last does not wait long.
@@ -70,8 +58,6 @@ pub struct Link {
     pub counters: LinkCounters,
     pub timeout: Duration,
     metadata_requests: Semaphore,
-    /// Uploads have permits of their own, so that no read or lookup queues behind an upload.
-    upload_requests: Semaphore,
     pub outstanding: OutstandingRequests,
     /// How long one request takes for a block, as a moving average.
     block_time: Mutex<Duration>,
@@ -97,7 +83,6 @@ impl Link {
             id: fastrand::u64(..),
             name,
             origin,
-            upload_requests: Semaphore::new(slots.connections),
             slots: Arc::new(slots),
             stop: CancellationToken::new(),
             counters: LinkCounters::default(),

@@ -23,7 +23,7 @@ fn catalog_of(link: &Arc<Link>, names: &Path) -> Arc<Catalog> {
 
 #[tokio::test]
 async fn lookups_and_listings_hold_for_the_ttl_and_no_longer() {
-    let ((root, link), names) = (crate::tests::open().await, tempfile::tempdir().unwrap());
+    let ((root, link), names) = (crate::writer::tests::open().await, tempfile::tempdir().unwrap());
     let catalog = catalog_of(&link, names.path());
     fs::create_dir(root.path().join("listed")).unwrap();
     let seen = async || {
@@ -41,7 +41,7 @@ async fn lookups_and_listings_hold_for_the_ttl_and_no_longer() {
 
 #[tokio::test]
 async fn the_right_to_read_is_asked_for_again_after_the_ttl() {
-    let ((root, link), names) = (crate::tests::open().await, tempfile::tempdir().unwrap());
+    let ((root, link), names) = (crate::writer::tests::open().await, tempfile::tempdir().unwrap());
     let (catalog, path) = (catalog_of(&link, names.path()), Path::new("f"));
     fs::write(root.path().join(path), "bytes").unwrap();
     let entry = catalog.lookup(path).await.unwrap().value.unwrap();
@@ -56,7 +56,7 @@ async fn the_right_to_read_is_asked_for_again_after_the_ttl() {
 
 #[tokio::test]
 async fn a_successor_never_recalls_what_the_mount_has_changed_since() {
-    let ((root, link), names) = (crate::tests::open().await, tempfile::tempdir().unwrap());
+    let ((root, link), names) = (crate::writer::tests::open().await, tempfile::tempdir().unwrap());
     // Nothing is saved unless the test says so.
     let start = || {
         let stopped = tokio_util::sync::CancellationToken::new();

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tierio_files::View;
-use tierio_link::{Committed, Expected, Sent, UploadBody};
+use tierio_link::{Committed, Expected, OriginWriter, Sent, UploadBody};
 use tierio_local::report::{Conflict, ConflictCause};
 use tierio_staging::{Moving, Phase, StagingArea, blocking};
 use tierio_types::attributes::{Attributes, Change};
@@ -34,6 +34,7 @@ const OWNER_MAY_WRITE: u16 = 0o200;
 pub struct Applier {
     pub area: Arc<WriteArea>,
     pub view: Arc<View>,
+    pub writer: Arc<OriginWriter>,
     pub tree: Arc<Mutex<Tree>>,
     pub recorder: Arc<Recorder>,
     pub copies: Copies,
@@ -65,7 +66,7 @@ impl Applier {
     pub async fn clear_traces(&self) {
         let traces = std::mem::take(&mut *self.recorder.account.traces.lock());
         for (id, trace) in traces {
-            self.view.link.abandon(&trace.destination.path, &trace.trace).await;
+            self.writer.abandon(&trace.destination.path, &trace.trace).await;
             blocking(|| record::remove(&self.recorder.staging, id, TRACE)).await;
         }
     }
@@ -103,7 +104,7 @@ impl Applier {
         let _turn = self.at_origin.lock(path).await;
         let marking = async {
             if !is_only_if_empty || link.stat(path).await?.is_none() {
-                link.make(path, &Kind::Directory, directory.stat().attributes).await?;
+                self.writer.make(path, &Kind::Directory, directory.stat().attributes).await?;
             }
             Ok(())
         };
@@ -170,7 +171,7 @@ impl Applier {
         // An upload in parts has the attributes that it began with.
         if committed.attributes != attributes
             && let Ok(entry) =
-                self.view.link.relabel(&place, &committed.entry, attributes, true, None).await
+                self.writer.relabel(&place, &committed.entry, attributes, true, None).await
         {
             committed.entry = entry;
         }
@@ -223,8 +224,7 @@ impl Applier {
             // If the trace is not written, a crash only leaves some litter at the origin.
             let _ = tokio::task::block_in_place(|| record::write(&traced.0, id, TRACE, &trace));
         };
-        let link = &self.view.link;
-        let there = there.filter(|_| link.is_file_system());
+        let there = there.filter(|_| self.view.link.is_file_system());
         let in_place_from = there.and_then(|there| in_place_from(there, upload));
         let overwrites = there.zip(in_place_from).is_some_and(|(there, from)| {
             from < there.size && self.tree.lock().is_as_known(inode, there)
@@ -237,7 +237,7 @@ impl Applier {
             in_place_from,
             sent: self.sent_bytes.clone(),
         };
-        Ok((link.send(upload, &on_trace).await?, traced, overwrites))
+        Ok((self.writer.send(upload, &on_trace).await?, traced, overwrites))
     }
 
     async fn await_turn(&self, serial: Serial) {
@@ -376,7 +376,7 @@ impl Applier {
             let change =
                 Change { modified: Some(parent.stat().attributes.modified), ..Change::default() };
             // Only its owner may set a directory's times. For others they are hidden all the same.
-            let entry = match self.view.link.change(&path, &change).await {
+            let entry = match self.writer.change(&path, &change).await {
                 Ok(entry) => Some(entry),
                 Err(_) => self.view.link.stat(&path).await.ok().flatten(),
             };

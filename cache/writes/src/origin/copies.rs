@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tierio_files::{Piece, View};
 use tierio_io::checksum::digest;
+use tierio_link::OriginWriter;
 use tierio_local::wire::WriteMode;
 use tierio_staging::{Content, Phase, Stage, StagingArea, WorkingCopy, blocking};
 use tierio_store::memory::OnDisk;
@@ -26,6 +27,7 @@ pub const EDITED_COPY_STAYS: Duration = Duration::from_secs(60);
 pub struct Copies {
     pub staging: Arc<StagingArea>,
     pub view: Arc<View>,
+    pub writer: Arc<OriginWriter>,
     pub tree: Arc<Mutex<Tree>>,
     pub at_origin: Arc<PathLocks>,
     pub mode: WriteMode,
@@ -241,7 +243,7 @@ impl Copies {
     pub async fn follow_own_copy(&self, inode: &Inode, path: &Path) -> bool {
         let AtOrigin { own_copy, entry, .. } = inode.state.lock().remote.clone();
         let Some(copy) = own_copy else { return false };
-        let found = self.view.link.find_copy(path, &copy).await.ok().flatten();
+        let found = self.writer.find_copy(path, &copy).await.ok().flatten();
         // Some programs keep an object's metadata when they rewrite it.
         let Some(new) = found.filter(|new| entry.is_none_or(|old| old.size == new.size)) else {
             return false;

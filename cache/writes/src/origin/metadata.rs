@@ -36,7 +36,7 @@ impl OriginFiles {
         }
         let Some(path) = inode.paths.first() else { return Ok(Arc::default()) };
         let (_at_origin, [place]) = self.lock_at_origin([&path]).await?;
-        let loaded = match self.view.link.xattrs(&place).await {
+        let loaded = match self.writer.xattrs(&place).await {
             // The upload that is to make it is still on its way.
             Err(Error::Refused { errno: Errno::NOENT, .. }) => return Ok(Arc::default()),
             loaded => loaded?,
@@ -142,7 +142,7 @@ impl OriginFiles {
         let locked = self.change_unless_at_origin(inode, |state| state.apply(change)).await?;
         let Some((_turn, path)) = locked else { return Ok(()) };
         if link.is_file_system() {
-            let changing = async |place: &Path| link.change(place, change).await;
+            let changing = async |place: &Path| self.writer.change(place, change).await;
             return self
                 .change_at_origin(inode, &path, changing, |state| state.apply(change))
                 .await;
@@ -176,7 +176,7 @@ impl OriginFiles {
             };
             inode.expect_copy(OwnCopy::Labelled(id));
             let is_ours = remote.uploaded_at.is_some();
-            self.view.link.relabel(&place, &old, attributes, is_ours, Some(id)).await.map(Some)
+            self.writer.relabel(&place, &old, attributes, is_ours, Some(id)).await.map(Some)
         };
         let outcome = match attempt().await {
             Err(Error::Changed) if applier.copies.follow_own_copy(inode, &place).await => {
@@ -221,7 +221,7 @@ impl OriginFiles {
         let Some((_turn, path)) = self.change_unless_at_origin(inode, set).await? else {
             return Ok(());
         };
-        let changing = async |place: &Path| self.view.link.set_xattr(place, name, value).await;
+        let changing = async |place: &Path| self.writer.set_xattr(place, name, value).await;
         self.change_at_origin(inode, &path, changing, set).await
     }
 

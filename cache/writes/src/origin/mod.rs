@@ -53,6 +53,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_files::View;
 use tierio_io::stash::Stash;
+use tierio_link::OriginWriter;
 use tierio_local::report::{OwedTo, UploadStats};
 use tierio_local::wire::WriteMode;
 use tierio_staging::InheritedBytes;
@@ -84,6 +85,7 @@ const MAX_DIRECTORY_TTL: Duration = Duration::from_secs(1);
 pub struct OriginFiles {
     this: Weak<Self>,
     view: Arc<View>,
+    writer: Arc<OriginWriter>,
     mode: WriteMode,
     tree: Arc<Mutex<Tree>>,
     uploader: Arc<Uploader>,
@@ -119,7 +121,9 @@ impl OriginFiles {
             tree: tree.clone(),
             other_records: Default::default(),
         };
+        let writer = OriginWriter::new(link.clone());
         let copies = Copies {
+            writer: writer.clone(),
             staging: area.staging.clone(),
             view: view.clone(),
             tree: tree.clone(),
@@ -128,6 +132,7 @@ impl OriginFiles {
         };
         let (progressed, sent_bytes, uploaded_files, conflicts) = Default::default();
         let applier = Applier {
+            writer: writer.clone(),
             area: area.clone(),
             view: view.clone(),
             tree: tree.clone(),
@@ -159,6 +164,7 @@ impl OriginFiles {
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             view,
+            writer,
             mode,
             tree,
             uploader,
@@ -353,7 +359,7 @@ impl Store for OriginFiles {
     async fn sync_directory(&self, directory: InodeId) -> Result<()> {
         self.uploader.await_unrecorded().await?;
         let place = self.inode(directory).ok().and_then(|it| self.tree.lock().path_at_origin(&it));
-        match self.view.link.sync_directory(&place.unwrap_or_default()).await {
+        match self.writer.sync_directory(&place.unwrap_or_default()).await {
             Err(Error::Refused { errno: Errno::NOENT, .. }) => Ok(()),
             other => other,
         }

@@ -77,16 +77,16 @@ impl Mover<'_> {
     }
 
     pub async fn remove(&self, path: &Path, inode: &Arc<Inode>) -> Result<()> {
-        let (applier, link) = (self.applier, &self.applier.view.link);
+        let applier = self.applier;
         applier.copies.keep_readable(inode).await;
         let _moving = applier.note_moving();
         let _turn = applier.at_origin.lock(path).await;
         let remote = inode.state.lock().remote.clone();
         let removed = match (inode.shape == Shape::File, self.queued) {
-            (false, _) => link.remove(path, inode.is_directory()).await,
-            (true, None) => link.remove_file(path, remote.entry).await,
+            (false, _) => applier.writer.remove(path, inode.is_directory()).await,
+            (true, None) => applier.writer.remove_file(path, remote.entry).await,
             (true, Some(_)) if !remote.expected.may_be_a_file() => Ok(()),
-            (true, Some(_)) => link.remove_expected(path, &remote.expected).await,
+            (true, Some(_)) => applier.writer.remove_expected(path, &remote.expected).await,
         };
         match removed {
             Ok(()) | Err(Error::Refused { errno: Errno::NOENT, .. }) => {}
@@ -164,7 +164,7 @@ impl Mover<'_> {
                 inode.expect_copy(copy);
             }
         };
-        let new = match link.rename(from, &old, place, replace, on_copy).await {
+        let new = match applier.writer.rename(from, &old, place, replace, on_copy).await {
             Ok(new) => new,
             Err(error) => return self.unless_final(from, error).await.map(|()| Vec::new()),
         };
@@ -210,7 +210,7 @@ impl Mover<'_> {
         }
         let expected =
             replaced.map(|it| it.state.lock().remote.expected.clone()).unwrap_or_default();
-        self.applier.view.link.replaceable(from, source, to, &expected).await
+        self.applier.writer.replaceable(from, source, to, &expected).await
     }
 
     async fn forget_trees(&self, from: &Path, to: &Path) {
@@ -280,9 +280,9 @@ impl Mover<'_> {
 
     /// Renames a bucket's directory key by key. It is always queued, so a crash is made good.
     async fn rename_keys(&self, from: &Path, to: &Path) -> Result<()> {
-        let (applier, link) = (self.applier, &self.applier.view.link);
+        let applier = self.applier;
         let _turn = applier.at_origin.lock_all(&[from, to], Reach::Tree).await;
-        let copied = match link.copy_tree(from, to).await {
+        let copied = match applier.writer.copy_tree(from, to).await {
             Ok(copied) => copied,
             Err(error) => return self.unless_final(from, error).await,
         };
@@ -300,7 +300,7 @@ impl Mover<'_> {
         };
         applier.recorder.update_all(subjects).await;
         self.forget_trees(from, to).await;
-        link.delete_originals(copied).await?;
+        applier.writer.delete_originals(copied).await?;
         self.forget_trees(from, to).await;
         self.finish(|_| ()).await;
         Ok(())

@@ -122,7 +122,7 @@ impl OriginFiles {
             return self.make_bucket_directory(&path, attributes).await;
         }
         let (_at_origin, [place]) = self.lock_at_origin([&path]).await?;
-        let made = self.view.link.make(&place, &kind, attributes).await;
+        let made = self.writer.make(&place, &kind, attributes).await;
         let entry = made.inspect_err(|_| self.view.catalog.outdate(&place))?;
         self.applier().note_entry(&place, Some(entry.clone())).await;
         if kind == Kind::Directory {
@@ -209,7 +209,7 @@ impl OriginFiles {
         self.uploader.wait_for(|_| true).await?;
         let (_at_origin, [source, target]) = self.lock_at_origin([&from, &to]).await?;
         let old = link.stat(&source).await?.ok_or(Errno::NOENT)?;
-        let new = link.hard_link(&source, &target).await?;
+        let new = self.writer.hard_link(&source, &target).await?;
         self.applier().note_entry(&target, Some(new.clone())).await;
         let is_known = self.tree.lock().is_as_known(&inode, &old);
         if let Some(new) = link.stat(&source).await?.filter(|_| is_known) {

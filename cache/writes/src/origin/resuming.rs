@@ -126,7 +126,7 @@ impl<'a> OriginResumption<'a> {
             && !self.has_queued_changes(from)
             && !self.has_queued_changes(to)
         {
-            let finishing = self.files.view.link.finish_rename(from, tag, to, copy);
+            let finishing = self.files.writer.finish_rename(from, tag, to, copy);
             let _ = tokio::time::timeout(ANSWER_WITHIN, finishing).await;
         }
     }
@@ -271,7 +271,7 @@ impl<'a> OriginResumption<'a> {
         };
         let remote = inode.state.lock().remote.clone();
         if let Some((tag, copy @ OwnCopy::Tagged(_))) = remote.expected.tag.zip(remote.own_copy)
-            && link.finish_rename(&from, &tag, &to, &copy).await.is_ok()
+            && self.files.writer.finish_rename(&from, &tag, &to, &copy).await.is_ok()
         {
             copies.follow_own_copy(&inode, &to).await;
         }

@@ -13,7 +13,7 @@ use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
 use tierio_types::paths::moved;
 
-use super::Link;
+use super::OriginWriter;
 
 /// A file that has been copied, and is still under its old name too.
 pub struct Copied {
@@ -29,9 +29,9 @@ pub struct CopiedTree {
     directories: Vec<PathBuf>,
 }
 
-impl Link {
+impl OriginWriter {
     pub async fn copy_tree(&self, from: &Path, to: &Path) -> Result<CopiedTree> {
-        let store = self.sink()?.object_store().ok_or(Errno::INVAL)?;
+        let store = self.link.sink()?.object_store().ok_or(Errno::INVAL)?;
         let target = |path: &Path| moved(path, from, to).unwrap_or_default();
         let (mut directories, mut files, mut done) = (vec![from.to_owned()], Vec::new(), 0);
         let mut markers = Vec::new();
@@ -55,7 +55,7 @@ impl Link {
             done += 1;
         }
         for (there, path, entry) in &files {
-            self.check_name(&target(path))?;
+            self.link.check_name(&target(path))?;
             if let Some(there) = there
                 && !self.is_copy(path, entry, &target(path), there).await?
             {
@@ -80,7 +80,7 @@ impl Link {
             };
             Result::Ok(Copied { from, old, to, new })
         };
-        let files = stream::iter(files).map(copy).buffer_unordered(self.slots.connections);
+        let files = stream::iter(files).map(copy).buffer_unordered(self.link.slots.connections);
         Ok(CopiedTree { files: files.try_collect().await?, directories })
     }
 
@@ -121,7 +121,7 @@ impl Link {
         };
         stream::iter(tree.files)
             .map(Ok)
-            .try_for_each_concurrent(self.slots.connections, delete)
+            .try_for_each_concurrent(self.link.slots.connections, delete)
             .await?;
         for directory in tree.directories.iter().rev() {
             match self.remove(directory, true).await {
@@ -135,8 +135,8 @@ impl Link {
     async fn entries_of(&self, directory: &Path) -> Result<Vec<(PathBuf, Entry)>> {
         let (mut entries, mut bookmark) = (Vec::new(), None);
         loop {
-            let request = || self.origin.list(directory, bookmark.clone());
-            let page = self.ask(directory, self.timeout, request).await?;
+            let request = || self.link.origin.list(directory, bookmark.clone());
+            let page = self.ask(directory, request).await?;
             entries.extend(
                 page.entries.into_iter().map(|(name, entry)| (directory.join(name), entry)),
             );

@@ -10,15 +10,15 @@ use tierio_origin::sink::Observed;
 use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
 
-use super::{Expected, Link};
+use super::{Expected, OriginWriter};
 
 /// A removal gives up on a file that is replaced this often before the delete arrives.
 const MAX_VERSIONS: usize = 8;
 
-impl Link {
+impl OriginWriter {
     /// Removes whatever file is at `path`. `cached` saves a request if it is still the version there.
     pub async fn remove_file(&self, path: &Path, cached: Option<Entry>) -> Result<()> {
-        if self.is_file_system() {
+        if self.link.is_file_system() {
             return self.remove(path, false).await;
         }
         if let Some(cached) = cached.filter(|it| it.version().is_some())
@@ -53,10 +53,10 @@ impl Link {
 
     /// Returns false if a bucket no longer has that version. A file system cannot tell.
     pub(super) async fn remove_version(&self, path: &Path, known: &Observed) -> Result<bool> {
-        let Some(store) = self.sink()?.object_store() else {
+        let Some(store) = self.link.sink()?.object_store() else {
             return self.remove(path, false).await.map(|()| true);
         };
-        match self.ask(path, self.timeout, || store.delete(path, known)).await {
+        match self.ask(path, || store.delete(path, known)).await {
             Err(Error::Changed) => Ok(false),
             other => other.map(|()| true),
         }

@@ -11,7 +11,7 @@ use tierio_types::entry::{Entry, Kind};
 use tierio_types::error::{Error, Result};
 
 use super::retry_state::RetryState;
-use super::{Expected, Link};
+use super::{Expected, OriginWriter};
 
 const COPY_PART_BYTES: u64 = 256 << 20;
 
@@ -51,7 +51,7 @@ impl Replace {
     }
 }
 
-impl Link {
+impl OriginWriter {
     /// Renames `from`, whose cached entry is `entry`. A bucket fails with `Changed` if it holds
     /// another version, and tells `on_copy` of its copy while it still has the original.
     pub async fn rename(
@@ -62,9 +62,9 @@ impl Link {
         replace: Replace,
         on_copy: impl FnOnce(OwnCopy),
     ) -> Result<Entry> {
-        self.check_name(to)?;
+        self.link.check_name(to)?;
         let (condition, replace) = (replace.condition(), !matches!(replace, Replace::Nothing));
-        let sink = self.sink()?;
+        let sink = self.link.sink()?;
         let (Some(store), Some(version)) = (sink.object_store(), entry.version()) else {
             return self.once(sink.rename(from, to, replace)).await;
         };
@@ -148,7 +148,7 @@ impl Link {
         copy_id: Option<u64>,
     ) -> Result<Entry> {
         let (store, version) =
-            self.sink()?.object_store().zip(entry.version()).ok_or(Errno::INVAL)?;
+            self.link.sink()?.object_store().zip(entry.version()).ok_or(Errno::INVAL)?;
         let file = FileAt { path, version, size: entry.size };
         let found = self.still_there(file).await?.ok_or(Error::Changed)?;
         if is_ours && found.entry.access.is_none() {
@@ -160,15 +160,6 @@ impl Link {
         let is_in_parts = file.size > store.max_copy_bytes();
         let condition = if is_in_parts { Condition::Holds(&found) } else { Condition::Any };
         self.copy(store, file, path, condition, Some(&labels)).await
-    }
-
-    pub(super) async fn look(&self, path: &Path) -> Result<Option<Observed>> {
-        let sink = self.sink()?;
-        self.ask(path, self.timeout, || sink.look(path)).await
-    }
-
-    pub(super) async fn still_there(&self, file: FileAt<'_>) -> Result<Option<Observed>> {
-        Ok(self.look(file.path).await?.filter(|found| found.tag() == Some(&file.version.tag)))
     }
 
     /// Finds out why a copy was refused. The condition on either name may have failed, or an
@@ -196,7 +187,7 @@ impl Link {
         condition: Condition<'_>,
         labels: Option<&ObjectMetadata>,
     ) -> Result<Entry> {
-        let (sink, stall_timeout) = (self.sink()?, self.server_work_timeout(file.size));
+        let (sink, stall_timeout) = (self.link.sink()?, self.server_work_timeout(file.size));
         if file.size <= store.max_copy_bytes() {
             let copy = || store.put(to, file.size, WriteSource::Object(file), condition, labels);
             return match RetryState::new(self).with_retries(stall_timeout, copy).await {

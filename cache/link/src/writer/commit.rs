@@ -1,7 +1,5 @@
 //! Makes an upload visible, unless that would destroy somebody else's write.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,7 +19,7 @@ use tierio_types::xattrs::Xattrs;
 
 use super::retry_state::RetryState;
 use super::send::{MAX_RESTARTS, SendState, Sent};
-use super::{Link, UploadBody};
+use super::{OriginWriter, UploadBody};
 
 pub const CONFLICT: &str = "conflict";
 /// How many names to try for a conflict copy. One is taken only if somebody edited the copy that an
@@ -75,7 +73,7 @@ impl Sent {
         attributes: Attributes,
         xattrs: Option<Arc<Xattrs>>,
     ) -> Result<Committed> {
-        if self.link.is_file_system() || !matches!(self.state, SendState::Parts { .. }) {
+        if self.writer.link.is_file_system() || !matches!(self.state, SendState::Parts { .. }) {
             self.attributes = attributes;
         }
         let (wanted, attributes) = (self.path.clone(), self.attributes);
@@ -85,11 +83,12 @@ impl Sent {
             return Ok(Committed { entry, aside: None, attributes });
         }
         for number in 0..MAX_CONFLICT_NAMES {
-            self.path = self.link.aside_path(&wanted, CONFLICT, self.id.wrapping_add(number));
+            self.path =
+                self.writer.link.aside_path(&wanted, CONFLICT, self.id.wrapping_add(number));
             // An object store's parts are tied to their key, so they must be sent again for
             // another.
             let has_parts = matches!(self.state, SendState::Parts { .. });
-            if has_parts != self.link.is_file_system() {
+            if has_parts != self.writer.link.is_file_system() {
                 self.forget_parts();
             }
             if let Some(entry) = self.commit_at_path(Expected::default(), &metadata).await? {
@@ -105,8 +104,8 @@ impl Sent {
         mut expected: Expected,
         metadata: &FileMetadata,
     ) -> Result<Option<Entry>> {
-        let link = self.link.clone();
-        let (mut retry_state, mut restarts) = (RetryState::new(&link), 0);
+        let writer = self.writer.clone();
+        let (mut retry_state, mut restarts) = (RetryState::new(&writer), 0);
         loop {
             let attempt = self.attempt(&mut retry_state, expected.tag.as_deref(), metadata).await;
             retry_state.check_upload_body()?;
@@ -126,8 +125,12 @@ impl Sent {
                             continue;
                         }
                         Ok(Author::This) => {
-                            match link
-                                .once(link.sink()?.adopt(&self.path, &found, &metadata.attributes))
+                            match writer
+                                .once(writer.link.sink()?.adopt(
+                                    &self.path,
+                                    &found,
+                                    &metadata.attributes,
+                                ))
                                 .await
                             {
                                 Ok(entry) => return Ok(Some(entry)),
@@ -167,9 +170,9 @@ impl Sent {
         tag: Option<&str>,
         metadata: &FileMetadata,
     ) -> Result<CommitAttempt> {
-        let (link, path, size) = (&self.link, &self.path, self.streamer.upload_body.size());
-        let (sink, _permit) = (link.sink()?, retry_state.permit().await?);
-        let found = retry_state.watch(link.stall_timeout(), sink.look(path)).await?;
+        let (writer, path, size) = (&self.writer, &self.path, self.streamer.upload_body.size());
+        let (sink, _permit) = (writer.link.sink()?, retry_state.permit().await?);
+        let found = retry_state.watch(writer.stall_timeout(), sink.look(path)).await?;
         let condition = match (&found, tag) {
             (None, None) => Condition::Absent,
             (Some(found), Some(tag)) if found.tag().is_some_and(|t| sink.same_version(tag, t)) => {
@@ -180,7 +183,7 @@ impl Sent {
         match (&self.state, sink.object_store()) {
             (SendState::Parts { draft, receipts }, _) => {
                 let commit = draft.commit(path, receipts, condition, Some(metadata));
-                match retry_state.watch(link.server_work_timeout(size), commit).await {
+                match retry_state.watch(writer.server_work_timeout(size), commit).await {
                     Err(lost @ Error::NotFound(_)) => Ok(CommitAttempt::Lost(lost)),
                     other => other.map(CommitAttempt::Committed),
                 }
@@ -189,26 +192,26 @@ impl Sent {
                 let body = WriteSource::Bytes(self.streamer.body(0..size, &retry_state.progress));
                 let labels = ObjectMetadata::of_file(metadata.attributes);
                 let put = store.put(path, size, body, condition, Some(&labels));
-                retry_state.watch(link.stall_timeout(), put).await.map(CommitAttempt::Committed)
+                retry_state.watch(writer.stall_timeout(), put).await.map(CommitAttempt::Committed)
             }
             (&SendState::InPlace(from), None) if let Condition::Holds(found) = condition => {
                 let body = self.streamer.body(from..size, &retry_state.progress);
                 let write = sink.write_in_place(path, found, from..size, body, metadata);
-                retry_state.watch(link.stall_timeout(), write).await.map(CommitAttempt::Committed)
+                retry_state.watch(writer.stall_timeout(), write).await.map(CommitAttempt::Committed)
             }
             _ => Ok(CommitAttempt::Unsent),
         }
     }
 
     async fn author(&self, found: &Observed, expected: &Expected) -> Result<Author> {
-        let (link, upload_body) = (&self.link, &self.streamer.upload_body);
+        let (writer, upload_body) = (&self.writer, &self.streamer.upload_body);
         let Some(file) = found.file(&self.path) else { return Ok(Author::Other) };
         let mut ours = expected.earlier.clone();
         let own = (upload_body.size(), upload_body.digest().await?);
         let earlier_size = expected
             .tag
             .as_deref()
-            .and_then(|tag| link.sink().ok()?.size_if_same_file(tag, &file.version.tag));
+            .and_then(|tag| writer.link.sink().ok()?.size_if_same_file(tag, &file.version.tag));
         if expected.may_be_torn && earlier_size.is_some() {
             return Ok(Author::Earlier);
         }
@@ -217,7 +220,7 @@ impl Sent {
             ours.push((file.size, digest_of_start(&**upload_body, file.size).await?));
         }
         ours.push(own);
-        Ok(match link.which_of(file, &ours).await? {
+        Ok(match writer.which_of(file, &ours).await? {
             Some(held) if held == own => Author::This,
             Some(_) => Author::Earlier,
             None => Author::Other,
@@ -243,7 +246,7 @@ async fn digest_of_start(upload_body: &dyn UploadBody, size: u64) -> Result<u64>
     Ok(digest(size, &sums))
 }
 
-impl Link {
+impl OriginWriter {
     /// Whether removing or replacing `found` would destroy nothing of anyone else's.
     pub(super) async fn is_expected(
         &self,
@@ -252,7 +255,7 @@ impl Link {
         expected: &Expected,
     ) -> Result<bool> {
         let Some(file) = found.file(path) else { return Ok(false) };
-        let is_expected = |tag: &str| self.same_version(tag, &file.version.tag);
+        let is_expected = |tag: &str| self.link.same_version(tag, &file.version.tag);
         Ok(expected.tag.as_deref().is_some_and(is_expected)
             || self.which_of(file, &expected.earlier).await?.is_some())
     }
@@ -267,17 +270,5 @@ impl Link {
             Err(Error::Denied(_)) => Ok(None),
             Err(error) => Err(error),
         }
-    }
-
-    /// Returns `NAME.REASON-ID` beside `path`, or further up if the key would be too long there.
-    pub fn aside_path(&self, path: &Path, reason: &str, id: u64) -> PathBuf {
-        let ending = format!(".{reason}-{id:016x}");
-        let name_room = |directory| self.sink().map_or(0, |sink| sink.name_room(directory));
-        let directory = path.ancestors().skip(1).find(|one| name_room(one) > ending.len());
-        let directory = directory.unwrap_or(Path::new(""));
-        let name = path.file_name().unwrap_or_default();
-        let room = name_room(directory).saturating_sub(ending.len()).min(name.len());
-        let cut = name.to_str().map_or(room, |name| name.floor_char_boundary(room));
-        directory.join(OsStr::from_bytes(&[&name.as_bytes()[..cut], ending.as_bytes()].concat()))
     }
 }

@@ -14,7 +14,7 @@ use tierio_types::counter::Counter;
 use tierio_types::error::{Error, Result};
 use tierio_types::object::BLOCK_BYTES;
 
-use super::Link;
+use super::OriginWriter;
 use super::retry_state::RetryState;
 use super::upload_body::{BodyStreamer, UploadBody};
 
@@ -24,7 +24,7 @@ const SLICE_BYTES: usize = 64 << 10;
 
 /// A file that is ready to be committed. Dropping it removes its parts from the origin.
 pub struct Sent {
-    pub(super) link: Arc<Link>,
+    pub(super) writer: Arc<OriginWriter>,
     pub(super) path: PathBuf,
     pub(super) streamer: BodyStreamer,
     pub(super) id: u64,
@@ -56,7 +56,7 @@ pub struct Upload<'a> {
     pub sent: Arc<Counter>,
 }
 
-impl Link {
+impl OriginWriter {
     /// Sends the file without making it visible. The future may be dropped at any point.
     ///
     /// If a crash would leave parts behind, `on_trace` is given the token that `abandon` needs.
@@ -65,15 +65,15 @@ impl Link {
         Upload { path, upload_body, id, attributes, in_place_from, sent }: Upload<'_>,
         on_trace: &(dyn Fn(String) + Send + Sync),
     ) -> Result<Sent> {
-        self.check_name(path)?;
-        if upload_body.size() > self.max_file_bytes() {
+        self.link.check_name(path)?;
+        if upload_body.size() > self.link.max_file_bytes() {
             return Err(Error::refused(Errno::FBIG, "the file is larger than the origin can hold"));
         }
-        let slice_bytes = if self.is_file_system() { BLOCK_BYTES } else { SLICE_BYTES };
+        let slice_bytes = if self.link.is_file_system() { BLOCK_BYTES } else { SLICE_BYTES };
         let streamer = BodyStreamer { upload_body, sent, slice_bytes };
         let state = in_place_from.map_or(SendState::Unsent, SendState::InPlace);
         let mut sent =
-            Sent { link: self.clone(), path: path.into(), streamer, id, state, attributes };
+            Sent { writer: self.clone(), path: path.into(), streamer, id, state, attributes };
         if in_place_from.is_none() {
             sent.send_parts(on_trace).await?;
         }
@@ -82,7 +82,7 @@ impl Link {
 
     /// Makes one attempt to remove what an upload left when the node crashed.
     pub async fn abandon(&self, path: &Path, trace: &str) {
-        let Ok(sink) = self.sink() else { return };
+        let Ok(sink) = self.link.sink() else { return };
         if let Err(error) = self.once(sink.abandon(path, trace)).await {
             tracing::debug!(?path, "cannot remove an unfinished upload: {error}");
         }
@@ -103,7 +103,7 @@ impl Link {
             async move { Ok::<_, Error>((part, work.await?)) }
         });
         let mut done: Vec<_> =
-            stream::iter(parts).buffer_unordered(self.slots.connections).try_collect().await?;
+            stream::iter(parts).buffer_unordered(self.link.slots.connections).try_collect().await?;
         done.sort_unstable_by_key(|(part, _)| *part);
         Ok(done.into_iter().map(|(_, result)| result).collect())
     }
@@ -133,29 +133,30 @@ impl Sent {
         &self,
         on_trace: &(dyn Fn(String) + Send + Sync),
     ) -> Result<Result<SendState>> {
-        let (link, size) = (&*self.link, self.streamer.upload_body.size());
-        let sink = link.sink()?;
+        let (writer, size) = (&*self.writer, self.streamer.upload_body.size());
+        let sink = writer.link.sink()?;
         let part_bytes = sink.part_bytes(size);
         if sink.object_store().is_some() && size <= part_bytes {
             return Ok(Ok(SendState::Whole));
         }
         let labels = ObjectMetadata::of_file(self.attributes);
         let begin = || sink.begin(&self.path, size, self.id, &labels);
-        let Some(draft) = RetryState::new(link).with_retries(link.stall_timeout(), begin).await?
+        let Some(draft) =
+            RetryState::new(writer).with_retries(writer.stall_timeout(), begin).await?
         else {
             return Ok(Ok(SendState::Whole));
         };
         draft.trace().into_iter().for_each(on_trace);
         let is_lost = &AtomicBool::new(false);
         let target = &*draft;
-        let receipts = link.each_part(size, part_bytes, |part, range| async move {
-            let mut retry_state = RetryState::new(link);
+        let receipts = writer.each_part(size, part_bytes, |part, range| async move {
+            let mut retry_state = RetryState::new(writer);
             let progress = retry_state.progress.clone();
             let write = || {
                 let body = self.streamer.body(range.clone(), &progress);
                 target.write(part, range.clone(), WriteSource::Bytes(body))
             };
-            let receipt = retry_state.with_retries(link.stall_timeout(), write).await;
+            let receipt = retry_state.with_retries(writer.stall_timeout(), write).await;
             retry_state.check_upload_body()?;
             if let Err(Error::NotFound(_)) = receipt {
                 is_lost.store(true, Relaxed);

@@ -10,13 +10,13 @@ use tierio_types::error::{Error, Result};
 use tierio_types::object::BLOCK_BYTES;
 use tokio::time::Instant;
 
-use super::Link;
+use super::OriginWriter;
 use super::retry_state::RetryState;
 use super::upload_body::BodyProgress;
 
 const SPAN_BYTES: u64 = 16 * BLOCK_BYTES as u64;
 
-impl Link {
+impl OriginWriter {
     /// Computes the digest of the origin's file, in the same way as `UploadBody::digest`.
     pub(super) async fn digest_of(&self, file: FileAt<'_>) -> Result<u64> {
         let spans = self.each_part(file.size, SPAN_BYTES, |_, range| async move {
@@ -38,7 +38,7 @@ impl Link {
         progress: &BodyProgress,
     ) -> Result<Vec<u64>> {
         let mut left = to_usize(range.end - range.start);
-        let mut body = self.origin.read(file, range).await?;
+        let mut body = self.link.origin.read(file, range).await?;
         let (mut sums, mut block, mut block_bytes) = (Vec::new(), Running::default(), 0);
         while left > 0 {
             let cut_short = || Error::unavailable("the origin's answer was cut short");

@@ -9,9 +9,10 @@ use tierio_types::error::{Error, Result};
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
-use super::retry::FIRST_TIMEOUT;
+use super::OriginWriter;
 use super::upload_body::BodyProgress;
-use super::{Link, Retry, ended};
+use crate::retry::FIRST_TIMEOUT;
+use crate::{Retry, ended};
 
 /// The least time allowed for an object store to join parts or copy, during which it is silent.
 const SHORTEST_WORK: Duration = Duration::from_secs(120);
@@ -19,39 +20,42 @@ const LONGEST_WORK: Duration = Duration::from_secs(900);
 const WORK_BYTES_PER_SECOND: u64 = 50 << 20;
 
 pub struct RetryState<'a> {
-    link: &'a Link,
+    writer: &'a OriginWriter,
     retry: Retry<'a>,
     pub progress: Arc<BodyProgress>,
     furthest: u64,
 }
 
-impl Link {
+impl OriginWriter {
     /// How long a request may go without moving a byte. Socket buffers hide some movement, so it is
     /// longer than for a read. A file system gets the whole timeout, as retrying a hung call gains
     /// nothing.
     pub(super) fn stall_timeout(&self) -> Duration {
-        if self.is_file_system() { self.timeout } else { (self.timeout / 2).max(FIRST_TIMEOUT) }
+        let timeout = self.link.timeout;
+        if self.link.is_file_system() { timeout } else { (timeout / 2).max(FIRST_TIMEOUT) }
     }
 
     /// How long the origin may be silent while it works on `size` bytes by itself.
     pub(super) fn server_work_timeout(&self, size: u64) -> Duration {
-        if self.is_file_system() {
-            return self.timeout;
+        if self.link.is_file_system() {
+            return self.link.timeout;
         }
         let work = SHORTEST_WORK + Duration::from_secs(size / WORK_BYTES_PER_SECOND);
-        work.min(LONGEST_WORK).max(self.timeout)
+        work.min(LONGEST_WORK).max(self.link.timeout)
     }
 }
 
 impl<'a> RetryState<'a> {
-    pub fn new(link: &'a Link) -> Self {
-        Self { link, retry: Retry::new(link, link.timeout), progress: Arc::default(), furthest: 0 }
+    pub fn new(writer: &'a OriginWriter) -> Self {
+        let retry = Retry::new(&writer.link, writer.link.timeout);
+        Self { writer, retry, progress: Arc::default(), furthest: 0 }
     }
 
     /// Waits for an upload permit. Time spent behind other uploads does not count as a stall.
     pub async fn permit(&mut self) -> Result<SemaphorePermit<'a>> {
         let since = Instant::now();
-        let permit = self.link.stop.run_until_cancelled(self.link.upload_requests.acquire()).await;
+        let permit =
+            self.writer.link.stop.run_until_cancelled(self.writer.upload_requests.acquire()).await;
         self.retry.last_progress += since.elapsed();
         permit.and_then(std::result::Result::ok).ok_or_else(ended)
     }
@@ -66,8 +70,8 @@ impl<'a> RetryState<'a> {
         stall_timeout: Duration,
         request: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        self.link.counters.requests.add(1);
-        let mut request = pin!(self.link.stop.run_until_cancelled(request));
+        self.writer.link.counters.requests.add(1);
+        let mut request = pin!(self.writer.link.stop.run_until_cancelled(request));
         let mut since = Instant::now();
         loop {
             if let Ok(answer) = timeout_at(since + stall_timeout, &mut request).await {
