@@ -47,8 +47,8 @@ fn any_range_is_read_from_every_kind_of_mount_and_from_outside_one() {
     ] {
         world.mount(origin, options);
         if origin.starts_with("kv:") {
-            write(&world.mnt.join("f"), &bytes);
-            write(&world.mnt.join("empty"), b"");
+            write_and_sync(&world.mnt.join("f"), &bytes);
+            write_and_sync(&world.mnt.join("empty"), b"");
         }
         assert_reads_any_range(&world.mnt.join("f"), &bytes);
         assert_reads_whole(&File::open(world.mnt.join("empty")).unwrap(), b"");

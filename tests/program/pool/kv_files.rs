@@ -193,6 +193,8 @@ fn a_rename_leaves_the_report_of_a_loss_to_the_next_sync() {
     };
     // The node's own flush, every few seconds, may get there first.
     assert!((0..3).any(is_told));
+    // A crash in the instant after the answer would rightly repeat it.
+    File::open(&user.mnt).unwrap().sync_all().unwrap();
     user.crash();
     File::open(&user.mnt).unwrap().sync_all().unwrap();
 }

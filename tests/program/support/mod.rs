@@ -94,6 +94,12 @@ pub fn write(path: &Path, bytes: &[u8]) {
     std::fs::write(path, bytes).unwrap();
 }
 
+/// A KV file is then a value. After a mere close, its writer may still open the draft.
+pub fn write_and_sync(path: &Path, bytes: &[u8]) {
+    let file = File::create(path).unwrap();
+    file.write_all_at(bytes, 0).and_then(|()| file.sync_all()).unwrap();
+}
+
 #[track_caller]
 pub fn succeed(command: &mut Command) -> String {
     let program = command.get_program().to_owned();

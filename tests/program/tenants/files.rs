@@ -49,7 +49,7 @@ fn a_tenant_cannot_read_by_another_handle_or_by_one_that_only_writes() {
     world.mount("kv://files", &[]);
     add(&world, "a", &[]);
     let paths = ["mine", "secret"].map(|name| world.mnt.join(name));
-    paths.iter().zip(0..).for_each(|(path, number)| write(path, &value(number, MIB)));
+    paths.iter().zip(0..).for_each(|(path, number)| write_and_sync(path, &value(number, MIB)));
     let files = paths.each_ref().map(|path| File::open(path).unwrap());
     let [mine, secret] = files.each_ref().map(|file| HandleToken::of(file).unwrap().file);
     let mut client = Stepper::connect_as_tenant(&socket_of(&world, "a"));
