@@ -12,7 +12,7 @@ use tierio_link::{Link, RequestSlots};
 use tierio_local::report::OriginStats;
 use tierio_local::wire::OriginCheck;
 use tierio_origin::{Address, Environment, Origin, ResolvedRoot, Use};
-use tierio_types::entry::{Entry, Listing};
+use tierio_types::entry::{Entry, Kind, Listing};
 use tierio_types::error::{Error, Result};
 use tierio_types::object::ObjectId;
 use tierio_types::stashed::{StashedEntry, StashedTime};
@@ -249,6 +249,43 @@ impl View {
 
     pub async fn list(&self, path: &Path) -> Result<Known<Arc<Listing>>> {
         self.catalog.list(path).await
+    }
+
+    /// Tells the catalog that this mount has changed `path` to `entry` at the origin.
+    pub async fn note_change(&self, path: &Path, entry: Option<Entry>) {
+        let catalog = &self.catalog;
+        let old = catalog.cached(path).await.and_then(|known| known.value);
+        // A file's hard links share its link count and times, so their entries are outdated too.
+        let has_names =
+            |it: &Entry| it.kind != Kind::Directory && it.details.is_some_and(|it| it.links > 1);
+        if old.iter().chain(&entry).any(has_names) {
+            catalog.outdate_all();
+        }
+        let replaced = old.filter(|old| Some(&old.kind) != entry.as_ref().map(|new| &new.kind));
+        let is_there = entry.is_some();
+        catalog.note(path, entry).await;
+        // Nothing will ask for the old version again, so its room is freed for other files.
+        if let Some(old) = replaced.as_ref().and_then(Entry::version) {
+            self.cache.local.evict_if_unused(old.object).await;
+        }
+        if self.link.is_file_system() {
+            path.parent().into_iter().for_each(|parent| catalog.outdate(parent));
+        } else if is_there {
+            for above in path.ancestors().skip(1).filter(|above| above.parent().is_some()) {
+                catalog.note_implied_directory(above).await;
+            }
+        }
+    }
+
+    /// As [`Self::note_change`], for a rename or removal whose outcome only the origin knows.
+    pub async fn learn_of_move(&self, paths: &[&Path], is_directory: bool) -> Result<()> {
+        for path in paths.iter().filter(|_| is_directory) {
+            self.catalog.forget_tree(path).await;
+        }
+        for path in paths {
+            self.note_change(path, self.link.stat(path).await?).await;
+        }
+        Ok(())
     }
 
     /// In a Hugging Face cache only the links say which blobs are one model's shards.

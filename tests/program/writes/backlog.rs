@@ -18,7 +18,7 @@ fn directories_under(root: &Path, directory: &Path) -> Vec<PathBuf> {
 }
 
 /// Makes one random call in both directories, which must give the same outcome.
-fn call_on_both(rng: &mut fastrand::Rng, disk: &Path, mnt: &Path) {
+pub fn call_on_both(rng: &mut fastrand::Rng, disk: &Path, mnt: &Path) {
     let mut directories = directories_under(disk, Path::new(""));
     directories.retain(|directory| directory.components().count() < 3);
     let mut name = |prefix| {
@@ -49,7 +49,7 @@ fn call_on_both(rng: &mut fastrand::Rng, disk: &Path, mnt: &Path) {
     assert_eq!(on_mount, on_disk);
 }
 
-fn contents(root: &Path) -> BTreeMap<String, Vec<u8>> {
+pub fn contents(root: &Path) -> BTreeMap<String, Vec<u8>> {
     let name = |path: &Path| path.strip_prefix(root).unwrap().to_str().unwrap().to_owned();
     files_under(root).iter().map(|path| (name(path), fs::read(path).unwrap())).collect()
 }

@@ -13,6 +13,7 @@ mod like_a_disk;
 mod metadata;
 mod order;
 mod origins;
+mod outages;
 mod overtaken;
 mod programs;
 mod restarts;

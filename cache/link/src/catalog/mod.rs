@@ -294,6 +294,23 @@ impl Catalog {
         self.changes.note_all();
     }
 
+    /// Invalidates all that is known under a directory's old or new name.
+    pub async fn forget_tree(&self, directory: &Path) {
+        self.outdate_all();
+        self.remembered.forget_tree(directory).await;
+    }
+
+    /// Records that a bucket has this directory, since the mount has given it a key.
+    pub async fn note_implied_directory(&self, path: &Path) {
+        match self.cached(path).await.map(|known| known.value) {
+            Some(Some(_)) => return,
+            Some(None) => self.outdate(path),
+            None => {}
+        }
+        self.remembered.note_change(path, Some(Entry { is_partial: true, ..Entry::directory() }));
+        self.remembered.withhold(path.parent().unwrap_or(path)).await;
+    }
+
     /// Records the entry that the mount itself has just given `path`, or `None` for a removal.
     pub async fn note(&self, path: &Path, entry: Option<Entry>) {
         self.outdate(path);

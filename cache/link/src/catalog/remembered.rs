@@ -4,6 +4,9 @@
 //! each commit, and the name of the commit that was last mounted. Updates are written in batches.
 //! Losing a record only makes that directory unavailable during an outage, so one that lacks the
 //! mount's own change is *withheld*: it has another name until its batch is written.
+//!
+//! A renamed directory gets a new *generation*, which is part of the name of its record and of each
+//! beneath it. One small file thus outdates a whole tree, whose records pruning removes in time.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -178,6 +181,27 @@ impl Remembered {
         self.note(directory, RecordUpdate::Forget);
     }
 
+    /// Forgets the directory and all beneath it, for a successor too.
+    pub async fn forget_tree(self: &Arc<Self>, directory: &Path) {
+        let (this, directory) = (self.clone(), directory.to_owned());
+        let forgetting = spawn_blocking(move || {
+            let mut files = this.files.lock();
+            let is_outside = |other: &PathBuf| !other.starts_with(&directory);
+            files.withheld.retain(is_outside);
+            let mut pending = this.pending.lock();
+            pending.notes.retain(|other, _| is_outside(other));
+            pending.changed.retain(is_outside);
+            pending.last_recalled = None;
+            drop(pending);
+            match this.folder.write(&generation_file(&directory), &fastrand::u64(..)) {
+                // A full disk can still remove the outdated records.
+                0 => drop(std::fs::remove_dir_all(&this.folder.0)),
+                bytes => files.written_bytes += bytes,
+            }
+        });
+        let _ = tokio::time::timeout(WITHHOLD_WITHIN, forgetting).await;
+    }
+
     /// `Some(None)` is a name remembered as absent.
     pub async fn entry(self: &Arc<Self>, path: &Path) -> Option<Option<Entry>> {
         let (directory, name) = split(path);
@@ -280,7 +304,12 @@ impl Remembered {
 
     fn file_of(&self, directory: &Path, is_withheld: bool) -> String {
         let commit = self.commit.as_deref().unwrap_or_default();
-        let id = ObjectId::of(&[commit.as_bytes(), directory.as_os_str().as_bytes()]);
+        let generation = |level| FORMAT.read(&self.folder.0.join(generation_file(level)));
+        let generations: Vec<_> =
+            directory.ancestors().filter_map(generation).map(u64::to_le_bytes).collect();
+        let mut parts = vec![commit.as_bytes(), directory.as_os_str().as_bytes()];
+        parts.extend(generations.iter().map(|generation| &generation[..]));
+        let id = ObjectId::of(&parts);
         format!("{id}{}", if is_withheld { ".withheld" } else { "" })
     }
 
@@ -290,7 +319,12 @@ impl Remembered {
     }
 }
 
-/// Keeps the most recently confirmed records of all origins.
+fn generation_file(directory: &Path) -> String {
+    format!("{}.generation", ObjectId::of(&[directory.as_os_str().as_bytes()]))
+}
+
+/// Keeps the most recently confirmed records of all origins. A generation's file is younger than
+/// the records that it has outdated, so it outlasts them.
 fn prune(names_dir: &Path) -> io::Result<()> {
     notes::prune(names_dir.read_dir()?.flatten().map(|folder| folder.path()), MAX_STORED_BYTES)
 }

@@ -21,6 +21,12 @@ fn catalog_of(link: &Arc<Link>, names: &Path) -> Arc<Catalog> {
     Catalog::new(link.clone(), TTL, remembered)
 }
 
+fn saving_on_demand(names: &Path) -> Arc<Remembered> {
+    let stopped = tokio_util::sync::CancellationToken::new();
+    stopped.cancel();
+    Remembered::start(NamesFolder::of(names, "test"), None, stopped)
+}
+
 #[tokio::test]
 async fn lookups_and_listings_hold_for_the_ttl_and_no_longer() {
     let ((root, link), names) = (crate::writer::tests::open().await, tempfile::tempdir().unwrap());
@@ -57,12 +63,7 @@ async fn the_right_to_read_is_asked_for_again_after_the_ttl() {
 #[tokio::test]
 async fn a_successor_never_recalls_what_the_mount_has_changed_since() {
     let ((root, link), names) = (crate::writer::tests::open().await, tempfile::tempdir().unwrap());
-    // Nothing is saved unless the test says so.
-    let start = || {
-        let stopped = tokio_util::sync::CancellationToken::new();
-        stopped.cancel();
-        Remembered::start(NamesFolder::of(names.path(), "test"), None, stopped)
-    };
+    let start = || saving_on_demand(names.path());
     let (catalog, [gone, kept]) = (Catalog::new(link, TTL, start()), ["f", "g"].map(Path::new));
     for path in [gone, kept] {
         fs::write(root.path().join(path), "bytes").unwrap();
@@ -78,4 +79,23 @@ async fn a_successor_never_recalls_what_the_mount_has_changed_since() {
     catalog.remembered.save().await;
     assert!(start().entry(gone).await.flatten().is_none());
     assert!(matches!(start().entry(kept).await, Some(Some(_))));
+}
+
+#[tokio::test]
+async fn a_forgotten_tree_is_gone_at_once_even_where_no_record_leads_to_it() {
+    let names = tempfile::tempdir().unwrap();
+    let start = || saving_on_demand(names.path());
+    let [saved, pending, beside] = ["a/b/c/f", "a/b/g", "ab/f"].map(Path::new);
+    let (remembered, entry) = (start(), Some(Entry::directory()));
+    for _generation in 0..2 {
+        [saved, beside].iter().for_each(|path| remembered.note_entry(path, entry.clone()));
+        remembered.save().await;
+        assert!(start().entry(saved).await.is_some());
+        remembered.note_entry(pending, entry.clone());
+        remembered.forget_tree(Path::new("a")).await;
+        for process in [remembered.clone(), start()] {
+            assert!(process.entry(saved).await.is_none() && process.entry(pending).await.is_none());
+            assert!(process.entry(beside).await.is_some());
+        }
+    }
 }

@@ -104,7 +104,9 @@ impl Applier {
         let _turn = self.at_origin.lock(path).await;
         let marking = async {
             if !is_only_if_empty || link.stat(path).await?.is_none() {
-                self.writer.make(path, &Kind::Directory, directory.stat().attributes).await?;
+                let attributes = directory.stat().attributes;
+                let entry = self.writer.make(path, &Kind::Directory, attributes).await?;
+                self.view.note_change(path, Some(entry)).await;
             }
             Ok(())
         };
@@ -287,7 +289,7 @@ impl Applier {
             .version()
             .iter()
             .for_each(|it| self.view.catalog.note_readable(place, it.object, clock::now()));
-        self.note_entry(place, Some(entry.clone())).await;
+        self.view.note_change(place, Some(entry.clone())).await;
         self.restore_times_around(serial).await;
         self.uploaded_files.add(1);
         let mut tree = self.tree.lock();
@@ -332,33 +334,6 @@ impl Applier {
         let excess = (conflicts.len() + 1).saturating_sub(CONFLICTS_SHOWN);
         conflicts.drain(..excess);
         conflicts.push(conflict);
-    }
-
-    /// Tells the catalog that this mount has changed `path` to `entry` at the origin.
-    pub async fn note_entry(&self, path: &Path, entry: Option<Entry>) {
-        let catalog = &self.view.catalog;
-        let old = catalog.cached(path).await.and_then(|known| known.value);
-        // A file's hard links share its link count and times, so their entries are outdated too.
-        let has_names =
-            |it: &Entry| it.kind != Kind::Directory && it.details.is_some_and(|it| it.links > 1);
-        if old.iter().chain(&entry).any(has_names) {
-            catalog.outdate_all();
-        }
-        let replaced = old.filter(|old| Some(&old.kind) != entry.as_ref().map(|new| &new.kind));
-        catalog.note(path, entry).await;
-        // Nothing will ask for the old version again, so its room is freed for other files.
-        if let Some(old) = replaced.as_ref().and_then(Entry::version) {
-            self.view.cache.local.evict_if_unused(old.object).await;
-        }
-        if let Some(parent) = path.parent().filter(|_| self.view.link.is_file_system()) {
-            catalog.outdate(parent);
-        }
-        // A bucket's directories come with their first key.
-        for above in path.ancestors().skip(1).filter(|_| !self.view.link.is_file_system()) {
-            if catalog.cached(above).await.is_some_and(|known| known.value.is_none()) {
-                catalog.outdate(above);
-            }
-        }
     }
 
     /// Gives the directories of a queued change the times back that the mount has shown for them.

@@ -18,7 +18,9 @@ use tierio_types::object::Object;
 
 use super::inode::{AtOrigin, Inode};
 use super::tree::Tree;
+use super::unanswered::QueuedRename;
 use crate::path_locks::PathLocks;
+use crate::store::Shape;
 
 /// How long an edited file keeps its working copy after an upload. A log that is opened for each
 /// line would otherwise be copied again each time.
@@ -56,6 +58,7 @@ impl Content for Current<'_> {
             let outcome = reader.read(offset, len).await;
             if let Err(Error::Changed) = outcome {
                 // The change may have been our own rename or upload, so wait for that.
+                QueuedRename::settle_if_failed(copies).await;
                 drop(copies.at_origin.lock(reader.path()).await);
                 if !matches!(sources(), (None, Some(now)) if Arc::ptr_eq(&now, &reader)) {
                     continue;
@@ -266,6 +269,26 @@ impl Copies {
         };
         if is_same {
             self.follow_inode(inode, path, new).await;
+        }
+    }
+
+    /// Follows the files at and under `inode` to the versions and link counts that our own change has
+    /// given them.
+    pub async fn follow_tree(&self, inode: &Arc<Inode>) {
+        let tree = &self.tree;
+        let under = inode.paths.first().map(|path| tree.lock().names.under(&path));
+        for (_, file) in under.unwrap_or_default() {
+            let is_in_use = Arc::ptr_eq(&file, inode) || file.state.lock().kernel.handles > 0;
+            let place = tree.lock().path_at_origin(&file);
+            if let Some(place) = place.filter(|_| is_in_use && file.shape == Shape::File) {
+                self.follow_if_same(&file, &place).await;
+                let mut state = file.state.lock();
+                let details = state.remote.entry.as_ref().and_then(|entry| entry.details);
+                state.links = details.map_or(state.links, |details| details.links);
+                state.stash(&file.shape);
+                drop(state);
+                tree.lock().note_links(&file);
+            }
         }
     }
 }

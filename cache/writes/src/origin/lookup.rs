@@ -14,6 +14,7 @@ use tierio_types::error::{Error, Result};
 use super::OriginFiles;
 use super::inode::{Inode, Presence};
 use super::tree::Tree;
+use super::unanswered::QueuedRename;
 use crate::inodes::InodeId;
 use crate::store::{Found, Name, Shape};
 
@@ -50,6 +51,9 @@ impl OriginFiles {
                 Some(known) => (known, false),
                 None => (catalog.lookup_afresh(&place).await?, true),
             };
+            if known.value.is_none() && place != wanted {
+                QueuedRename::settle_if_failed(&self.applier().copies).await;
+            }
             // The answer may be from the middle of one of our own changes.
             drop(self.applier().at_origin.lock(&place).await);
             let mut tree = self.tree.lock();
@@ -125,10 +129,13 @@ impl OriginFiles {
             let path = directory.paths.first().ok_or(Errno::NOENT)?;
             let place = self.tree.lock().queue.path_at_origin(&path);
             let listing = match &place {
-                Some(place) => Some((place, self.view.list(place).await?)),
+                Some(place) => Some(self.view.list(place).await.map(|known| (place, known))),
                 None => None,
             };
             if let Some(place) = &place {
+                if matches!(listing, Some(Err(_))) && *place != path {
+                    QueuedRename::settle_if_failed(&self.applier().copies).await;
+                }
                 drop(self.applier().at_origin.lock(place).await);
             }
             let tree = self.tree.lock();
@@ -137,6 +144,8 @@ impl OriginFiles {
             {
                 continue;
             }
+            // Only now is an error known not to come from our own rename of the directory.
+            let listing = listing.transpose()?;
             // Waiting for a listing that no upload overtakes could take for ever. But what was
             // changed meanwhile is known: it is live if it is there.
             let has_changed = |name: &OsStr| {

@@ -188,7 +188,7 @@ impl OriginFiles {
             Ok(None) => {}
             Ok(Some(new)) => {
                 applier.copies.follow_inode(inode, &place, new.clone()).await;
-                applier.note_entry(&place, Some(new)).await;
+                applier.view.note_change(&place, Some(new)).await;
                 inode.state.lock().remote.access = Some(attributes.access);
             }
             // The origin cannot relabel the object, so only this mount remembers the change.
@@ -241,7 +241,7 @@ impl OriginFiles {
         if old.is_none_or(|old| old.size == new.size && self.tree.lock().is_as_known(inode, &old)) {
             self.applier().copies.follow_inode(inode, &place, new.clone()).await;
         }
-        self.applier().note_entry(&place, Some(new.clone())).await;
+        self.view.note_change(&place, Some(new.clone())).await;
         let mut state = inode.state.lock();
         apply(&mut state);
         state.attributes.access = new.access.unwrap_or(state.attributes.access);

@@ -39,6 +39,7 @@ mod resuming;
 mod saving;
 mod stashed;
 mod tree;
+mod unanswered;
 mod uploader;
 
 use std::collections::HashSet;

@@ -92,7 +92,7 @@ impl Mover<'_> {
             Ok(()) | Err(Error::Refused { errno: Errno::NOENT, .. }) => {}
             Err(error) => return self.unless_final(path, error).await,
         }
-        applier.note_entry(path, None).await;
+        applier.view.note_change(path, None).await;
         self.follow_other_name(inode, path).await;
         self.finish(|tree| {
             tree.unlink(path);
@@ -146,6 +146,7 @@ impl Mover<'_> {
             } else if inode.shape == Shape::File {
                 applier.copies.follow_if_same(inode, to).await;
             }
+            applier.view.learn_of_move(&[from, to], inode.is_directory()).await?;
             self.finish(|tree| tree.rename(from, to)).await;
             if inode.is_directory() {
                 self.follow_files_in(inode).await;
@@ -171,8 +172,8 @@ impl Mover<'_> {
         if is_known && !inode.is_directory() {
             applier.copies.follow_inode(inode, place, new.clone()).await;
         }
-        applier.note_entry(from, None).await;
-        applier.note_entry(place, Some(new)).await;
+        applier.view.note_change(from, None).await;
+        applier.view.note_change(place, Some(new)).await;
         if let Some(replaced) = replaced {
             self.follow_other_name(replaced, to).await;
         }
@@ -214,11 +215,8 @@ impl Mover<'_> {
     }
 
     async fn forget_trees(&self, from: &Path, to: &Path) {
-        let catalog = &self.applier.view.catalog;
-        catalog.outdate_all();
         for path in [from, to] {
-            catalog.remembered.forget(path);
-            catalog.remembered.withhold(path).await;
+            self.applier.view.catalog.forget_tree(path).await;
         }
     }
 
@@ -301,7 +299,7 @@ impl Mover<'_> {
         applier.recorder.update_all(subjects).await;
         self.forget_trees(from, to).await;
         applier.writer.delete_originals(copied).await?;
-        self.forget_trees(from, to).await;
+        applier.view.learn_of_move(&[from, to], true).await?;
         self.finish(|_| ()).await;
         Ok(())
     }

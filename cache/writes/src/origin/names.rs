@@ -124,7 +124,7 @@ impl OriginFiles {
         let (_at_origin, [place]) = self.lock_at_origin([&path]).await?;
         let made = self.writer.make(&place, &kind, attributes).await;
         let entry = made.inspect_err(|_| self.view.catalog.outdate(&place))?;
-        self.applier().note_entry(&place, Some(entry.clone())).await;
+        self.view.note_change(&place, Some(entry.clone())).await;
         if kind == Kind::Directory {
             self.view.catalog.note_new_directory(&place);
         }
@@ -210,7 +210,7 @@ impl OriginFiles {
         let (_at_origin, [source, target]) = self.lock_at_origin([&from, &to]).await?;
         let old = link.stat(&source).await?.ok_or(Errno::NOENT)?;
         let new = self.writer.hard_link(&source, &target).await?;
-        self.applier().note_entry(&target, Some(new.clone())).await;
+        self.view.note_change(&target, Some(new.clone())).await;
         let is_known = self.tree.lock().is_as_known(&inode, &old);
         if let Some(new) = link.stat(&source).await?.filter(|_| is_known) {
             self.applier().copies.follow_inode(&inode, &source, new).await;

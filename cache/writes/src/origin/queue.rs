@@ -140,6 +140,10 @@ impl UploadQueue {
         newest_first.find(|(_, change)| change.upload().is_some())
     }
 
+    pub fn oldest_rename(&self) -> Option<(Serial, &PendingChange)> {
+        self.renames.first().map(|serial| (*serial, &self.changes[serial]))
+    }
+
     pub fn failures(&self) -> impl Iterator<Item = (Serial, &PendingChange)> {
         self.failed.iter().map(|serial| (*serial, &self.changes[serial]))
     }

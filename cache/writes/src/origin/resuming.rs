@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tierio_io::stash::{StashEntry, Stashed};
@@ -21,11 +21,9 @@ use super::inode::{Inode, Presence, Unsaved};
 use super::pending::UploadOrder;
 use super::saving::Reason;
 use super::stashed::{IS_CHANGING, StashedOriginInode};
+use super::unanswered::{ANSWER_WITHIN, QueuedRename};
 use crate::inherited_names::{InheritedNames, MoveUnderWay};
 use crate::store::{OpenFiles, Shape};
-
-/// How long all programs on the node's mounts wait for the origin to say what became of a change.
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 /// Says that the file with this key is being changed at the origin, which gives it another version.
 #[derive(Serialize, Deserialize)]
@@ -67,6 +65,10 @@ impl<'a> OriginResumption<'a> {
             let is_only_on_mount = subject.is_some_and(StashedOriginInode::is_only_on_mount);
             let has_happened = this.is_gone(under_way.from.as_ref(), is_only_on_mount).await;
             this.names.settle(under_way, has_happened == Some(true));
+            if has_happened == Some(true) {
+                let is_directory = subject.is_some_and(|it| it.shape == Shape::Directory);
+                this.learn_of(under_way, is_directory).await;
+            }
             if has_happened == Some(false)
                 && let Some((to, subject)) = under_way.to.as_ref().zip(subject)
                 && let Some(replaced) = under_way.replaced.and_then(find)
@@ -103,13 +105,17 @@ impl<'a> OriginResumption<'a> {
         });
         let resumed = resumed.collect();
 
+        let copies = &files.applier().copies;
         let moved = moves.iter().flat_map(|(_, it)| it.replaced.into_iter().chain([it.subject]));
         for key in moved.chain(changes.iter().map(|(_, change)| change.0)) {
             if let Some(inode) = inodes.get(&key) {
-                let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow(inode)).await;
+                let _ = tokio::time::timeout(ANSWER_WITHIN, copies.follow_tree(inode)).await;
             }
         }
-        let _ = tokio::time::timeout(ANSWER_WITHIN, this.follow_queued_rename()).await;
+        // The queue may not go on for a while.
+        if let Some(rename) = QueuedRename::oldest(copies) {
+            let _ = tokio::time::timeout(ANSWER_WITHIN, rename.complete_if_copied()).await;
+        }
         for inode in &this.unqueued {
             if let Err(error) = files.save(inode, Reason::Release).await {
                 let file = files.view.name_of(&inode.paths.first().unwrap_or_default());
@@ -128,6 +134,15 @@ impl<'a> OriginResumption<'a> {
         {
             let finishing = self.files.writer.finish_rename(from, tag, to, copy);
             let _ = tokio::time::timeout(ANSWER_WITHIN, finishing).await;
+        }
+    }
+
+    /// Brings the remembered names up to date with a move that the last process has made at the origin.
+    async fn learn_of(&self, made: &MoveUnderWay, is_directory: bool) {
+        let paths: Vec<&Path> = made.to.iter().chain([&made.from]).map(AsRef::as_ref).collect();
+        if !paths.iter().any(|path| self.has_queued_changes(path)) {
+            let learning = self.files.view.learn_of_move(&paths, is_directory);
+            let _ = tokio::time::timeout(ANSWER_WITHIN, learning).await;
         }
     }
 
@@ -256,51 +271,5 @@ impl<'a> OriginResumption<'a> {
         drop(state);
         tree.note_links(&inode);
         Ok(inode)
-    }
-
-    /// Completes the oldest queued rename if it has got as far as its copy, and then points lookups
-    /// and readers at the new name. No later one has begun, and the queue may not go on for a while.
-    async fn follow_queued_rename(&self) {
-        let (link, copies) = (&self.files.view.link, &self.files.applier().copies);
-        let (serial, inode, from, to) = {
-            let queue = &self.files.tree.lock().queue;
-            let oldest = queue.iter().find_map(|(serial, it)| Some((serial, it, it.target()?)));
-            let begun = oldest.filter(|&(serial, it, _)| !queue.awaits_its_path(serial, it));
-            let Some((serial, rename, to)) = begun else { return };
-            (serial, rename.inode.clone(), rename.path.clone(), to.to_owned())
-        };
-        let remote = inode.state.lock().remote.clone();
-        if let Some((tag, copy @ OwnCopy::Tagged(_))) = remote.expected.tag.zip(remote.own_copy)
-            && self.files.writer.finish_rename(&from, &tag, &to, &copy).await.is_ok()
-        {
-            copies.follow_own_copy(&inode, &to).await;
-        }
-        if let Ok((None, Some(_))) = tokio::try_join!(link.stat(&from), link.stat(&to)) {
-            self.files.tree.lock().queue.update(serial, |change| change.is_copied = true);
-            match inode.shape {
-                Shape::File => copies.follow_if_same(&inode, &to).await,
-                _ => self.follow(&inode).await,
-            }
-        }
-    }
-
-    /// Follows the files at and under `inode` to the versions and link counts that our own change has
-    /// given them.
-    async fn follow(&self, inode: &Arc<Inode>) {
-        let tree = &self.files.tree;
-        let under = inode.paths.first().map(|path| tree.lock().names.under(&path));
-        for (_, file) in under.unwrap_or_default() {
-            let is_in_use = Arc::ptr_eq(&file, inode) || file.state.lock().kernel.handles > 0;
-            let place = tree.lock().path_at_origin(&file);
-            if let Some(place) = place.filter(|_| is_in_use && file.shape == Shape::File) {
-                self.files.applier().copies.follow_if_same(&file, &place).await;
-                let mut state = file.state.lock();
-                let details = state.remote.entry.as_ref().and_then(|entry| entry.details);
-                state.links = details.map_or(state.links, |details| details.links);
-                state.stash(&file.shape);
-                drop(state);
-                tree.lock().note_links(&file);
-            }
-        }
     }
 }
