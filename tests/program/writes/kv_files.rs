@@ -115,8 +115,8 @@ fn more_files_can_be_open_than_memory_holds() {
 
     write(&path(0), b"old");
     assert_eq!(errno(write_and_close(&path(0), &vec![1; 40 * MIB])), Some(Errno::FBIG));
+    mounted.world.await_logged("is discarded: the file has 41943040 bytes, and a value at most");
     assert_holds(&path(0), b"old");
-    mounted.world.await_logged("a value at most");
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn what_was_written_is_cached_through_renames_and_restarts() {
         fs::rename(mounted.path("d"), mounted.path("e")).unwrap();
         let name = "e/f";
         assert!(
-            read_at(&open, 0, 41 * MIB).unwrap() == bytes && mounted.stored(name).unwrap() == bytes
+            mounted.stored(name).unwrap() == bytes && read_at(&open, 0, 41 * MIB).unwrap() == bytes
         );
         assert_eq!(mounted.world.stat("/mounts/0/origin/fetched_bytes"), 0, "{kind:?}");
         drop(open);
@@ -61,6 +61,7 @@ fn what_was_written_is_cached_through_renames_and_restarts() {
         assert_eq!(mounted.world.stat("/mounts/0/origin/fetched_bytes"), 0, "{kind:?}");
         write(&mounted.path(name), b"new");
         mounted.await_uploads();
+        eventually("the new version is cached", || mounted.world.stat("/disk/files") > 0);
         assert_eq!(mounted.world.stat("/disk/files"), 1);
     }
 }
