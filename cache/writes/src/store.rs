@@ -22,6 +22,9 @@ use tierio_types::xattrs::Xattrs;
 use crate::Attempt;
 use crate::inodes::InodeId;
 
+/// A close that was the last is followed by the release within this, even on a busy machine.
+pub const RELEASED_WITHIN: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Shape {
     #[default]

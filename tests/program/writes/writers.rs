@@ -13,6 +13,7 @@ on_each_kind!(
 on_each_kind!(but_kv:
     a_killed_writers_log_is_kept by new,
     a_killed_writer_leaves_the_file_that_it_was_replacing by new,
+    an_overwrite_that_overtakes_the_last_writers_release_is_protected_too by new,
     a_node_that_is_stopped_keeps_what_was_written by new,
 );
 
@@ -66,6 +67,20 @@ fn a_killed_writers_log_is_kept(mounted: &Mounted) {
         writer.signal(signal);
         writer.finish();
         assert_eq!(mounted.stored("log").unwrap(), expected.as_bytes());
+    }
+}
+
+/// A mapping puts the release off, as a busy machine may.
+fn an_overwrite_that_overtakes_the_last_writers_release_is_protected_too(mounted: &Mounted) {
+    for overwrite in ["file = open('f', 'wb', 0)", "file = open('f', 'r+b', 0); file.truncate(0)"] {
+        drop(mounted.until_pause(&format!(
+            "libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p
+with open('f', 'w+b', 0) as old:
+    old.write(b'old'); address = libc.mmap(None, 3, 1, 2, old.fileno(), 0)
+threading.Timer(0.02, libc.munmap, [ctypes.c_void_p(address), 3]).start()
+{overwrite}; file.write(b'half'); time.sleep(0.1); pause()"
+        )));
+        assert_holds(&mounted.path("f"), b"old");
     }
 }
 

@@ -23,10 +23,8 @@ use super::store::KvFiles;
 use super::text_of;
 use super::value::OpenValue;
 use crate::path_locks::Reach;
-use crate::store::{Caching, Close, Intent, OpenFile, Position};
+use crate::store::{Caching, Close, Intent, OpenFile, Position, RELEASED_WITHIN};
 
-/// A close that was the last is followed by the release within this, even on a busy machine.
-const RELEASED_WITHIN: Duration = Duration::from_secs(1);
 /// Bounds the wait of other members' readers for a node that dies while it publishes.
 const PUBLISHED_WITHIN: Duration = Duration::from_secs(30);
 
@@ -266,7 +264,13 @@ impl OpenFile for KvFile {
         let write = async |stage: &mut Stage| {
             stage.write(position.range(bytes.len(), stage.size()).start, bytes).await.map(|()| true)
         };
-        self.change(u64::MAX, end, write).await.inspect_err(|error| self.abandon(error.clone()))?;
+        let mut written = self.change(u64::MAX, end, write).await;
+        if let Err(Error::Refused { errno: Errno::NOSPC, .. }) = written {
+            // Files that have been closed keep their memory until they are published.
+            self.files.values.kv.pending_closes.wait_for(|_, _| true).await;
+            written = self.change(u64::MAX, end, write).await;
+        }
+        written.inspect_err(|error| self.abandon(error.clone()))?;
         match position {
             _ if !self.was_closed() => {}
             // A mapping's pages are written as it ends, and the file's release may follow at once.

@@ -82,6 +82,9 @@ impl OriginFile {
                 .check_access_at_open(was_opened)
                 .await?;
         }
+        if intent.truncates {
+            inode.closings.wait(None).await;
+        }
         let turn = if intent.truncates { Some(inode.writing.lock().await) } else { None };
         if intent.writes && files.is_stopping.load(Ordering::Relaxed) {
             return Err(tierio_link::ended());
@@ -118,6 +121,10 @@ impl OriginFile {
         stashed: &StashedFile,
     ) -> Arc<Self> {
         inode.state.lock().add_handle(stashed.is_writer, stashed.caching);
+        // Its release may be among the requests that are about to come again.
+        if stashed.is_writer {
+            inode.closings.note_closed(entry.id());
+        }
         Self::new(files, inode, entry, stashed)
     }
 
@@ -246,6 +253,27 @@ impl OriginFile {
         state.stash_changing(false);
         Ok(())
     }
+
+    async fn save_at_close(&self, Close { has_written, is_killed }: Close) -> Result<()> {
+        let is_unfinished = is_killed || self.failure.lock().is_some();
+        let is_set_aside =
+            self.minds_a_kill() && is_unfinished && self.files.set_aside(&self.inode, true).await;
+        let failure = self.replace_failure(None);
+        if is_set_aside {
+            return failure.map_or(Ok(()), Err);
+        }
+        // A shell closes the descriptor that it has just duplicated, before anything is written.
+        let is_just_emptied = {
+            let state = self.inode.state.lock();
+            state.size == 0 && state.bytes.is_protected()
+        };
+        if !self.is_writer
+            || (is_just_emptied && !has_written && !self.is_kept_whole.load(Ordering::Relaxed))
+        {
+            return Ok(());
+        }
+        self.files.save(&self.inode, Reason::Close).await
+    }
 }
 
 impl InodeState {
@@ -345,6 +373,7 @@ impl OpenFile for OriginFile {
     async fn set_size(&self, size: u64) -> Result<()> {
         self.check_size(size)?;
         if size == 0 {
+            self.inode.closings.wait(Some(self.id())).await;
             let _turn = self.inode.writing.lock().await;
             self.start_afresh();
             return Ok(());
@@ -402,25 +431,10 @@ impl OpenFile for OriginFile {
         self.is_writer && state.bytes.is_protected() && state.kernel.writers == 1
     }
 
-    async fn close(&self, Close { has_written, is_killed }: Close) -> Result<()> {
-        let is_unfinished = is_killed || self.failure.lock().is_some();
-        let is_set_aside =
-            self.minds_a_kill() && is_unfinished && self.files.set_aside(&self.inode, true).await;
-        let failure = self.replace_failure(None);
-        if is_set_aside {
-            return failure.map_or(Ok(()), Err);
-        }
-        // A shell closes the descriptor that it has just duplicated, before anything is written.
-        let is_just_emptied = {
-            let state = self.inode.state.lock();
-            state.size == 0 && state.bytes.is_protected()
-        };
-        if !self.is_writer
-            || (is_just_emptied && !has_written && !self.is_kept_whole.load(Ordering::Relaxed))
-        {
-            return Ok(());
-        }
-        self.files.save(&self.inode, Reason::Close).await
+    async fn close(&self, close: Close) -> Result<()> {
+        let closed = self.save_at_close(close).await;
+        self.inode.closings.note_closed(self.id());
+        closed
     }
 
     fn keep_whole(&self) {
@@ -471,6 +485,7 @@ impl OpenFile for OriginFile {
             }
             self.files.note_closed(&self.inode);
         }
+        self.inode.closings.note_released(self.id());
         let idle_copy = {
             let mut state = self.inode.state.lock();
             state.kernel.handles -= 1;

@@ -15,6 +15,7 @@ use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Entry};
 use tierio_types::xattrs::Xattrs;
 
+use super::closings::Closings;
 use super::pending::UploadOrder;
 use crate::inodes::InodeId;
 use crate::live_names::Paths;
@@ -25,6 +26,7 @@ pub struct Inode {
     pub shape: Shape,
     /// Held for a change to the bytes, and while they are saved. Taken before a path's lock.
     pub writing: tokio::sync::Mutex<()>,
+    pub closings: Closings,
     /// Taken after the tree's lock.
     pub state: Mutex<InodeState>,
 }
@@ -169,6 +171,7 @@ impl Inode {
             paths: Paths::default(),
             shape,
             writing: Default::default(),
+            closings: Closings::default(),
             state: state.into(),
         })
     }

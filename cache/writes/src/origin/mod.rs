@@ -21,6 +21,7 @@
 //! `uploader.rs`.
 
 mod applier;
+mod closings;
 mod coalescing;
 mod copies;
 mod file;
