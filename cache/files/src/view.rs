@@ -278,14 +278,16 @@ impl View {
     }
 
     /// As [`Self::note_change`], for a rename or removal whose outcome only the origin knows.
-    pub async fn learn_of_move(&self, paths: &[&Path], is_directory: bool) -> Result<()> {
-        for path in paths.iter().filter(|_| is_directory) {
-            self.catalog.forget_tree(path).await;
+    pub async fn learn_of_move(&self, paths: &[&Path], is_directory: bool) {
+        if is_directory {
+            self.catalog.forget_trees(paths).await;
         }
         for path in paths {
-            self.note_change(path, self.link.stat(path).await?).await;
+            match self.link.stat(path).await {
+                Ok(entry) => self.note_change(path, entry).await,
+                Err(_) => self.catalog.note_unknown(path).await,
+            }
         }
-        Ok(())
     }
 
     /// In a Hugging Face cache only the links say which blobs are one model's shards.

@@ -101,6 +101,21 @@ fn an_open_file_is_not_evicted() {
     assert_holds(&mounted.path("open"), &random_bytes(1, MIB));
 }
 
+/// A mapping puts the release off, as a busy machine may.
+#[test]
+fn a_writer_waits_for_the_memory_of_a_file_that_it_has_just_closed() {
+    let mounted = Mounted::new(Kind::Kv, &SMALL);
+    mounted.python(
+        "libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p
+with open('first', 'w+b', 0) as first:
+    first.write(bytes(14 << 20)); address = libc.mmap(None, 1, 1, 2, first.fileno(), 0)
+threading.Timer(0.1, libc.munmap, [ctypes.c_void_p(address), 1]).start()
+with open('second', 'wb') as second:
+    second.write(bytes(14 << 20))",
+    );
+    assert_holds(&mounted.path("second"), &vec![0; 14 * MIB]);
+}
+
 #[test]
 fn more_files_can_be_open_than_memory_holds() {
     let mounted = Mounted::new(Kind::Kv, &["--memory", "32M", "--disk", "1G"]);

@@ -35,14 +35,27 @@ fn read_in_outage(mounted: &Mounted, paths: &[PathBuf]) -> Vec<Option<Result<Vec
 #[test]
 fn a_directory_that_has_taken_anothers_name_never_shows_the_others_files() {
     let mounted = Mounted::new(Kind::BucketThrough, &[]);
-    for name in ["current/a/b/f", "next/a/b/f", "kept/f"] {
+    for name in ["current/a/b/f", "next/a/b/f", "next/a/read", "kept/f"] {
         write(&mounted.path(name), name.as_bytes());
     }
     mounted.python("os.rename('current', 'old'); os.rename('next', 'current')");
     assert!(mounted.path("current/a/b").is_dir());
-    let paths = ["current/a/b/f", "next/a/b/f", "kept/f"].map(PathBuf::from);
-    let expected = [None, Some(Err(ErrorKind::NotFound)), Some(Ok(b"kept/f".to_vec()))];
+    assert_holds(&mounted.path("current/a/read"), b"next/a/read");
+    let paths = ["current/a/b/f", "next/a/b/f", "current/a/read", "kept/f"].map(PathBuf::from);
+    let read = |text: &str| Some(Ok(text.into()));
+    let expected = [None, Some(Err(ErrorKind::NotFound)), read("next/a/read"), read("kept/f")];
     assert_eq!(read_in_outage(&mounted, &paths), expected);
+}
+
+#[test]
+fn a_new_directory_hides_nothing_of_the_one_whose_rename_is_queued() {
+    let mounted = Mounted::new(Kind::BucketBack, &SOON_GIVEN_UP);
+    let bytes = mounted.bucket.put("current/f", 7);
+    assert_holds(&mounted.path("current/f"), &bytes);
+    mounted.bucket.refuse_writes(403);
+    mounted.python("os.rename('current', 'old'); os.mkdir('current')");
+    mounted.bucket.server.always(Fault::Status(503));
+    assert_holds(&mounted.path("old/f"), &bytes);
 }
 
 /// `TIERIO_TEST_SEED` picks the calls.
@@ -90,8 +103,9 @@ fn lose_the_answer_to_a_rename(mounted: &Mounted) -> (File, Bytes) {
     });
     bucket.release_writes();
     eventually("the rename has failed", || {
-        bucket.get("old").is_none() && world.log_so_far().contains("will try again")
+        world.json("stats")["mounts"][0]["uploads"]["error"].is_string()
     });
+    assert!(bucket.get("old").is_none());
     bucket.server.intercept(|request, answer| answer(request));
     (file, bytes)
 }

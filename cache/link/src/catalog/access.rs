@@ -69,6 +69,14 @@ impl Catalog {
         granted.into_iter().for_each(|asked| self.note_readable(path, new, asked));
     }
 
+    /// Saves the grants under a directory whose records are gone. Nothing else would within the TTL.
+    pub(super) fn save_grants_under(&self, directory: &Path) {
+        let grants = self.grants.0.lock();
+        for (object, (_, path)) in grants.iter().rev().filter(|(_, it)| it.1.starts_with(directory)) {
+            self.remembered.note_readable(path, Some(*object));
+        }
+    }
+
     /// Fails unless the origin lets this mount read the file. A grant counts if it was no older
     /// than the TTL at `wanted_since`. In an outage, the last answer counts.
     pub async fn require_readable(
@@ -109,6 +117,6 @@ impl Catalog {
             Err(Error::Denied(_)) => self.note_refused(file),
             Err(_) => {}
         }
-        answer.map(|value| Known { value, valid_until: asked + self.ttl, asked: 0 })
+        answer.map(|value| Known::new(value, asked + self.ttl, 0))
     }
 }

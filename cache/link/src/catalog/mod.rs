@@ -54,10 +54,16 @@ const REMEMBERED_TTL: Duration = Duration::from_secs(1);
 pub struct Known<T> {
     pub value: T,
     pub valid_until: Instant,
+    /// The origin is down, and this is what it said earlier.
+    pub is_remembered: bool,
     asked: ChangeCount,
 }
 
 impl<T> Known<T> {
+    fn new(value: T, valid_until: Instant, asked: ChangeCount) -> Self {
+        Self { value, valid_until, is_remembered: false, asked }
+    }
+
     pub fn time_left(&self) -> Duration {
         self.valid_until.saturating_duration_since(clock::now())
     }
@@ -294,21 +300,36 @@ impl Catalog {
         self.changes.note_all();
     }
 
-    /// Invalidates all that is known under a directory's old or new name.
-    pub async fn forget_tree(&self, directory: &Path) {
+    /// Invalidates all that is known under a directory's old and new names.
+    pub async fn forget_trees(&self, directories: &[&Path]) {
         self.outdate_all();
-        self.remembered.forget_tree(directory).await;
+        for directory in directories {
+            self.remembered.forget_tree(directory).await;
+            self.save_grants_under(directory);
+        }
     }
 
     /// Records that a bucket has this directory, since the mount has given it a key.
     pub async fn note_implied_directory(&self, path: &Path) {
+        let entry = Some(Entry { is_partial: true, ..Entry::directory() });
         match self.cached(path).await.map(|known| known.value) {
-            Some(Some(_)) => return,
-            Some(None) => self.outdate(path),
-            None => {}
+            Some(Some(_)) => {}
+            Some(None) => {
+                self.outdate(path);
+                self.remembered.note_change(path, entry);
+                self.remembered.withhold(path.parent().unwrap_or(path)).await;
+            }
+            // This comes with every further key, and a crash must not cost the parent's record.
+            None => self.remembered.note_entry(path, entry),
         }
-        self.remembered.note_change(path, Some(Entry { is_partial: true, ..Entry::directory() }));
-        self.remembered.withhold(path.parent().unwrap_or(path)).await;
+    }
+
+    /// Records that the mount has changed `path`, and has not learned its new entry.
+    pub async fn note_unknown(&self, path: &Path) {
+        let directory = path.parent().unwrap_or(path);
+        self.outdate(path);
+        self.remembered.forget(directory);
+        self.remembered.withhold(directory).await;
     }
 
     /// Records the entry that the mount itself has just given `path`, or `None` for a removal.
@@ -323,7 +344,7 @@ impl Catalog {
         }
         // Invalidate first, since a replaced value would keep the old one's expiry.
         self.entries.invalidate(path).await;
-        self.entries.insert(path.into(), Known { value: entry, valid_until, asked }).await;
+        self.entries.insert(path.into(), Known::new(entry, valid_until, asked)).await;
         self.remembered.withhold(path.parent().unwrap_or(path)).await;
     }
 
@@ -339,6 +360,7 @@ impl Catalog {
         let listed = listed.map(|listing| Known {
             value: listing.value.get(name).cloned(),
             valid_until: listing.valid_until,
+            is_remembered: listing.is_remembered,
             asked: listing.asked,
         });
         let listed = listed.filter(|known| !known.value.as_ref().is_some_and(|it| it.is_partial));
@@ -383,7 +405,7 @@ impl Catalog {
         self.link.counters.remembered_answers.add(1);
         tracing::debug!(?path, "the origin is down, so a remembered answer is used");
         let valid_until = clock::now() + self.ttl.min(REMEMBERED_TTL);
-        Ok(Known { value, valid_until, asked: self.changes.now() })
+        Ok(Known { value, valid_until, is_remembered: true, asked: self.changes.now() })
     }
 
     async fn silence_of(&self, path: &Path, length: Duration) {
@@ -402,7 +424,7 @@ impl Catalog {
             Err(Error::Denied(_)) => self.remembered.forget(path.parent().unwrap_or(path)),
             Err(_) => {}
         }
-        Ok(Known { value: answer?, valid_until, asked })
+        Ok(Known::new(answer?, valid_until, asked))
     }
 
     async fn read_pages(&self, path: &Path) -> Result<Known<Arc<Listing>>> {
@@ -431,17 +453,13 @@ impl Catalog {
                 if !self.link.origin.lists_all_of(path) {
                     // Any lookup may add to such a listing, so it is neither cached nor remembered.
                     listing.extend(self.remembered.directories_in(path).await);
-                    return Ok(Known {
-                        value: Arc::new(listing),
-                        valid_until: clock::now(),
-                        asked,
-                    });
+                    return Ok(Known::new(Arc::new(listing), clock::now(), asked));
                 }
                 let listing = Arc::new(listing);
                 if asked >= self.changes.last(ChangeKind::Listing, path) {
                     self.remembered.note_listing(path, listing.clone());
                 }
-                return Ok(Known { value: listing, valid_until, asked });
+                return Ok(Known::new(listing, valid_until, asked));
             }
         }
     }

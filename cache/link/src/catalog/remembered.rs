@@ -195,7 +195,10 @@ impl Remembered {
             drop(pending);
             match this.folder.write(&generation_file(&directory), &fastrand::u64(..)) {
                 // A full disk can still remove the outdated records.
-                0 => drop(std::fs::remove_dir_all(&this.folder.0)),
+                0 => {
+                    tracing::warn!("cannot write to the cache disk, so the names that were saved for an outage are erased");
+                    let _ = std::fs::remove_dir_all(&this.folder.0);
+                }
                 bytes => files.written_bytes += bytes,
             }
         });
@@ -304,11 +307,14 @@ impl Remembered {
 
     fn file_of(&self, directory: &Path, is_withheld: bool) -> String {
         let commit = self.commit.as_deref().unwrap_or_default();
-        let generation = |level| FORMAT.read(&self.folder.0.join(generation_file(level)));
-        let generations: Vec<_> =
-            directory.ancestors().filter_map(generation).map(u64::to_le_bytes).collect();
+        let generation = |level| match std::fs::read(self.folder.0.join(generation_file(level))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            // One that cannot be read must not lead to the records that it has outdated.
+            read => Some(read.unwrap_or_else(|_| fastrand::u64(..).to_le_bytes().into())),
+        };
+        let generations: Vec<_> = directory.ancestors().filter_map(generation).collect();
         let mut parts = vec![commit.as_bytes(), directory.as_os_str().as_bytes()];
-        parts.extend(generations.iter().map(|generation| &generation[..]));
+        parts.extend(generations.iter().map(Vec::as_slice));
         let id = ObjectId::of(&parts);
         format!("{id}{}", if is_withheld { ".withheld" } else { "" })
     }

@@ -267,7 +267,8 @@ impl OpenFile for KvFile {
         let mut written = self.change(u64::MAX, end, write).await;
         if let Err(Error::Refused { errno: Errno::NOSPC, .. }) = written {
             // Files that have been closed keep their memory until they are published.
-            self.files.values.kv.pending_closes.wait_for(|_, _| true).await;
+            let published = self.files.values.kv.pending_closes.wait_for(|_, _| true);
+            let _ = tokio::time::timeout(RELEASED_WITHIN, published).await;
             written = self.change(u64::MAX, end, write).await;
         }
         written.inspect_err(|error| self.abandon(error.clone()))?;

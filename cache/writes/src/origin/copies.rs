@@ -58,7 +58,7 @@ impl Content for Current<'_> {
             let outcome = reader.read(offset, len).await;
             if let Err(Error::Changed) = outcome {
                 // The change may have been our own rename or upload, so wait for that.
-                QueuedRename::settle_if_failed(copies).await;
+                QueuedRename::settle(copies, reader.path()).await;
                 drop(copies.at_origin.lock(reader.path()).await);
                 if !matches!(sources(), (None, Some(now)) if Arc::ptr_eq(&now, &reader)) {
                     continue;

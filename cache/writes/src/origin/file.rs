@@ -83,7 +83,7 @@ impl OriginFile {
                 .await?;
         }
         if intent.truncates {
-            inode.closings.wait(None).await;
+            inode.await_other_writers(None).await;
         }
         let turn = if intent.truncates { Some(inode.writing.lock().await) } else { None };
         if intent.writes && files.is_stopping.load(Ordering::Relaxed) {
@@ -373,7 +373,7 @@ impl OpenFile for OriginFile {
     async fn set_size(&self, size: u64) -> Result<()> {
         self.check_size(size)?;
         if size == 0 {
-            self.inode.closings.wait(Some(self.id())).await;
+            self.inode.await_other_writers(Some(self.id())).await;
             let _turn = self.inode.writing.lock().await;
             self.start_afresh();
             return Ok(());

@@ -193,6 +193,13 @@ impl Inode {
         state.stash(&self.shape);
     }
 
+    /// Call this before a truncation. An empty file, such as a lock's, has nothing to protect.
+    pub async fn await_other_writers(&self, own: Option<u64>) {
+        if self.state.lock().size > 0 {
+            self.closings.wait(own).await;
+        }
+    }
+
     pub fn has_hard_links(&self) -> bool {
         !self.is_directory() && self.state.lock().links > 1
     }

@@ -51,8 +51,8 @@ impl OriginFiles {
                 Some(known) => (known, false),
                 None => (catalog.lookup_afresh(&place).await?, true),
             };
-            if known.value.is_none() && place != wanted {
-                QueuedRename::settle_if_failed(&self.applier().copies).await;
+            if known.value.is_none() && !known.is_remembered {
+                QueuedRename::settle(&self.applier().copies, &place).await;
             }
             // The answer may be from the middle of one of our own changes.
             drop(self.applier().at_origin.lock(&place).await);
@@ -133,8 +133,8 @@ impl OriginFiles {
                 None => None,
             };
             if let Some(place) = &place {
-                if matches!(listing, Some(Err(_))) && *place != path {
-                    QueuedRename::settle_if_failed(&self.applier().copies).await;
+                if matches!(&listing, Some(Err(error)) if !error.is_outage()) {
+                    QueuedRename::settle(&self.applier().copies, place).await;
                 }
                 drop(self.applier().at_origin.lock(place).await);
             }

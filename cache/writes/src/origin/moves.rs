@@ -146,7 +146,7 @@ impl Mover<'_> {
             } else if inode.shape == Shape::File {
                 applier.copies.follow_if_same(inode, to).await;
             }
-            applier.view.learn_of_move(&[from, to], inode.is_directory()).await?;
+            applier.view.learn_of_move(&[from, to], inode.is_directory()).await;
             self.finish(|tree| tree.rename(from, to)).await;
             if inode.is_directory() {
                 self.follow_files_in(inode).await;
@@ -178,7 +178,7 @@ impl Mover<'_> {
             self.follow_other_name(replaced, to).await;
         }
         if inode.is_directory() {
-            self.forget_trees(from, to).await;
+            applier.view.catalog.forget_trees(&[from, to]).await;
         }
         self.finish(|tree| {
             tree.rename(from, to);
@@ -212,12 +212,6 @@ impl Mover<'_> {
         let expected =
             replaced.map(|it| it.state.lock().remote.expected.clone()).unwrap_or_default();
         self.applier.writer.replaceable(from, source, to, &expected).await
-    }
-
-    async fn forget_trees(&self, from: &Path, to: &Path) {
-        for path in [from, to] {
-            self.applier.view.catalog.forget_tree(path).await;
-        }
     }
 
     /// A file is cached under its path. That is worth a request for those that are open or were
@@ -297,9 +291,9 @@ impl Mover<'_> {
                 .collect::<Vec<_>>()
         };
         applier.recorder.update_all(subjects).await;
-        self.forget_trees(from, to).await;
+        applier.view.catalog.forget_trees(&[from, to]).await;
         applier.writer.delete_originals(copied).await?;
-        applier.view.learn_of_move(&[from, to], true).await?;
+        applier.view.learn_of_move(&[from, to], true).await;
         self.finish(|_| ()).await;
         Ok(())
     }

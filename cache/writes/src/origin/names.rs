@@ -142,9 +142,12 @@ impl OriginFiles {
         path: &Path,
         attributes: Attributes,
     ) -> Result<Arc<Inode>> {
-        self.view.catalog.note_new_directory(path);
         let directory = {
             let mut tree = self.tree.lock();
+            // The origin may still have another directory at `path`, whose rename is queued.
+            if let Some(place) = tree.queue.path_at_origin(path) {
+                self.view.catalog.note_new_directory(&place);
+            }
             tree.unlink(path);
             tree.keep_directory(path, Presence::Made)
         };

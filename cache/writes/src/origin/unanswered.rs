@@ -11,7 +11,7 @@ use tierio_link::OwnCopy;
 
 use super::copies::Copies;
 use super::inode::Inode;
-use super::pending::Serial;
+use super::pending::{Serial, UploadProgress};
 use crate::path_locks::Reach;
 use crate::store::Shape;
 
@@ -36,19 +36,26 @@ impl<'a> QueuedRename<'a> {
         (!queue.awaits_its_path(serial, rename)).then_some(Self { copies, serial, inode, from, to })
     }
 
-    /// Call this when the origin lacks something that the mount has expected there.
-    pub async fn settle_if_failed(copies: &'a Copies) {
-        let Some(rename) = Self::oldest(copies).filter(Self::has_failed) else { return };
+    /// Call this when the origin has just said that it lacks what the mount has expected at `place`.
+    pub async fn settle(copies: &'a Copies, place: &Path) {
+        let is_cause = |rename: &Self| place.starts_with(&rename.from) && rename.may_be_made();
+        let Some(rename) = Self::oldest(copies).filter(is_cause) else { return };
         let paths: [&Path; 2] = [&rename.from, &rename.to];
+        // An attempt that is under way has this lock, and may yet learn the answer.
         let _turn = copies.at_origin.lock_all(&paths, Reach::Tree).await;
-        if rename.has_failed() {
+        if rename.may_be_made() {
             let _ = tokio::time::timeout(ANSWER_WITHIN, rename.follow_if_made()).await;
         }
     }
 
-    fn has_failed(&self) -> bool {
+    fn may_be_made(&self) -> bool {
         let queue = &self.copies.tree.lock().queue;
-        queue.get(self.serial).is_some_and(|it| it.failure.is_some() && !it.is_copied)
+        queue.get(self.serial).is_some_and(|rename| match rename.progress {
+            _ if rename.is_copied => false,
+            UploadProgress::Committing => true,
+            UploadProgress::Done => false,
+            _ => rename.failure.is_some(),
+        })
     }
 
     /// Deletes the original if a bucket has got as far as the copy, and follows the file.
@@ -69,11 +76,11 @@ impl<'a> QueuedRename<'a> {
         let Ok((None, Some(_))) = tokio::try_join!(view.link.stat(from), view.link.stat(to)) else {
             return;
         };
+        view.learn_of_move(&[from, to], inode.is_directory()).await;
         copies.tree.lock().queue.update(self.serial, |change| change.is_copied = true);
         match inode.shape {
             Shape::File => copies.follow_if_same(inode, to).await,
             _ => copies.follow_tree(inode).await,
         }
-        let _its_retry_does_the_same = view.learn_of_move(&[from, to], inode.is_directory()).await;
     }
 }
