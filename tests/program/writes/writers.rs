@@ -14,6 +14,7 @@ on_each_kind!(but_kv:
     a_killed_writers_log_is_kept by new,
     a_killed_writer_leaves_the_file_that_it_was_replacing by new,
     an_overwrite_that_overtakes_the_last_writers_release_is_protected_too by new,
+    emptying_a_log_is_saved_and_loses_no_later_line_of_its_appender by new,
     a_node_that_is_stopped_keeps_what_was_written by new,
 );
 
@@ -67,6 +68,20 @@ fn a_killed_writers_log_is_kept(mounted: &Mounted) {
         writer.signal(signal);
         writer.finish();
         assert_eq!(mounted.stored("log").unwrap(), expected.as_bytes());
+    }
+}
+
+fn emptying_a_log_is_saved_and_loses_no_later_line_of_its_appender(mounted: &Mounted) {
+    for ending in ["", "; os.kill(os.getpid(), 9)"] {
+        let appender = mounted.until_pause(
+            "log = open('log', 'ab', 0); log.write(b'old'); os.close(os.dup(log.fileno()))
+pause(); log.write(b'new'); log.close()",
+        );
+        let mut emptier = python(&format!("import os; log = open('log', 'wb'){ending}"));
+        emptier.current_dir(&mounted.world.mnt).status().unwrap();
+        eventually("the origin's log is empty", || mounted.stored("log").unwrap().is_empty());
+        resume(appender);
+        assert_eq!(mounted.stored("log").unwrap(), b"new", "{ending}");
     }
 }
 

@@ -72,7 +72,8 @@ impl Catalog {
     /// Saves the grants under a directory whose records are gone. Nothing else would within the TTL.
     pub(super) fn save_grants_under(&self, directory: &Path) {
         let grants = self.grants.0.lock();
-        for (object, (_, path)) in grants.iter().rev().filter(|(_, it)| it.1.starts_with(directory)) {
+        for (object, (_, path)) in grants.iter().rev().filter(|(_, it)| it.1.starts_with(directory))
+        {
             self.remembered.note_readable(path, Some(*object));
         }
     }

@@ -196,7 +196,9 @@ impl Remembered {
             match this.folder.write(&generation_file(&directory), &fastrand::u64(..)) {
                 // A full disk can still remove the outdated records.
                 0 => {
-                    tracing::warn!("cannot write to the cache disk, so the names that were saved for an outage are erased");
+                    tracing::warn!(
+                        "cannot write to the cache disk, so the names that were saved for an outage are erased"
+                    );
                     let _ = std::fs::remove_dir_all(&this.folder.0);
                 }
                 bytes => files.written_bytes += bytes,

@@ -13,6 +13,7 @@ use tierio_files::{Lendable, Piece};
 use tierio_io::stash::{StashEntry, Stashed};
 use tierio_io::to_usize;
 use tierio_staging::{Allocation, Content, Phase, Stage, WorkingCopy};
+use tierio_types::clock::now_ms;
 use tierio_types::counter::Counter;
 use tierio_types::error::{Error, Result};
 use tierio_types::xattrs::CAPABILITIES;
@@ -33,6 +34,9 @@ const MAX_RECOPIED_BYTES: u64 = 1 << 20;
 const FLAGS: usize = 0;
 const IS_KEPT_WHOLE: u64 = 1;
 const HAS_FAILED: u64 = 2;
+/// The entry's word with the time of the last close. A wait for its release must not begin anew
+/// with each process.
+const CLOSED_AT_MS: usize = 1;
 
 #[derive(Serialize, Deserialize)]
 pub struct StashedFile {
@@ -82,9 +86,6 @@ impl OriginFile {
                 .check_access_at_open(was_opened)
                 .await?;
         }
-        if intent.truncates {
-            inode.await_other_writers(None).await;
-        }
         let turn = if intent.truncates { Some(inode.writing.lock().await) } else { None };
         if intent.writes && files.is_stopping.load(Ordering::Relaxed) {
             return Err(tierio_link::ended());
@@ -123,7 +124,7 @@ impl OriginFile {
         inode.state.lock().add_handle(stashed.is_writer, stashed.caching);
         // Its release may be among the requests that are about to come again.
         if stashed.is_writer {
-            inode.closings.note_closed(entry.id());
+            inode.closings.note_closed(entry.id(), entry.word(CLOSED_AT_MS));
         }
         Self::new(files, inode, entry, stashed)
     }
@@ -164,8 +165,8 @@ impl OriginFile {
     fn start_afresh(&self) {
         let mut tree = self.files.tree.lock();
         let mut state = self.inode.state.lock();
-        if state.kernel.writers == 1 && state.bytes.unsaved.is_none() {
-            state.note_replaced(self.is_kept_whole.load(Ordering::Relaxed));
+        if state.bytes.unsaved.is_none() {
+            state.note_replaced(self.id(), self.is_kept_whole.load(Ordering::Relaxed));
         }
         let copy = WorkingCopy::new(self.files.applier().copies.new_stage());
         let _freed_once_stashed = state.bytes.copy.replace(copy);
@@ -214,7 +215,7 @@ impl OriginFile {
             let copy =
                 self.files.applier().copies.copy_up(&self.inode, kept_bytes, may_overdraw).await?;
             if may_be_discarded {
-                self.inode.state.lock().note_replaced(true);
+                self.inode.state.lock().note_replaced(self.id(), true);
             }
             self.files.has_unsaved.notify_one();
             return Ok(copy);
@@ -254,10 +255,20 @@ impl OriginFile {
         Ok(())
     }
 
+    fn has_begun_anew(&self, state: &InodeState) -> bool {
+        state.bytes.replaced.as_ref().is_some_and(|replaced| replaced.by == Some(self.id()))
+    }
+
+    /// Gives the name back to the old file, unless another writer would then write to the wrong one.
+    async fn set_aside(&self, keeps: bool) -> bool {
+        self.inode.closings.wait(self.id()).await;
+        let is_alone = self.inode.state.lock().kernel.writers == 1;
+        is_alone && self.files.set_aside(&self.inode, keeps).await
+    }
+
     async fn save_at_close(&self, Close { has_written, is_killed }: Close) -> Result<()> {
         let is_unfinished = is_killed || self.failure.lock().is_some();
-        let is_set_aside =
-            self.minds_a_kill() && is_unfinished && self.files.set_aside(&self.inode, true).await;
+        let is_set_aside = self.minds_a_kill() && is_unfinished && self.set_aside(true).await;
         let failure = self.replace_failure(None);
         if is_set_aside {
             return failure.map_or(Ok(()), Err);
@@ -295,9 +306,10 @@ impl InodeState {
         kernel.was_opened = true;
     }
 
-    fn note_replaced(&mut self, is_kept_whole: bool) {
+    fn note_replaced(&mut self, handle: u64, is_kept_whole: bool) {
+        let by = Some(handle);
         let (size, attributes, xattrs) = (Some(self.size), self.attributes, self.xattrs.clone());
-        self.bytes.replaced = Some(Replaced { size, attributes, xattrs, is_kept_whole }.into());
+        self.bytes.replaced = Some(Replaced { size, attributes, xattrs, is_kept_whole, by }.into());
     }
 
     fn note_change(&mut self, from: u64, size: u64) {
@@ -373,7 +385,6 @@ impl OpenFile for OriginFile {
     async fn set_size(&self, size: u64) -> Result<()> {
         self.check_size(size)?;
         if size == 0 {
-            self.inode.await_other_writers(Some(self.id())).await;
             let _turn = self.inode.writing.lock().await;
             self.start_afresh();
             return Ok(());
@@ -428,12 +439,14 @@ impl OpenFile for OriginFile {
 
     fn minds_a_kill(&self) -> bool {
         let state = self.inode.state.lock();
-        self.is_writer && state.bytes.is_protected() && state.kernel.writers == 1
+        let may_be_alone = state.kernel.writers == 1 || self.has_begun_anew(&state);
+        self.is_writer && state.bytes.is_protected() && may_be_alone
     }
 
     async fn close(&self, close: Close) -> Result<()> {
         let closed = self.save_at_close(close).await;
-        self.inode.closings.note_closed(self.id());
+        self.entry.set_word(CLOSED_AT_MS, now_ms());
+        self.inode.closings.note_closed(self.id(), self.entry.word(CLOSED_AT_MS));
         closed
     }
 
@@ -443,7 +456,7 @@ impl OpenFile for OriginFile {
         let is_new = !self.inode.is_known_beyond_mount();
         let mut state = self.inode.state.lock();
         if is_new {
-            state.note_replaced(true);
+            state.note_replaced(self.id(), true);
         }
         if let Some(replaced) = &mut state.bytes.replaced {
             (replaced.is_kept_whole, replaced.size) = (true, replaced.size.filter(|_| !is_new));
@@ -453,36 +466,35 @@ impl OpenFile for OriginFile {
 
     async fn discard(&self) -> Result<()> {
         let is_saved = self.inode.state.lock().bytes.unsaved.is_none();
-        match is_saved
-            || self.files.set_aside(&self.inode, false).await
-            || self.inode.paths.first().is_none()
-        {
+        match is_saved || self.set_aside(false).await || self.inode.paths.first().is_none() {
             true => Ok(()),
             false => Err(Error::refused(
                 Errno::BUSY,
-                "others have written to the file too, so it cannot be discarded",
+                "others write to the file too, so it cannot be discarded",
             )),
         }
     }
 
     async fn release(&self) {
-        let is_last_writer = {
+        let (is_last_writer, must_save) = {
             let mut state = self.inode.state.lock();
             let (kernel, bypasses) = (&mut state.kernel, self.caching.bypasses);
             kernel.writers -= usize::from(self.is_writer);
             kernel.bypassing_writers -= usize::from(bypasses && self.is_writer);
             kernel.caching_handles -= usize::from(!bypasses);
-            self.is_writer && kernel.writers == 0
+            let is_last_writer = self.is_writer && kernel.writers == 0;
+            // This is decided under the lock, since the next writer may empty the file at once.
+            let is_due = is_last_writer || self.has_begun_anew(&state);
+            (is_last_writer, is_due && state.bytes.unsaved.is_some())
         };
+        if must_save && let Err(error) = self.files.save(&self.inode, Reason::Release).await {
+            let file = self.files.view.name_of(&self.inode.paths.first().unwrap_or_default());
+            tracing::warn!(
+                ?file,
+                "the journal cannot take it, so a crash before its upload would lose it: {error}"
+            );
+        }
         if is_last_writer {
-            let is_unsaved = self.inode.state.lock().bytes.unsaved.is_some();
-            if is_unsaved && let Err(error) = self.files.save(&self.inode, Reason::Release).await {
-                let file = self.files.view.name_of(&self.inode.paths.first().unwrap_or_default());
-                tracing::warn!(
-                    ?file,
-                    "the journal cannot take it, so a crash before its upload would lose it: {error}"
-                );
-            }
             self.files.note_closed(&self.inode);
         }
         self.inode.closings.note_released(self.id());

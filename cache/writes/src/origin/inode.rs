@@ -109,6 +109,8 @@ pub struct Replaced {
     pub xattrs: Option<Arc<Xattrs>>,
     /// Only a sync or a close saves the new content, and it may be discarded.
     pub is_kept_whole: bool,
+    /// The handle that began the file anew, unless that was in an earlier process.
+    pub by: Option<u64>,
 }
 
 #[derive(Default)]
@@ -191,13 +193,6 @@ impl Inode {
         let mut state = self.state.lock();
         state.remote.own_copy = Some(copy);
         state.stash(&self.shape);
-    }
-
-    /// Call this before a truncation. An empty file, such as a lock's, has nothing to protect.
-    pub async fn await_other_writers(&self, own: Option<u64>) {
-        if self.state.lock().size > 0 {
-            self.closings.wait(own).await;
-        }
     }
 
     pub fn has_hard_links(&self) -> bool {

@@ -3,7 +3,7 @@
 //! A queued change was made to what the mount saw then. It leaves alone what others have written
 //! since.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -292,8 +292,15 @@ impl Mover<'_> {
         };
         applier.recorder.update_all(subjects).await;
         applier.view.catalog.forget_trees(&[from, to]).await;
+        let above = copied.files.iter().flat_map(|file| file.to.ancestors().skip(1));
+        let directories: HashSet<_> =
+            above.filter(|it| it.starts_with(to)).map(Path::to_owned).collect();
         applier.writer.delete_originals(copied).await?;
         applier.view.learn_of_move(&[from, to], true).await;
+        // No lookup would tell the remembered names of the directories that were made here.
+        for directory in directories {
+            applier.view.catalog.note_implied_directory(&directory).await;
+        }
         self.finish(|_| ()).await;
         Ok(())
     }

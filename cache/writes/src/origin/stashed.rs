@@ -203,7 +203,8 @@ impl StashedOriginInode {
             (self.attributes.after_write(entry.word(WRITTEN_AT)), self.links, self.xattrs);
         state.bytes.replaced =
             self.replaced.map(|StashedReplaced { size, attributes, xattrs, is_kept_whole }| {
-                Replaced { size, attributes: attributes.into(), xattrs, is_kept_whole }.into()
+                Replaced { size, attributes: attributes.into(), xattrs, is_kept_whole, by: None }
+                    .into()
             });
         (state.kernel.was_opened, state.kernel.has_stale_pages) = (true, self.has_stale_pages);
         (state.lost_name, state.diverted_to) =
