@@ -100,10 +100,15 @@ fn unmounted(node: &ServingNode, mount: Option<&Mount>) -> Response {
     let (mut warnings, mut unpaid) = (Vec::new(), None);
     if let Some(MountSource::Origin(files)) = mount.map(|mount| &*mount.files) {
         warnings.extend(files.stats().conflicts.iter().map(ToString::to_string));
+        let lives_on = mount.is_some_and(|mount| !mount.has_ended());
+        if lives_on {
+            warnings.push("a copy of the mount lives on, as in a bind mount or a container; until that ends, a new mount of the origin counts as a second one".into());
+        }
+        let uploader = if lives_on { "the copy" } else { "the next mount with --write" };
         unpaid = Some(files.owed()).filter(|owed| owed.files > 0).map(|owed| {
             let cause = owed.error.unwrap_or_else(|| "another mount has taken over".into());
             format!(
-                "unmounted, but {} is still owed {} ({}): {cause}; that is safe in the cache directory, and the next mount with --write uploads it",
+                "unmounted, but {} is still owed {} ({}): {cause}; that is safe in the cache directory, and {uploader} uploads it",
                 owed.name,
                 count(owed.files, "file"),
                 size(owed.bytes)

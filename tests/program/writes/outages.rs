@@ -63,7 +63,7 @@ fn a_new_directory_hides_nothing_of_the_one_whose_rename_is_queued() {
 fn no_answer_in_an_outage_is_older_than_the_mounts_own_changes() {
     let mounted = Mounted::on_tmpfs(Kind::BucketBack, &[]);
     let Mounted { world, .. } = &mounted;
-    let seed = std::env::var("TIERIO_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let seed = std::env::var("TIERIO_TEST_SEED").map_or(2, |seed| seed.parse().unwrap());
     let (mut rng, disk) = (fastrand::Rng::with_seed(seed), world.root.join("disk"));
     fs::create_dir(&disk).unwrap();
     for calls in [100, 100, 30] {
@@ -130,4 +130,19 @@ fn a_rename_whose_answer_was_lost_is_remembered_once_it_has_been_tried_again() {
     drop(lose_the_answer_to_a_rename(&mounted));
     let answers = read_in_outage(&mounted, &["old", "new"].map(PathBuf::from));
     assert_eq!(answers, [Some(Err(ErrorKind::NotFound)), None]);
+}
+
+#[test]
+fn unmount_says_that_a_bind_mount_is_left_to_upload_what_is_owed() {
+    let Mounted { world, bucket, .. } = &Mounted::new(Kind::BucketBack, &[]);
+    let copy = world.root.join("copy");
+    fs::create_dir(&copy).unwrap();
+    rustix::mount::mount_bind(&world.mnt, &copy).unwrap();
+    bucket.refuse_writes(403);
+    write(&world.mnt.join("f"), b"owed");
+    let output = world.tierio(&["unmount", "mnt"]).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(said.contains("a copy of the mount lives on") && said.contains("the copy uploads it"));
+    bucket.accept_writes();
+    eventually("the copy has uploaded it", || bucket.get("f").is_some());
 }
