@@ -78,6 +78,11 @@ impl Health {
         self.state.lock().full_at.is_some_and(|at| at.elapsed() < RETRY_FULL_DISK_AFTER)
     }
 
+    /// Lets the next write find out anew. Returns whether the file system counted as full.
+    pub fn forget_full(&self) -> bool {
+        self.state.lock().full_at.take().is_some()
+    }
+
     pub fn write_succeeded(&self) {
         let mut state = self.state.lock();
         (state.write_failure, state.write_failed_at) = (None, None);

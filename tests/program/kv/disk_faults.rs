@@ -186,6 +186,24 @@ fn a_full_file_system_does_not_shrink_what_memory_holds() {
 }
 
 #[test]
+fn a_flush_succeeds_as_soon_as_a_full_file_system_has_room_again() {
+    let mut world = World::new();
+    let _disk = Disk::for_cache(&mut world, 200 * MIB);
+    world.serve(&SMALL_MEMORY);
+    let kv = open(&world);
+    fill(&kv, 0..1, 100);
+    kv.flush().unwrap();
+    let ballast = world.cache.with_file_name("ballast");
+    assert!(std::fs::write(&ballast, vec![1; 200 * MIB]).is_err());
+    fill(&kv, 1..2, 12 * MIB);
+    assert!(kv.flush().unwrap_err().to_string().contains("only in memory"));
+    std::fs::remove_file(ballast).unwrap();
+    kv.flush().unwrap();
+    world.restart(Signal::KILL, &SMALL_MEMORY);
+    assert_eq!(hits(&kv, 1..2, 12 * MIB), 1);
+}
+
+#[test]
 fn a_disk_too_small_for_a_value_says_so_on_flush() {
     for (budget, len) in [("2M", 100), ("20M", 17 * MIB)] {
         let (_world, kv) = served(&["--memory", "64M", "--disk", budget]);

@@ -24,13 +24,29 @@ impl Disk {
             return Err(only_in_memory(&"the store has been deleted; restart the node"));
         }
         let _counted = self.flushes.subscribe();
+        let mut has_refused = self.write_backlog().await;
+        // Space may have been freed since the file system was found full.
+        if has_refused && self.store.health.forget_full() {
+            self.measure();
+            has_refused = self.write_backlog().await;
+        }
+        let synced =
+            self.store.sync().await.inspect(|()| self.index().ahead_mut().note_ledger(false));
+        if has_refused {
+            return Err(only_in_memory(&*self.last_refusal.lock()));
+        }
+        synced.map_err(|error| Refusal::Disk(format!("cannot sync the disk: {error}")))
+    }
+
+    /// Waits until all that is queued now has been written or refused, and says whether any is refused.
+    async fn write_backlog(&self) -> bool {
         let last_serial = {
             let mut index = self.index();
             index.queue_refused();
             index.backlog_mut().begin_flush();
             index.backlog().last_serial()
         };
-        let has_refused = loop {
+        loop {
             let settled = self.settled.notified();
             {
                 let index = self.index();
@@ -43,12 +59,6 @@ impl Disk {
             self.queued.notify_one();
             self.hurry.notify_one();
             settled.await;
-        };
-        let synced =
-            self.store.sync().await.inspect(|()| self.index().ahead_mut().note_ledger(false));
-        if has_refused {
-            return Err(only_in_memory(&*self.last_refusal.lock()));
         }
-        synced.map_err(|error| Refusal::Disk(format!("cannot sync the disk: {error}")))
     }
 }
