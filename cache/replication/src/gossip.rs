@@ -364,6 +364,13 @@ impl<H: Host> Gossip<H> {
         self.peers().announce(|own| own.losses += 1);
     }
 
+    /// As [`Self::save`] with a sync, for a client that would be told of a failure. The disk may have
+    /// recovered since the last one, so this does not rest.
+    pub async fn save_for_client(&self) -> Result<(), String> {
+        self.saved.lock().await.failure = None;
+        self.save(true).await
+    }
+
     /// Returns once the journal's file has all that has been learnt so far.
     pub async fn save(&self, must_sync: bool) -> Result<(), String> {
         let wanted = self.learnt.load(Ordering::Relaxed);

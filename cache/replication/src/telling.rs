@@ -44,7 +44,8 @@ impl<H: Host> Teller<'_, H> {
         };
         let (saved, told) = join(saving, telling).await;
         told?;
-        if gossip.peers().iter().any(|(_, peer)| peer.saved >= head) { Ok(()) } else { saved }
+        let is_saved = saved.is_ok() || gossip.peers().iter().any(|(_, peer)| peer.saved >= head);
+        if is_saved { Ok(()) } else { gossip.save_for_client().await }
     }
 
     async fn tell(&self, changes: &[JournalChange], head: u64) -> Result<(), String> {

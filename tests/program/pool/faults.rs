@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::blocks::load;
 use super::{Cluster, Node};
 use crate::kv::{KIB, fill, hits, keys};
+use crate::support::disk::Disk;
 use crate::support::*;
 
 #[derive(Clone, Copy)]
@@ -220,4 +221,24 @@ fn a_flush_says_once_that_the_only_copies_may_be_lost() {
     let error = error.take(3).flatten().next().unwrap().to_string();
     assert!(error.contains("may be lost") && error.contains("restarted"), "{error}");
     kv.flush().unwrap();
+}
+
+#[test]
+fn the_journal_is_saved_as_soon_as_a_full_file_system_has_room_again() {
+    let mut cluster = Cluster::on_loopback(1);
+    let _disk = Disk::for_cache(&mut cluster.nodes[0].world, 64 * MIB);
+    cluster.start_members(0..1, &["--disk", "0"]);
+    let (kv, ballast) = (cluster[0].kv(), cluster[0].cache.with_file_name("ballast"));
+    fill(&kv, 0..4001, 10);
+    for (first, is_flush) in [(0, true), (2000, false)] {
+        let file = std::fs::File::create(&ballast).unwrap();
+        let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, 64 << 20);
+        let error = kv.delete_many(&keys(first..first + 2000)).unwrap_err().to_string();
+        assert!(error.contains("No space left"), "{error}");
+        std::fs::remove_file(&ballast).unwrap();
+        match is_flush {
+            true => kv.flush().unwrap(),
+            false => assert_eq!(kv.delete_many(&keys(4000..4001)).unwrap(), [true]),
+        }
+    }
 }
