@@ -26,6 +26,7 @@ FULL_SECONDS = 1800
 
 # The part of the soak in which the node with the device is killed too.
 EARLY_SHARE = 1 / 4
+LAST_LINES = 12
 
 
 def report_work(cluster):
@@ -73,6 +74,16 @@ def soak(cluster, seconds):
         history.check_release(cluster)
 
 
+def last_events(root):
+    """The last faults and what each node has last complained of, for a run whose logs are lost."""
+    events = []
+    for log in sorted(root.glob("*.log")):
+        lines = log.read_text(errors="replace").splitlines()
+        notable = [line for line in lines if " INFO " not in line]
+        events += [f"{log.stem}: {line[:240]}" for line in notable[-LAST_LINES:]]
+    return "\n".join(events)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=FULL_SECONDS, help="it ends its round")
@@ -90,7 +101,8 @@ def main():
     try:
         with started(root, options.seed) as cluster:
             soak(cluster, options.seconds)
-    except BaseException:
+    except BaseException as error:
+        error.add_note(last_events(root))
         shutil.rmtree(root / "buckets", ignore_errors=True)
         for image in root.glob("*.img"):
             image.unlink()
