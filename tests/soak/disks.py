@@ -12,7 +12,7 @@ from benches.common import MIB
 from benches.devices.loops import loop_device
 from benches.pool.network import detach
 
-LOOP_SET_STATUS64, LOOP_GET_STATUS64 = 0x4C04, 0x4C05
+LOOP_SET_STATUS64, LOOP_GET_STATUS64, FIBMAP = 0x4C04, 0x4C05, 1
 STATUS_BYTES, SIZE_LIMIT_AT = 232, 32
 PAGE = 4096
 COPY_OPTIONS = ("bs=1M", "conv=sparse,notrunc", "status=none")
@@ -97,6 +97,15 @@ class FileSystem:
             yield
         finally:
             run("fsfreeze", "--unfreeze", self.path)
+
+    def rot_beneath(self, path, rng):
+        """Decays a few bytes of a file as a disk does, unseen by the file system and its cache."""
+        # While the file is open, its blocks cannot go to another.
+        with path.open("rb") as file, self.image.open("r+b") as image:
+            page = rng.randrange(os.fstat(file.fileno()).st_size // PAGE + 1)
+            (block,) = struct.unpack("i", fcntl.ioctl(file, FIBMAP, struct.pack("i", page)))
+            if block:
+                os.pwrite(image.fileno(), rng.randbytes(8), block * PAGE + rng.randrange(PAGE - 8))
 
     def fail(self):
         set_plugged(self.device, False)

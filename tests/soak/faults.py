@@ -111,7 +111,8 @@ def rot_disks(cluster, rng, seconds):
         cached = sorted(node.home.cache_dir.glob("mirrors/*/*"))
         for path in rng.sample(cached, min(8, len(cached))):
             with contextlib.suppress(FileNotFoundError):
-                disks.rot(path, rng)
+                # The kernel serves a mirror's pages by itself, so a write to those is no decay.
+                (node.disk.rot_beneath if path.suffix == ".data" else disks.rot)(path, rng)
 
     cluster.until(f"{node} finds damage", lambda: spread() or is_found())
 
