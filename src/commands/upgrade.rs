@@ -35,7 +35,7 @@ fn reach_supervisor(cache_dir: &Path) -> Result<SupervisorChannel> {
     loop {
         let connected = connect_to_supervisor(cache_dir)
             .with_context(|| format!("cannot use the node in {directory}"))?;
-        let supervisor = SupervisorChannel(connected.ok_or_else(|| no_node(cache_dir))?);
+        let supervisor = SupervisorChannel::new(connected.ok_or_else(|| no_node(cache_dir))?);
         match supervisor.receive() {
             Ok((UpgradeStep::Ready, _)) => return Ok(supervisor),
             Ok((UpgradeStep::Done(Err(cause)), _)) => bail!(cause),

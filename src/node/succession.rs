@@ -16,6 +16,7 @@ use tierio_io::stash::{Stash, StashCell, StashEntry, Stashed};
 use tierio_local::socket::Connection;
 use tierio_local::wire::{MountRequest, WriteMode};
 use tierio_origin::Address;
+use tierio_store::mirror::PageKeeping;
 use tierio_writes::{InheritedBytes, copy_open_bytes};
 use tokio::time::timeout;
 
@@ -87,6 +88,10 @@ impl ServingNode {
     ) {
         drop(self.supervision.stand_in.lock().take());
         memory.into_iter().for_each(|name| self.supervision.release(name));
+        if let Some(disk) = &self.cache.files.disk {
+            let keeping = PageKeeping { keeper: self.supervision.clone(), stash: stash.clone() };
+            disk.keep_pages(keeping, self.supervision.take_locked_files()).await;
+        }
         let arena_ids: Vec<_> = arenas.keys().copied().collect();
         let bytes = self.cache.writes.inherit_bytes(arenas);
         let mount_id = |name| if let Held::Mount(id) = name { Some(id) } else { None };
@@ -162,8 +167,7 @@ impl ServingNode {
             let path = mount.mountpoint.display();
             let refusal =
                 format!("{NOT_UPGRADED}, since {path} could not be opened again: {error}");
-            let channel =
-                command.as_fd().try_clone_to_owned().map(|it| SupervisorChannel(it.into()));
+            let channel = command.as_fd().try_clone_to_owned().map(SupervisorChannel::new);
             return drop(channel.and_then(|it| it.send(&UpgradeStep::Done(Err(refusal)), None)));
         }
         self.supervision.report(&Report::UpgradeAsked, Some(command.as_fd()));

@@ -8,11 +8,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tierio_fs::StandIn;
 use tierio_io::arena::Heap;
+use tierio_store::mirror::PageKeeper;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::signals::Stop;
@@ -21,11 +24,12 @@ use crate::supervisor::channel::{self, Held, Order, Plan, Report, SupervisorChan
 /// The default has no supervisor, as for a node inside a command.
 #[derive(Default)]
 pub struct Supervision {
-    /// This is locked for each message.
-    channel: Option<Mutex<Arc<SupervisorChannel>>>,
+    channel: Option<Arc<SupervisorChannel>>,
     inherited: Mutex<BTreeMap<Held, OwnedFd>>,
     /// The heaps that the supervisor holds, by their ids.
     heaps: Mutex<BTreeSet<u64>>,
+    /// Those who wait to hear whether pages are locked, by the lock's id.
+    awaited_locks: Arc<Mutex<HashMap<u64, oneshot::Sender<bool>>>>,
     /// How the last process ended, unless this is the first or it handed over.
     pub crash: Option<String>,
     pub crashes: u64,
@@ -40,8 +44,7 @@ pub fn run_serving_process() -> Result<ExitCode> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     // The kernel has named the process after the descriptor by which it was run.
     rustix::thread::set_name(c"tierio")?;
-    let channel =
-        Arc::new(SupervisorChannel(std::io::stdin().as_fd().try_clone_to_owned()?.into()));
+    let channel = Arc::new(SupervisorChannel::new(std::io::stdin().as_fd().try_clone_to_owned()?));
     // The channel must end with this process, so none of its children may have it.
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let plan = read_plan(&channel);
@@ -93,24 +96,28 @@ impl Supervision {
         let devices = devices.map(|(_, device)| device.try_clone()).collect::<Result<_, _>>()?;
         let stand_in = Some(StandIn::start(devices)?).into();
         let ((stop, stops), handover) = (unbounded_channel(), CancellationToken::new());
-        let (orders, asked) = (channel.clone(), handover.clone());
+        let awaited_locks = Arc::<Mutex<HashMap<_, oneshot::Sender<_>>>>::default();
+        let (orders, asked, awaited) = (channel.clone(), handover.clone(), awaited_locks.clone());
         std::thread::Builder::new().name("orders".into()).spawn(move || {
             while let Ok((order, _)) = orders.receive() {
                 match order {
                     Order::Stop(kind) => drop(stop.send(kind)),
                     Order::HandOver => asked.cancel(),
+                    Order::PagesLocked { id, is_locked } => {
+                        let _ = awaited.lock().remove(&id).map(|waiter| waiter.send(is_locked));
+                    }
                     Order::Prepare { .. } | Order::Inherit(_) | Order::Start { .. } => {}
                 }
             }
             // The supervisor has gone, or has given this process up.
             let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
         })?;
-        let (channel, inherited, stops) =
-            (Some(channel.into()), inherited.into(), Some(stops).into());
+        let (channel, inherited, stops) = (Some(channel), inherited.into(), Some(stops).into());
         Ok(Self {
             channel,
             inherited,
             heaps: Mutex::default(),
+            awaited_locks,
             crash,
             crashes,
             stops,
@@ -125,7 +132,7 @@ impl Supervision {
 
     /// A failure means that the supervisor has gone, which ends this process too.
     pub fn report(&self, report: &Report, descriptor: Option<BorrowedFd<'_>>) {
-        let _ = self.channel.as_ref().map(|channel| channel.lock().send(report, descriptor));
+        let _ = self.channel.as_ref().map(|channel| channel.send(report, descriptor));
     }
 
     /// Has the supervisor hold the descriptor, in place of any with that name.
@@ -156,6 +163,11 @@ impl Supervision {
         unused.into_iter().for_each(|id| self.release(Held::Heap(id)));
     }
 
+    pub fn take_locked_files(&self) -> HashMap<u64, File> {
+        let files = self.take_all(|name| if let Held::Pages(id) = name { Some(id) } else { None });
+        files.into_iter().map(|(id, file)| (id, file.into())).collect()
+    }
+
     pub fn take(&self, name: Held) -> Option<OwnedFd> {
         self.inherited.lock().remove(&name)
     }
@@ -170,5 +182,19 @@ impl Supervision {
     /// The signals that the supervisor gets.
     pub fn take_stops(&self) -> UnboundedReceiver<Stop> {
         self.stops.lock().take().unwrap_or_else(|| unbounded_channel().1)
+    }
+}
+
+#[async_trait]
+impl PageKeeper for Supervision {
+    async fn lock(&self, id: u64, file: &File) -> bool {
+        let (waiter, answer) = oneshot::channel();
+        self.awaited_locks.lock().insert(id, waiter);
+        self.hold(Held::Pages(id), file);
+        self.channel.is_some() && answer.await == Ok(true)
+    }
+
+    fn unlock(&self, id: u64) {
+        self.release(Held::Pages(id));
     }
 }

@@ -9,6 +9,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tierio_kv::handover::HANDOVER_VERSION;
@@ -18,7 +19,7 @@ use crate::node::{NodeLifetime, Stop};
 use crate::settings::NodeSettings;
 
 pub const NOT_UPGRADED: &str = "the node is not upgraded";
-const PROTOCOL_VERSION: u32 = 2;
+const PROTOCOL_VERSION: u32 = 3;
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
 
 /// The version of all that one process hands to the next: these messages, the stash and the memory.
@@ -52,6 +53,8 @@ pub enum Held {
     Memory(usize),
     /// A tenant's socket, by a hash of its path and of who may use it.
     TenantSocket(u64),
+    /// A file whose pages the supervisor is to lock. It answers with [`Order::PagesLocked`].
+    Pages(u64),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +72,10 @@ pub enum Order {
     },
     Stop(Stop),
     HandOver,
+    PagesLocked {
+        id: u64,
+        is_locked: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,9 +105,24 @@ pub enum UpgradeStep {
     Done(Result<u32, String>),
 }
 
-pub struct SupervisorChannel(pub UnixStream);
+pub struct SupervisorChannel {
+    pub socket: UnixStream,
+    /// A message takes more than one write.
+    sending: Mutex<()>,
+}
 
 impl SupervisorChannel {
+    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self { socket: socket.into().into(), sending: Mutex::new(()) }
+    }
+
+    /// A process that has missed an order must not go on, and it ends when the channel does.
+    pub fn tell(&self, order: &Order, descriptor: Option<BorrowedFd<'_>>) {
+        if self.send(order, descriptor).is_err() {
+            let _ = self.socket.shutdown(std::net::Shutdown::Write);
+        }
+    }
+
     pub fn send(
         &self,
         message: &impl Serialize,
@@ -108,16 +130,17 @@ impl SupervisorChannel {
     ) -> io::Result<()> {
         let text = serde_json::to_vec(message)?;
         let len = u32::try_from(text.len()).map_err(io::Error::other)?;
-        descriptors::send(&self.0, descriptor)?;
-        (&self.0).write_all(&[&len.to_le_bytes(), &text[..]].concat())
+        let _turn = self.sending.lock();
+        descriptors::send(&self.socket, descriptor)?;
+        (&self.socket).write_all(&[&len.to_le_bytes(), &text[..]].concat())
     }
 
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
-        let (descriptor, mut len) = (descriptors::receive(&self.0)?, [0; 4]);
-        (&self.0).read_exact(&mut len)?;
+        let (descriptor, mut len) = (descriptors::receive(&self.socket)?, [0; 4]);
+        (&self.socket).read_exact(&mut len)?;
         let len = Some(u32::from_le_bytes(len)).filter(|len| *len <= MAX_MESSAGE_BYTES);
         let mut text = vec![0; len.ok_or(io::ErrorKind::InvalidData)? as usize];
-        (&self.0).read_exact(&mut text)?;
+        (&self.socket).read_exact(&mut text)?;
         Ok((serde_json::from_slice(&text)?, descriptor))
     }
 }

@@ -4,7 +4,8 @@
 //! descriptors that must outlive the child: the cache directory's lock, the socket, each mount's FUSE
 //! device and the [stash](tierio_io::stash). While they are open, the kernel keeps the mounts and
 //! queues their requests, and clients queue on the socket. When the child dies, the supervisor has
-//! the kernel queue its unanswered requests again, and gives all of this to a new child.
+//! the kernel queue its unanswered requests again, and gives all of this to a new child. It also
+//! keeps the pages locked that the kernel serves by passthrough.
 //!
 //! An upgrade is the same, except that the child first hands over its memory, and the new one runs
 //! another program. The supervisor itself stays, so it knows as little as it can: it never reads the
@@ -14,6 +15,7 @@
 
 pub mod channel;
 mod crashes;
+mod pages;
 mod process;
 pub mod systemd;
 
@@ -21,6 +23,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -32,6 +35,7 @@ use crate::node::{NodeLifetime, Stop, StopSignals};
 use crate::settings::limits;
 use channel::{Held, NOT_UPGRADED, Order, Plan, Report, SupervisorChannel, UpgradeStep};
 use crashes::{Crashes, MAX_TRIES};
+use pages::LockedFiles;
 pub use process::clean_environment;
 use process::{ANSWER_WITHIN, ServingProcess};
 
@@ -57,6 +61,7 @@ struct Supervisor {
     program: File,
     process: ServingProcess,
     held: BTreeMap<Held, OwnedFd>,
+    locked: Arc<LockedFiles>,
     events: (Sender<Event>, Receiver<Event>),
     upgrades: VecDeque<SupervisorChannel>,
     crashes: Crashes,
@@ -115,6 +120,7 @@ impl Supervisor {
             program,
             process,
             held,
+            locked: Arc::default(),
             events: channel(),
             upgrades,
             crashes,
@@ -165,7 +171,7 @@ impl Supervisor {
     fn start_process(&mut self, crash: Option<String>) {
         self.lost_mounts.clear();
         let start = Order::Start { crash, crashes: self.crashes.total };
-        self.process.start(&self.held, &start, self.events.0.clone());
+        self.process.start(&self.held, self.locked.clone(), &start, self.events.0.clone());
         if self.is_terminated {
             self.process.tell(&Order::Stop(Stop::Terminate));
         }
@@ -244,7 +250,7 @@ impl Supervisor {
                 return Some(Step::Started { is_serving });
             }
             Report::UpgradeAsked => {
-                self.upgrades.push_back(SupervisorChannel(descriptor?.into()));
+                self.upgrades.push_back(SupervisorChannel::new(descriptor?));
                 return Some(Step::UpgradeAsked);
             }
         }
@@ -313,8 +319,8 @@ impl Supervisor {
     }
 
     fn prepare_successor(&self, command: &SupervisorChannel) -> Result<(File, ServingProcess)> {
-        command.0.set_nonblocking(false)?;
-        command.0.set_read_timeout(Some(ANSWER_WITHIN))?;
+        command.socket.set_nonblocking(false)?;
+        command.socket.set_read_timeout(Some(ANSWER_WITHIN))?;
         command.send(&UpgradeStep::Ready, None)?;
         let (UpgradeStep::Program, Some(program)) = command.receive()? else {
             bail!("the program did not arrive");

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use tierio_origin::Environment;
 
 use super::channel::{self, Held, Order, Plan, Report, SupervisorChannel};
+use super::pages::LockedFiles;
 use super::{Event, systemd};
 
 /// How long a process may take to say whether it can take over, or to read a message.
@@ -47,7 +48,8 @@ impl ServingProcess {
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
         command.arg0("tierio").arg("serving-process").stdin(OwnedFd::from(theirs));
         let child = clean_environment(&mut command).spawn().context("cannot run the program")?;
-        let process = Self { child, channel: SupervisorChannel(own).into(), serving_since: None };
+        let process =
+            Self { child, channel: SupervisorChannel::new(own).into(), serving_since: None };
         let plan = serde_json::to_value(plan)?;
         process.tell(&Order::Prepare { version: channel::version(), plan });
         Ok(process)
@@ -59,7 +61,7 @@ impl ServingProcess {
 
     /// Waits until the process has said that it can take over.
     pub fn prepared(mut self) -> Result<Self> {
-        self.channel.0.set_read_timeout(Some(ANSWER_WITHIN))?;
+        self.channel.socket.set_read_timeout(Some(ANSWER_WITHIN))?;
         match self.channel.receive() {
             Ok((Report::Prepared(outcome), _)) => outcome.map_err(|cause| anyhow!(cause))?,
             _ => {
@@ -67,35 +69,39 @@ impl ServingProcess {
                 bail!("the program has not answered the supervisor ({})", self.wait()?);
             }
         }
-        self.channel.0.set_read_timeout(None)?;
+        self.channel.socket.set_read_timeout(None)?;
         Ok(self)
     }
 
     /// Gives the process all that is held. Its reports go to `events`, and then [`Event::Ended`].
-    pub fn start(&self, held: &BTreeMap<Held, OwnedFd>, start: &Order, events: Sender<Event>) {
-        let inherit = |(name, descriptor): (&Held, &OwnedFd)| {
-            self.channel.send(&Order::Inherit(*name), Some(descriptor.as_fd()))
-        };
-        self.unless_deaf(held.iter().try_for_each(inherit));
+    pub fn start(
+        &self,
+        held: &BTreeMap<Held, OwnedFd>,
+        locked: Arc<LockedFiles>,
+        start: &Order,
+        events: Sender<Event>,
+    ) {
+        for (name, descriptor) in held {
+            self.channel.tell(&Order::Inherit(*name), Some(descriptor.as_fd()));
+        }
+        locked.pass_on(&self.channel);
         self.tell(start);
         let channel = self.channel.clone();
         std::thread::spawn(move || {
             while let Ok((report, descriptor)) = channel.receive() {
-                let _ = events.send(Event::Report(report, descriptor));
+                match report {
+                    // An `open` waits for this, while the supervisor may be busy with an upgrade.
+                    Report::Hold(Held::Pages(id)) => locked.lock(id, descriptor, &channel),
+                    Report::Release(Held::Pages(id)) => locked.unlock(id),
+                    report => drop(events.send(Event::Report(report, descriptor))),
+                }
             }
             let _ = events.send(Event::Ended);
         });
     }
 
     pub fn tell(&self, order: &Order) {
-        self.unless_deaf(self.channel.send(order, None));
-    }
-
-    /// A process that has missed a message must not go on, and it ends when the channel does.
-    fn unless_deaf(&self, sent: io::Result<()>) {
-        if sent.is_err() {
-            let _ = self.channel.0.shutdown(std::net::Shutdown::Write);
-        }
+        self.channel.tell(order, None);
     }
 
     pub fn kill(&mut self) {

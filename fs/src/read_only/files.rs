@@ -40,7 +40,7 @@ impl ReadOnlyState {
     pub fn inherit_files(&self) {
         let backings = self.stash.take::<RegisteredBacking>().into_iter();
         let mut backings: HashMap<_, _> = backings.map(|one| (one.1.inode, one)).collect();
-        let mut unguarded = Vec::new();
+        let mut passed_through = Vec::new();
         for (entry, StashedReadHandle { inode, opened_by }) in self.stash.take() {
             let Ok(inode) = self.inodes.get(INodeNo(inode)) else { continue };
             let Ok(reader) = self.view.reader(&inode.path, &inode.entry).map(Arc::new) else {
@@ -51,15 +51,15 @@ impl ReadOnlyState {
             }
             let mut openers = inode.openers.lock();
             openers.inherit(backings.remove(&inode.number.0));
-            unguarded.extend(openers.have_passthrough().then(|| Arc::downgrade(&reader)));
+            passed_through.extend(openers.have_passthrough().then(|| Arc::downgrade(&reader)));
             drop(openers);
             self.files.inherit(entry.id(), ReadHandle { inode, reader, entry }, opened_by);
         }
         backings.into_values().for_each(|unused| self.passthrough.unregister(unused));
-        // The kernel goes on reading these by itself, so their pages are checked and locked again.
+        // An open that has only just been answered does not yet show as a use of its mirror.
         tokio::spawn(async move {
-            for reader in unguarded.iter().filter_map(std::sync::Weak::upgrade) {
-                backing_once_checked(&reader).await;
+            for reader in passed_through.iter().filter_map(std::sync::Weak::upgrade) {
+                reader.backing().await;
             }
         });
     }
@@ -72,12 +72,7 @@ impl ReadOnlyState {
             let reader = reader.map_err(|error| self.failed(&inode.path, &error))?;
             let ready = async {
                 reader.check_access_at_open(inode.note_opened()).await?;
-                let must_pass_through = inode.openers.lock().have_passthrough();
-                let backing = match self.passthrough.is_on() {
-                    true if must_pass_through => backing_once_checked(&reader).await,
-                    true => reader.backing().await,
-                    false => None,
-                };
+                let backing = if self.passthrough.is_on() { reader.backing().await } else { None };
                 let way = match &backing {
                     Some(_) => "by passthrough",
                     None if !self.passthrough.is_on() => "through the node, as passthrough is off",
@@ -182,13 +177,5 @@ impl ReadOnlyState {
             inode.retire();
         }
         self.failed(&inode.path, error)
-    }
-}
-
-/// The file's backing, after checking all of it if that is what it lacks.
-async fn backing_once_checked(reader: &Reader) -> Option<Backing> {
-    match reader.backing().await {
-        None if reader.complete_backing().await => reader.backing().await,
-        backing => backing,
     }
 }

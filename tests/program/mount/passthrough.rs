@@ -20,8 +20,10 @@ pub fn await_passthrough(world: &World, path: &Path, bytes: &[u8]) {
     });
 }
 
-fn await_unlocked(world: &World) {
-    eventually("no pages are locked", || world.node_status("VmLck:") == 0);
+pub fn await_unlocked(world: &World) {
+    eventually("no pages are locked", || {
+        world.node_status("VmLck:") + world.supervisor_status("VmLck:") == 0
+    });
 }
 
 /// `mnt/f` is in the page cache and goes by passthrough, and its copy on the disk has a flipped bit.
@@ -90,10 +92,9 @@ fn pages_that_another_program_has_read_back_are_checked_again() {
     assert_eq!(world.stat("/disk/damage_found"), 1);
 }
 
-#[test]
-fn pages_stay_for_as_long_as_a_mapping_outlives_its_descriptor() {
-    let (world, _bucket, _disk, bytes) = hot_and_decayed();
-    write(&world.root.join("truth"), &bytes);
+/// Has `mnt/f` mapped and not open during `work`, and reads the mapping only afterwards.
+fn while_mapped(world: &World, bytes: &[u8], work: impl FnOnce()) {
+    write(&world.root.join("truth"), bytes);
     // Python's own mapping would keep a descriptor.
     let script = "
 import ctypes, os
@@ -108,13 +109,43 @@ assert ctypes.string_at(start, len(truth)) == truth";
     mapper.current_dir(&world.root).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut mapper = Process::start(&mut mapper);
     BufReader::new(mapper.0.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-    for _ in 0..5 {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        evict_pages(&open_mirror(&world));
-    }
+    work();
     writeln!(mapper.0.stdin.take().unwrap()).unwrap();
     assert!(mapper.finish().success());
+}
+
+fn keep_evicting_pages(mirror: &Path) {
+    for _ in 0..5 {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        evict_pages(&File::open(mirror).unwrap());
+    }
+}
+
+#[test]
+fn pages_stay_for_as_long_as_a_mapping_outlives_its_descriptor() {
+    let (world, _bucket, _disk, bytes) = hot_and_decayed();
+    while_mapped(&world, &bytes, || keep_evicting_pages(&world.mirror_files("data")[0]));
     await_unlocked(&world);
+}
+
+#[test]
+fn pages_stay_during_and_after_a_crash_and_an_upgrade() {
+    for is_evicted in [false, true] {
+        let (world, _bucket, _disk, bytes) = hot_and_decayed();
+        let mut mirror = world.mirror_files("data").remove(0);
+        while_mapped(&world, &bytes, || {
+            if is_evicted {
+                let link = world.cache.with_file_name("link");
+                std::fs::hard_link(std::mem::replace(&mut mirror, link.clone()), link).unwrap();
+                world.run(&["evict", "mnt/f"]);
+            }
+            world.crash_for(|| keep_evicting_pages(&mirror));
+            keep_evicting_pages(&mirror);
+            world.upgrade();
+            keep_evicting_pages(&mirror);
+        });
+        await_unlocked(&world);
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 
 use super::on_both;
-use crate::mount::passthrough::await_passthrough;
+use crate::mount::passthrough::{await_passthrough, await_unlocked};
 use crate::mount::restricted::become_user;
 use crate::support::*;
 
@@ -122,16 +122,18 @@ fn passthrough_goes_on_with_checked_pages_and_takes_more_openers() {
     world.mount("s3://b", &[]);
     world.run(&["warm", "mnt"]);
     await_passthrough(&world, &path, &bytes);
+    await_unlocked(&world);
     let first = File::open(&path).unwrap();
     on_both(&world, || {
-        eventually("its pages are locked again", || world.node_status("VmLck:") >= 6 << 10);
+        assert_eq!(world.supervisor_status("VmLck:"), 6 << 10);
         let second = File::open(&path).unwrap();
         assert_eq!(second.metadata().unwrap().ino(), first.metadata().unwrap().ino());
-        assert_eq!(world.stat("/mounts/0/passthrough_opens"), 1);
+        let counts = ["/mounts/0/passthrough_opens", "/disk/verified_bytes"];
+        assert_eq!(counts.map(|name| world.stat(name)), [1, 0]);
         assert!([&first, &second].iter().all(|file| read_at(file, 0, 6 * MIB).unwrap() == *bytes));
     });
     drop(first);
-    eventually("no pages are locked", || world.node_status("VmLck:") == 0);
+    await_unlocked(&world);
 }
 
 #[test]

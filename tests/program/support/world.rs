@@ -190,6 +190,16 @@ impl World {
         serving.await_exit();
     }
 
+    /// Crashes the node, and keeps its supervisor from starting another process during `pause`.
+    pub fn crash_for(&self, pause: impl FnOnce()) {
+        let signal = |signal| self.nodes.borrow().last().unwrap()[0].signal(signal);
+        signal(Signal::STOP);
+        self.kill_serving_process();
+        pause();
+        signal(Signal::CONT);
+        self.adopt_node();
+    }
+
     #[track_caller]
     pub fn upgrade(&self) {
         self.run(&["upgrade"]);
@@ -336,8 +346,15 @@ impl World {
     }
 
     pub fn node_status(&self, field: &str) -> usize {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.stat("/node/pid"))).unwrap();
+        self.status_of("/node/pid", field)
+    }
+
+    pub fn supervisor_status(&self, field: &str) -> usize {
+        self.status_of("/node/supervisor_pid", field)
+    }
+
+    fn status_of(&self, pid: &str, field: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.stat(pid))).unwrap();
         status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
     }
 

@@ -31,7 +31,7 @@ pub struct Mirror {
     pub object: Object,
     /// This is set for a pack, whose object is only an id and holds no bytes.
     pub pack: Option<Box<PackProgress>>,
-    serial: u64,
+    pub serial: u64,
     life: Mutex<Life>,
     removal: OnceLock<CancellationToken>,
     pub verifying: tokio::sync::Mutex<()>,

@@ -20,6 +20,7 @@ mod blocks;
 mod files;
 mod format;
 mod index;
+mod kept_pages;
 mod lending;
 mod pack_format;
 mod pack_index;
@@ -53,6 +54,7 @@ use files::{Mirror, MirrorFiles};
 pub use format::Stamp;
 use index::{MirrorIndex, MirrorState};
 pub use index::{cost, unpinned_cost};
+pub use kept_pages::{PageKeeper, PageKeeping};
 pub use lending::{Borrower, BudgetClaim};
 pub use pack_index::is_small;
 use recovery::Recovery;
@@ -82,6 +84,8 @@ pub struct Mirrors {
     page_checks: Semaphore,
     /// Bounds the page cache that is locked, which the kernel cannot reclaim.
     lockable_blocks: Arc<Semaphore>,
+    /// A node without a supervisor has none, and no mounts either.
+    page_keeping: OnceLock<PageKeeping>,
     unsealed: Mutex<verify::Unsealed>,
     has_unchecked_readers: AtomicBool,
     read_bytes: Counter,
@@ -125,6 +129,7 @@ impl Mirrors {
             writes: Semaphore::new(blocks_at_once() / 4),
             page_checks: Semaphore::new(blocks_at_once()),
             verifications: Semaphore::new(VERIFICATIONS_AT_ONCE),
+            page_keeping: OnceLock::new(),
             unsealed: Mutex::default(),
             has_unchecked_readers: AtomicBool::new(false),
             read_bytes: Counter::default(),

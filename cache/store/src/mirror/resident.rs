@@ -2,13 +2,14 @@
 //!
 //! The kernel checks nothing on passthrough, and a file cannot be taken back from it. So a sealed
 //! mirror is first served by the node, which reads it through the page cache, locks each page there
-//! and checks it. Once all are checked, it is fit for passthrough. The lock lasts until the last
-//! descriptor and mapping are gone, so no page can be evicted and come back from the disk
-//! unchecked.
+//! and checks it. Once all are checked and [kept](super::kept_pages), it is fit for passthrough.
+//! The lock lasts until the last descriptor and mapping are gone, so no page can be evicted and
+//! come back from the disk unchecked.
 //!
 //! After that the kernel may reclaim the pages. The next open locks them again without a new check,
 //! if none has left and nobody else has opened the file, which could have brought one back.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -23,9 +24,10 @@ use tierio_io::arena::{Buffer, HUGE_PAGE_BYTES};
 use tierio_io::disk::PageLock;
 use tierio_io::{descriptor_limit, to_usize};
 use tierio_types::object::{BLOCK_BYTES, ObjectId};
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, watch};
 
 use super::files::Mirror;
+use super::kept_pages::{KeptPages, PageKeeping, StashedPages};
 use super::{Mirrors, Stamp, blocks_at_once, format};
 
 /// Passthrough is faster than FUSE's own page cache by its large pages, which a smaller file lacks.
@@ -55,9 +57,12 @@ pub struct ResidentMirror {
     stamp: Stamp,
     pages: PageLock,
     checked_blocks: Box<[AtomicBool]>,
+    keeping: PageKeeping,
+    kept: Mutex<Option<KeptPages>>,
     /// Each [`Hold`] has a receiver.
     holds: watch::Sender<()>,
-    _budget: OwnedSemaphorePermit,
+    /// An inherited lock stays even if it does not fit.
+    _budget: Option<OwnedSemaphorePermit>,
 }
 
 /// Keeps a mirror's pages locked, for a reader.
@@ -67,6 +72,38 @@ pub struct Hold {
 }
 
 impl ResidentMirror {
+    fn new(
+        mirror: Arc<Mirror>,
+        stamp: Stamp,
+        pages: PageLock,
+        keeping: PageKeeping,
+        budget: Option<OwnedSemaphorePermit>,
+    ) -> Arc<Self> {
+        let checked_blocks = (0..mirror.object.block_count()).map(|_| false.into()).collect();
+        let (kept, holds) = Default::default();
+        Arc::new(Self {
+            mirror,
+            stamp,
+            pages,
+            checked_blocks,
+            keeping,
+            kept,
+            holds,
+            _budget: budget,
+        })
+    }
+
+    /// Returns whether the keeper has all pages locked.
+    async fn keep(&self) -> bool {
+        let mut kept = self.kept.lock().await;
+        if kept.is_none() {
+            let (object, serial) = (self.mirror.object.clone(), self.mirror.serial);
+            let pages = StashedPages { id: fastrand::u64(..), object, serial, stamp: self.stamp };
+            *kept = self.keeping.lock(self.pages.file(), pages).await;
+        }
+        kept.is_some()
+    }
+
     fn hold(self: &Arc<Self>) -> Hold {
         Hold { resident: self.clone(), _counted: self.holds.subscribe() }
     }
@@ -83,6 +120,10 @@ impl ResidentMirror {
         self.checked_blocks[index].store(true, Ordering::Release);
     }
 
+    fn note_all_checked(&self) {
+        (0..self.checked_blocks.len()).for_each(|index| self.note_checked(index));
+    }
+
     /// Blocks while it reads a block through the page cache.
     pub(super) fn read(&self, index: usize, mut buffer: Buffer) -> io::Result<Buffer> {
         self.pages.read_exact_at(&mut buffer, index * BLOCK_BYTES)?;
@@ -93,8 +134,11 @@ impl ResidentMirror {
 
 impl Hold {
     /// The mirror, once the kernel may read it.
-    pub fn checked_file(&self) -> Option<(File, Stamp)> {
-        let resident = Some(&self.resident).filter(|resident| resident.is_all_checked())?;
+    pub async fn checked_file(&self) -> Option<(File, Stamp)> {
+        let resident = &self.resident;
+        if !resident.is_all_checked() || !resident.keep().await {
+            return None;
+        }
         Some((resident.pages.file().try_clone().ok()?, resident.stamp))
     }
 }
@@ -111,6 +155,33 @@ impl Mirror {
 }
 
 impl Mirrors {
+    /// Call this once, before any file is opened. `files` are those that the keeper has from earlier
+    /// processes, by their ids.
+    pub async fn keep_pages(self: &Arc<Self>, keeping: PageKeeping, files: HashMap<u64, File>) {
+        let keeping = self.page_keeping.get_or_init(|| keeping);
+        for (kept, file, StashedPages { object, serial, stamp, .. }) in keeping.inherit(files) {
+            let Ok(pages) = PageLock::new(file, to_usize(object.size)) else { continue };
+            let current = self.index.lock().get(object.id).map(|record| record.mirror.clone());
+            // The kernel also goes on serving a mirror that has been evicted.
+            let mirror = current.filter(|mirror| mirror.serial == serial);
+            let mirror = mirror.unwrap_or_else(|| Mirror::planned(object));
+            let budget = self.budget_to_lock(&mirror);
+            let resident =
+                ResidentMirror::new(mirror.clone(), stamp, pages, keeping.clone(), budget);
+            resident.note_all_checked();
+            *resident.kept.lock().await = Some(kept);
+            *mirror.residence.lock().await = PageCacheState::Locked(resident.clone());
+            tokio::spawn(self.clone().release_when_unused(resident));
+        }
+    }
+
+    fn budget_to_lock(&self, mirror: &Mirror) -> Option<OwnedSemaphorePermit> {
+        // A resident mirror holds a descriptor, and together they get an eighth of the limit.
+        let least = self.memory.capacity_blocks().div_ceil(descriptor_limit() / 8);
+        let charge = mirror.object.block_count().max(least).try_into().ok()?;
+        self.lockable_blocks.clone().try_acquire_many_owned(charge).ok()
+    }
+
     /// While this is held, blocks of the object are read through the page cache and stay there.
     pub async fn hold(self: &Arc<Self>, id: ObjectId) -> Option<Hold> {
         let (mirror, _) = self.sealed(id).filter(|(m, _)| m.object.size >= MIN_RESIDENT_BYTES)?;
@@ -125,11 +196,7 @@ impl Mirrors {
             let (_, stamp) = self.open_sealed(mirror.object.id).await?;
             return (stamp == resident.stamp).then(|| resident.hold());
         }
-        let blocks = mirror.object.block_count();
-        // A resident mirror holds a descriptor, and together they get an eighth of the limit.
-        let charge = blocks.max(self.memory.capacity_blocks().div_ceil(descriptor_limit() / 8));
-        let budget = self.lockable_blocks.clone().try_acquire_many_owned(charge.try_into().ok()?);
-        let budget = budget.ok()?;
+        let (keeping, budget) = (self.page_keeping.get()?.clone(), self.budget_to_lock(&mirror)?);
         let is_untouched = match (std::mem::take(&mut *residence), &*WATCHES) {
             (PageCacheState::Released { watch }, Some(all)) => {
                 inotify::remove_watch(all, watch).is_ok()
@@ -138,19 +205,12 @@ impl Mirrors {
         };
         let (file, stamp) = self.open_sealed(mirror.object.id).await?;
         let size = to_usize(mirror.object.size);
-        let locking = self.blocking(move |_| {
-            let pages = PageLock::new(file, size)?;
-            io::Result::Ok((is_untouched && pages.lock_if_cached(), pages))
-        });
-        let (is_checked, pages) = locking.await.inspect_err(tell_once).ok()?;
-        let resident = Arc::new(ResidentMirror {
-            mirror: mirror.clone(),
-            stamp,
-            pages,
-            checked_blocks: (0..blocks).map(|_| is_checked.into()).collect(),
-            holds: watch::Sender::new(()),
-            _budget: budget,
-        });
+        let mapping = self.blocking(move |_| PageLock::new(file, size));
+        let pages = mapping.await.inspect_err(tell_once).ok()?;
+        let resident = ResidentMirror::new(mirror.clone(), stamp, pages, keeping, Some(budget));
+        if is_untouched && resident.keep().await {
+            resident.note_all_checked();
+        }
         let hold = resident.hold();
         *residence = PageCacheState::Locked(resident.clone());
         tokio::spawn(self.release_when_unused(resident));
@@ -197,6 +257,9 @@ impl Mirrors {
             if resident.holds.is_closed() {
                 let owned = resident.clone();
                 if let Some(next) = self.blocking(move |this| this.after_use(&owned)).await {
+                    // Before the next hold, or a successor could inherit two locks of the mirror,
+                    // and each would take the other for a reader.
+                    drop(resident.kept.lock().await.take());
                     *residence = next;
                     drop(residence);
                     // Unmapping a large file takes too long for this thread.

@@ -99,13 +99,14 @@ impl PageLock {
         };
         // An open during the lease sends us a signal. `SIGURG` is ignored by default, unlike
         // `SIGIO`.
-        if fcntl(F_SETSIG, libc::SIGURG) && fcntl(libc::F_SETLEASE, libc::F_WRLCK) {
-            fcntl(libc::F_SETLEASE, libc::F_UNLCK);
-            return Ok(false);
-        }
-        match io::Error::last_os_error() {
-            error if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
-            error => Err(error),
+        let is_granted = fcntl(F_SETSIG, libc::SIGURG) && fcntl(libc::F_SETLEASE, libc::F_WRLCK);
+        let refusal = (!is_granted).then(io::Error::last_os_error);
+        // This also ends the lease of a process that shared the descriptor and was killed here.
+        fcntl(libc::F_SETLEASE, libc::F_UNLCK);
+        match refusal {
+            None => Ok(false),
+            Some(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
+            Some(error) => Err(error),
         }
     }
 

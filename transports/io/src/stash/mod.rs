@@ -32,7 +32,7 @@ pub use cell::StashCell;
 use slots::{Slot, Slots};
 
 /// The version of the stash's layout and of all that is kept in it.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 /// A thread keeps a buffer for encoding values, unless a large one has stretched it beyond this.
 const KEPT_BUFFER_BYTES: usize = 64 << 10;
 
