@@ -1,8 +1,5 @@
 //! `top`: `stats`, live.
 
-mod screen;
-mod trends;
-
 use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
@@ -11,11 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use ratatui::crossterm::event::{self, KeyCode, KeyEvent, KeyModifiers};
 use tierio_local::report::Stats;
+use tierio_reports::screen::Screen;
 
-use super::stats;
+use super::{doctor, stats};
 use crate::node::StopSignals;
 use crate::settings::values;
-use screen::Screen;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -31,7 +28,8 @@ pub fn run(cache_dir: &Path, interval: Option<&str>) -> Result<()> {
     let interval = interval.map(|text| values::read("--interval", text, values::moment));
     let interval = interval.transpose()?.unwrap_or(DEFAULT_INTERVAL);
     ensure!(stdout().is_terminal(), "top needs a terminal; use `tierio stats` or `stats --json`");
-    let mut screen = Screen::new(stats::fetch(cache_dir)?);
+    let troubles = |stats: &_| doctor::troubles(stats).into_iter().map(|it| it.finding).collect();
+    let mut screen = Screen::new(stats::fetch(cache_dir)?, troubles);
 
     // Sampling and keys each have a thread, so that keys work while the node hangs.
     let (sender, events) = sync_channel(0);

@@ -10,11 +10,10 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table};
 use tierio_local::report::{BusyFile, Stats};
-use tierio_reports::stats::{self, tiers};
-use tierio_reports::text::{printable, rate, size};
 
-use super::trends::{KV_GETS, KV_PUTS, PASSTHROUGH, SENT, Trends};
-use crate::commands::doctor::troubles;
+use crate::stats::{self, tiers};
+use crate::text::{printable, rate, size};
+use crate::trends::{KV_GETS, KV_PUTS, PASSTHROUGH, SENT, Trends};
 
 const NOW_COLUMN: usize = 5;
 /// For each of the tiers' columns, its width and how wide the terminal must be to have it.
@@ -28,6 +27,8 @@ const FILES_KEPT: usize = 5;
 pub struct Screen {
     stats: Stats,
     trends: Trends,
+    /// Says what is wrong with a node, a line each.
+    troubles: fn(&Stats) -> Vec<String>,
     /// Why `stats` is out of date.
     failure: Option<String>,
 }
@@ -67,8 +68,8 @@ fn shortened(name: &str, width: usize) -> String {
 }
 
 impl Screen {
-    pub fn new(stats: Stats) -> Self {
-        Self { trends: Trends::new(&stats), stats, failure: None }
+    pub fn new(stats: Stats, troubles: fn(&Stats) -> Vec<String>) -> Self {
+        Self { trends: Trends::new(&stats), stats, troubles, failure: None }
     }
 
     pub fn update(&mut self, at: Instant, sample: Result<Stats>) {
@@ -115,7 +116,7 @@ impl Screen {
         let node = shortened(&stats::describe_node(&self.stats.node), width.saturating_sub(17));
         let mut lines = vec![Line::from(vec!["tierio  ".bold(), node.into(), "  q quits".dim()])];
         let mut problems = Vec::from_iter(self.failure.clone());
-        problems.extend(troubles(&self.stats).into_iter().map(|trouble| trouble.finding));
+        problems.extend((self.troubles)(&self.stats));
         if problems.len() > MAX_TROUBLES {
             let more = problems.split_off(MAX_TROUBLES - 1).len();
             problems.push(format!("{more} more; see `tierio doctor`"));
