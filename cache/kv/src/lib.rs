@@ -20,6 +20,7 @@
 mod batches;
 mod blocks;
 mod changes;
+mod closed_keys;
 mod devices;
 mod disk;
 mod disk_tier;
@@ -29,7 +30,6 @@ mod lending;
 mod listing;
 mod load;
 mod memory;
-mod pending_closes;
 mod put;
 mod quotas;
 mod recovery;
@@ -52,6 +52,7 @@ use tierio_types::usage::Usage;
 
 pub use blocks::DeviceBlocks;
 pub use changes::{ChangeMark, may_be_undone};
+pub use closed_keys::ClosedKeys;
 use devices::save_devices;
 pub use devices::{DeviceSettings, Drain};
 use disk::Disk;
@@ -60,7 +61,6 @@ pub use get::{Elsewhere, Getting};
 pub use lending::{Located, wanted_range};
 pub use listing::SLOTS_PER_LISTING;
 pub use load::ReadRoom;
-pub use pending_closes::PendingCloses;
 pub use put::{Putting, StoredKey};
 pub use quotas::Quotas;
 pub use recovery::RecoveredKv;
@@ -80,7 +80,7 @@ fn window_bytes(heap: &Heap) -> usize {
 }
 
 pub struct Kv {
-    pub pending_closes: PendingCloses,
+    pub closed_keys: ClosedKeys,
     pub usage: Arc<Usage>,
     pub events: Events,
     pub disk_tier: Arc<DiskTier>,

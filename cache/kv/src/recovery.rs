@@ -133,7 +133,7 @@ impl RecoveredKv {
             tokio::spawn(async move { disk.allocator().await.restore_reserve().await });
         }
         let kv = Arc::new(Kv {
-            pending_closes: Default::default(),
+            closed_keys: Default::default(),
             usage: Arc::default(),
             events: Default::default(),
             quotas: Quotas::new(index.clone(), disk_tier.clone()),

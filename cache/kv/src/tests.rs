@@ -133,7 +133,7 @@ async fn a_put_waits_five_seconds_for_memory_that_clients_have_borrowed_and_evic
 
 #[tokio::test(start_paused = true)]
 async fn only_the_readers_of_its_key_wait_for_a_close_and_no_longer_than_it_says() {
-    let (closes, key) = (PendingCloses::default(), 1_usize.to_le_bytes());
+    let (closes, key) = (ClosedKeys::default(), 1_usize.to_le_bytes());
     closes.set(7, NAMESPACE, &key, Duration::from_secs(30));
     assert!(closes.wait_for_batch(&batch(2..9)).now_or_never().is_some());
     let began = Instant::now();

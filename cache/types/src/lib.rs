@@ -18,6 +18,7 @@ pub mod load;
 pub mod notes;
 pub mod object;
 pub mod paths;
+pub mod pending_closes;
 pub mod stashed;
 pub mod text;
 pub mod timer;

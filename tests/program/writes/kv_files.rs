@@ -104,16 +104,18 @@ fn an_open_file_is_not_evicted() {
 /// A mapping puts the release off, as a busy machine may.
 #[test]
 fn a_writer_waits_for_the_memory_of_a_file_that_it_has_just_closed() {
-    let mounted = Mounted::new(Kind::Kv, &SMALL);
-    mounted.python(
-        "libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p
-with open('first', 'w+b', 0) as first:
-    first.write(bytes(14 << 20)); address = libc.mmap(None, 1, 1, 2, first.fileno(), 0)
-threading.Timer(0.1, libc.munmap, [ctypes.c_void_p(address), 1]).start()
+    for grow in
+        ["second.write(bytes(14 << 20))", "os.posix_fallocate(second.fileno(), 0, 14 << 20)"]
+    {
+        let mounted = Mounted::new(Kind::Kv, &SMALL);
+        mounted.python(&format!(
+            "with open('first', 'w+b', 0) as first:
+    first.write(bytes(14 << 20)); release_late(first, 0.1)
 with open('second', 'wb') as second:
-    second.write(bytes(14 << 20))",
-    );
-    assert_holds(&mounted.path("second"), &vec![0; 14 * MIB]);
+    {grow}"
+        ));
+        assert_holds(&mounted.path("second"), &vec![0; 14 * MIB]);
+    }
 }
 
 #[test]

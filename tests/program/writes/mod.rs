@@ -174,6 +174,11 @@ def fails(number, call, *arguments):
         assert error.errno == number, error
     else:
         raise AssertionError(f'{call.__name__}{arguments} did not fail')
+def release_late(file, seconds):
+    # The kernel releases a file with its last mapping. Python's own would keep a descriptor.
+    libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p
+    address = libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
+    threading.Timer(seconds, libc.munmap, [ctypes.c_void_p(address), 1]).start()
 def read(path):
     with open(path, 'rb') as file:
         return file.read()

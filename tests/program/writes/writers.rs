@@ -89,10 +89,8 @@ pause(); log.write(b'new'); log.close()",
 fn an_overwrite_that_overtakes_the_last_writers_release_is_protected_too(mounted: &Mounted) {
     for overwrite in ["file = open('f', 'wb', 0)", "file = open('f', 'r+b', 0); file.truncate(0)"] {
         drop(mounted.until_pause(&format!(
-            "libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p
-with open('f', 'w+b', 0) as old:
-    old.write(b'old'); address = libc.mmap(None, 3, 1, 2, old.fileno(), 0)
-threading.Timer(0.02, libc.munmap, [ctypes.c_void_p(address), 3]).start()
+            "with open('f', 'w+b', 0) as old:
+    old.write(b'old'); release_late(old, 0.02)
 {overwrite}; file.write(b'half'); time.sleep(0.1); pause()"
         )));
         assert_holds(&mounted.path("f"), b"old");

@@ -80,7 +80,7 @@ pub enum QueryPurpose {
     Put,
     /// The query is for the file whose close others wait for, so it waits for no close itself.
     Publish,
-    /// See [`tierio_kv::PendingCloses`].
+    /// See [`tierio_kv::ClosedKeys`].
     Closing {
         handle: u64,
         timeout: Duration,

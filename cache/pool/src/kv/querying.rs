@@ -107,7 +107,7 @@ pub(super) async fn await_closes_for(
     keys: &[impl AsRef<[u8]>],
 ) {
     if let QueryPurpose::Look | QueryPurpose::Lookup | QueryPurpose::Put = purpose {
-        kv.pending_closes
+        kv.closed_keys
             .wait_for(|namespace, key| {
                 namespace == name && keys.iter().any(|own| own.as_ref() == key)
             })

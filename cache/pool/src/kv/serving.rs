@@ -78,7 +78,7 @@ impl Replica {
                 reply(&())
             }
             KvCall::List { namespace, scope, from } => {
-                local.pending_closes.wait_for(|other, _| other == namespace).await;
+                local.closed_keys.wait_for(|other, _| other == namespace).await;
                 reply(&self.list_for_peer(&namespace, &scope, from))
             }
             KvCall::Namespaces { after } => reply(&self.namespaces_for_peer(&after)),
@@ -88,7 +88,7 @@ impl Replica {
     async fn prepare_query(&self, namespace: &str, keys: &[KeyBytes], purpose: QueryPurpose) {
         let local = &self.kv.local;
         if let (QueryPurpose::Closing { handle, timeout }, [key]) = (purpose, keys) {
-            local.pending_closes.set(handle, namespace, key, timeout.min(MAX_CLOSE_TIMEOUT));
+            local.closed_keys.set(handle, namespace, key, timeout.min(MAX_CLOSE_TIMEOUT));
         }
         await_closes_for(local, purpose, namespace, keys).await;
     }

@@ -142,7 +142,7 @@ impl KvSession {
     }
 
     async fn await_closes(&self, request: &KvRequest) {
-        let closes = &self.kv.local.pending_closes;
+        let closes = &self.kv.local.closed_keys;
         match request {
             KvRequest::Lookup { batch, .. }
             | KvRequest::Get { batch, .. }

@@ -32,7 +32,7 @@ impl ValueLocator<'_> {
     ) -> Result<Vec<Located>, Refusal> {
         batch.check()?;
         batch.check_one_each(wants.len(), "buffers")?;
-        self.kv.local.pending_closes.wait_for_batch(batch).await;
+        self.kv.local.closed_keys.wait_for_batch(batch).await;
         let mut resolutions = self.kv.query_batch_versions(batch, QueryPurpose::Look).await;
         if is_cut_off(&resolutions) {
             self.kv.local.events.misses.add(batch.count());

@@ -2,7 +2,7 @@
 //!
 //! A draft is published at a sync, and when the kernel has let go of the last handle that changed
 //! it. A `close` cannot be known to be the last. It reports what would keep the draft from being
-//! published, and makes readers of the key [wait](tierio_kv::PendingCloses).
+//! published, and makes readers of the key [wait](tierio_kv::ClosedKeys).
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -137,6 +137,20 @@ impl KvFile {
     async fn change(
         &self,
         kept_bytes: u64,
+        new_size: impl FnOnce(u64) -> u64 + Copy,
+        change: impl AsyncFnOnce(&mut Stage) -> Result<bool> + Copy,
+    ) -> Result<()> {
+        let outcome = self.try_change(kept_bytes, new_size, change).await;
+        let Err(Error::Refused { errno: Errno::NOSPC, .. }) = outcome else { return outcome };
+        // Files that have been closed keep their memory until they are published.
+        let published = self.files.values.kv.closed_keys.wait_for(|_, _| true);
+        let _ = tokio::time::timeout(RELEASED_WITHIN, published).await;
+        self.try_change(kept_bytes, new_size, change).await
+    }
+
+    async fn try_change(
+        &self,
+        kept_bytes: u64,
         new_size: impl FnOnce(u64) -> u64,
         change: impl AsyncFnOnce(&mut Stage) -> Result<bool>,
     ) -> Result<()> {
@@ -264,13 +278,7 @@ impl OpenFile for KvFile {
         let write = async |stage: &mut Stage| {
             stage.write(position.range(bytes.len(), stage.size()).start, bytes).await.map(|()| true)
         };
-        let mut written = self.change(u64::MAX, end, write).await;
-        if let Err(Error::Refused { errno: Errno::NOSPC, .. }) = written {
-            // Files that have been closed keep their memory until they are published.
-            let published = self.files.values.kv.pending_closes.wait_for(|_, _| true);
-            let _ = tokio::time::timeout(RELEASED_WITHIN, published).await;
-            written = self.change(u64::MAX, end, write).await;
-        }
+        let written = self.change(u64::MAX, end, write).await;
         written.inspect_err(|error| self.abandon(error.clone()))?;
         match position {
             _ if !self.was_closed() => {}

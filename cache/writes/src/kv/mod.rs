@@ -117,7 +117,7 @@ impl NamespaceFiles {
             if reach == Reach::Tree { other.starts_with(path) } else { other == path }
         };
         self.kv
-            .pending_closes
+            .closed_keys
             .wait_for(|namespace, key| {
                 namespace == self.name && is_there(Path::new(&*path_of(key)))
             })

@@ -111,10 +111,10 @@ impl NamespaceFiles {
         }
     }
 
-    /// See [`tierio_kv::PendingCloses`].
+    /// See [`tierio_kv::ClosedKeys`].
     pub(super) async fn announce_closing(&self, handle: u64, path: &str, timeout: Duration) {
         let key = key_of(path);
-        self.kv.pending_closes.set(handle, &self.name, &key, timeout);
+        self.kv.closed_keys.set(handle, &self.name, &key, timeout);
         if self.replicated.pool().is_some() && !self.is_new_and_temporary(path) {
             self.replicated
                 .query_key_versions(&self.name, &key, QueryPurpose::Closing { handle, timeout })

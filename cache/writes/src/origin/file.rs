@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -16,15 +16,13 @@ use tierio_staging::{Allocation, Content, Phase, Stage, WorkingCopy};
 use tierio_types::clock::now_ms;
 use tierio_types::counter::Counter;
 use tierio_types::error::{Error, Result};
-use tierio_types::xattrs::CAPABILITIES;
 
 use super::OriginFiles;
 use super::copies::Current;
-use super::inode::{Inode, InodeState, Replaced, Unsaved};
-use super::pending::UploadOrder;
+use super::inode::{Inode, InodeState};
 use super::recorder::Sealing;
 use super::saving::Reason;
-use crate::store::{Caching, Close, Intent, OpenFile, Position, Shape};
+use crate::store::{Caching, Close, Intent, OpenFile, Position, RELEASED_WITHIN, Shape};
 
 /// The largest file that is copied to keep uploads in order. A larger database could not be copied
 /// for each transaction.
@@ -124,7 +122,8 @@ impl OriginFile {
         inode.state.lock().add_handle(stashed.is_writer, stashed.caching);
         // Its release may be among the requests that are about to come again.
         if stashed.is_writer {
-            inode.closings.note_closed(entry.id(), entry.word(CLOSED_AT_MS));
+            let age = Duration::from_millis(now_ms().saturating_sub(entry.word(CLOSED_AT_MS)));
+            inode.closes.set(entry.id(), (), RELEASED_WITHIN.saturating_sub(age));
         }
         Self::new(files, inode, entry, stashed)
     }
@@ -261,7 +260,9 @@ impl OriginFile {
 
     /// Gives the name back to the old file, unless another writer would then write to the wrong one.
     async fn set_aside(&self, keeps: bool) -> bool {
-        self.inode.closings.wait(self.id()).await;
+        // Earlier writers may have gone. One that keeps closing copies of its descriptor has not.
+        let released = self.inode.closes.wait_for(|handle, ()| handle != self.id());
+        let _ = tokio::time::timeout(RELEASED_WITHIN, released).await;
         let is_alone = self.inode.state.lock().kernel.writers == 1;
         is_alone && self.files.set_aside(&self.inode, keeps).await
     }
@@ -284,49 +285,6 @@ impl OriginFile {
             return Ok(());
         }
         self.files.save(&self.inode, Reason::Close).await
-    }
-}
-
-impl InodeState {
-    /// Handles and mappings stay coherent through the page cache. A write-only handle that is alone
-    /// bypasses it to spare a copy, as do all opened meanwhile.
-    fn choose_caching(&mut self, intent: Intent) -> Caching {
-        let kernel = &mut self.kernel;
-        let bypasses =
-            kernel.bypassing_writers > 0 || (!intent.reads && kernel.caching_handles == 0);
-        Caching { bypasses, refills: std::mem::take(&mut kernel.has_stale_pages) || bypasses }
-    }
-
-    fn add_handle(&mut self, is_writer: bool, Caching { bypasses, .. }: Caching) {
-        let kernel = &mut self.kernel;
-        kernel.handles += 1;
-        kernel.writers += usize::from(is_writer);
-        kernel.bypassing_writers += usize::from(bypasses && is_writer);
-        kernel.caching_handles += usize::from(!bypasses);
-        kernel.was_opened = true;
-    }
-
-    fn note_replaced(&mut self, handle: u64, is_kept_whole: bool) {
-        let by = Some(handle);
-        let (size, attributes, xattrs) = (Some(self.size), self.attributes, self.xattrs.clone());
-        self.bytes.replaced = Some(Replaced { size, attributes, xattrs, is_kept_whole, by }.into());
-    }
-
-    fn note_change(&mut self, from: u64, size: u64) {
-        let mut is_news = self.bytes.unsaved.is_none();
-        let new = || Unsaved { since: Instant::now(), from, order: UploadOrder::Free };
-        let unsaved = self.bytes.unsaved.get_or_insert_with(new);
-        unsaved.from = unsaved.from.min(from);
-        if from < self.bytes.saved_size && unsaved.order == UploadOrder::Free {
-            unsaved.order = UploadOrder::AfterAll;
-        }
-        self.size = size;
-        self.attributes.note_modified();
-        if let Some(xattrs) = self.xattrs.as_mut().filter(|it| it.get(CAPABILITIES).is_some()) {
-            Arc::make_mut(xattrs).set(CAPABILITIES.as_ref(), None, 0);
-            is_news = true;
-        }
-        if is_news { self.stash(&Shape::File) } else { self.stash_time_of_write() }
     }
 }
 
@@ -446,7 +404,7 @@ impl OpenFile for OriginFile {
     async fn close(&self, close: Close) -> Result<()> {
         let closed = self.save_at_close(close).await;
         self.entry.set_word(CLOSED_AT_MS, now_ms());
-        self.inode.closings.note_closed(self.id(), self.entry.word(CLOSED_AT_MS));
+        self.inode.closes.set(self.id(), (), RELEASED_WITHIN);
         closed
     }
 
@@ -478,11 +436,8 @@ impl OpenFile for OriginFile {
     async fn release(&self) {
         let (is_last_writer, must_save) = {
             let mut state = self.inode.state.lock();
-            let (kernel, bypasses) = (&mut state.kernel, self.caching.bypasses);
-            kernel.writers -= usize::from(self.is_writer);
-            kernel.bypassing_writers -= usize::from(bypasses && self.is_writer);
-            kernel.caching_handles -= usize::from(!bypasses);
-            let is_last_writer = self.is_writer && kernel.writers == 0;
+            state.end_use(self.is_writer, self.caching);
+            let is_last_writer = self.is_writer && state.kernel.writers == 0;
             // This is decided under the lock, since the next writer may empty the file at once.
             let is_due = is_last_writer || self.has_begun_anew(&state);
             (is_last_writer, is_due && state.bytes.unsaved.is_some())
@@ -497,7 +452,7 @@ impl OpenFile for OriginFile {
         if is_last_writer {
             self.files.note_closed(&self.inode);
         }
-        self.inode.closings.note_released(self.id());
+        self.inode.closes.set(self.id(), (), Duration::ZERO);
         let idle_copy = {
             let mut state = self.inode.state.lock();
             state.kernel.handles -= 1;

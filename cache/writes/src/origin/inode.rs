@@ -13,20 +13,20 @@ use tierio_link::{Expected, OwnCopy};
 use tierio_staging::WorkingCopy;
 use tierio_types::attributes::{Attributes, Change};
 use tierio_types::entry::{Access, Entry};
-use tierio_types::xattrs::Xattrs;
+use tierio_types::pending_closes::PendingCloses;
+use tierio_types::xattrs::{CAPABILITIES, Xattrs};
 
-use super::closings::Closings;
 use super::pending::UploadOrder;
 use crate::inodes::InodeId;
 use crate::live_names::Paths;
-use crate::store::{Shape, Stat};
+use crate::store::{Caching, Intent, Shape, Stat};
 
 pub struct Inode {
     pub paths: Paths,
     pub shape: Shape,
     /// Held for a change to the bytes, and while they are saved. Taken before a path's lock.
     pub writing: tokio::sync::Mutex<()>,
-    pub closings: Closings,
+    pub closes: PendingCloses<()>,
     /// Taken after the tree's lock.
     pub state: Mutex<InodeState>,
 }
@@ -173,7 +173,7 @@ impl Inode {
             paths: Paths::default(),
             shape,
             writing: Default::default(),
-            closings: Closings::default(),
+            closes: PendingCloses::default(),
             state: state.into(),
         })
     }
@@ -280,5 +280,54 @@ impl InodeState {
         if let Some((xattrs, mode)) = self.xattrs.as_mut().zip(change.mode) {
             Arc::make_mut(xattrs).follow_mode(mode);
         }
+    }
+
+    /// Handles and mappings stay coherent through the page cache. A write-only handle that is alone
+    /// bypasses it to spare a copy, as do all opened meanwhile.
+    pub fn choose_caching(&mut self, intent: Intent) -> Caching {
+        let kernel = &mut self.kernel;
+        let bypasses =
+            kernel.bypassing_writers > 0 || (!intent.reads && kernel.caching_handles == 0);
+        Caching { bypasses, refills: std::mem::take(&mut kernel.has_stale_pages) || bypasses }
+    }
+
+    pub fn add_handle(&mut self, is_writer: bool, Caching { bypasses, .. }: Caching) {
+        let kernel = &mut self.kernel;
+        kernel.handles += 1;
+        kernel.writers += usize::from(is_writer);
+        kernel.bypassing_writers += usize::from(bypasses && is_writer);
+        kernel.caching_handles += usize::from(!bypasses);
+        kernel.was_opened = true;
+    }
+
+    /// Undoes [`Self::add_handle`], except that the handle still counts until it is released in full.
+    pub fn end_use(&mut self, is_writer: bool, Caching { bypasses, .. }: Caching) {
+        let kernel = &mut self.kernel;
+        kernel.writers -= usize::from(is_writer);
+        kernel.bypassing_writers -= usize::from(bypasses && is_writer);
+        kernel.caching_handles -= usize::from(!bypasses);
+    }
+
+    pub fn note_replaced(&mut self, handle: u64, is_kept_whole: bool) {
+        let by = Some(handle);
+        let (size, attributes, xattrs) = (Some(self.size), self.attributes, self.xattrs.clone());
+        self.bytes.replaced = Some(Replaced { size, attributes, xattrs, is_kept_whole, by }.into());
+    }
+
+    pub fn note_change(&mut self, from: u64, size: u64) {
+        let mut is_news = self.bytes.unsaved.is_none();
+        let new = || Unsaved { since: Instant::now(), from, order: UploadOrder::Free };
+        let unsaved = self.bytes.unsaved.get_or_insert_with(new);
+        unsaved.from = unsaved.from.min(from);
+        if from < self.bytes.saved_size && unsaved.order == UploadOrder::Free {
+            unsaved.order = UploadOrder::AfterAll;
+        }
+        self.size = size;
+        self.attributes.note_modified();
+        if let Some(xattrs) = self.xattrs.as_mut().filter(|it| it.get(CAPABILITIES).is_some()) {
+            Arc::make_mut(xattrs).set(CAPABILITIES.as_ref(), None, 0);
+            is_news = true;
+        }
+        if is_news { self.stash(&Shape::File) } else { self.stash_time_of_write() }
     }
 }

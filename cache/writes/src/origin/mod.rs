@@ -21,7 +21,6 @@
 //! `uploader.rs`.
 
 mod applier;
-mod closings;
 mod coalescing;
 mod copies;
 mod file;
