@@ -365,9 +365,9 @@ impl<H: Host> Gossip<H> {
     }
 
     /// As [`Self::save`] with a sync, for a client that would be told of a failure. The disk may have
-    /// recovered since the last one, so this does not rest.
-    pub async fn save_for_client(&self) -> Result<(), String> {
-        self.saved.lock().await.failure = None;
+    /// recovered, so a failure from before the call `began` is not repeated.
+    pub async fn save_for_client(&self, began: Duration) -> Result<(), String> {
+        self.saved.lock().await.failure.take_if(|(at, _)| *at < began);
         self.save(true).await
     }
 

@@ -306,7 +306,7 @@ impl<H: Host> Replicator<H> {
     }
 
     pub async fn sync_journal(&self) -> Result<(), String> {
-        self.gossip().save_for_client().await
+        self.gossip().save_for_client(self.host().now()).await
     }
 
     /// Has the other members offer this one its values again, after it has lost some.

@@ -19,7 +19,7 @@ impl<H: Host> Teller<'_, H> {
     /// Returns once no node that can be reached will read what the changes void. It fails unless a
     /// majority of the members have them, and some disk.
     pub async fn publish(&self, changes: &[JournalChange]) -> Result<(), String> {
-        let gossip = self.0;
+        let (gossip, began) = (self.0, self.0.host.now());
         gossip.ring().await;
         let head = {
             let mut journal = gossip.journal.lock().await;
@@ -45,7 +45,7 @@ impl<H: Host> Teller<'_, H> {
         let (saved, told) = join(saving, telling).await;
         told?;
         let is_saved = saved.is_ok() || gossip.peers().iter().any(|(_, peer)| peer.saved >= head);
-        if is_saved { Ok(()) } else { gossip.save_for_client().await }
+        if is_saved { Ok(()) } else { gossip.save_for_client(began).await }
     }
 
     async fn tell(&self, changes: &[JournalChange], head: u64) -> Result<(), String> {
