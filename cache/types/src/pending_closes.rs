@@ -35,14 +35,15 @@ impl<T> PendingCloses<T> {
         self.changed.notify_waiters();
     }
 
-    /// Waits for the closes that there are now, whose handle and subject pass the test.
-    pub async fn wait_for(&self, is_awaited: impl Fn(u64, &T) -> bool) {
+    /// Waits for the closes that there are now, whose handle and subject pass the test. Returns
+    /// whether there were any.
+    pub async fn wait_for(&self, is_awaited: impl Fn(u64, &T) -> bool) -> bool {
         let awaited: Vec<_> = {
             let all = self.by_handle.lock();
             let live = all.iter().filter(|(_, (until, _))| *until > Instant::now());
             live.filter(|(handle, one)| is_awaited(**handle, &one.1)).map(|one| *one.0).collect()
         };
-        for handle in awaited {
+        for &handle in &awaited {
             loop {
                 let changed = self.changed.notified();
                 let until = self.by_handle.lock().get(&handle).map(|(until, _)| *until);
@@ -50,5 +51,6 @@ impl<T> PendingCloses<T> {
                 let _ = tokio::time::timeout_at(until, changed).await;
             }
         }
+        !awaited.is_empty()
     }
 }

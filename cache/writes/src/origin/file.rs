@@ -261,7 +261,8 @@ impl OriginFile {
     /// Gives the name back to the old file, unless another writer would then write to the wrong one.
     async fn set_aside(&self, keeps: bool) -> bool {
         // Earlier writers may have gone. One that keeps closing copies of its descriptor has not.
-        let released = self.inode.closes.wait_for(|handle, ()| handle != self.id());
+        let is_another = |handle, (): &()| handle != self.id();
+        let released = async { while self.inode.closes.wait_for(is_another).await {} };
         let _ = tokio::time::timeout(RELEASED_WITHIN, released).await;
         let is_alone = self.inode.state.lock().kernel.writers == 1;
         is_alone && self.files.set_aside(&self.inode, keeps).await
