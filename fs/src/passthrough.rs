@@ -106,10 +106,6 @@ impl Openers {
         self.count == 0
     }
 
-    pub fn have_passthrough(&self) -> bool {
-        self.passthrough.is_some()
-    }
-
     /// Replies to an open. With `reads_through_node`, only mappings use passthrough, and `read`
     /// calls still come to the node.
     pub fn answer(

@@ -88,10 +88,14 @@ impl ServingNode {
     ) {
         drop(self.supervision.stand_in.lock().take());
         memory.into_iter().for_each(|name| self.supervision.release(name));
-        if let Some(disk) = &self.cache.files.disk {
-            let keeping = PageKeeping { keeper: self.supervision.clone(), stash: stash.clone() };
-            disk.keep_pages(keeping, self.supervision.take_locked_files()).await;
-        }
+        let keeping = PageKeeping { keeper: self.supervision.clone(), stash: stash.clone() };
+        let _until_files_are_open_again = match &self.cache.files.disk {
+            Some(disk) => disk.keep_pages(keeping, self.supervision.take_locked_files()).await,
+            None => {
+                keeping.leave_to_successor();
+                Vec::new()
+            }
+        };
         let arena_ids: Vec<_> = arenas.keys().copied().collect();
         let bytes = self.cache.writes.inherit_bytes(arenas);
         let mount_id = |name| if let Held::Mount(id) = name { Some(id) } else { None };

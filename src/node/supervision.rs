@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -21,6 +22,9 @@ use tokio_util::sync::CancellationToken;
 use super::signals::Stop;
 use crate::supervisor::channel::{self, Held, Order, Plan, Report, SupervisorChannel};
 
+/// Those who wait to hear whether pages are locked, by the lock's id.
+type AwaitedLocks = Mutex<HashMap<u64, oneshot::Sender<Result<bool, String>>>>;
+
 /// The default has no supervisor, as for a node inside a command.
 #[derive(Default)]
 pub struct Supervision {
@@ -28,8 +32,7 @@ pub struct Supervision {
     inherited: Mutex<BTreeMap<Held, OwnedFd>>,
     /// The heaps that the supervisor holds, by their ids.
     heaps: Mutex<BTreeSet<u64>>,
-    /// Those who wait to hear whether pages are locked, by the lock's id.
-    awaited_locks: Arc<Mutex<HashMap<u64, oneshot::Sender<bool>>>>,
+    awaited_locks: Arc<AwaitedLocks>,
     /// How the last process ended, unless this is the first or it handed over.
     pub crash: Option<String>,
     pub crashes: u64,
@@ -96,15 +99,15 @@ impl Supervision {
         let devices = devices.map(|(_, device)| device.try_clone()).collect::<Result<_, _>>()?;
         let stand_in = Some(StandIn::start(devices)?).into();
         let ((stop, stops), handover) = (unbounded_channel(), CancellationToken::new());
-        let awaited_locks = Arc::<Mutex<HashMap<_, oneshot::Sender<_>>>>::default();
+        let awaited_locks = Arc::<AwaitedLocks>::default();
         let (orders, asked, awaited) = (channel.clone(), handover.clone(), awaited_locks.clone());
         std::thread::Builder::new().name("orders".into()).spawn(move || {
             while let Ok((order, _)) = orders.receive() {
                 match order {
                     Order::Stop(kind) => drop(stop.send(kind)),
                     Order::HandOver => asked.cancel(),
-                    Order::PagesLocked { id, is_locked } => {
-                        let _ = awaited.lock().remove(&id).map(|waiter| waiter.send(is_locked));
+                    Order::PagesLocked { id, outcome } => {
+                        let _ = awaited.lock().remove(&id).map(|waiter| waiter.send(outcome));
                     }
                     Order::Prepare { .. } | Order::Inherit(_) | Order::Start { .. } => {}
                 }
@@ -187,14 +190,16 @@ impl Supervision {
 
 #[async_trait]
 impl PageKeeper for Supervision {
-    async fn lock(&self, id: u64, file: &File) -> bool {
+    async fn lock(&self, id: u64, file: &File) -> io::Result<bool> {
+        let channel = self.channel.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let (waiter, answer) = oneshot::channel();
         self.awaited_locks.lock().insert(id, waiter);
-        self.hold(Held::Pages(id), file);
-        self.channel.is_some() && answer.await == Ok(true)
+        channel.send(&Report::Hold(Held::Pages(id)), Some(file.as_fd()))?;
+        answer.await.map_err(io::Error::other)?.map_err(io::Error::other)
     }
 
     fn unlock(&self, id: u64) {
+        self.awaited_locks.lock().remove(&id);
         self.release(Held::Pages(id));
     }
 }

@@ -72,9 +72,10 @@ pub enum Order {
     },
     Stop(Stop),
     HandOver,
+    /// `outcome` says whether the file was in the page cache, or why it cannot be locked.
     PagesLocked {
         id: u64,
-        is_locked: bool,
+        outcome: Result<bool, String>,
     },
 }
 

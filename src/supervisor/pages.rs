@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use tierio_io::disk::PageLock;
 use tierio_io::to_usize;
 
@@ -23,7 +24,7 @@ struct LockedFile {
 impl LockedFile {
     fn lock_if_cached(&self) -> io::Result<bool> {
         let pages = PageLock::new(self.file.try_clone()?, to_usize(self.file.metadata()?.len()))?;
-        Ok(self.pages.get_or_init(|| pages).lock_if_cached())
+        self.pages.get_or_init(|| pages).lock_if_cached()
     }
 }
 
@@ -34,14 +35,17 @@ impl LockedFiles {
     /// Answers on `channel`, also if the descriptor has not arrived.
     pub fn lock(&self, id: u64, file: Option<OwnedFd>, channel: &Arc<SupervisorChannel>) {
         let channel = channel.clone();
-        let answer = move |is_locked| channel.tell(&Order::PagesLocked { id, is_locked }, None);
-        let Some(file) = file else { return answer(false) };
+        let answer = move |outcome: io::Result<bool>| {
+            let outcome = outcome.map_err(|error| error.to_string());
+            channel.tell(&Order::PagesLocked { id, outcome }, None);
+        };
+        let Some(file) = file else { return answer(Err(Errno::MFILE.into())) };
         let file = Arc::new(LockedFile { file: file.into(), pages: OnceLock::new() });
         self.0.lock().insert(id, file.clone());
         let answer_later = answer.clone();
-        let locking = move || answer_later(file.lock_if_cached().unwrap_or(false));
-        if thread::Builder::new().spawn(locking).is_err() {
-            answer(false);
+        let locking = move || answer_later(file.lock_if_cached());
+        if let Err(error) = thread::Builder::new().spawn(locking) {
+            answer(Err(error));
         }
     }
 

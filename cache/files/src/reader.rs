@@ -147,7 +147,7 @@ impl Reader {
                 let _wait = self.meter.begin_wait(self.object(), WaitCause::Block(Tier::Disk));
                 self.member.until_checked().await;
                 let hold = disk.hold(self.object().id).await?;
-                self.hold.get_or_init(|| hold).checked_file().await?
+                disk.checked_file(self.hold.get_or_init(|| hold)).await?
             }
             Verify::Scrub => self.unchecked().await?,
         };

@@ -40,7 +40,6 @@ impl ReadOnlyState {
     pub fn inherit_files(&self) {
         let backings = self.stash.take::<RegisteredBacking>().into_iter();
         let mut backings: HashMap<_, _> = backings.map(|one| (one.1.inode, one)).collect();
-        let mut passed_through = Vec::new();
         for (entry, StashedReadHandle { inode, opened_by }) in self.stash.take() {
             let Ok(inode) = self.inodes.get(INodeNo(inode)) else { continue };
             let Ok(reader) = self.view.reader(&inode.path, &inode.entry).map(Arc::new) else {
@@ -49,19 +48,10 @@ impl ReadOnlyState {
             if entry.word(HAS_ACCESS) != 0 {
                 reader.assume_access();
             }
-            let mut openers = inode.openers.lock();
-            openers.inherit(backings.remove(&inode.number.0));
-            passed_through.extend(openers.have_passthrough().then(|| Arc::downgrade(&reader)));
-            drop(openers);
+            inode.openers.lock().inherit(backings.remove(&inode.number.0));
             self.files.inherit(entry.id(), ReadHandle { inode, reader, entry }, opened_by);
         }
         backings.into_values().for_each(|unused| self.passthrough.unregister(unused));
-        // An open that has only just been answered does not yet show as a use of its mirror.
-        tokio::spawn(async move {
-            for reader in passed_through.iter().filter_map(std::sync::Weak::upgrade) {
-                reader.backing().await;
-            }
-        });
     }
 
     pub async fn open(&self, caller: Caller, number: INodeNo, is_direct: bool, reply: ReplyOpen) {

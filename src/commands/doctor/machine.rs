@@ -38,7 +38,8 @@ fn fuse(backing: io::Result<File>) -> [Check; 3] {
         let directory = tempfile::Builder::new().prefix("tierio-doctor-").tempdir()?;
         let backing = backing?;
         let taken = tierio_fs::probe(directory.path(), &backing);
-        io::Result::Ok(taken.map(|taken| (taken, PageLock::new(backing, SHARD_BYTES).map(drop))))
+        let lock = || PageLock::new(backing, SHARD_BYTES)?.lock_if_cached().map(drop);
+        io::Result::Ok(taken.map(|taken| (taken, lock())))
     };
     // Signals are blocked for these few milliseconds, or Ctrl-C would leave a dead mount.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
@@ -98,6 +99,7 @@ fn passthrough((taken, locked): (io::Result<()>, io::Result<()>)) -> Check {
             let finding = format!("checked pages cannot be locked in memory: {error}");
             let cure = match error.kind() {
                 io::ErrorKind::Unsupported => ON_AN_SSD,
+                io::ErrorKind::Other => "allow cachestat in the container's seccomp profile",
                 _ => "give the node CAP_IPC_LOCK, or raise `ulimit -l`",
             };
             return Check::new("passthrough", CheckStatus::Warning, finding).costs(cost, cure);

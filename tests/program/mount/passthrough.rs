@@ -149,6 +149,23 @@ fn pages_stay_during_and_after_a_crash_and_an_upgrade() {
 }
 
 #[test]
+fn the_locks_end_of_a_file_that_another_mount_has_renamed_while_it_was_mapped() {
+    let (world, bucket) = World::with_bucket();
+    let bytes = bucket.put("f", 6 * MIB);
+    world.mount("s3://b", &["--ttl", "0"]);
+    await_passthrough(&world, &world.mnt.join("f"), &bytes);
+    std::fs::create_dir(world.root.join("written")).unwrap();
+    world.run(&["mount", "s3://b", "written", "--write", "through"]);
+    while_mapped(&world, &bytes, || {
+        let [from, to] = ["written/f", "written/g"].map(|name| world.root.join(name));
+        std::fs::rename(from, to).unwrap();
+        assert!(bucket.get("f").is_none());
+        await_passthrough(&world, &world.mnt.join("g"), &bytes);
+    });
+    await_unlocked(&world);
+}
+
+#[test]
 fn direct_reads_do_not_go_past_the_checked_pages() {
     let (world, _bucket, _disk, bytes) = hot_and_decayed();
     let path = world.mnt.join("f");

@@ -52,6 +52,14 @@ impl Mirrors {
             self.write(&new, 0, block, &Load::new(false)).await;
         }
         let Some(record) = self.index.lock().remove(old) else { return };
+        // Two locks of one file's pages would each take the other for a reader, and never end.
+        if record.mirror.is_resident().await {
+            let evicting = self.blocking(move |this| {
+                this.files.remove(&record.mirror);
+                record.pinned.then(|| this.pin_again(&new));
+            });
+            return evicting.await;
+        }
         let sums = with_places(new.id, &with_places(old, &record.sums));
         let renaming = self.blocking(move |this| {
             this.files.hand_over(&record.mirror, new, &sums).map(|mirror| (mirror, sums))

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -19,7 +20,7 @@ use super::Stamp;
 #[async_trait]
 pub trait PageKeeper: Send + Sync {
     /// Returns whether the whole file was in the page cache, and is now locked there.
-    async fn lock(&self, id: u64, file: &File) -> bool;
+    async fn lock(&self, id: u64, file: &File) -> io::Result<bool>;
 
     fn unlock(&self, id: u64);
 }
@@ -51,12 +52,21 @@ pub(super) struct KeptPages {
 }
 
 impl PageKeeping {
-    pub(super) async fn lock(&self, file: &File, pages: StashedPages) -> Option<KeptPages> {
+    pub(super) async fn lock(
+        &self,
+        file: &File,
+        pages: StashedPages,
+    ) -> io::Result<Option<KeptPages>> {
         let mut kept = KeptPages { keeper: self.keeper.clone(), id: pages.id, entry: None };
-        self.keeper.lock(pages.id, file).await.then(|| {
+        Ok(self.keeper.lock(pages.id, file).await?.then(|| {
             kept.entry = Some(self.stash.add(&pages));
             kept
-        })
+        }))
+    }
+
+    /// For a process without a disk tier, which cannot tell when the locks may end.
+    pub fn leave_to_successor(&self) {
+        std::mem::forget(self.stash.take::<StashedPages>());
     }
 
     /// Takes over the locks of the keeper's `files`, and ends those that no reader can rely on.

@@ -84,7 +84,6 @@ pub struct Mirrors {
     page_checks: Semaphore,
     /// Bounds the page cache that is locked, which the kernel cannot reclaim.
     lockable_blocks: Arc<Semaphore>,
-    /// A node without a supervisor has none, and no mounts either.
     page_keeping: OnceLock<PageKeeping>,
     unsealed: Mutex<verify::Unsealed>,
     has_unchecked_readers: AtomicBool,

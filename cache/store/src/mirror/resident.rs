@@ -59,6 +59,8 @@ pub struct ResidentMirror {
     checked_blocks: Box<[AtomicBool]>,
     keeping: PageKeeping,
     kept: Mutex<Option<KeptPages>>,
+    /// The files that an earlier process has opened have no [`Hold`].
+    is_inherited: bool,
     /// Each [`Hold`] has a receiver.
     holds: watch::Sender<()>,
     /// An inherited lock stays even if it does not fit.
@@ -78,9 +80,12 @@ impl ResidentMirror {
         pages: PageLock,
         keeping: PageKeeping,
         budget: Option<OwnedSemaphorePermit>,
+        inherited: Option<KeptPages>,
     ) -> Arc<Self> {
-        let checked_blocks = (0..mirror.object.block_count()).map(|_| false.into()).collect();
-        let (kept, holds) = Default::default();
+        let is_inherited = inherited.is_some();
+        let checked_blocks =
+            (0..mirror.object.block_count()).map(|_| is_inherited.into()).collect();
+        let (kept, holds) = (inherited.into(), watch::Sender::new(()));
         Arc::new(Self {
             mirror,
             stamp,
@@ -88,6 +93,7 @@ impl ResidentMirror {
             checked_blocks,
             keeping,
             kept,
+            is_inherited,
             holds,
             _budget: budget,
         })
@@ -99,7 +105,8 @@ impl ResidentMirror {
         if kept.is_none() {
             let (object, serial) = (self.mirror.object.clone(), self.mirror.serial);
             let pages = StashedPages { id: fastrand::u64(..), object, serial, stamp: self.stamp };
-            *kept = self.keeping.lock(self.pages.file(), pages).await;
+            let locking = self.keeping.lock(self.pages.file(), pages);
+            *kept = locking.await.inspect_err(tell_once).unwrap_or(None);
         }
         kept.is_some()
     }
@@ -120,10 +127,6 @@ impl ResidentMirror {
         self.checked_blocks[index].store(true, Ordering::Release);
     }
 
-    fn note_all_checked(&self) {
-        (0..self.checked_blocks.len()).for_each(|index| self.note_checked(index));
-    }
-
     /// Blocks while it reads a block through the page cache.
     pub(super) fn read(&self, index: usize, mut buffer: Buffer) -> io::Result<Buffer> {
         self.pages.read_exact_at(&mut buffer, index * BLOCK_BYTES)?;
@@ -132,18 +135,11 @@ impl ResidentMirror {
     }
 }
 
-impl Hold {
-    /// The mirror, once the kernel may read it.
-    pub async fn checked_file(&self) -> Option<(File, Stamp)> {
-        let resident = &self.resident;
-        if !resident.is_all_checked() || !resident.keep().await {
-            return None;
-        }
-        Some((resident.pages.file().try_clone().ok()?, resident.stamp))
-    }
-}
-
 impl Mirror {
+    pub(super) async fn is_resident(&self) -> bool {
+        matches!(*self.residence.lock().await, PageCacheState::Locked(_))
+    }
+
     /// The mirror's locked pages, if any. It does not wait for the mutex, whose holder may be
     /// waiting for a hung disk.
     pub(super) fn resident(&self) -> Option<Arc<ResidentMirror>> {
@@ -156,23 +152,33 @@ impl Mirror {
 
 impl Mirrors {
     /// Call this once, before any file is opened. `files` are those that the keeper has from earlier
-    /// processes, by their ids.
-    pub async fn keep_pages(self: &Arc<Self>, keeping: PageKeeping, files: HashMap<u64, File>) {
-        let keeping = self.page_keeping.get_or_init(|| keeping);
+    /// processes, by their ids. Keep the result until those processes' open files have readers again.
+    pub async fn keep_pages(
+        self: &Arc<Self>,
+        keeping: PageKeeping,
+        files: HashMap<u64, File>,
+    ) -> Vec<Hold> {
+        let (keeping, mut holds) = (self.page_keeping.get_or_init(|| keeping), Vec::new());
         for (kept, file, StashedPages { object, serial, stamp, .. }) in keeping.inherit(files) {
-            let Ok(pages) = PageLock::new(file, to_usize(object.size)) else { continue };
+            let pages = match PageLock::new(file, to_usize(object.size)) {
+                Ok(pages) => pages,
+                Err(error) => {
+                    tracing::warn!(file = ?object.name, "it stays locked in memory: {error}");
+                    std::mem::forget(kept);
+                    continue;
+                }
+            };
             let current = self.index.lock().get(object.id).map(|record| record.mirror.clone());
             // The kernel also goes on serving a mirror that has been evicted.
             let mirror = current.filter(|mirror| mirror.serial == serial);
             let mirror = mirror.unwrap_or_else(|| Mirror::planned(object));
-            let budget = self.budget_to_lock(&mirror);
-            let resident =
-                ResidentMirror::new(mirror.clone(), stamp, pages, keeping.clone(), budget);
-            resident.note_all_checked();
-            *resident.kept.lock().await = Some(kept);
-            *mirror.residence.lock().await = PageCacheState::Locked(resident.clone());
+            let (keeping, budget) = (keeping.clone(), self.budget_to_lock(&mirror));
+            let resident = ResidentMirror::new(mirror, stamp, pages, keeping, budget, Some(kept));
+            holds.push(resident.hold());
+            *resident.mirror.residence.lock().await = PageCacheState::Locked(resident.clone());
             tokio::spawn(self.clone().release_when_unused(resident));
         }
+        holds
     }
 
     fn budget_to_lock(&self, mirror: &Mirror) -> Option<OwnedSemaphorePermit> {
@@ -188,6 +194,17 @@ impl Mirrors {
         let this = self.clone();
         let holding = async move { this.hold_mirror(mirror).await };
         self.health.unless_hung(&self.health.overdue_reads, holding).await?
+    }
+
+    /// The mirror, once the kernel may read it.
+    pub async fn checked_file(&self, Hold { resident, .. }: &Hold) -> Option<(File, Stamp)> {
+        let resident = Some(resident).filter(|resident| resident.is_all_checked())?;
+        if !resident.kept.try_lock().is_ok_and(|kept| kept.is_some()) {
+            let owned = resident.clone();
+            let keeping = async move { owned.keep().await.then_some(()) };
+            self.health.unless_hung(&self.health.overdue_reads, keeping).await??;
+        }
+        Some((resident.pages.file().try_clone().ok()?, resident.stamp))
     }
 
     async fn hold_mirror(self: Arc<Self>, mirror: Arc<Mirror>) -> Option<Hold> {
@@ -207,9 +224,10 @@ impl Mirrors {
         let size = to_usize(mirror.object.size);
         let mapping = self.blocking(move |_| PageLock::new(file, size));
         let pages = mapping.await.inspect_err(tell_once).ok()?;
-        let resident = ResidentMirror::new(mirror.clone(), stamp, pages, keeping, Some(budget));
+        let resident =
+            ResidentMirror::new(mirror.clone(), stamp, pages, keeping, Some(budget), None);
         if is_untouched && resident.keep().await {
-            resident.note_all_checked();
+            (0..resident.checked_blocks.len()).for_each(|index| resident.note_checked(index));
         }
         let hold = resident.hold();
         *residence = PageCacheState::Locked(resident.clone());
@@ -276,6 +294,10 @@ impl Mirrors {
     fn after_use(&self, resident: &ResidentMirror) -> Option<PageCacheState> {
         if !resident.is_all_checked() {
             return Some(PageCacheState::Unchecked);
+        }
+        // The kernel may not have opened the mirror yet, if it has only just been answered.
+        if resident.is_inherited && self.index.lock().open.contains(resident.mirror.object.id) {
+            return None;
         }
         self.files.close(&resident.mirror);
         // The watch is set before asking who has the file open, so that no open slips in between.

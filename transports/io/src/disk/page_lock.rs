@@ -79,15 +79,15 @@ impl PageLock {
     }
 
     /// Locks the whole file if it is in the page cache. Returns whether no page had to be read.
-    pub fn lock_if_cached(&self) -> bool {
-        if self.cached_pages() < self.len.div_ceil(rustix::param::page_size()) {
-            return false;
+    pub fn lock_if_cached(&self) -> io::Result<bool> {
+        if self.cached_pages()? < self.len.div_ceil(rustix::param::page_size()) {
+            return Ok(false);
         }
         // A page that has left since is a major fault, provided that nothing is read ahead.
         let (all, faults) = (0..self.len, major_faults());
         let locking = [Advice::Random, Advice::LinuxPopulateRead, Advice::Normal]
             .map(|advice| self.advise(all.clone(), advice));
-        locking.iter().all(Result::is_ok) && major_faults() == faults
+        Ok(locking.iter().all(Result::is_ok) && major_faults() == faults)
     }
 
     /// Whether any other descriptor or mapping has the file, in this process or another. The kernel
@@ -110,13 +110,17 @@ impl PageLock {
         }
     }
 
-    fn cached_pages(&self) -> usize {
+    fn cached_pages(&self) -> io::Result<usize> {
         // The kernel's `cachestat_range` for a whole file, and its `cachestat`.
         let (range, mut counts) = ([0u64; 2], [0u64; 5]);
         let descriptor = self.file.as_raw_fd();
-        // SAFETY: both arrays have the size of the kernel's structures. A failure leaves zeros.
-        unsafe { libc::syscall(SYS_CACHESTAT, descriptor, &raw const range, &raw mut counts, 0) };
-        crate::to_usize(counts[0])
+        // SAFETY: both arrays have the size of the kernel's structures.
+        match unsafe {
+            libc::syscall(SYS_CACHESTAT, descriptor, &raw const range, &raw mut counts, 0)
+        } {
+            0 => Ok(crate::to_usize(counts[0])),
+            _ => Err(io::Error::other(format!("cachestat fails: {}", io::Error::last_os_error()))),
+        }
     }
 
     fn advise(&self, range: Range<usize>, advice: Advice) -> io::Result<()> {
@@ -160,11 +164,11 @@ mod tests {
         let new_lock = || PageLock::new(file.try_clone().unwrap(), LEN).unwrap();
 
         let lock = new_lock();
-        assert!(lock.lock_if_cached());
+        assert!(lock.lock_if_cached().unwrap());
         evict_last_part().unwrap();
-        assert_eq!(lock.cached_pages() * rustix::param::page_size(), LEN);
+        assert_eq!(lock.cached_pages().unwrap() * rustix::param::page_size(), LEN);
         drop(lock);
         evict_last_part().unwrap();
-        assert!(!new_lock().lock_if_cached());
+        assert!(!new_lock().lock_if_cached().unwrap());
     }
 }
