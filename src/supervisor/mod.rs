@@ -120,7 +120,7 @@ impl Supervisor {
             program,
             process,
             held,
-            locked: Arc::default(),
+            locked: LockedFiles::new()?.into(),
             events: channel(),
             upgrades,
             crashes,

@@ -1,18 +1,18 @@
 //! Keeps the checked pages of passthrough files locked, whichever process serves.
-//!
-//! Locking, unlocking and closing may wait for a disk, so each gets a thread of its own.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tierio_io::disk::PageLock;
-use tierio_io::to_usize;
+use tierio_io::{cores, to_usize};
+use tokio::runtime::{Builder, Handle};
 
 use super::channel::{Held, Order, SupervisorChannel};
 
@@ -28,34 +28,41 @@ impl LockedFile {
     }
 }
 
-#[derive(Default)]
-pub struct LockedFiles(Mutex<BTreeMap<u64, Arc<LockedFile>>>);
+pub struct LockedFiles {
+    by_id: Mutex<BTreeMap<u64, Arc<LockedFile>>>,
+    /// Locking, unlocking and closing may wait for a disk, which the supervisor must never do.
+    workers: Handle,
+}
 
 impl LockedFiles {
+    pub fn new() -> io::Result<Self> {
+        // Threads stay, and the first is made now, so that there is one whatever the limits allow.
+        let mut pool = Builder::new_current_thread();
+        pool.thread_name("pages").max_blocking_threads(cores()).thread_keep_alive(Duration::MAX);
+        // Dropping the runtime would wait for them.
+        let workers = ManuallyDrop::new(pool.build()?).handle().clone();
+        workers.spawn_blocking(|| ());
+        Ok(Self { by_id: Mutex::default(), workers })
+    }
+
     /// Answers on `channel`, also if the descriptor has not arrived.
-    pub fn lock(&self, id: u64, file: Option<OwnedFd>, channel: &Arc<SupervisorChannel>) {
-        let channel = channel.clone();
-        let answer = move |outcome: io::Result<bool>| {
+    pub fn lock(&self, id: u64, file: Option<OwnedFd>, channel: Arc<SupervisorChannel>) {
+        let file = file.map(|it| Arc::new(LockedFile { file: it.into(), pages: OnceLock::new() }));
+        self.by_id.lock().extend(file.clone().map(|file| (id, file)));
+        self.workers.spawn_blocking(move || {
+            let outcome = file.ok_or(Errno::MFILE.into()).and_then(|file| file.lock_if_cached());
             let outcome = outcome.map_err(|error| error.to_string());
             channel.tell(&Order::PagesLocked { id, outcome }, None);
-        };
-        let Some(file) = file else { return answer(Err(Errno::MFILE.into())) };
-        let file = Arc::new(LockedFile { file: file.into(), pages: OnceLock::new() });
-        self.0.lock().insert(id, file.clone());
-        let answer_later = answer.clone();
-        let locking = move || answer_later(file.lock_if_cached());
-        if let Err(error) = thread::Builder::new().spawn(locking) {
-            answer(Err(error));
-        }
+        });
     }
 
     pub fn unlock(&self, id: u64) {
-        let file = self.0.lock().remove(&id);
-        let _dropped_here_without_a_thread = thread::Builder::new().spawn(|| drop(file));
+        let file = self.by_id.lock().remove(&id);
+        self.workers.spawn_blocking(|| drop(file));
     }
 
     pub fn pass_on(&self, successor: &SupervisorChannel) {
-        for (id, locked) in &*self.0.lock() {
+        for (id, locked) in &*self.by_id.lock() {
             successor.tell(&Order::Inherit(Held::Pages(*id)), Some(locked.file.as_fd()));
         }
     }

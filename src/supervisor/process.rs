@@ -91,7 +91,7 @@ impl ServingProcess {
             while let Ok((report, descriptor)) = channel.receive() {
                 match report {
                     // An `open` waits for this, while the supervisor may be busy with an upgrade.
-                    Report::Hold(Held::Pages(id)) => locked.lock(id, descriptor, &channel),
+                    Report::Hold(Held::Pages(id)) => locked.lock(id, descriptor, channel.clone()),
                     Report::Release(Held::Pages(id)) => locked.unlock(id),
                     report => drop(events.send(Event::Report(report, descriptor))),
                 }
