@@ -18,22 +18,25 @@ class Footprint(NamedTuple):
     # Beside the arena, whose size is fixed.
     heap_bytes: int
     cached_file_descriptors: int
+    sockets: int
     other_descriptors: int
     threads: int
 
     def __str__(self):
         return (
             f"{self.heap_bytes / MIB:.1f} MiB, {self.cached_file_descriptors:.0f}"
-            f"+{self.other_descriptors:.0f} descriptors, {self.threads:.0f} threads"
+            f"+{self.sockets:.0f}+{self.other_descriptors:.0f} descriptors, "
+            f"{self.threads:.0f} threads"
         )
 
 
 # The first is the manual's limit. The second is two descriptors for each of 128 open mirrors, since
 # no client here borrows a third.
-LIMITS = Footprint(100 * MIB, 256, 256, 128)
+LIMITS = Footprint(100 * MIB, 256, 192, 64, 128)
 # How far the medians of a node that does not grow may lie apart. From one rest to the next, its
-# heap varies by 10 MiB, and idle connections and cached files come and go.
-NOISE = Footprint(8 * MIB, 64, 12, 8)
+# heap varies by 10 MiB, its idle connections by 40, and cached files come and go. `check_release`
+# finds even one connection to an origin or a client that has leaked.
+NOISE = Footprint(8 * MIB, 64, 32, 4, 8)
 
 
 def descriptors(node):
@@ -63,7 +66,9 @@ def footprint(node):
     heap_bytes = (int(status["RssAnon"][0]) + int(status["VmSwap"][0])) * KIB
     held = descriptors(node)
     cached = sum("/mirrors/" in target for target in held)
-    return Footprint(heap_bytes, cached, len(held) - cached, int(status["Threads"][0]))
+    sockets = sum(target.startswith("socket:") for target in held)
+    others = len(held) - cached - sockets
+    return Footprint(heap_bytes, cached, sockets, others, int(status["Threads"][0]))
 
 
 def median(footprints):
