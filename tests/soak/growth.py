@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
 # no client here borrows a third.
 LIMITS = Footprint(100 * MIB, 256, 192, 64, 128)
 # How far the medians of a node that does not grow may lie apart. From one rest to the next, its
-# heap varies by 10 MiB, its idle connections by 40, and cached files come and go. `check_release`
+# heap varies by 10 MiB, its idle connections by 50, and cached files come and go. `check_release`
 # finds even one connection to an origin or a client that has leaked.
 NOISE = Footprint(8 * MIB, 64, 32, 4, 8)
 
